@@ -1,0 +1,180 @@
+// y = LayerNorm(skip + dropout(branch)) in its four forms, and the two that turn a pass around.
+// A row is read from memory once; the sweeps after the first find it in L1.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/dropout.h"
+#include "cpu/parallel.h"
+#include "math/norm.h"
+#include "math/step.h"
+
+namespace imkern::cpu {
+
+template <class T>
+struct Norm {
+  const T *weight, *bias;
+  T eps;
+  Dropout dropout;
+};
+
+template <class T>
+struct Split {
+  Matrix<T> skip, branch;
+};
+
+template <class T>
+struct Normed {
+  Matrix<T> unit;
+  T* rstd;  // as a tangent, that of log(rstd)
+};
+
+template <class T>
+class NormRow {
+ public:
+  NormRow(const Norm<T>& norm, const Normed<T>& normed, int64_t row)
+      : norm_(norm), mask_(norm.dropout.template row<T>(row)), row_(row), n_(normed.unit.cols),
+        unit_(normed.unit[row]), rstd_(normed.rstd[row]) {}
+
+  // Writes the row of `normed`, and y.
+  void forward(const Split<T>& s, T* y) {
+    join(s, unit_);
+    const T centre = mean([&](auto i) { return i.load(unit_); });
+    const T variance = mean([&](auto i) {
+      const Vec<T> deviation = i.load(unit_) - centre;
+      return deviation * deviation;
+    });
+    const T rstd = rstd_ = 1 / std::sqrt(variance + norm_.eps);
+    for_each<T>(n_, [&](auto i) {
+      const Vec<T> unit = (i.load(unit_) - centre) * rstd;
+      i.store(unit_, unit);
+      i.store(y, unit * i.load(norm_.weight) + i.load(norm_.bias));
+    });
+  }
+
+  void vjp(const T* dy, const Split<T>& ds) const {
+    const auto dunit = [&](auto i) { return weighted(i, dy); };
+    const math::Moments<T> of_dunit = moments(dunit);
+    split(ds, [&](auto i) { return math::project(dunit(i), i.load(unit_), rstd_, of_dunit); });
+  }
+
+  // Writes the row of `tnormed`, and ty.
+  void jvp(const Split<T>& ts, const Normed<T>& tnormed, T* ty) const {
+    T* tunit = tnormed.unit[row_];
+    join(ts, tunit);
+    const math::Moments<T> of_ts = moments([&](auto i) { return i.load(tunit); });
+    tnormed.rstd[row_] = math::log_rstd_tangent(rstd_, of_ts);
+    for_each<T>(n_, [&](auto i) {
+      i.store(tunit, math::project(i.load(tunit), i.load(unit_), rstd_, of_ts));
+      i.store(ty, weighted(i, tunit));
+    });
+  }
+
+  void vjp_tangent(const T* dy, const Normed<T>& tnormed, const T* tdy, const Split<T>& tds) const {
+    const T *tunit = tnormed.unit[row_], tlog_rstd = tnormed.rstd[row_];
+    const auto w = [&](auto i) {
+      return math::stretched(weighted(i, dy), weighted(i, tdy), tlog_rstd);
+    };
+    const math::Moments<T> of_w = moments(w);
+    const T along_unit = mean([&](auto i) { return weighted(i, dy) * i.load(unit_); });
+    const T along_tunit = mean([&](auto i) { return weighted(i, dy) * i.load(tunit); });
+    split(tds, [&](auto i) {
+      return math::project(w(i), i.load(unit_), rstd_, of_w) +
+             math::bend(i.load(unit_), i.load(tunit), rstd_, along_unit, along_tunit);
+    });
+  }
+
+ private:
+  template <class At>
+  IMKERN_INLINE Vec<T> weighted(At i, const T* row) const {
+    return i.load(norm_.weight) * i.load(row);
+  }
+  template <class Term>
+  IMKERN_INLINE T mean(Term term) const {
+    return sum<T>(n_, term) / n_;
+  }
+  template <class Term>
+  IMKERN_INLINE math::Moments<T> moments(Term w) const {
+    return {mean(w), mean([&](auto i) { return w(i) * i.load(unit_); })};
+  }
+  void join(const Split<T>& s, T* total) const {
+    const T *skip = s.skip[row_], *branch = s.branch[row_];
+    for_each<T>(n_, [&](auto i) { i.store(total, i.load(skip) + mask_(i.at, i.load(branch))); });
+  }
+  template <class Term>
+  IMKERN_INLINE void split(const Split<T>& ds, Term term) const {
+    T *skip = ds.skip[row_], *branch = ds.branch[row_];
+    for_each<T>(n_, [&](auto i) {
+      const Vec<T> v = term(i);
+      i.store(skip, v);
+      i.store(branch, mask_(i.at, v));
+    });
+  }
+
+  const Norm<T> norm_;
+  const RowMask<T> mask_;
+  const int64_t row_, n_;
+  T* const unit_;
+  T& rstd_;
+};
+
+template <class T, class Body>
+void for_norm_rows(int threads, const Norm<T>& norm, const Normed<T>& normed, Body body) {
+  parallel_rows(threads, normed.unit.rows, normed.unit.cols,
+                [&](int64_t row) { body(NormRow<T>(norm, normed, row), row); });
+}
+
+template <class T>
+void add_norm(int threads, Split<T> s, Norm<T> norm, Matrix<T> y, Normed<T> normed) {
+  for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) { at.forward(s, y[row]); });
+}
+
+template <class T>
+void add_norm_vjp(int threads, Normed<T> normed, Matrix<T> dy, Norm<T> norm, Split<T> ds) {
+  for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) { at.vjp(dy[row], ds); });
+}
+
+template <class T>
+void add_norm_jvp(int threads, Normed<T> normed, Split<T> ts, Norm<T> norm, Matrix<T> ty,
+                  Normed<T> tnormed) {
+  for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) { at.jvp(ts, tnormed, ty[row]); });
+}
+
+template <class T>
+void add_norm_vjp_tangent(int threads, Normed<T> normed, Matrix<T> dy, Normed<T> tnormed,
+                          Matrix<T> tdy, Norm<T> norm, Split<T> tds) {
+  for_norm_rows(threads, norm, normed,
+                [&](auto at, int64_t row) { at.vjp_tangent(dy[row], tnormed, tdy[row], tds); });
+}
+
+// r = h - x - f(h), its squared norm for each row, and the norm's VJP of r.
+template <class T>
+void residual(int threads, Split<T> s, Matrix<T> h, Matrix<T> x, Norm<T> norm, math::Field<T> field,
+              Matrix<T> r, T* squares, Normed<T> normed, Split<T> ds) {
+  for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) {
+    at.forward(s, r[row]);
+    for_each<T>(r.cols, [&](auto i) {
+      const Vec<T> here = i.load(h[row]);
+      i.store(r[row], math::minus_field(here - i.load(x[row]), i.load(r[row]), here, field));
+    });
+    squares[row] = dot(r[row], r[row], r.cols);
+    at.vjp(r[row], ds);
+  });
+}
+
+// u = v - J v + k r, and the tangent along it of the norm's VJP of r. A null k is 0.
+template <class T>
+void residual_tangent(int threads, Normed<T> normed, Matrix<T> r, Split<T> ts, Matrix<T> v,
+                      const T* k, Norm<T> norm, math::Field<T> field, Matrix<T> u,
+                      Normed<T> tnormed, Split<T> tds) {
+  for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) {
+    at.jvp(ts, tnormed, u[row]);
+    for_each<T>(u.cols, [&](auto i) {
+      const Vec<T> here = i.load(v[row]), base = k ? here + k[row] * i.load(r[row]) : here;
+      i.store(u[row], math::minus_field(base, i.load(u[row]), here, field));
+    });
+    at.vjp_tangent(r[row], tnormed, u[row], tds);
+  });
+}
+
+}  // namespace imkern::cpu

@@ -1,0 +1,28 @@
+// Threads, from the OpenMP pool that torch uses too, so that the two never compete for cores.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cpu/matrix.h"
+
+namespace imkern::cpu {
+
+// Runs body(task) for each task. No result may depend on which thread runs a task.
+template <class Body>
+void parallel_tasks(int threads, int64_t tasks, Body body) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1 && tasks > 1)
+  for (int64_t task = 0; task < tasks; ++task) body(task);
+}
+
+// Runs body(row) for each row, in tasks large enough to be worth handing out.
+template <class Body>
+void parallel_rows(int threads, int64_t rows, int64_t width, Body body) {
+  constexpr int64_t kTaskElements = 16384;
+  const int64_t chunk = ceil_div(kTaskElements, std::max<int64_t>(width, 1));
+  parallel_tasks(threads, ceil_div(rows, chunk), [&](int64_t task) {
+    for (int64_t row = task * chunk; row < std::min(rows, (task + 1) * chunk); ++row) body(row);
+  });
+}
+
+}  // namespace imkern::cpu

@@ -1,0 +1,57 @@
+// exp and the normal distribution on vectors. fp64 is for checking, so it calls the C library.
+#pragma once
+
+#include <cmath>
+#include <initializer_list>
+
+#include "cpu/simd.h"
+#include "math/gelu.h"
+
+namespace imkern::cpu {
+
+constexpr double kInverseSqrt2 = 0.70710678118654752, kInverseSqrt2Pi = 0.39894228040143268;
+
+// Coefficients run from the highest power down.
+IMKERN_INLINE Vec<float> polynomial(Vec<float> x, std::initializer_list<float> coefficients) {
+  Vec<float> y = Vec<float>{} + *coefficients.begin();
+#pragma GCC unroll 8
+  for (auto c = coefficients.begin() + 1; c != coefficients.end(); ++c) y = y * x + *c;
+  return y;
+}
+
+// For x < 88, within about one ulp. Results that would be subnormal are 0; NaN stays NaN.
+IMKERN_INLINE Vec<float> exp(Vec<float> x) {
+  // Adding this rounds to an integer n, and leaves n + 127 in the lowest bits.
+  constexpr float kRound = 0x1.8p23f + 127;
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  constexpr float kLn2High = 0x1.63p-1f, kLn2Low = 0.69314718055994531 - kLn2High;
+  const Vec<float> rounded = x * 1.44269504f + kRound, n = rounded - kRound;
+  const Vec<float> rest = x - n * kLn2High - n * kLn2Low;
+  const Vec<float> taylor =
+      polynomial(rest, {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f});
+  const auto two_to_n = (Vec<float>)((Vec<uint32_t>)rounded << 23);
+  return x < -87.f ? Vec<float>{} : taylor * two_to_n;
+}
+
+IMKERN_INLINE Vec<double> exp(Vec<double> x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = std::exp(x[i]);
+  return x;
+}
+
+// The tail beyond |z| is exp(-z²/2) t P(t), with t = 1 / (1 + 0.3 |z|). P is a minimax fit,
+// within 2e-9 before rounding.
+IMKERN_INLINE math::Normal<Vec<float>> normal(Vec<float> z) {
+  const Vec<float> bell = exp(-0.5f * z * z), t = 1.f / (1.f + 0.3f * (z < 0.f ? -z : z));
+  const Vec<float> tail = bell * t *
+                          polynomial(t, {0.0287106499f, -0.121938408f, 0.131706654f, 0.0316444631f,
+                                         0.0719468659f, 0.121563246f, 0.116385755f, 0.119980776f});
+  return {z < 0.f ? tail : 1.f - tail, bell * float(kInverseSqrt2Pi)};
+}
+
+IMKERN_INLINE math::Normal<Vec<double>> normal(Vec<double> z) {
+  Vec<double> cdf{};
+  for (int i = 0; i < kLanes<double>; ++i) cdf[i] = 0.5 * std::erfc(-z[i] * kInverseSqrt2);
+  return {cdf, exp(-0.5 * z * z) * kInverseSqrt2Pi};
+}
+
+}  // namespace imkern::cpu

@@ -1,0 +1,29 @@
+// GELU, m = z Φ(z), and its first two derivatives.
+#pragma once
+
+#include "math/portable.h"
+
+namespace imkern::math {
+
+// Φ(z) and φ(z), which each device has its own best way to compute.
+template <class V>
+struct Normal {
+  V cdf, density;
+};
+
+template <class V>
+IMKERN_MATH V gelu(V z, Normal<V> n) {
+  return z * n.cdf;
+}
+
+template <class V>
+IMKERN_MATH V gelu_vjp(V z, Normal<V> n, V dm) {
+  return (n.cdf + z * n.density) * dm;
+}
+
+template <class V>
+IMKERN_MATH V gelu_vjp_tangent(V z, Normal<V> n, V dm, V tz, V tdm) {
+  return gelu_vjp(z, n, tdm) + (2 - z * z) * n.density * tz * dm;
+}
+
+}  // namespace imkern::math

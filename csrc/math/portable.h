@@ -1,0 +1,10 @@
+// The headers in this folder hold arithmetic only: no loops, memory or threads. `V` is one number
+// on a GPU and a vector of them on a CPU; `T` is one number on both. Names follow
+// imkern/kernels/contract.py: dy is a cotangent, ty a tangent, tdy the tangent of a cotangent.
+#pragma once
+
+#if defined(__CUDACC__)
+#define IMKERN_MATH __host__ __device__ __forceinline__
+#else
+#define IMKERN_MATH inline __attribute__((always_inline))
+#endif

@@ -1,0 +1,26 @@
+"""Fused kernels for IM connections in transformers encoders."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from imkern.connection.config import IMConfig
+
+if TYPE_CHECKING:
+    from imkern.models.patch import apply, remove
+    from imkern.models.saving import from_pretrained
+
+__version__ = "0.1.0"
+__all__ = ["IMConfig", "apply", "from_pretrained", "remove"]
+
+# Imported on first use, so that the command line starts without waiting for torch.
+_HOMES = {"apply": "models.patch", "remove": "models.patch", "from_pretrained": "models.saving"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'imkern' has no attribute {name!r}")
+    return getattr(import_module(f"imkern.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

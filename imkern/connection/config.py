@@ -1,0 +1,98 @@
+"""The settings of an IM connection."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Self
+
+MAX_STEPS = 1000
+CHOICES = {
+    "solver": ("gradient", "polyak"),
+    "phi": ("increment", "layer"),
+    "backward": ("unrolled", "first_order"),
+}
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def _positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name}={value!r} must be a finite number above 0.")
+    return float(value)
+
+
+def _layers(given: object) -> tuple[int, ...]:
+    layers = list(given) if isinstance(given, Iterable) else []
+    if not layers or not all(map(_is_count, layers)):
+        raise ValueError(
+            f"layers={given!r} must list one or more layer numbers, counting from 0, "
+            "such as [0, 1] or range(6, 12). None means all layers."
+        )
+    if len(set(layers)) < len(layers):
+        raise ValueError(f"layers={given!r} names a layer twice.")
+    return tuple(sorted(map(int, layers)))
+
+
+@dataclass(frozen=True)
+class IMConfig:
+    """Which layers solve h = x + step_size * φ(h), and how.
+
+    Attributes:
+        layers: The layers to change, counting from 0. None means all.
+        steps: Gradient steps on the squared residual r, after the explicit start h = x + f(x).
+        solver: "gradient" steps by `lr`; "polyak" by min(lr, ‖r‖² / ‖g‖²), for each sequence.
+        lr: The size of those steps, or its cap. It is not the optimiser's learning rate.
+        step_size: The Euler step, which scales φ.
+        phi: "increment" is Layer(h) - h; "layer" is Layer(h).
+        backward: "unrolled" is exact; "first_order" treats each step as a constant.
+        tol: Must be None: both solvers always take `steps` steps.
+    """
+
+    layers: Sequence[int] | None = None
+    steps: int = 5
+    solver: str = "polyak"
+    lr: float = 0.1
+    step_size: float = 1.0
+    phi: str = "increment"
+    backward: str = "unrolled"
+    tol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name}={getattr(self, name)!r} must be one of {choices}.")
+        if not _is_count(self.steps) or self.steps > MAX_STEPS:
+            raise ValueError(f"steps={self.steps!r} must be a whole number from 0 to {MAX_STEPS}.")
+        if self.tol is not None:
+            raise ValueError(
+                f"tol={self.tol!r} has no effect with solver={self.solver!r}, which always takes "
+                "`steps` steps. Leave tol as None."
+            )
+        # Plain values, so that equal settings compare equal and can be saved as JSON.
+        plain = {
+            "layers": None if self.layers is None else _layers(self.layers),
+            "steps": int(self.steps),
+            "lr": _positive("lr", self.lr),
+            "step_size": _positive("step_size", self.step_size),
+        }
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def paper(cls, **overrides: Any) -> Self:
+        """IM-BERT's Algorithm 1, exactly. It diverges on pretrained BERT."""
+        preset = {"solver": "gradient", "phi": "layer", "step_size": 1.0, "lr": 0.1, "steps": 5}
+        return cls(**{**preset, **overrides})
+
+    @classmethod
+    def equation9(cls, **overrides: Any) -> Self:
+        """Algorithm 1 with the Euler step of the paper's equation 9."""
+        return cls.paper(**{"step_size": 0.1, **overrides})
+
+    @classmethod
+    def explicit(cls, **overrides: Any) -> Self:
+        """EX-BERT: the explicit Euler step x + Layer(x), with no inner loop."""
+        return cls(**{"phi": "layer", "steps": 0, **overrides})

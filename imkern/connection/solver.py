@@ -1,0 +1,112 @@
+"""The inner loop and its backward pass. docs/mathematics.md derives both."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from imkern.connection import tape
+from imkern.connection.layer import Cotangents, Layer, Values
+from imkern.connection.plan import Plan
+from imkern.kernels.contract import Normed, Polyak, Residual, Split, Stream
+
+
+class Start(NamedTuple):
+    """What the backward pass needs of h = x + f(x)."""
+
+    values: Values
+    last: Normed
+
+
+class Step(NamedTuple):
+    """What the backward pass needs of h ← h - η g."""
+
+    values: Values
+    last: Normed
+    r: Tensor
+    cotangents: Cotangents
+    polyak: Polyak | None
+
+
+class Solver:
+    """Solves h = x + f(h) for one layer and one input x."""
+
+    def __init__(self, layer: Layer, x: Tensor, plan: Plan) -> None:
+        self._layer, self._x, self._plan = layer, x, plan
+        self._kernels, self._field = layer.kernels, plan.field
+        self._norm, self._sequences = layer.output_norm.norm, layer.heads.sequences
+
+    def solve(self) -> tuple[Tensor, list[Tensor]]:
+        """Returns h, and the tensors that `backward` needs, as `plan.save` asks."""
+        plan = self._plan
+        h, start = self._start()
+        saved = list(tape.flatten(start)) if plan.save == "everything" else []
+        del start
+        for _ in range(plan.steps):
+            before, (h, step) = h, self._step(h)
+            if plan.unrolled_steps and plan.save != "nothing":
+                saved += tape.flatten(step) if plan.save == "everything" else [before.state]
+            del step  # or two steps' activations would be alive at once
+        return h.state, saved
+
+    def backward(self, dh: Tensor, saved: list[Tensor]) -> Tensor:
+        """Returns the gradient of x, and accumulates those of the weights."""
+        c, dx = self._layer.stream(dh), dh.new_zeros(dh.shape)
+        backwards = reversed(saved)
+        for _ in range(self._plan.unrolled_steps):
+            c, u = self._step_backward(self._recall_step(backwards), c)
+            dx.add_(u, alpha=2)
+        return dx.add_(self._start_backward(self._recall_start(backwards), c.state))
+
+    def _residual(self, h: Stream) -> tuple[Values, Residual, Normed, Split]:
+        s, values = self._layer.forward(h)
+        return values, *self._kernels.residual(s, h.state, self._x, self._norm, self._field)
+
+    def _start(self) -> tuple[Stream, Start]:
+        values, residual, last, _ = self._residual(self._layer.stream(self._x))
+        return self._layer.stream(self._x - residual.r), Start(values, last)  # at x, r = -f(x)
+
+    def _step(self, h: Stream) -> tuple[Stream, Step]:
+        values, residual, last, ds = self._residual(h)
+        dh, cotangents = self._layer.vjp(values, ds)
+        polyak, lr = None, self._plan.lr
+        if self._plan.solver == "polyak":
+            h, polyak = self._kernels.polyak_step(h, residual, dh, self._field, lr, self._sequences)
+        else:
+            h = self._kernels.fixed_step(h, residual.r, dh, self._field, lr)
+        return h, Step(values, last, residual.r, cotangents, polyak)
+
+    def _start_backward(self, start: Start, c: Tensor) -> Tensor:
+        """Returns c + Jᵀ c."""
+        layer, (scale, shift) = self._layer, self._field
+        ds = self._kernels.add_norm_vjp(start.last, c, self._norm, layer.operand)
+        dh, cotangents = layer.vjp(start.values, ds)
+        layer.accumulate(c, cotangents, start.last, start.values, scale, bias=True)
+        return c.add(dh.sub_(c, alpha=shift), alpha=scale)
+
+    def _step_backward(self, step: Step, c: Stream) -> tuple[Stream, Tensor]:
+        """Returns the cotangent of the step's input, and u."""
+        layer, kernels, field, lr = self._layer, self._kernels, self._field, self._plan.lr
+        values, last, r, cotangents, polyak = step
+        if polyak is None:
+            v, k = layer.stream(lr * c.state), None
+        else:
+            v, k = kernels.polyak_step_vjp(polyak, c, lr, self._sequences)
+        ts, tangents = layer.jvp(values, v)
+        u, tlast, tds = kernels.residual_tangent(last, r, ts, v.state, k, self._norm, field)
+        tdh, tcotangents = layer.vjp_tangent(values, cotangents, tangents, tds)
+        # 2 q, by the product rule on each (cotangent, input) pair.
+        layer.accumulate(u, tcotangents, last, values, 2 * field.scale, bias=True)
+        layer.accumulate(r, cotangents, tlast, tangents, 2 * field.scale, bias=False)
+        # c - 2 (u - p) has the form of a step of size 1.
+        return kernels.fixed_step(c, u, tdh, field, 1.0), u
+
+    def _recall_start(self, backwards: Iterator[Tensor]) -> Start:
+        if self._plan.save == "everything":
+            return tape.rebuild(Start, backwards)
+        return self._start()[1]
+
+    def _recall_step(self, backwards: Iterator[Tensor]) -> Step:
+        if self._plan.save == "everything":
+            return tape.rebuild(Step, backwards, optional=self._plan.solver == "polyak")
+        return self._step(self._layer.stream(next(backwards)))[1]

@@ -1,0 +1,1 @@
+"""The contract of operations, and one folder for each back end."""

@@ -1,0 +1,57 @@
+"""Finding a back end by name, and choosing one for a device."""
+
+import importlib
+import warnings
+from functools import cache
+from typing import cast
+
+import torch
+
+from imkern.kernels.contract import Kernels, UnavailableError
+
+NAMES = ("torch", "triton", "cpu")
+_FASTEST = {"cpu": "cpu", "cuda": "triton"}
+
+
+def check_name(name: str) -> None:
+    if name != "auto" and name not in NAMES:
+        raise ValueError(f"backend={name!r} is unknown. Use 'auto' or one of {NAMES}.")
+
+
+def module(name: str) -> Kernels:
+    """The back end `name`, whether or not it can run here."""
+    return cast(Kernels, importlib.import_module(f"imkern.kernels.{name}"))
+
+
+@cache
+def load(name: str, device: torch.device) -> Kernels:
+    """The back end `name`, ready for `device`. Raises `UnavailableError` with the reason."""
+    try:
+        kernels = module(name)
+        kernels.check(device)
+    except (ImportError, UnavailableError) as error:
+        raise UnavailableError(f"The {name!r} back end cannot run on {device}: {error}") from error
+    return kernels
+
+
+@cache
+def resolve(name: str, device: torch.device) -> str:
+    """`name` itself, or for "auto" the fastest back end that works. Being cached, it warns once."""
+    if name != "auto":
+        return name
+    if device.type not in _FASTEST:
+        reason = f"imkern has no fused kernels for {device}."
+    else:
+        try:
+            load(_FASTEST[device.type], device)
+        except UnavailableError as error:
+            reason = str(error)
+        else:
+            return _FASTEST[device.type]
+    warnings.warn(
+        f"{reason}\nFalling back to the slower 'torch' back end. "
+        "Pass backend='torch' to choose it without this warning.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return "torch"

@@ -1,0 +1,258 @@
+"""The operations that a back end supplies, and the values that pass between them.
+
+Tokens are packed: every tensor has one row for each real token, and no padding.
+
+One naming rule holds in Python, Triton and C++. For a value `y`:
+
+    y      the value                      from the forward pass
+    dy     its cotangent                  from the VJP
+    ty     its tangent                    from the JVP
+    tdy    the tangent of its cotangent   from the tangent of the VJP
+
+There are two precisions. *Operands* enter or leave a matrix product, and may have 16 bits.
+Everything else is *state*, in fp32 or fp64, and so is all arithmetic between products.
+
+Inputs are contiguous and are never written, except those named `into`. Outputs are fresh.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+STEEPNESS_FLOOR = 1e-24
+"""The Polyak size divides by ‖g‖², or by this if it is larger."""
+
+
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The precision of the state when the products run in `dtype`."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Sequence i is the rows from `offsets[i]` up to `offsets[i + 1]`. It may be empty."""
+
+    offsets: Tensor  # [sequences + 1], int64
+    tokens: int
+    max_length: int  # any upper bound
+
+    @property
+    def count(self) -> int:
+        return self.offsets.shape[0] - 1
+
+    @cached_property
+    def owner(self) -> Tensor:
+        """The sequence of each row."""
+        rows = torch.arange(self.tokens, device=self.offsets.device)
+        return torch.searchsorted(self.offsets[1:], rows, right=True)
+
+    @cached_property
+    def slots(self) -> tuple[Tensor, Tensor]:
+        """The index of each row in a [sequences, max_length] tensor."""
+        rows = torch.arange(self.tokens, device=self.offsets.device)
+        return self.owner, rows - self.offsets[self.owner]
+
+
+class Dropout(NamedTuple):
+    """A mask that is a function of (seed, site, row, column), so every pass can regenerate it."""
+
+    p: float
+    seed: Tensor  # [1], int64
+    site: int  # attention uses one site for each head, counting up from this one
+
+    @property
+    def threshold(self) -> int:
+        """An element is kept if its 24 random bits reach this."""
+        return round(self.p * 2**24)
+
+    @property
+    def scale(self) -> float:
+        return 1 / (1 - self.p) if self.p < 1 else 0.0
+
+
+class Heads(NamedTuple):
+    """How attention splits its rows and columns."""
+
+    sequences: Sequences
+    number: int
+    dropout: Dropout | None
+
+
+class Norm(NamedTuple):
+    """A LayerNorm, and the dropout on the branch that enters it."""
+
+    weight: Tensor
+    bias: Tensor
+    eps: float
+    dropout: Dropout | None
+
+
+class Field(NamedTuple):
+    """f(h) = scale * (Layer(h) - shift * h)."""
+
+    scale: float
+    shift: float
+
+
+class Stream(NamedTuple):
+    """One value in both precisions. Where those are equal, one tensor may be both."""
+
+    state: Tensor
+    operand: Tensor
+
+
+class Split(NamedTuple):
+    """The two terms of the sum that enters a LayerNorm."""
+
+    skip: Tensor  # state
+    branch: Tensor  # operand
+
+
+class Normed(NamedTuple):
+    """What a LayerNorm's derivatives need. As a tangent, `rstd` holds that of log(rstd)."""
+
+    unit: Tensor  # rows with mean 0 and variance 1
+    rstd: Tensor  # [tokens]
+
+
+class Attended(NamedTuple):
+    context: Tensor  # operand
+    lse: Tensor  # [tokens, heads]: the log of softmax's denominator
+
+
+class Residual(NamedTuple):
+    r: Tensor
+    squares: Tensor  # [tokens]: each row's share of ‖r‖²
+
+
+class Polyak(NamedTuple):
+    """A step that was taken. Each row repeats its sequence's scalars."""
+
+    g: Tensor
+    size: Tensor  # [tokens]: η
+    steepness: Tensor  # [tokens]: ‖g‖²
+
+
+class Product(Protocol):
+    """The three things that can be done with a weight W, stacked from blocks of rows."""
+
+    def apply(self, x: Tensor, *, bias: bool) -> Tensor:
+        """x Wᵀ, with or without the bias."""
+
+    def transpose(self, dy: Tensor, into: Tensor | None = None) -> Tensor:
+        """dy W, added to the state `into` if there is one."""
+
+    def accumulate(self, into: Tensor, dy: Tensor, x: Tensor, scale: float) -> None:
+        """into += scale * dyᵀ x. `dy` may be a slice of columns."""
+
+
+class Kernels(Protocol):
+    """A back end: a module with these functions. `kernels.torch` spells out the formulas."""
+
+    def check(self, device: torch.device) -> None:
+        """Get ready to run on `device`, or raise `UnavailableError`."""
+
+    def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The precision in which operands are stored when the products run in `dtype`."""
+
+    def product(
+        self, weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype
+    ) -> Product: ...
+
+    def column_sums(self, into: Tensor, dy: Tensor, x: Tensor | None, scale: float) -> None:
+        """into += scale * Σ_rows dy, or dy * x: `accumulate` for a bias or a diagonal weight."""
+
+    # context = dropout(softmax(q kᵀ / √width)) v, within each sequence and head.
+
+    def attention(self, qkv: Tensor, heads: Heads) -> Attended: ...
+
+    def attention_vjp(
+        self, qkv: Tensor, out: Attended, dcontext: Tensor, heads: Heads
+    ) -> Tensor: ...
+
+    def attention_jvp(self, qkv: Tensor, out: Attended, tqkv: Tensor, heads: Heads) -> Attended: ...
+
+    def attention_vjp_tangent(
+        self,
+        qkv: Tensor,
+        out: Attended,
+        dcontext: Tensor,
+        tqkv: Tensor,
+        tout: Attended,
+        tdcontext: Tensor,
+        heads: Heads,
+    ) -> Tensor: ...
+
+    # m = z Φ(z). Its Jacobian is diagonal, so `gelu_vjp` is the JVP too.
+
+    def gelu(self, z: Tensor) -> Tensor: ...
+
+    def gelu_vjp(self, z: Tensor, dm: Tensor) -> Tensor: ...
+
+    def gelu_vjp_tangent(self, z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor) -> Tensor: ...
+
+    # y = LayerNorm(s.skip + dropout(s.branch)).
+
+    def add_norm(self, s: Split, norm: Norm) -> tuple[Stream, Normed]: ...
+
+    def add_norm_vjp(
+        self, normed: Normed, dy: Tensor, norm: Norm, operand: torch.dtype
+    ) -> Split: ...
+
+    def add_norm_jvp(self, normed: Normed, ts: Split, norm: Norm) -> tuple[Stream, Normed]: ...
+
+    def add_norm_vjp_tangent(
+        self,
+        normed: Normed,
+        dy: Tensor,
+        tnormed: Normed,
+        tdy: Tensor,
+        norm: Norm,
+        operand: torch.dtype,
+    ) -> Split: ...
+
+    # The layer's last norm, where a pass turns around.
+
+    def residual(
+        self, s: Split, h: Tensor, x: Tensor, norm: Norm, field: Field
+    ) -> tuple[Residual, Normed, Split]:
+        """`add_norm`, then r = h - x - f(h), then `add_norm_vjp` of r."""
+
+    def residual_tangent(
+        self,
+        normed: Normed,
+        r: Tensor,
+        ts: Split,
+        v: Tensor,
+        k: Tensor | None,
+        norm: Norm,
+        field: Field,
+    ) -> tuple[Tensor, Normed, Split]:
+        """`add_norm_jvp`, then u = v - J v + k r, then `add_norm_vjp_tangent` along u."""
+
+    # h - η g, with g = 2 (r - Jᵀ r). `dh` is the layer's VJP of r.
+
+    def fixed_step(self, h: Stream, r: Tensor, dh: Tensor, field: Field, lr: float) -> Stream: ...
+
+    def polyak_step(
+        self,
+        h: Stream,
+        residual: Residual,
+        dh: Tensor,
+        field: Field,
+        lr: float,
+        sequences: Sequences,
+    ) -> tuple[Stream, Polyak]: ...
+
+    def polyak_step_vjp(
+        self, step: Polyak, c: Stream, lr: float, sequences: Sequences
+    ) -> tuple[Stream, Tensor]:
+        """v = η (c - 2 k g) and k, which is ⟨c, g⟩ / ‖g‖² where η < lr and 0 elsewhere."""
+
+
+class UnavailableError(RuntimeError):
+    """A back end cannot run here."""

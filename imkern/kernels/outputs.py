@@ -1,0 +1,46 @@
+"""Uninitialised outputs, for back ends whose kernels fill them."""
+
+import torch
+from torch import Tensor
+
+from imkern.kernels.contract import (
+    Attended,
+    Heads,
+    Normed,
+    Polyak,
+    Residual,
+    Split,
+    Stream,
+    state_dtype,
+)
+
+
+def per_row(like: Tensor) -> Tensor:
+    return like.new_empty(like.shape[0])
+
+
+def stream(like: Tensor, operand: torch.dtype) -> Stream:
+    state = torch.empty_like(like)
+    return Stream(state, state if operand == like.dtype else torch.empty_like(like, dtype=operand))
+
+
+def split(like: Tensor, operand: torch.dtype) -> Split:
+    return Split(torch.empty_like(like), torch.empty_like(like, dtype=operand))
+
+
+def normed(like: Tensor) -> Normed:
+    return Normed(torch.empty_like(like), per_row(like))
+
+
+def residual(like: Tensor) -> Residual:
+    return Residual(torch.empty_like(like), per_row(like))
+
+
+def polyak(like: Tensor) -> Polyak:
+    return Polyak(torch.empty_like(like), per_row(like), per_row(like))
+
+
+def attended(qkv: Tensor, heads: Heads) -> Attended:
+    tokens, width = qkv.shape
+    lse = qkv.new_empty(tokens, heads.number, dtype=state_dtype(qkv.dtype))
+    return Attended(qkv.new_empty(tokens, width // 3), lse)

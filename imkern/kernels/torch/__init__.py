@@ -1,0 +1,30 @@
+"""The `torch` back end: each operation as its formula, on any device."""
+
+import torch
+
+from imkern.kernels.blas import BlasProduct as product  # noqa: N813
+from imkern.kernels.torch.activation import gelu, gelu_vjp, gelu_vjp_tangent
+from imkern.kernels.torch.norm import (
+    add_norm,
+    add_norm_jvp,
+    add_norm_vjp,
+    add_norm_vjp_tangent,
+    residual,
+    residual_tangent,
+)
+from imkern.kernels.torch.self_attention import (
+    attention,
+    attention_jvp,
+    attention_vjp,
+    attention_vjp_tangent,
+)
+from imkern.kernels.torch.step import fixed_step, polyak_step, polyak_step_vjp
+from imkern.kernels.torch.sums import column_sums
+
+
+def check(device: torch.device) -> None:
+    """Runs wherever torch does."""
+
+
+def operand_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype

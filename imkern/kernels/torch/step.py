@@ -1,0 +1,52 @@
+"""The solvers' update of h."""
+
+import torch
+from torch import Tensor
+
+from imkern.kernels.contract import STEEPNESS_FLOOR, Field, Polyak, Residual, Sequences, Stream
+
+
+def minus_field(base: Tensor, y: Tensor, h: Tensor, field: Field) -> Tensor:
+    """base - f(h), given y = Layer(h). f is linear in (y, h), so this serves J and Jᵀ too."""
+    return torch.sub(base, torch.sub(y, h, alpha=field.shift), alpha=field.scale)
+
+
+def _slope(r: Tensor, dh: Tensor, field: Field) -> Tensor:
+    return 2 * minus_field(r, dh, r, field)
+
+
+def _totals(shares: Tensor, sequences: Sequences) -> Tensor:
+    """For each row, the sum of `shares` over its sequence."""
+    # Unlike index_add_, this adds in a fixed order on a GPU.
+    padded = shares.new_zeros(sequences.count, sequences.max_length)
+    padded[sequences.slots] = shares
+    return padded.sum(1)[sequences.owner]
+
+
+def _like(old: Stream, state: Tensor) -> Stream:
+    return Stream(state, state.to(old.operand.dtype))
+
+
+def fixed_step(h: Stream, r: Tensor, dh: Tensor, field: Field, lr: float) -> Stream:
+    return _like(h, h.state - lr * _slope(r, dh, field))
+
+
+def polyak_step(
+    h: Stream, residual: Residual, dh: Tensor, field: Field, lr: float, sequences: Sequences
+) -> tuple[Stream, Polyak]:
+    g = _slope(residual.r, dh, field)
+    steepness = _totals(g.square().sum(1), sequences)
+    size = _totals(residual.squares, sequences) / steepness.clamp_min(STEEPNESS_FLOOR)
+    size = size.clamp_max(lr)
+    return _like(h, h.state - size[:, None] * g), Polyak(g, size, steepness)
+
+
+def polyak_step_vjp(
+    step: Polyak, c: Stream, lr: float, sequences: Sequences
+) -> tuple[Stream, Tensor]:
+    g, size, steepness = step
+    k = _totals((c.state * g).sum(1), sequences) / steepness.clamp_min(STEEPNESS_FLOOR)
+    k = torch.where(size < lr, k, 0)
+    # Below the floor, η no longer depends on g.
+    through_g = torch.where(steepness < STEEPNESS_FLOOR, 0, k)
+    return _like(c, size[:, None] * (c.state - 2 * through_g[:, None] * g)), k

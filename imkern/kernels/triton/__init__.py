@@ -1,0 +1,35 @@
+"""The `triton` back end. Products go to cuBLAS; everything between them is a Triton kernel."""
+
+import torch
+
+from imkern.kernels.blas import BlasProduct as product  # noqa: N813
+from imkern.kernels.contract import UnavailableError
+from imkern.kernels.triton.activation import gelu, gelu_vjp, gelu_vjp_tangent
+from imkern.kernels.triton.launch import INTERPRETED
+from imkern.kernels.triton.norm import (
+    add_norm,
+    add_norm_jvp,
+    add_norm_vjp,
+    add_norm_vjp_tangent,
+    residual,
+    residual_tangent,
+)
+from imkern.kernels.triton.self_attention import (
+    attention,
+    attention_jvp,
+    attention_vjp,
+    attention_vjp_tangent,
+)
+from imkern.kernels.triton.step import fixed_step, polyak_step, polyak_step_vjp
+from imkern.kernels.triton.sums import column_sums
+
+
+def check(device: torch.device) -> None:
+    if device.type != "cuda" and not INTERPRETED:
+        raise UnavailableError(
+            "it needs a model on a CUDA device, or TRITON_INTERPRET=1 set before Python starts."
+        )
+
+
+def operand_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype

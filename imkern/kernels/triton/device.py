@@ -1,0 +1,89 @@
+"""Device functions that several families of kernels share."""
+
+import triton
+import triton.language as tl
+
+from imkern.kernels.triton.launch import INTERPRETED
+
+_GOLDEN = tl.constexpr(0x9E3779B9)
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
+
+@triton.jit
+def widen(x):
+    """To the state's precision."""
+    if x.dtype != tl.float64:
+        x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def narrow(x, dtype: tl.constexpr):
+    if _INTERPRETED and dtype == tl.bfloat16:  # the interpreter truncates, where a GPU rounds
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return bits.to(tl.uint16).to(dtype, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
+def dot(a, b, PRECISION: tl.constexpr):
+    """a b in the state's precision, with a rounded to the precision of b."""
+    if a.dtype != b.dtype:
+        a = narrow(a, b.dtype)
+    if _INTERPRETED:  # the interpreter's bf16 product is wrong
+        a, b = widen(a), widen(b)
+    return tl.dot(a, b, input_precision=PRECISION)
+
+
+@triton.jit
+def number(value, like):
+    """A float64 argument in the precision of `like`."""
+    return tl.full((), value, like.dtype)
+
+
+@triton.jit
+def load(pointer, at, inside):
+    return widen(tl.load(pointer + at, mask=inside, other=0.0))
+
+
+@triton.jit
+def store(pointer, at, inside, value):
+    """Rounds to the pointer's type. Skips a pointer that is None."""
+    if pointer is not None:
+        tl.store(pointer + at, narrow(value, pointer.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def own_row(WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """This program's row, its columns, their offsets, and which of them exist."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    return row, columns, row * WIDTH + columns, columns < WIDTH
+
+
+@triton.jit
+def _mix(x):
+    """MurmurHash3's 32-bit finaliser."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def dropout_mask(Seed, site, threshold, boost, rows, columns, like):
+    """0 or `boost` for rows and columns broadcast together, or just 1 with no seed."""
+    if Seed is None:
+        return number(1.0, like)
+    else:
+        seed = tl.load(Seed)
+        key = _mix((rows ^ seed).to(tl.uint32)) + (seed >> 32).to(tl.uint32)
+        key = _mix(key + tl.full((), site, tl.uint32) * _GOLDEN)
+        bits = _mix(key + columns.to(tl.uint32) * _GOLDEN)
+        return tl.where((bits >> 8).to(tl.int32) >= threshold, number(boost, like), 0.0)
+
+
+@triton.jit
+def minus_field(base, y, h, scale, shift):
+    """base - f(h), given y = Layer(h). f is linear in (y, h), so this serves J and Jᵀ too."""
+    return base - number(scale, y) * (y - number(shift, y) * h)

@@ -1,0 +1,153 @@
+"""y = LayerNorm(skip + dropout(branch)) in its four forms, and the two that turn a pass around.
+
+Matrices are [tokens, WIDTH], and a program holds one row. Columns past WIDTH load as 0, and
+every mean is over a product with such a column, so they never reach a result.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from imkern.kernels import outputs
+from imkern.kernels.contract import Field, Norm, Normed, Residual, Split, Stream
+from imkern.kernels.triton.device import dropout_mask, load, minus_field, number, own_row, store
+from imkern.kernels.triton.launch import dropout_args, launch_rows, stream_args
+
+_jit = triton.jit(do_not_specialize=["site", "threshold"])
+
+
+@triton.jit
+def _project(w, unit, rstd, WIDTH: tl.constexpr):
+    """The Jacobian of the unit row, which is symmetric, applied to w."""
+    return rstd * (w - tl.sum(w) / WIDTH - unit * (tl.sum(w * unit) / WIDTH))
+
+
+@_jit
+def _forward(
+    Skip, Branch, Weight, Bias, eps: tl.float64, Unit, Rstd, Y, YOperand,
+    H, X, scale: tl.float64, shift: tl.float64, Squares, DSkip, DBranch,
+    Seed, site, threshold, boost: tl.float64, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The norm. Given h and x, Y gets r = h - x - f(h) instead, and r goes back through the norm."""
+    row, columns, at, inside = own_row(WIDTH, BLOCK)
+    skip, weight = load(Skip, at, inside), load(Weight, columns, inside)
+    mask = dropout_mask(Seed, site, threshold, boost, row, columns, skip)
+    total = skip + mask * load(Branch, at, inside)
+    centred = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
+    rstd = 1 / tl.sqrt(tl.sum(centred * centred) / WIDTH + number(eps, skip))
+    unit = centred * rstd
+    store(Unit, at, inside, unit)
+    tl.store(Rstd + row, rstd)
+    y = unit * weight + load(Bias, columns, inside)
+    if H is not None:
+        h = load(H, at, inside)
+        y = minus_field(h - load(X, at, inside), y, h, scale, shift)
+        tl.store(Squares + row, tl.sum(y * y))
+        ds = _project(weight * y, unit, rstd, WIDTH)
+        store(DSkip, at, inside, ds)
+        store(DBranch, at, inside, mask * ds)
+    store(Y, at, inside, y)
+    store(YOperand, at, inside, y)
+
+
+@triton.jit
+def _project_tangent(dunit, tdunit, unit, rstd, tunit, tlog_rstd, WIDTH: tl.constexpr):
+    """The tangent of `_project(dunit)`."""
+    bend = tunit * (tl.sum(dunit * unit) / WIDTH) + unit * (tl.sum(dunit * tunit) / WIDTH)
+    return _project(tdunit + tlog_rstd * dunit, unit, rstd, WIDTH) - rstd * bend
+
+
+@_jit
+def _vjp(
+    Unit, Rstd, DY, Weight, TUnit, TLogRstd, TDY, DSkip, DBranch,
+    Seed, site, threshold, boost: tl.float64, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The VJP of dy or, given tangents, its tangent."""
+    row, columns, at, inside = own_row(WIDTH, BLOCK)
+    unit, rstd, weight = load(Unit, at, inside), tl.load(Rstd + row), load(Weight, columns, inside)
+    dunit = weight * load(DY, at, inside)
+    if TDY is None:
+        ds = _project(dunit, unit, rstd, WIDTH)
+    else:
+        tdunit, tunit = weight * load(TDY, at, inside), load(TUnit, at, inside)
+        ds = _project_tangent(dunit, tdunit, unit, rstd, tunit, tl.load(TLogRstd + row), WIDTH)
+    store(DSkip, at, inside, ds)
+    mask = dropout_mask(Seed, site, threshold, boost, row, columns, ds)
+    store(DBranch, at, inside, mask * ds)
+
+
+@_jit
+def _jvp(
+    Unit, Rstd, TSkip, TBranch, Weight, TUnit, TLogRstd, TY, TYOperand,
+    R, V, K, scale: tl.float64, shift: tl.float64, TDSkip, TDBranch,
+    Seed, site, threshold, boost: tl.float64, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The JVP. Given r and v, TY gets u = v - J v + k r instead, and the VJP's tangent follows."""
+    row, columns, at, inside = own_row(WIDTH, BLOCK)
+    unit, rstd, weight = load(Unit, at, inside), tl.load(Rstd + row), load(Weight, columns, inside)
+    mask = dropout_mask(Seed, site, threshold, boost, row, columns, unit)
+    ttotal = load(TSkip, at, inside) + mask * load(TBranch, at, inside)
+    tunit = _project(ttotal, unit, rstd, WIDTH)
+    tlog_rstd = -rstd * (tl.sum(ttotal * unit) / WIDTH)
+    store(TUnit, at, inside, tunit)
+    tl.store(TLogRstd + row, tlog_rstd)
+    ty = weight * tunit
+    if R is not None:
+        r, v = load(R, at, inside), load(V, at, inside)
+        ty = minus_field(v, ty, v, scale, shift)
+        if K is not None:
+            ty += tl.load(K + row) * r
+        tds = _project_tangent(weight * r, weight * ty, unit, rstd, tunit, tlog_rstd, WIDTH)
+        store(TDSkip, at, inside, tds)
+        store(TDBranch, at, inside, mask * tds)
+    store(TY, at, inside, ty)
+    store(TYOperand, at, inside, ty)
+
+
+def add_norm(s: Split, norm: Norm) -> tuple[Stream, Normed]:
+    y, normed = outputs.stream(s.skip, s.branch.dtype), outputs.normed(s.skip)
+    plain = (*s, norm.weight, norm.bias, norm.eps, *normed, *stream_args(y))
+    launch_rows(
+        _forward, *plain, None, None, 0.0, 0.0, None, None, None, *dropout_args(norm.dropout)
+    )
+    return y, normed
+
+
+def residual(
+    s: Split, h: Tensor, x: Tensor, norm: Norm, field: Field
+) -> tuple[Residual, Normed, Split]:
+    out, normed, ds = outputs.residual(h), outputs.normed(h), outputs.split(h, s.branch.dtype)
+    plain = (*s, norm.weight, norm.bias, norm.eps, *normed, out.r, None)
+    launch_rows(_forward, *plain, h, x, *field, out.squares, *ds, *dropout_args(norm.dropout))
+    return out, normed, ds
+
+
+def add_norm_vjp(normed: Normed, dy: Tensor, norm: Norm, operand: torch.dtype) -> Split:
+    ds = outputs.split(dy, operand)
+    launch_rows(_vjp, *normed, dy, norm.weight, None, None, None, *ds, *dropout_args(norm.dropout))
+    return ds
+
+
+def add_norm_vjp_tangent(
+    normed: Normed, dy: Tensor, tnormed: Normed, tdy: Tensor, norm: Norm, operand: torch.dtype
+) -> Split:
+    tds = outputs.split(dy, operand)
+    launch_rows(_vjp, *normed, dy, norm.weight, *tnormed, tdy, *tds, *dropout_args(norm.dropout))
+    return tds
+
+
+def add_norm_jvp(normed: Normed, ts: Split, norm: Norm) -> tuple[Stream, Normed]:
+    ty, tnormed = outputs.stream(ts.skip, ts.branch.dtype), outputs.normed(ts.skip)
+    plain = (*normed, *ts, norm.weight, *tnormed, *stream_args(ty))
+    launch_rows(_jvp, *plain, None, None, None, 0.0, 0.0, None, None, *dropout_args(norm.dropout))
+    return ty, tnormed
+
+
+def residual_tangent(
+    normed: Normed, r: Tensor, ts: Split, v: Tensor, k: Tensor | None, norm: Norm, field: Field
+) -> tuple[Tensor, Normed, Split]:
+    u, tnormed, tds = torch.empty_like(r), outputs.normed(r), outputs.split(r, ts.branch.dtype)
+    plain = (*normed, *ts, norm.weight, *tnormed, u, None)
+    launch_rows(_jvp, *plain, r, v, k, *field, *tds, *dropout_args(norm.dropout))
+    return u, tnormed, tds

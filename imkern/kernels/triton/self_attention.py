@@ -1,0 +1,84 @@
+"""Launching attention in its four forms."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from imkern.kernels import outputs
+from imkern.kernels.contract import Attended, Heads
+from imkern.kernels.triton import attention_kernels as kernels
+from imkern.kernels.triton.launch import dropout_args, launch, next_power_of_2
+
+MAX_HEAD = 128
+
+
+class Tiling(NamedTuple):
+    own: int
+    stream: int
+    warps: int
+    stages: int
+
+
+def _tiling(form: str, itemsize: int, padded_width: int) -> Tiling:
+    if itemsize > 2:
+        return Tiling(16, 16, 4, 1)
+    return Tiling(64, 32, 4, 2)
+
+
+def _launch(kernel: Any, form: str, heads: Heads, qkv: Tensor, *tensors: Tensor | None) -> None:
+    width = qkv.shape[1] // (3 * heads.number)
+    if width > MAX_HEAD:
+        raise ValueError(
+            f"The 'triton' back end takes head sizes up to {MAX_HEAD}, not {width}. "
+            "Use backend='torch'."
+        )
+    padded = max(next_power_of_2(width), 16)  # the least that tl.dot takes
+    tiling = _tiling(form, qkv.itemsize, padded)
+    tiles = -(-heads.sequences.max_length // tiling.own)
+    tf32 = qkv.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    launch(
+        kernel,
+        (heads.sequences.count * tiles, heads.number),
+        *(qkv, *tensors, heads.sequences.offsets, tiles, *dropout_args(heads.dropout)),
+        SHAPE=(heads.number, width, padded),
+        SCALE=width**-0.5,
+        OWN=tiling.own,
+        STREAM=tiling.stream,
+        PRECISION="tf32" if tf32 else "ieee",
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+
+
+def attention(qkv: Tensor, heads: Heads) -> Attended:
+    _launch(kernels.forward, "forward", heads, qkv, *(out := outputs.attended(qkv, heads)))
+    return out
+
+
+def attention_jvp(qkv: Tensor, out: Attended, tqkv: Tensor, heads: Heads) -> Attended:
+    _launch(kernels.jvp, "jvp", heads, qkv, out.lse, tqkv, *(tout := outputs.attended(qkv, heads)))
+    return tout
+
+
+def attention_vjp(qkv: Tensor, out: Attended, dcontext: Tensor, heads: Heads) -> Tensor:
+    dqkv, mean = torch.empty_like(qkv), torch.empty_like(out.lse)
+    _launch(kernels.vjp_queries, "vjp", heads, qkv, *out, dcontext, mean, *[None] * 5, dqkv)
+    _launch(kernels.vjp_keys, "vjp", heads, qkv, out.lse, dcontext, mean, *[None] * 4, dqkv)
+    return dqkv
+
+
+def attention_vjp_tangent(
+    qkv: Tensor,
+    out: Attended,
+    dcontext: Tensor,
+    tqkv: Tensor,
+    tout: Attended,
+    tdcontext: Tensor,
+    heads: Heads,
+) -> Tensor:
+    tdqkv = torch.empty_like(qkv)
+    d, td = (dcontext, torch.empty_like(out.lse)), (tdcontext, torch.empty_like(out.lse))
+    _launch(kernels.vjp_queries, "tangent", heads, qkv, *out, *d, tqkv, *tout, *td, tdqkv)
+    _launch(kernels.vjp_keys, "tangent", heads, qkv, out.lse, *d, tqkv, tout.lse, *td, tdqkv)
+    return tdqkv

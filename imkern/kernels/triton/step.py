@@ -1,0 +1,125 @@
+"""The solvers' update of h. Matrices are [tokens, WIDTH], and a program holds one row.
+
+A sum over a sequence takes two launches and no atomics: the first leaves each row's share, and
+in the second each row adds up its own sequence's shares.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from imkern.kernels import outputs
+from imkern.kernels.contract import STEEPNESS_FLOOR, Field, Polyak, Residual, Sequences, Stream
+from imkern.kernels.triton.device import load, minus_field, number, own_row, store
+from imkern.kernels.triton.launch import launch_rows, stream_args
+
+_FLOOR = tl.constexpr(STEEPNESS_FLOOR)
+
+
+@triton.jit
+def _slope(R, DH, at, inside, scale, shift):
+    """g = 2 (r - Jᵀ r)."""
+    r = load(R, at, inside)
+    return 2 * minus_field(r, load(DH, at, inside), r, scale, shift)
+
+
+@triton.jit
+def _total(Shares, Offsets, Owner, row, BLOCK: tl.constexpr):
+    sequence = tl.load(Owner + row)
+    end = tl.load(Offsets + sequence + 1)
+    sums = tl.zeros((BLOCK,), Shares.dtype.element_ty)
+    for first in range(tl.load(Offsets + sequence), end, BLOCK):
+        rows = first + tl.arange(0, BLOCK).to(tl.int64)
+        sums += load(Shares, rows, rows < end)
+    return tl.sum(sums)
+
+
+@triton.jit
+def _fixed_step(
+    H, R, DH, scale: tl.float64, shift: tl.float64, lr: tl.float64, Next, NextOperand,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """h - lr g."""
+    _, _, at, inside = own_row(WIDTH, BLOCK)
+    h = load(H, at, inside)
+    h -= number(lr, h) * _slope(R, DH, at, inside, scale, shift)
+    store(Next, at, inside, h)
+    store(NextOperand, at, inside, h)
+
+
+@triton.jit
+def _polyak_slope(
+    R, DH, scale: tl.float64, shift: tl.float64, G, Shares,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """g, and each row's share of ‖g‖²."""
+    row, _, at, inside = own_row(WIDTH, BLOCK)
+    g = _slope(R, DH, at, inside, scale, shift)
+    store(G, at, inside, g)
+    tl.store(Shares + row, tl.sum(g * g))
+
+
+@triton.jit
+def _polyak_update(
+    H, Squares, Shares, Offsets, Owner, lr: tl.float64, G, Size, Steepness, Next, NextOperand,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """h - η g, with η = min(lr, ‖r‖² / ‖g‖²)."""
+    row, _, at, inside = own_row(WIDTH, BLOCK)
+    h, g = load(H, at, inside), load(G, at, inside)
+    steepness = _total(Shares, Offsets, Owner, row, BLOCK)
+    size = _total(Squares, Offsets, Owner, row, BLOCK) / tl.maximum(steepness, number(_FLOOR, h))
+    size = tl.minimum(size, number(lr, h), propagate_nan=tl.PropagateNan.ALL)
+    tl.store(Size + row, size)
+    tl.store(Steepness + row, steepness)
+    store(Next, at, inside, h - size * g)
+    store(NextOperand, at, inside, h - size * g)
+
+
+@triton.jit
+def _row_dots(C, G, Shares, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Each row's share of ⟨c, g⟩."""
+    row, _, at, inside = own_row(WIDTH, BLOCK)
+    tl.store(Shares + row, tl.sum(load(C, at, inside) * load(G, at, inside)))
+
+
+@triton.jit
+def _polyak_direction(
+    C, Shares, Offsets, Owner, lr: tl.float64, G, Size, Steepness, K, V, VOperand,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """v = η (c - 2 k g). Below the floor, η no longer depends on g."""
+    row, _, at, inside = own_row(WIDTH, BLOCK)
+    c, size, steepness = load(C, at, inside), tl.load(Size + row), tl.load(Steepness + row)
+    k = _total(Shares, Offsets, Owner, row, BLOCK) / tl.maximum(steepness, number(_FLOOR, c))
+    k = tl.where(size < number(lr, c), k, 0.0)
+    tl.store(K + row, k)
+    v = size * (c - tl.where(steepness < number(_FLOOR, c), 0.0, 2 * k) * load(G, at, inside))
+    store(V, at, inside, v)
+    store(VOperand, at, inside, v)
+
+
+def fixed_step(h: Stream, r: Tensor, dh: Tensor, field: Field, lr: float) -> Stream:
+    after = outputs.stream(r, h.operand.dtype)
+    launch_rows(_fixed_step, h.state, r, dh, *field, lr, *stream_args(after))
+    return after
+
+
+def polyak_step(
+    h: Stream, residual: Residual, dh: Tensor, field: Field, lr: float, sequences: Sequences
+) -> tuple[Stream, Polyak]:
+    after, step = outputs.stream(dh, h.operand.dtype), outputs.polyak(dh)
+    launch_rows(_polyak_slope, residual.r, dh, *field, step.g, shares := outputs.per_row(dh))
+    sums = (residual.squares, shares, sequences.offsets, sequences.owner)
+    launch_rows(_polyak_update, h.state, *sums, lr, *step, *stream_args(after))
+    return after, step
+
+
+def polyak_step_vjp(
+    step: Polyak, c: Stream, lr: float, sequences: Sequences
+) -> tuple[Stream, Tensor]:
+    v, k = outputs.stream(c.state, c.operand.dtype), outputs.per_row(c.state)
+    launch_rows(_row_dots, c.state, step.g, shares := outputs.per_row(c.state))
+    sums = (shares, sequences.offsets, sequences.owner)
+    launch_rows(_polyak_direction, c.state, *sums, lr, *step, k, *stream_args(v))
+    return v, k

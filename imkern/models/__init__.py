@@ -1,0 +1,1 @@
+"""IM connections in transformers models."""

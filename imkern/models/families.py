@@ -1,0 +1,83 @@
+"""Where each supported family of encoders keeps the parts of a layer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+from torch import nn
+from transformers import PreTrainedModel
+
+
+@dataclass(frozen=True)
+class Family:
+    """Dotted paths: `stack` from the base model, the others from a layer."""
+
+    layer_class: str
+    stack: str
+    modules: Mapping[str, str]  # keyed by `connection.weights.MODULES`
+    activation: str
+    # On attention's probabilities, on its output and on the feed-forward output.
+    dropouts: tuple[str, str | None, str]
+
+
+_BERT = Family(
+    layer_class="BertLayer",
+    stack="encoder.layer",
+    modules={
+        "query": "attention.self.query",
+        "key": "attention.self.key",
+        "value": "attention.self.value",
+        "project": "attention.output.dense",
+        "expand": "intermediate.dense",
+        "contract": "output.dense",
+        "attention_norm": "attention.output.LayerNorm",
+        "output_norm": "output.LayerNorm",
+    },
+    activation="intermediate.intermediate_act_fn",
+    dropouts=("attention.self.dropout", "attention.output.dropout", "output.dropout"),
+)
+
+FAMILIES = {
+    "bert": _BERT,
+    "roberta": replace(_BERT, layer_class="RobertaLayer"),
+    "xlm-roberta": replace(_BERT, layer_class="XLMRobertaLayer"),
+    "distilbert": Family(
+        layer_class="TransformerBlock",
+        stack="transformer.layer",
+        modules={
+            "query": "attention.q_lin",
+            "key": "attention.k_lin",
+            "value": "attention.v_lin",
+            "project": "attention.out_lin",
+            "expand": "ffn.lin1",
+            "contract": "ffn.lin2",
+            "attention_norm": "sa_layer_norm",
+            "output_norm": "output_layer_norm",
+        },
+        activation="ffn.activation",
+        dropouts=("attention.dropout", None, "ffn.dropout"),
+    ),
+}
+
+IM_PREFIX = "im-"
+"""An IM model's `model_type` is its family's with this in front."""
+
+
+def family_name(model: PreTrainedModel) -> str:
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(
+            f"imkern needs a transformers model, such as BertModel, not a {type(model).__name__}. "
+            "If yours wraps one, pass the model inside."
+        )
+    name = model.config.model_type.removeprefix(IM_PREFIX)
+    if name not in FAMILIES:
+        raise ValueError(
+            f"{type(model).__name__} has the model type {name!r}, which imkern does not support. "
+            f"It supports these encoders: {', '.join(FAMILIES)}."
+        )
+    return name
+
+
+def encoder_layers(model: PreTrainedModel) -> Sequence[nn.Module]:
+    stack = model.base_model.get_submodule(FAMILIES[family_name(model)].stack)
+    return cast(Sequence[nn.Module], stack)

@@ -1,0 +1,30 @@
+"""Subclasses of transformers' classes, made on demand, whose instances can be copied and pickled."""
+
+from functools import cache
+from typing import Any, ClassVar, SupportsIndex
+
+
+class Variant:
+    """A mixin that `variant_of` puts in front of a stock class."""
+
+    stock_class: ClassVar[type]
+    mixin: ClassVar[type["Variant"]]
+
+    @classmethod
+    def class_attributes(cls, stock: type) -> dict[str, Any]:
+        return {}
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        # Pickle finds classes by name, and these have none that can be imported.
+        return _blank, (self.mixin, self.stock_class), self.__getstate__()
+
+
+@cache
+def variant_of(mixin: type[Variant], stock: type) -> Any:
+    """It keeps the stock name, by which transformers and accelerate find layers."""
+    attributes = {"stock_class": stock, "mixin": mixin, "__module__": mixin.__module__}
+    return type(stock.__name__, (mixin, stock), attributes | mixin.class_attributes(stock))
+
+
+def _blank(mixin: type[Variant], stock: type) -> object:
+    return object.__new__(variant_of(mixin, stock))

@@ -1,0 +1,292 @@
+"""Every operation of every back end, in its four forms, against autograd on the plain formula."""
+
+from itertools import accumulate, pairwise
+
+import pytest
+import torch
+from torch.func import jvp, vjp
+from torch.nn import functional as nnf
+from torch.utils._pytree import tree_map_only
+
+from imkern.kernels import backends
+from imkern.kernels.contract import (
+    Dropout,
+    Field,
+    Heads,
+    Norm,
+    Residual,
+    Sequences,
+    Split,
+    Stream,
+    state_dtype,
+)
+from imkern.kernels.torch.dropout import mask as dropout_mask
+from tests.support import DTYPES, OPERATION, assert_as_accurate
+
+SEED = torch.tensor([0x7ED5_5D16_C761_C23C])
+FIELD = Field(0.7, 1.0)
+
+
+@pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype)[6:])
+def bench(request, backend):
+    return Bench(backend, request.param)
+
+
+class Bench:
+    """A back end at one precision, and the judge of its results."""
+
+    def __init__(self, backend, dtype):
+        self.dtype, self.device = dtype, torch.device(backend.device)
+        self.kernels = backends.load(backend.name, self.device)
+        self.operand_dtype = self.kernels.operand_dtype(dtype)
+
+    def random(self, *shape, scale=1.0, centre=0.0):
+        """In fp64, but exact at the precision under test."""
+        return (torch.randn(shape) * scale + centre).to(self.device, self.dtype).double()
+
+    def operand(self, t):
+        return t.to(self.operand_dtype, copy=True)
+
+    def state(self, t):
+        return t.to(state_dtype(self.dtype), copy=True)
+
+    def split(self, skip, branch):
+        return Split(self.state(skip), self.operand(branch))
+
+    def stream(self, t):
+        return Stream(self.state(t), self.operand(t))
+
+    def sequences(self, lengths):
+        offsets = torch.tensor([0, *accumulate(lengths)], device=self.device)
+        return Sequences(offsets, sum(lengths), max(lengths))
+
+    def dropout(self, p, site):
+        return Dropout(p, SEED.to(self.device), site) if p else None
+
+    def judge(self, got, definition, *inputs):
+        eager = definition(*tree_map_only(torch.Tensor, lambda t: t.to(self.dtype), inputs))
+        assert_as_accurate(got, eager, definition(*inputs), OPERATION)
+
+
+def four_forms(f, x, dy, tx, tdy):
+    def pull(x, dy):
+        return vjp(f, x)[1](dy)[0]
+
+    y, ty = jvp(f, (x,), (tx,))
+    dx, tdx = jvp(pull, (x, dy), (tx, tdy))
+    return {"y": y, "dx": dx, "ty": ty, "tdx": tdx}
+
+
+@pytest.mark.parametrize("shape", [(7, 1200), (45, 13)])
+def test_gelu(bench, shape):
+    inputs = [bench.random(*shape, scale=scale) for scale in (3, 1, 1, 1)]
+    z, dm, tz, tdm = map(bench.operand, inputs)
+    k = bench.kernels
+    got = {"y": k.gelu(z), "dx": k.gelu_vjp(z, dm), "ty": k.gelu_vjp(z, tz)}
+    got["tdx"] = k.gelu_vjp_tangent(z, dm, tz, tdm)
+    bench.judge(got, lambda *given: four_forms(nnf.gelu, *given), *inputs)
+
+
+def test_gelu_far_from_zero(bench):
+    z = torch.tensor([[-6e4, -100, -20, 20, 100, 6e4]], device=bench.device)
+    z, one = bench.operand(z), bench.operand(torch.ones_like(z))
+    slope = (z > 0).to(z.dtype)
+    torch.testing.assert_close(bench.kernels.gelu(z), z * slope)
+    torch.testing.assert_close(bench.kernels.gelu_vjp_tangent(z, one, one, one), slope)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "count", "width", "p"),
+    [
+        ((1, 2, 3, 4, 0, 5, 6, 7, 8), 2, 26, 0.0),
+        ((33, 17), 2, 32, 0.3),
+        ((101,), 1, 64, 0.1),
+    ],
+)
+def test_attention(bench, lengths, count, width, p):
+    tokens, hidden = sum(lengths), count * width
+    heads = Heads(bench.sequences(lengths), count, bench.dropout(p, 2))
+
+    def attend(qkv):
+        contexts = []
+        for first, last in pairwise([0, *accumulate(lengths)]):
+            q, k, v = qkv[first:last].unflatten(1, (3, count, width)).permute(1, 2, 0, 3)
+            probabilities = (q @ k.mT * width**-0.5).softmax(-1)
+            if p:
+                rows = torch.arange(first, last, device=qkv.device)
+                head = torch.arange(count, device=qkv.device)[:, None]
+                mask = dropout_mask(heads.dropout, rows, last - first, qkv.dtype, head)
+                probabilities = probabilities * mask
+            contexts.append((probabilities @ v).transpose(0, 1).flatten(1))
+        return torch.cat(contexts)
+
+    inputs = [bench.random(tokens, parts * hidden, scale=1.5) for parts in (3, 1, 3, 1)]
+    qkv, dcontext, tqkv, tdcontext = map(bench.operand, inputs)
+    k = bench.kernels
+    out = k.attention(qkv, heads)
+    tout = k.attention_jvp(qkv, out, tqkv, heads)
+    got = {"y": out.context, "dx": k.attention_vjp(qkv, out, dcontext, heads), "ty": tout.context}
+    got["tdx"] = k.attention_vjp_tangent(qkv, out, dcontext, tqkv, tout, tdcontext, heads)
+    bench.judge(got, lambda *given: four_forms(attend, *given), *inputs)
+
+
+class NormCase:
+    EPS = 1e-5
+
+    def __init__(self, bench, width, p):
+        self.shape = (12, width)
+        self.weight, self.bias = bench.random(width, scale=0.3, centre=1), bench.random(width)
+        self.norm = Norm(
+            bench.state(self.weight), bench.state(self.bias), self.EPS, bench.dropout(p, 1)
+        )
+        self.s, self.ts = bench.random(2, *self.shape, centre=0.5), bench.random(2, *self.shape)
+
+    def __call__(self, s):
+        skip, branch = s
+        if self.norm.dropout:
+            rows = torch.arange(len(skip), device=s.device)
+            branch = branch * dropout_mask(self.norm.dropout, rows, self.shape[1], s.dtype)
+        weight, bias = self.weight.to(s.dtype), self.bias.to(s.dtype)
+        return nnf.layer_norm(skip + branch, self.shape[1:], weight, bias, self.EPS)
+
+
+def stacked(split):
+    return torch.stack([term.double() for term in split])
+
+
+NORM_SHAPES = pytest.mark.parametrize(("width", "p"), [(312, 0.0), (768, 0.2), (37, 0.5)])
+
+
+@NORM_SHAPES
+def test_add_norm(bench, width, p):
+    case, k, operand = NormCase(bench, width, p), bench.kernels, bench.operand_dtype
+    dy, tdy = bench.random(2, *case.shape)
+    y, normed = k.add_norm(bench.split(*case.s), case.norm)
+    ty, tnormed = k.add_norm_jvp(normed, bench.split(*case.ts), case.norm)
+    ds = k.add_norm_vjp(normed, bench.state(dy), case.norm, operand)
+    tds = k.add_norm_vjp_tangent(
+        normed, bench.state(dy), tnormed, bench.state(tdy), case.norm, operand
+    )
+    got = {"y": y.state, "dx": stacked(ds), "ty": ty.state, "tdx": stacked(tds)}
+    bench.judge(got, lambda *given: four_forms(case, *given), case.s, dy, case.ts, tdy)
+    for stream in (y, ty):
+        assert torch.equal(stream.operand, stream.state.to(operand))
+    assert ds.skip.data_ptr() != ds.branch.data_ptr()
+
+
+@NORM_SHAPES
+def test_residual(bench, width, p):
+    case, kernels = NormCase(bench, width, p), bench.kernels
+    (h, x, v), k = bench.random(3, *case.shape), bench.random(case.shape[0])
+
+    def definition(s, ts, h, x, v, k):
+        y, ty = jvp(case, (s,), (ts,))
+        r = h - x - FIELD.scale * (y - h)
+        u = v - FIELD.scale * (ty - v) + k[:, None] * r
+        forms = four_forms(case, s, r, ts, u)
+        return {"r": r, "u": u, "ds": forms["dx"], "tds": forms["tdx"]}
+
+    out, normed, ds = kernels.residual(
+        bench.split(*case.s), bench.state(h), bench.state(x), case.norm, FIELD
+    )
+    u, _, tds = kernels.residual_tangent(
+        normed, out.r, bench.split(*case.ts), bench.state(v), bench.state(k), case.norm, FIELD
+    )
+    got = {"r": out.r, "u": u, "ds": stacked(ds), "tds": stacked(tds)}
+    bench.judge(got, definition, case.s, case.ts, h, x, v, k)
+    torch.testing.assert_close(out.squares, out.r.square().sum(1))
+
+
+def slope(r, dh):
+    return 2 * (r - FIELD.scale * (dh - r))
+
+
+def test_fixed_step(bench):
+    h, r, dh = bench.random(3, 9, 312)
+    after = bench.kernels.fixed_step(bench.stream(h), bench.state(r), bench.state(dh), FIELD, 0.1)
+    bench.judge({"h": after.state}, lambda h, r, dh: {"h": h - 0.1 * slope(r, dh)}, h, r, dh)
+    assert torch.equal(after.operand, after.state.to(bench.operand_dtype))
+
+
+def test_polyak_step(bench):
+    lengths, lr = (3, 0, 1, 40, 2, 2, 3, 1, 4, 2), 0.05
+    sequences = bench.sequences(lengths)
+    owner = sequences.owner
+    h, r, dh, c = bench.random(4, sum(lengths), 26)
+    dh *= 4 ** (owner[:, None] % 2)  # so that some sequences are capped at lr, and some are not
+
+    def definition(h, r, dh, c):
+        def totals(t):
+            return torch.stack([part.sum() for part in t.split(lengths)])[owner][:, None]
+
+        def step(g, r):
+            return h - (totals(r * r) / totals(g * g)).clamp(max=lr) * g
+
+        after, pull = vjp(step, slope(r, dh), r)
+        dg, dr = pull(c)
+        return {"h": after, "v": -dg, "k r": -dr / 2}
+
+    residual = Residual(bench.state(r), bench.state(r).square().sum(1))
+    after, step = bench.kernels.polyak_step(
+        bench.stream(h), residual, bench.state(dh), FIELD, lr, sequences
+    )
+    v, k = bench.kernels.polyak_step_vjp(step, bench.stream(c), lr, sequences)
+    assert (step.size < lr).any()
+    assert (step.size == lr).any()
+    got = {"h": after.state, "v": v.state, "k r": k[:, None] * residual.r}
+    bench.judge(got, definition, h, r, dh, c)
+
+
+def test_polyak_step_at_the_solution_stays_there(bench):
+    h, sequences = bench.stream(bench.random(3, 26)), bench.sequences([3])
+    zero = torch.zeros_like(h.state)
+    residual = Residual(zero, zero.sum(1))
+    after, step = bench.kernels.polyak_step(h, residual, zero, FIELD, 0.1, sequences)
+    v, k = bench.kernels.polyak_step_vjp(step, h, 0.1, sequences)
+    assert torch.equal(after.state, h.state)
+    assert not v.state.any()
+    assert not k.any()
+
+
+@pytest.mark.parametrize(("tokens", "inputs", "heights"), [(5, 312, [26] * 3), (530, 70, [410])])
+def test_product(bench, tokens, inputs, heights):
+    outputs = sum(heights)
+    weight, bias = bench.random(outputs, inputs), bench.random(outputs)
+    x, dy, dx = (bench.random(tokens, width) for width in (inputs, outputs, inputs))
+    dweight = bench.random(heights[0], inputs)
+
+    def definition(weight, bias, x, dy, dx, dweight):
+        return {
+            "y": nnf.linear(x, weight, bias),
+            "ty": nnf.linear(x, weight),
+            "dx": dy @ weight,
+            "dx added": dx + dy @ weight,
+            "dweight": dweight + 2 * dy[:, -heights[0] :].T @ x,
+        }
+
+    blocks = (t.to(bench.dtype).split(heights) for t in (weight, bias))
+    product = bench.kernels.product(*blocks, bench.dtype)
+    left, right, total = bench.operand(dy), bench.operand(x), bench.state(dweight)
+    product.accumulate(total, left[:, -heights[0] :], right, 2.0)
+    got = {
+        "y": product.apply(right, bias=True),
+        "ty": product.apply(right, bias=False),
+        "dx": product.transpose(left),
+        "dx added": product.transpose(left, into=bench.state(dx)),
+        "dweight": total,
+    }
+    bench.judge(got, definition, weight, bias, x, dy, dx, dweight)
+
+
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_column_sums(bench, tokens):
+    (dy, x), start = bench.random(2, tokens, 312), bench.random(312)
+    got = {"bias": bench.state(start), "gain": bench.state(start)}
+    wide = bench.operand(torch.cat([x, dy], dim=1))
+    bench.kernels.column_sums(got["bias"], wide[:, 312:], None, 2.0)
+    bench.kernels.column_sums(got["gain"], bench.state(dy), bench.state(x), 2.0)
+
+    def definition(dy, x, start):
+        return {"bias": start + 2 * dy.sum(0), "gain": start + 2 * (dy * x).sum(0)}
+
+    bench.judge(got, definition, dy, x, start)

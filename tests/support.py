@@ -1,0 +1,123 @@
+"""Back ends, tolerances and small models."""
+
+import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers
+from torch.utils._pytree import tree_map_only
+
+from imkern.models.families import encoder_layers
+from imkern.reference import eager_connections
+
+ROOT = Path(__file__).parents[1]
+GPU = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+
+    def put(self, tree):
+        return tree_map_only(torch.Tensor, lambda t: t.to(self.device), tree)
+
+
+BACKENDS = [Backend("torch", GPU), Backend("cpu", "cpu"), Backend("triton", GPU)]
+DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+FP64_TOLERANCE = 1e-9
+OPERATION, MODEL = 2, 4  # how many times eager PyTorch's own error is allowed
+
+
+def error(got, truth):
+    """Relative RMS error."""
+    got, truth = got.detach().cpu().double(), truth.detach().cpu().double()
+    assert got.shape == truth.shape
+    return float((got - truth).norm() / truth.norm().clamp_min(1e-300))
+
+
+def assert_exact(got, truth):
+    """Dicts of fp64 tensors."""
+    assert got.keys() == truth.keys()
+    for name in truth:
+        assert error(got[name], truth[name]) <= FP64_TOLERANCE, name
+
+
+def assert_as_accurate(got, eager, truth, factor):
+    """Each of `got` is as close to the fp64 `truth` as `eager` is, within `factor`."""
+    if next(iter(eager.values())).dtype == torch.float64:
+        return assert_exact(got, truth)
+    assert got.keys() == truth.keys()
+    errors = {n: (error(got[n], truth[n]), error(eager[n], truth[n])) for n in truth}
+    assert not {n: pair for n, pair in errors.items() if not pair[0] <= factor * pair[1]}
+
+
+def tiny_model(family="bert", head="AutoModel", dtype=torch.float64, dropout=0.0, **sizes):
+    """Random weights, large enough that every nonlinearity bends. In eval mode."""
+    sizes = {"hidden": 24, "heads": 2, "layers": 2, "inner": 40} | sizes
+    fields = {
+        "vocab_size": 50,
+        "max_position_embeddings": 160,
+        "hidden_size": sizes.pop("hidden"),
+        "num_attention_heads": sizes.pop("heads"),
+        "num_hidden_layers": sizes.pop("layers"),
+    }
+    names = ("intermediate_size", "hidden_dropout_prob", "attention_probs_dropout_prob")
+    if family == "distilbert":
+        names = ("hidden_dim", "dropout", "attention_dropout")
+    fields |= dict(zip(names, (sizes.pop("inner"), dropout, dropout), strict=True))
+    config = transformers.AutoConfig.for_model(family, **fields, **sizes)
+    model = getattr(transformers, head).from_config(config)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            scale = weight.shape[-1] ** -0.5 if weight.dim() == 2 else 0.2
+            gain = "norm.weight" in name.lower()
+            weight.copy_(torch.randn_like(weight) * scale + gain)
+    return model.to(dtype).eval()
+
+
+def batch_of(*lengths):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    return {"input_ids": torch.randint(3, 50, mask.shape), "attention_mask": mask}
+
+
+def outputs_and_gradients(model, batch):
+    """The first output, and the gradients of a fixed projection of it."""
+    model.zero_grad()
+    batch = {name: value.to(model.device) for name, value in batch.items()}
+    output = model(**batch)[0]
+    if output.shape[:2] == batch["attention_mask"].shape and output.dim() == 3:
+        output = output[batch["attention_mask"].bool()]
+    probe = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    (output * probe.bfloat16().to(output)).sum().backward()
+    grads = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+    # A key's bias shifts a whole row of scores, so its true gradient is 0 and has no relative
+    # error. It is judged together with the query's.
+    for name in [n for n in grads if n.endswith(("key.bias", "k_lin.bias"))]:
+        query = name.replace("key.", "query.").replace("k_lin.", "q_lin.")
+        grads[query] = torch.cat([grads[query], grads.pop(name)])
+    return {"output": output.detach(), **grads}
+
+
+def reference(model, batch, config):
+    """`outputs_and_gradients` of a stock model under the eager definition."""
+    mask = batch["attention_mask"].to(model.device)
+    with eager_connections(encoder_layers(model), mask, config):
+        return outputs_and_gradients(model, batch)
+
+
+def clone(model, *to):
+    return copy.deepcopy(model).to(*to) if to else copy.deepcopy(model)
+
+
+def run_python(*args, **env):
+    """In a new process. A variable set to None is removed."""
+    env = {name: v for name, v in (os.environ | env).items() if v is not None}
+    done = subprocess.run(
+        [sys.executable, *map(str, args)], env=env, cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
