@@ -1,4 +1,4 @@
-"""Does the default setting learn? Fine-tunes on a few SST-2 rows, beside two alternatives.
+"""Which settings learn? Fine-tunes each on a few SST-2 rows, beside the stock model.
 
     python benches/learning.py train.tsv dev.tsv advglue_dev.json > benches/results/learning.json
 
@@ -22,8 +22,9 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 PROTOCOL = {"rows": 512, "epochs": 3, "batch": 16, "learning_rate": 1e-4, "seeds": [0, 1, 2]}
 SETTINGS = {
     "stock": None,
-    "default": imkern.IMConfig(),
-    "gradient": imkern.IMConfig(solver="gradient", lr=0.005),
+    "polyak, lr=0.1": imkern.IMConfig(solver="polyak", lr=0.1),
+    "gradient, lr=0.005": imkern.IMConfig(solver="gradient", lr=0.005),
+    "polyak, lr=0.005": imkern.IMConfig(solver="polyak", lr=0.005),
 }
 
 
@@ -77,14 +78,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("train", "dev", "advglue"):
         parser.add_argument(name, type=Path)
+    parser.add_argument("--only", choices=SETTINGS, help="run one setting")
     args = parser.parse_args()
     train = read_glue(args.train)
     tests = {"dev": read_glue(args.dev), "advglue": json.loads(args.advglue.read_bytes())["sst2"]}
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     runs = []
     for seed in PROTOCOL["seeds"]:
-        for setting, config in SETTINGS.items():
-            model, log = fine_tune(tokenizer, config, train, seed)
+        for setting in [args.only] if args.only else SETTINGS:
+            model, log = fine_tune(tokenizer, SETTINGS[setting], train, seed)
             scores = {name: accuracy(tokenizer, model, rows) for name, rows in tests.items()}
             runs.append({"setting": setting, "seed": seed, **scores, **log})
             print(runs[-1], file=sys.stderr)

@@ -22,11 +22,16 @@ class Backend(NamedTuple):
     name: str
     device: str
 
+    @property
+    def interpreted(self):
+        return self == ("triton", "cpu")
+
     def put(self, tree):
         return tree_map_only(torch.Tensor, lambda t: t.to(self.device), tree)
 
 
-BACKENDS = [Backend("torch", GPU), Backend("cpu", "cpu"), Backend("triton", GPU)]
+CPU = Backend("cpu", "cpu")
+BACKENDS = [Backend("torch", GPU), CPU, Backend("triton", GPU)]
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 FP64_TOLERANCE = 1e-9
 OPERATION, MODEL = 2, 4  # how many times eager PyTorch's own error is allowed

@@ -54,7 +54,7 @@ class IMConfig:
     layers: Sequence[int] | None = None
     steps: int = 5
     solver: str = "polyak"
-    lr: float = 0.1
+    lr: float = 0.005
     step_size: float = 1.0
     phi: str = "increment"
     backward: str = "unrolled"

@@ -5,11 +5,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from imkern.connection.layer import Layer
 from imkern.connection.plan import Plan
 from imkern.connection.solver import Solver
-from imkern.connection.weights import Parameter
+from imkern.connection.weights import Parameter, check_weights
 from imkern.kernels import backends
 from imkern.kernels.contract import Kernels, Sequences, state_dtype
 
@@ -37,6 +38,10 @@ def connect(
         max_length: A bound on the length of a sequence.
         plan: The settings.
     """
+    check_weights(x, weights)
+    # torch would drop a tangent without a word when nothing requires a gradient.
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in (x, *weights)):
+        raise RuntimeError("IM connections do not support forward-mode differentiation.")
     h: Tensor = connection(x, list(weights), offsets, seed, max_length, *plan)[0]
     return h
 

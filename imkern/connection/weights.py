@@ -14,6 +14,24 @@ MODULES = LINEARS + NORMS
 """The ops take the weight and then the bias of each of these, in this order."""
 
 
+def check_weights(x: Tensor, weights: Sequence[Tensor]) -> None:
+    """Kernels trust shapes and devices, so they are checked here, once for a call."""
+    if len(weights) != 2 * len(MODULES):
+        raise ValueError(f"A layer has {2 * len(MODULES)} tensors, not {len(weights)}.")
+    hidden, inner = x.shape[1], weights[2 * MODULES.index("expand")].shape[0]
+    shapes = {"expand": (inner, hidden), "contract": (hidden, inner)}
+    for name, weight, bias in zip(MODULES, weights[::2], weights[1::2], strict=True):
+        shape = (hidden,) if name in NORMS else shapes.get(name, (hidden, hidden))
+        for kind, tensor, needed in (("weight", weight, shape), ("bias", bias, shape[:1])):
+            if tensor.shape != needed:
+                raise ValueError(
+                    f"{name}.{kind} has the shape {tuple(tensor.shape)}, "
+                    f"but tokens of width {hidden} need {needed}."
+                )
+            if tensor.device != x.device:
+                raise ValueError(f"{name}.{kind} is on {tensor.device}, the tokens on {x.device}.")
+
+
 class Parameter(NamedTuple):
     value: Tensor
     grad: Tensor | None  # the sum so far, in the state's precision; None if frozen

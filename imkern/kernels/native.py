@@ -83,7 +83,8 @@ def load(name: str, source: Path, flags: Sequence[str]) -> ModuleType:
                 f"cannot build in {library.parent} ({error}). Set IMKERN_CACHE to another folder."
             ) from error
     spec = importlib.util.spec_from_file_location(name, library)
-    assert spec is not None and spec.loader is not None
+    if spec is None or spec.loader is None:
+        raise UnavailableError(f"Python cannot import {library}.")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -63,19 +63,23 @@ IM_PREFIX = "im-"
 """An IM model's `model_type` is its family's with this in front."""
 
 
+def supported_family(model_type: str, subject: str) -> str:
+    name = model_type.removeprefix(IM_PREFIX)
+    if name not in FAMILIES:
+        raise ValueError(
+            f"{subject} has the model type {name!r}, which imkern does not support. "
+            f"It supports these encoders: {', '.join(FAMILIES)}."
+        )
+    return name
+
+
 def family_name(model: PreTrainedModel) -> str:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
             f"imkern needs a transformers model, such as BertModel, not a {type(model).__name__}. "
             "If yours wraps one, pass the model inside."
         )
-    name = model.config.model_type.removeprefix(IM_PREFIX)
-    if name not in FAMILIES:
-        raise ValueError(
-            f"{type(model).__name__} has the model type {name!r}, which imkern does not support. "
-            f"It supports these encoders: {', '.join(FAMILIES)}."
-        )
-    return name
+    return supported_family(model.config.model_type, type(model).__name__)
 
 
 def encoder_layers(model: PreTrainedModel) -> Sequence[nn.Module]:

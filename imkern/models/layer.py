@@ -57,14 +57,25 @@ class IMLayer(Variant, nn.Module):
         if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *weights)):
             save = "iterates" if setup.recompute else "everything"
         plan = Plan(
-            *(config.steps, config.solver, config.lr, config.step_size, config.phi),
-            *(config.backward, setup.heads, *eps, *dropouts),
-            *(backends.resolve(setup.backend, device), _product_dtype(weights[0]), save),
+            steps=config.steps,
+            solver=config.solver,
+            lr=config.lr,
+            step_size=config.step_size,
+            phi=config.phi,
+            backward=config.backward,
+            heads=setup.heads,
+            attention_eps=eps[0],
+            output_eps=eps[1],
+            probability_dropout=dropouts[0],
+            attention_dropout=dropouts[1],
+            output_dropout=dropouts[2],
+            backend=backends.resolve(setup.backend, device),
+            dtype=_product_dtype(weights[0]),
+            save=save,
         )
         seed = torch.randint(2**63 - 1, (1,), device=device) if any(dropouts) else None
-        return layout.unpack(
-            connect(x, weights, layout.offsets.to(device), seed, layout.shape[1], plan)
-        )
+        h = connect(x, weights, layout.offsets.to(device), seed, layout.shape[1], plan)
+        return layout.unpack(h)
 
     def extra_repr(self) -> str:
         config = self.im_setup.config

@@ -37,11 +37,11 @@ class Layout:
         if self.index is not None:
             zeros = rows.new_zeros(self.shape[0] * self.shape[1], rows.shape[1])
             rows = zeros.index_copy(0, self.index.to(rows.device), rows)
-        return rows.unflatten(0, self.shape)
+        return rows.view(*self.shape, rows.shape[1])
 
 
 def layout_for_layer(hidden: Tensor, mask: object) -> Layout:
-    """From the mask that transformers hands a layer, whose form depends on the attention setting."""
+    """From the mask that a layer is handed, whose form depends on the attention setting."""
     if mask is None:
         return Layout.full(hidden.shape[0], hidden.shape[1], hidden.device)
     if not isinstance(mask, Tensor) or mask.dim() not in (2, 4):

@@ -1,7 +1,7 @@
 """Reading a stock layer's parts, and refusing a layer that the kernels would not reproduce."""
 
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers.activations import GELUActivation
@@ -26,8 +26,8 @@ class UnfusableError(ValueError):
         )
 
 
-def _part(layer: nn.Module, path: str, kind: type[nn.Module]) -> nn.Module:
-    part: nn.Module = attrgetter(path)(layer)
+def _part(layer: nn.Module, path: str, kind: type[nn.Module]) -> Any:
+    part = attrgetter(path)(layer)
     if type(part) is not kind:
         found = f"{type(part).__module__}.{type(part).__name__}"
         raise UnfusableError(path, f"is a {found} and not a plain {kind.__name__}")

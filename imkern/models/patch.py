@@ -46,9 +46,9 @@ def apply(
     remove(model)
     for layer in layers:
         layer.__class__ = variant_of(IMLayer, type(layer))
-        layer.im_setup = setup
+        vars(layer)["im_setup"] = setup
     _replace_config(model, model_config)
-    base = model.base_model
+    base: Any = model.base_model
     base.im_hooks = [base.register_forward_pre_hook(_pass_layout, with_kwargs=True)]
     if base is model:
         base.im_hooks.append(base.register_state_dict_pre_hook(_warn_if_saved_by_a_head))
@@ -74,6 +74,12 @@ def _choose_layers(model: PreTrainedModel, config: IMConfig, family: Family) -> 
         raise ValueError(
             f"This {type(model).__name__} is a decoder (is_decoder=True). IM connections need an "
             "encoder: their steps mix all of a sequence's tokens, which would leak the future."
+        )
+    positions = getattr(model.config, "position_embedding_type", "absolute")
+    if positions != "absolute":
+        raise ValueError(
+            f"This model has position_embedding_type={positions!r}. "
+            "imkern's attention supports absolute positions only."
         )
     stack = encoder_layers(model)
     numbers = range(len(stack)) if config.layers is None else config.layers
@@ -103,7 +109,7 @@ def _replace_config(model: PreTrainedModel, config: PreTrainedConfig) -> None:
     old = (model.config, model.base_model.config)
     for module in model.modules():
         if any(vars(module).get("config") is one for one in old):
-            module.config = config
+            vars(module)["config"] = config
 
 
 def _pass_layout(

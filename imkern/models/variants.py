@@ -1,6 +1,5 @@
-"""Subclasses of transformers' classes, made on demand, whose instances can be copied and pickled."""
+"""Subclasses of transformers' classes, made on demand, whose instances survive pickling."""
 
-from functools import cache
 from typing import Any, ClassVar, SupportsIndex
 
 
@@ -19,11 +18,16 @@ class Variant:
         return _blank, (self.mixin, self.stock_class), self.__getstate__()
 
 
-@cache
+_VARIANTS: dict[tuple[type, type], type] = {}
+
+
 def variant_of(mixin: type[Variant], stock: type) -> Any:
     """It keeps the stock name, by which transformers and accelerate find layers."""
-    attributes = {"stock_class": stock, "mixin": mixin, "__module__": mixin.__module__}
-    return type(stock.__name__, (mixin, stock), attributes | mixin.class_attributes(stock))
+    if (mixin, stock) not in _VARIANTS:
+        attributes = {"stock_class": stock, "mixin": mixin, "__module__": mixin.__module__}
+        attributes |= mixin.class_attributes(stock)
+        _VARIANTS[mixin, stock] = type(stock.__name__, (mixin, stock), attributes)
+    return _VARIANTS[mixin, stock]
 
 
 def _blank(mixin: type[Variant], stock: type) -> object:

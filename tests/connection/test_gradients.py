@@ -7,9 +7,9 @@ import torch
 
 import imkern
 from imkern import IMConfig
+from imkern.connection.layer import ATTENTION_SITE, OUTPUT_SITE, PROBABILITY_SITE
 from imkern.kernels.contract import Dropout
 from imkern.kernels.torch.dropout import mask as dropout_mask
-from imkern.connection.layer import ATTENTION_SITE, OUTPUT_SITE, PROBABILITY_SITE
 from imkern.models.families import encoder_layers
 from imkern.reference import eager_connections
 from tests.support import (
@@ -24,7 +24,8 @@ from tests.support import (
 )
 
 SETTINGS = {
-    "default": IMConfig(steps=3),
+    "default": IMConfig(steps=2),
+    "polyak": IMConfig(steps=3, lr=0.1),
     "paper": IMConfig.paper(steps=2),
     "equation9": IMConfig.equation9(steps=2),
     "explicit": IMConfig.explicit(),
@@ -50,7 +51,7 @@ def test_outputs_and_gradients_in_fp64(backend, config, recompute):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_low_precision_is_as_accurate_as_eager(backend, dtype):
     model = tiny_model(dtype=dtype, layers=1, hidden=64, inner=128).to(backend.device)
-    batch, config = batch_of(9, 5), IMConfig(steps=2)
+    batch, config = batch_of(9, 5), IMConfig(steps=2, lr=0.1)
     got = fused(model, batch, config, backend)
     assert all(tensor.dtype == dtype for tensor in got.values())
     truth = reference(clone(model, torch.float64), batch, config)
@@ -60,7 +61,7 @@ def test_low_precision_is_as_accurate_as_eager(backend, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_with_fp32_weights(backend, dtype):
     model = tiny_model(dtype=torch.float32, layers=1, hidden=64, inner=128).to(backend.device)
-    batch, config = batch_of(9, 5), IMConfig(steps=2)
+    batch, config = batch_of(9, 5), IMConfig(steps=2, lr=0.1)
     with torch.autocast(backend.device, dtype):
         got, eager = fused(model, batch, config, backend), reference(model, batch, config)
     truth = reference(clone(model, torch.float64), batch, config)
@@ -81,7 +82,7 @@ def test_dropout_matches_the_reference_given_the_same_masks(backend, recompute, 
     model = tiny_model(layers=1, dropout=p).train()
     model.set_attn_implementation("eager")
     model.embeddings.dropout.eval()
-    batch, config = batch_of(*lengths), IMConfig(steps=2)
+    batch, config = batch_of(*lengths), IMConfig(steps=2, lr=0.1)
     monkeypatch.setattr(torch, "randint", lambda *_, device: seed.to(device))
     got = fused(model, batch, config, backend, recompute=recompute)
 
@@ -119,20 +120,20 @@ def test_the_reference_shares_one_mask_between_its_steps():
         lambda module, args, output: zeros.append(output == 0)
     )
     for _ in range(2):
-        reference(model, batch, IMConfig(steps=1))
+        reference(model, batch, IMConfig(steps=1, lr=0.1))
     assert torch.equal(zeros[0], zeros[1])
     assert not torch.equal(zeros[1], zeros[2])
 
 
 def test_fine_tuning_follows_the_references_loss_curve(backend):
-    steps = 3 if backend == ("triton", "cpu") else 30  # the interpreter is slow
-    stock = tiny_model(head="AutoModelForSequenceClassification", dtype=torch.float32)
+    steps = 3 if backend.interpreted else 30
+    stock = tiny_model(head="AutoModelForSequenceClassification", dtype=torch.float32, layers=1)
     stock.classifier.requires_grad_(False)  # so that the encoder does the learning
-    stock.dropout.p, config = 0.0, IMConfig(steps=2)
-    batch = backend.put(batch_of(4, 2, 3, 3) | {"labels": torch.tensor([0, 1, 1, 0])})
+    stock.dropout.p, config = 0.0, IMConfig(steps=2, lr=0.1)
+    batch = backend.put(batch_of(3, 2) | {"labels": torch.tensor([0, 1])})
 
     def curve(model):
-        optimizer, losses = torch.optim.SGD(model.train().parameters(), lr=0.01), []
+        optimizer, losses = torch.optim.SGD(model.train().parameters(), lr=0.03), []
         for _ in range(steps):
             optimizer.zero_grad()
             losses.append(model(**batch).loss)

@@ -27,12 +27,13 @@ from imkern.kernels.contract import Sequences, state_dtype
 
 
 def compile_instead_of_launching(architecture):
-    """Returns a dict that fills with the compiled kernels."""
-    compiled, run = {}, triton.JITFunction.run
+    """Returns a dict that fills with the compiled kernels, and a list that fills with grids."""
+    compiled, grids, run = {}, [], triton.JITFunction.run
 
     def warm_up(self, *args, grid, warmup, **kwargs):
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
+        grids.append((*grid, 1)[:2])
 
     triton.JITFunction.run = warm_up
     triton.runtime.driver.set_active(
@@ -42,7 +43,7 @@ def compile_instead_of_launching(architecture):
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
     )
-    return compiled
+    return compiled, grids
 
 
 def training_step(dtype, hidden, heads, solver, p, count, length):
@@ -73,7 +74,10 @@ def resources(kernel):
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared": kernel.metadata.shared,
-        "tf32": "tf32" in kernel.asm["ptx"],
+        "tf32": ".tf32" in kernel.asm["ptx"],
+        "wide_offsets": bool(
+            re.search(r"tt\.addptr.*ptr<\w*f\d+>>, tensor<[\dx]+i64>", kernel.asm["ttir"])
+        ),
     }
 
 
@@ -86,7 +90,7 @@ def main():
     parser.add_argument("--precision", default="highest")
     args = parser.parse_args()
     torch.set_float32_matmul_precision(args.precision)
-    compiled = compile_instead_of_launching(args.architecture)
+    compiled, grids = compile_instead_of_launching(args.architecture)
 
     def both_solvers(count, length):
         for solver, p in (("polyak", 0.1), ("gradient", 0.0)):
@@ -98,7 +102,12 @@ def main():
     for shape in [(1, 1), (3, 7), (16, 16), (70_000, 512)]:
         both_solvers(*shape)
     report = [resources(kernel) for kernel in compiled.values()]
-    print(json.dumps({"kernels": report, "recompiled": len(compiled) - first}))
+    largest = [max(axis) for axis in zip(*grids, strict=True)]
+    print(
+        json.dumps(
+            {"kernels": report, "recompiled": len(compiled) - first, "largest_grid": largest}
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ class _Padded:
         sequences = self._heads.sequences
         padded = x.new_zeros(sequences.count, sequences.max_length, x.shape[1], dtype=self._state)
         padded[self._slots] = x.to(self._state)
-        return padded.unflatten(2, (self._heads.number, -1)).transpose(1, 2)
+        return torch.unflatten(padded, 2, (self._heads.number, -1)).transpose(1, 2)
 
     def pad_qkv(self, qkv: Tensor) -> list[Tensor]:
         return [self.pad(part) for part in qkv.chunk(3, dim=1)]

@@ -5,14 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from imkern.kernels.triton.device import load, store
+from imkern.kernels.triton.device import Pointer, load, store
 from imkern.kernels.triton.launch import launch
 
 _BLOCK = 1024
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gelu(Z, DM, TZ, TDM, Out, rows: tl.int64, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _gelu(
+    Z: Pointer, DM: Pointer, TZ: Pointer, TDM: Pointer, Out: Pointer, rows: tl.int64,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """z Φ; with dm, (Φ + z φ) dm; with tangents, (Φ + z φ) tdm + (2 - z²) φ tz dm.
 
     All are [rows, WIDTH]. The size is a product here so that loads stay wide for any `rows`.

@@ -1,21 +1,35 @@
-"""context = (m p) v, with p = softmax(s), s = q kᵀ / √WIDTH and m the dropout mask.
+"""context = (m p) v, with p = softmax(s), s = q kᵀ / √width and m the dropout mask.
 
-QKV is [tokens, 3 HEADS WIDTH], a context [tokens, HEADS WIDTH], and a statistic [tokens, HEADS].
+QKV is [tokens, 3 heads width], a context [tokens, heads width], and a statistic [tokens, heads].
 A program owns OWN tokens of one head of one sequence, and streams over that sequence STREAM
 tokens at a time, so no length x length matrix is stored. No two programs write the same element:
 the VJP has one kernel that owns queries, and one that owns keys.
+
+SHAPE is (heads, width, width rounded up to a power of two, columns at a time in `_outer`).
 """
 
 import triton
 import triton.language as tl
 
-from imkern.kernels.triton.device import dot, dropout_mask, load, store, widen
+from imkern.kernels.triton.device import (
+    Pointer,
+    Value,
+    dot,
+    dropout_mask,
+    load,
+    narrow,
+    store,
+    widen,
+)
+
+# Which vectors of a row: a third of QKV, or all of a context.
+Q, K, V, ALL = map(tl.constexpr, range(4))
 
 _jit = triton.jit(do_not_specialize=["tiles", "site", "threshold"])
 
 
 @triton.jit
-def _locate(Offsets, tiles, OWN: tl.constexpr):
+def _locate(Offsets: Pointer, tiles: Value, OWN: tl.constexpr) -> tuple[Value, ...]:
     """The sequence's first row and length, and where in it this program's tile starts."""
     sequence = tl.program_id(0) // tiles
     start = tl.load(Offsets + sequence)
@@ -24,85 +38,110 @@ def _locate(Offsets, tiles, OWN: tl.constexpr):
 
 
 @triton.jit
-def _cells(start, length, tokens, PART: tl.constexpr, PARTS: tl.constexpr, SHAPE: tl.constexpr):
-    """Offsets and mask of these tokens' vectors, in one part of a row that has PARTS."""
-    HEADS: tl.constexpr = SHAPE[0]
-    WIDTH: tl.constexpr = SHAPE[1]
-    columns = tl.arange(0, SHAPE[2])[None, :]
-    head = (PART * HEADS + tl.program_id(1)) * WIDTH
-    at = (start + tokens[:, None]) * (PARTS * HEADS * WIDTH) + head + columns
-    return at, (tokens < length)[:, None] & (columns < WIDTH)
+def _cells(
+    P: Pointer, PART: tl.constexpr, start: Value, length: Value, tokens: Value, columns: Value,
+    SHAPE: tl.constexpr,
+) -> tuple[Value, ...]:  # fmt: skip
+    """Pointers and their mask. Offsets within a sequence are 32-bit, which saves registers."""
+    HIDDEN: tl.constexpr = SHAPE[0] * SHAPE[1]
+    STRIDE: tl.constexpr = HIDDEN if PART == ALL else 3 * HIDDEN
+    P += start * STRIDE + PART % ALL * HIDDEN + tl.program_id(1) * SHAPE[1]
+    inside = (tokens < length)[:, None] & (columns < SHAPE[1])[None, :]
+    return P + (tokens[:, None] * STRIDE + columns[None, :]), inside
 
 
 @triton.jit
-def _read(P, start, length, tokens, PART: tl.constexpr, PARTS: tl.constexpr, SHAPE: tl.constexpr):
-    at, inside = _cells(start, length, tokens, PART, PARTS, SHAPE)
-    return tl.load(P + at, mask=inside, other=0.0)
+def _read_columns(
+    P: Pointer, PART: tl.constexpr, start: Value, length: Value, tokens: Value, columns: Value,
+    SHAPE: tl.constexpr,
+) -> Value:  # fmt: skip
+    cells, inside = _cells(P, PART, start, length, tokens, columns, SHAPE)
+    return tl.load(cells, mask=inside, other=0.0)
+
+
+@triton.jit
+def _read(
+    P: Pointer, PART: tl.constexpr, start: Value, length: Value, tokens: Value, SHAPE: tl.constexpr
+) -> Value:
+    return _read_columns(P, PART, start, length, tokens, tl.arange(0, SHAPE[2]), SHAPE)
 
 
 @triton.jit
 def _write(
-    P, value, start, length, tokens, PART: tl.constexpr, PARTS: tl.constexpr, SHAPE: tl.constexpr
-):
-    at, inside = _cells(start, length, tokens, PART, PARTS, SHAPE)
-    store(P, at, inside, value)
+    P: Pointer, PART: tl.constexpr, start: Value, length: Value, tokens: Value, SHAPE: tl.constexpr,
+    value: Value,
+) -> None:  # fmt: skip
+    cells, inside = _cells(P, PART, start, length, tokens, tl.arange(0, SHAPE[2]), SHAPE)
+    tl.store(cells, narrow(value, P.dtype.element_ty), mask=inside)
 
 
 @triton.jit
-def _statistic(start, tokens, SHAPE: tl.constexpr):
+def _statistic(start: Value, tokens: Value, SHAPE: tl.constexpr) -> Value:
     return (start + tokens) * SHAPE[0] + tl.program_id(1)
 
 
 @triton.jit
-def _outer(a, b, PRECISION: tl.constexpr):
-    return dot(a, tl.trans(b), PRECISION)
+def _outer(
+    A: Pointer, TA: Pointer, A_PART: tl.constexpr, own: Value, B: Pointer, TB: Pointer,
+    B_PART: tl.constexpr, streamed: Value, start: Value, length: Value, SHAPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tuple[Value, ...]:  # fmt: skip
+    """a bᵀ for the owned and the streamed tokens, and its tangent unless TA is None.
 
-
-@triton.jit
-def _outer_tangent(a, b, ta, tb, PRECISION: tl.constexpr):
-    return _outer(ta, b, PRECISION) + _outer(a, tb, PRECISION)
+    Without tensor cores a thread holds whole rows of both operands, and would spill, so fp32 goes
+    a few columns at a time. In 16 bits the loop runs once, and the loads of `a` are hoisted.
+    """
+    STATE: tl.constexpr = tl.float64 if A.dtype.element_ty == tl.float64 else tl.float32
+    product = tl.zeros((own.shape[0], streamed.shape[0]), STATE)
+    tangent = product
+    for first in range(0, SHAPE[1], SHAPE[3]):
+        columns = first + tl.arange(0, SHAPE[3])
+        a = _read_columns(A, A_PART, start, length, own, columns, SHAPE)
+        b = tl.trans(_read_columns(B, B_PART, start, length, streamed, columns, SHAPE))
+        product += dot(a, b, PRECISION)
+        if TA is not None:
+            ta = _read_columns(TA, A_PART, start, length, own, columns, SHAPE)
+            tb = tl.trans(_read_columns(TB, B_PART, start, length, streamed, columns, SHAPE))
+            tangent += dot(ta, b, PRECISION)
+            tangent += dot(a, tb, PRECISION)
+    return product, tangent
 
 
 @_jit
 def forward(
-    QKV, Context, Lse, Offsets, tiles, Seed, site, threshold, boost: tl.float64,
-    SHAPE: tl.constexpr, SCALE: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr,
-    PRECISION: tl.constexpr,
-):  # fmt: skip
+    QKV: Pointer, Context: Pointer, Lse: Pointer, Offsets: Pointer, tiles: tl.int32, Seed: Pointer,
+    site: tl.int32, threshold: tl.int32, boost: tl.float64, SHAPE: tl.constexpr,
+    SCALE: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
     """The context and the log of softmax's denominator, by a running maximum."""
     start, length, first = _locate(Offsets, tiles, OWN)
     if first >= length:
         return
     queries, site = first + tl.arange(0, OWN), site + tl.program_id(1)
-    q = _read(QKV, start, length, queries, 0, 3, SHAPE)
     top = tl.full((OWN,), float("-inf"), Lse.dtype.element_ty)
     total = tl.zeros((OWN,), top.dtype)
     context = tl.zeros((OWN, SHAPE[2]), top.dtype)
     for streamed in range(0, length, STREAM):
         keys = streamed + tl.arange(0, STREAM)
-        s = _outer(q, _read(QKV, start, length, keys, 1, 3, SHAPE), PRECISION) * SCALE
-        s = tl.where((keys < length)[None, :], s, float("-inf"))
+        s = _outer(QKV, None, Q, queries, QKV, None, K, keys, start, length, SHAPE, PRECISION)[0]
+        s = tl.where((keys < length)[None, :], s * SCALE, float("-inf"))
         new_top = tl.maximum(top, tl.max(s, 1))
         p, shrink = tl.exp(s - new_top[:, None]), tl.exp(top - new_top)
         top, total = new_top, total * shrink + tl.sum(p, 1)
         p *= dropout_mask(Seed, site, threshold, boost, start + queries[:, None], keys[None, :], p)
-        v = _read(QKV, start, length, keys, 2, 3, SHAPE)
+        v = _read(QKV, V, start, length, keys, SHAPE)
         context = context * shrink[:, None] + dot(p, v, PRECISION)
-    _write(Context, context / total[:, None], start, length, queries, 0, 1, SHAPE)
+    _write(Context, ALL, start, length, queries, SHAPE, context / total[:, None])
     store(Lse, _statistic(start, queries, SHAPE), queries < length, top + tl.log(total))
-
-
-@triton.jit
-def _probabilities(a, b, lse, real, SCALE: tl.constexpr, PRECISION: tl.constexpr):
-    return tl.exp(tl.where(real, _outer(a, b, PRECISION) * SCALE - lse, float("-inf")))
 
 
 @_jit
 def jvp(
-    QKV, Lse, TQKV, TContext, TLse, Offsets, tiles, Seed, site, threshold, boost: tl.float64,
+    QKV: Pointer, Lse: Pointer, TQKV: Pointer, TContext: Pointer, TLse: Pointer, Offsets: Pointer,
+    tiles: tl.int32, Seed: Pointer, site: tl.int32, threshold: tl.int32, boost: tl.float64,
     SHAPE: tl.constexpr, SCALE: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr,
     PRECISION: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """tlse = Σ p ts, and tcontext = (m p (ts - tlse)) v + (m p) tv.
 
     tlse takes a sweep of its own. Subtracting tlse context at the end would save that sweep, but
@@ -114,39 +153,38 @@ def jvp(
     queries, site = first + tl.arange(0, OWN), site + tl.program_id(1)
     statistic = _statistic(start, queries, SHAPE)
     lse = load(Lse, statistic, queries < length)[:, None]
-    q = _read(QKV, start, length, queries, 0, 3, SHAPE)
-    tq = _read(TQKV, start, length, queries, 0, 3, SHAPE)
     tlse = tl.zeros((OWN,), lse.dtype)
     tcontext = tl.zeros((OWN, SHAPE[2]), lse.dtype)
     for sweep in tl.static_range(2):
         for streamed in range(0, length, STREAM):
             keys = streamed + tl.arange(0, STREAM)
-            k = _read(QKV, start, length, keys, 1, 3, SHAPE)
-            tk = _read(TQKV, start, length, keys, 1, 3, SHAPE)
-            p = _probabilities(q, k, lse, (keys < length)[None, :], SCALE, PRECISION)
-            ts = _outer_tangent(q, k, tq, tk, PRECISION) * SCALE
+            s, ts = _outer(
+                QKV, TQKV, Q, queries, QKV, TQKV, K, keys, start, length, SHAPE, PRECISION
+            )
+            p = tl.exp(tl.where((keys < length)[None, :], s * SCALE - lse, float("-inf")))
             if sweep == 0:
-                tlse += tl.sum(p * ts, 1)
+                tlse += tl.sum(p * ts, 1) * SCALE
             else:
                 rows = start + queries[:, None]
                 p *= dropout_mask(Seed, site, threshold, boost, rows, keys[None, :], p)
-                v = _read(QKV, start, length, keys, 2, 3, SHAPE)
-                tcontext += dot(p * (ts - tlse[:, None]), v, PRECISION)
-                tcontext += dot(p, _read(TQKV, start, length, keys, 2, 3, SHAPE), PRECISION)
-    _write(TContext, tcontext, start, length, queries, 0, 1, SHAPE)
+                tp = p * (ts * SCALE - tlse[:, None])
+                tcontext += dot(tp, _read(QKV, V, start, length, keys, SHAPE), PRECISION)
+                tcontext += dot(p, _read(TQKV, V, start, length, keys, SHAPE), PRECISION)
+    _write(TContext, ALL, start, length, queries, SHAPE, tcontext)
     store(TLse, statistic, queries < length, tlse)
 
 
 @_jit
 def vjp_queries(
-    QKV, Context, Lse, DContext, Mean, TQKV, TContext, TLse, TDContext, TMean, Out,
-    Offsets, tiles, Seed, site, threshold, boost: tl.float64,
-    SHAPE: tl.constexpr, SCALE: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr,
-    PRECISION: tl.constexpr,
-):  # fmt: skip
-    """dq = ds k / √WIDTH or, given tangents, its tangent. ds = p (dp - mean), dp = m (do vᵀ).
+    QKV: Pointer, Context: Pointer, Lse: Pointer, DContext: Pointer, Mean: Pointer, TQKV: Pointer,
+    TContext: Pointer, TLse: Pointer, TDContext: Pointer, TMean: Pointer, Out: Pointer,
+    Offsets: Pointer, tiles: tl.int32, Seed: Pointer, site: tl.int32, threshold: tl.int32,
+    boost: tl.float64, SHAPE: tl.constexpr, SCALE: tl.constexpr, OWN: tl.constexpr,
+    STREAM: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """dq = ds k / √width or, given tangents, its tangent. ds = p (m dp - mean), dp = dcontext vᵀ.
 
-    mean = Σ p dp = ⟨do, context⟩. It and its tangent are left for `vjp_keys`.
+    mean = Σ p m dp = ⟨dcontext, context⟩. It and its tangent are left for `vjp_keys`.
     """
     start, length, first = _locate(Offsets, tiles, OWN)
     if first >= length:
@@ -154,77 +192,69 @@ def vjp_queries(
     queries, site = first + tl.arange(0, OWN), site + tl.program_id(1)
     statistic, real = _statistic(start, queries, SHAPE), queries < length
     lse = load(Lse, statistic, real)[:, None]
-    q = _read(QKV, start, length, queries, 0, 3, SHAPE)
-    do = _read(DContext, start, length, queries, 0, 1, SHAPE)
-    context = widen(_read(Context, start, length, queries, 0, 1, SHAPE))
-    mean = tl.sum(widen(do) * context, 1)
+    dcontext = widen(_read(DContext, ALL, start, length, queries, SHAPE))
+    context = widen(_read(Context, ALL, start, length, queries, SHAPE))
+    mean = tl.sum(dcontext * context, 1)
     store(Mean, statistic, real, mean)
     if TQKV is not None:
         tlse = load(TLse, statistic, real)[:, None]
-        tq = _read(TQKV, start, length, queries, 0, 3, SHAPE)
-        tdo = _read(TDContext, start, length, queries, 0, 1, SHAPE)
-        tcontext = widen(_read(TContext, start, length, queries, 0, 1, SHAPE))
-        tmean = tl.sum(widen(tdo) * context + widen(do) * tcontext, 1)
+        tdcontext = widen(_read(TDContext, ALL, start, length, queries, SHAPE))
+        tcontext = widen(_read(TContext, ALL, start, length, queries, SHAPE))
+        tmean = tl.sum(tdcontext * context + dcontext * tcontext, 1)
         store(TMean, statistic, real, tmean)
     dq = tl.zeros((OWN, SHAPE[2]), lse.dtype)
     for streamed in range(0, length, STREAM):
         keys = streamed + tl.arange(0, STREAM)
-        k = _read(QKV, start, length, keys, 1, 3, SHAPE)
-        v = _read(QKV, start, length, keys, 2, 3, SHAPE)
-        p = _probabilities(q, k, lse, (keys < length)[None, :], SCALE, PRECISION)
+        s, ts = _outer(QKV, TQKV, Q, queries, QKV, TQKV, K, keys, start, length, SHAPE, PRECISION)
+        dp, tdp = _outer(
+            DContext, TDContext, ALL, queries, QKV, TQKV, V, keys, start, length, SHAPE, PRECISION
+        )
+        p = tl.exp(tl.where((keys < length)[None, :], s * SCALE - lse, float("-inf")))
         m = dropout_mask(Seed, site, threshold, boost, start + queries[:, None], keys[None, :], p)
-        ds = p * (m * _outer(do, v, PRECISION) - mean[:, None])
-        if TQKV is None:
-            dq += dot(ds, k, PRECISION)
-        else:
-            tk = _read(TQKV, start, length, keys, 1, 3, SHAPE)
-            tv = _read(TQKV, start, length, keys, 2, 3, SHAPE)
-            tlog_p = _outer_tangent(q, k, tq, tk, PRECISION) * SCALE - tlse
-            tdp = m * _outer_tangent(do, v, tdo, tv, PRECISION)
-            dq += dot(tlog_p * ds + p * (tdp - tmean[:, None]), k, PRECISION)
-            dq += dot(ds, tk, PRECISION)
-    _write(Out, dq * SCALE, start, length, queries, 0, 3, SHAPE)
+        ds = p * (m * dp - mean[:, None])
+        if TQKV is not None:
+            dq += dot(ds, _read(TQKV, K, start, length, keys, SHAPE), PRECISION)
+            ds = (ts * SCALE - tlse) * ds + p * (m * tdp - tmean[:, None])  # now its tangent
+        dq += dot(ds, _read(QKV, K, start, length, keys, SHAPE), PRECISION)
+    _write(Out, Q, start, length, queries, SHAPE, dq * SCALE)
 
 
 @_jit
 def vjp_keys(
-    QKV, Lse, DContext, Mean, TQKV, TLse, TDContext, TMean, Out,
-    Offsets, tiles, Seed, site, threshold, boost: tl.float64,
-    SHAPE: tl.constexpr, SCALE: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr,
-    PRECISION: tl.constexpr,
-):  # fmt: skip
-    """dk = dsᵀ q / √WIDTH and dv = (m p)ᵀ do or, given tangents, theirs. Tiles are [keys, queries]."""
+    QKV: Pointer, Lse: Pointer, DContext: Pointer, Mean: Pointer, TQKV: Pointer, TLse: Pointer,
+    TDContext: Pointer, TMean: Pointer, Out: Pointer, Offsets: Pointer, tiles: tl.int32,
+    Seed: Pointer, site: tl.int32, threshold: tl.int32, boost: tl.float64, SHAPE: tl.constexpr,
+    SCALE: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """dk = dsᵀ q / √width and dv = (m p)ᵀ dcontext or, given tangents, theirs.
+
+    Tiles are [keys, queries] here, so nothing is transposed in registers.
+    """
     start, length, first = _locate(Offsets, tiles, OWN)
     if first >= length:
         return
     keys, site = first + tl.arange(0, OWN), site + tl.program_id(1)
-    k = _read(QKV, start, length, keys, 1, 3, SHAPE)
-    v = _read(QKV, start, length, keys, 2, 3, SHAPE)
-    if TQKV is not None:
-        tk = _read(TQKV, start, length, keys, 1, 3, SHAPE)
-        tv = _read(TQKV, start, length, keys, 2, 3, SHAPE)
     dk = tl.zeros((OWN, SHAPE[2]), Lse.dtype.element_ty)
     dv = tl.zeros((OWN, SHAPE[2]), dk.dtype)
     for streamed in range(0, length, STREAM):
         queries = streamed + tl.arange(0, STREAM)
         statistic, real = _statistic(start, queries, SHAPE)[None, :], (queries < length)[None, :]
-        q = _read(QKV, start, length, queries, 0, 3, SHAPE)
-        do = _read(DContext, start, length, queries, 0, 1, SHAPE)
-        pairs = real & (keys < length)[:, None]
-        p = _probabilities(k, q, load(Lse, statistic, real), pairs, SCALE, PRECISION)
+        s, ts = _outer(QKV, TQKV, K, keys, QKV, TQKV, Q, queries, start, length, SHAPE, PRECISION)
+        dp, tdp = _outer(
+            QKV, TQKV, V, keys, DContext, TDContext, ALL, queries, start, length, SHAPE, PRECISION
+        )
+        # Past the end, q and dcontext are 0, so those queries add nothing.
+        s = s * SCALE - load(Lse, statistic, real)
+        p = tl.exp(tl.where((keys < length)[:, None], s, float("-inf")))
         m = dropout_mask(Seed, site, threshold, boost, start + queries[None, :], keys[:, None], p)
-        ds = p * (m * _outer(v, do, PRECISION) - load(Mean, statistic, real))
-        if TQKV is None:
-            dk += dot(ds, q, PRECISION)
-            dv += dot(m * p, do, PRECISION)
-        else:
-            tq = _read(TQKV, start, length, queries, 0, 3, SHAPE)
-            tdo = _read(TDContext, start, length, queries, 0, 1, SHAPE)
-            tlog_p = _outer_tangent(k, q, tk, tq, PRECISION) * SCALE - load(TLse, statistic, real)
-            tdp = m * _outer_tangent(v, do, tv, tdo, PRECISION)
-            dk += dot(tlog_p * ds + p * (tdp - load(TMean, statistic, real)), q, PRECISION)
-            dk += dot(ds, tq, PRECISION)
-            dv += dot(m * p * tlog_p, do, PRECISION)
-            dv += dot(m * p, tdo, PRECISION)
-    _write(Out, dk * SCALE, start, length, keys, 1, 3, SHAPE)
-    _write(Out, dv, start, length, keys, 2, 3, SHAPE)
+        ds = p * (m * dp - load(Mean, statistic, real))
+        if TQKV is not None:
+            dk += dot(ds, _read(TQKV, Q, start, length, queries, SHAPE), PRECISION)
+            dv += dot(m * p, _read(TDContext, ALL, start, length, queries, SHAPE), PRECISION)
+            tlog_p = ts * SCALE - load(TLse, statistic, real)
+            ds = tlog_p * ds + p * (m * tdp - load(TMean, statistic, real))  # now their tangents
+            p *= tlog_p
+        dk += dot(ds, _read(QKV, Q, start, length, queries, SHAPE), PRECISION)
+        dv += dot(m * p, _read(DContext, ALL, start, length, queries, SHAPE), PRECISION)
+    _write(Out, K, start, length, keys, SHAPE, dk * SCALE)
+    _write(Out, V, start, length, keys, SHAPE, dv)

@@ -1,16 +1,22 @@
 """Device functions that several families of kernels share."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 from imkern.kernels.triton.launch import INTERPRETED
+
+# For annotations, where Triton allows no unions: an optional pointer is a Pointer too.
+Pointer: TypeAlias = tl.tensor
+Value: TypeAlias = tl.tensor
 
 _GOLDEN = tl.constexpr(0x9E3779B9)
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 @triton.jit
-def widen(x):
+def widen(x: Value) -> Value:
     """To the state's precision."""
     if x.dtype != tl.float64:
         x = x.to(tl.float32)
@@ -18,7 +24,7 @@ def widen(x):
 
 
 @triton.jit
-def narrow(x, dtype: tl.constexpr):
+def narrow(x: Value, dtype: tl.constexpr) -> Value:
     if _INTERPRETED and dtype == tl.bfloat16:  # the interpreter truncates, where a GPU rounds
         bits = x.to(tl.uint32, bitcast=True)
         bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -28,7 +34,7 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def dot(a, b, PRECISION: tl.constexpr):
+def dot(a: Value, b: Value, PRECISION: tl.constexpr) -> Value:
     """a b in the state's precision, with a rounded to the precision of b."""
     if a.dtype != b.dtype:
         a = narrow(a, b.dtype)
@@ -38,32 +44,32 @@ def dot(a, b, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def number(value, like):
+def number(value: Value, like: Value) -> Value:
     """A float64 argument in the precision of `like`."""
     return tl.full((), value, like.dtype)
 
 
 @triton.jit
-def load(pointer, at, inside):
+def load(pointer: Pointer, at: Value, inside: Value) -> Value:
     return widen(tl.load(pointer + at, mask=inside, other=0.0))
 
 
 @triton.jit
-def store(pointer, at, inside, value):
+def store(pointer: Pointer, at: Value, inside: Value, value: Value) -> None:
     """Rounds to the pointer's type. Skips a pointer that is None."""
     if pointer is not None:
         tl.store(pointer + at, narrow(value, pointer.dtype.element_ty), mask=inside)
 
 
 @triton.jit
-def own_row(WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def own_row(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[Value, ...]:
     """This program's row, its columns, their offsets, and which of them exist."""
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     return row, columns, row * WIDTH + columns, columns < WIDTH
 
 
 @triton.jit
-def _mix(x):
+def _mix(x: Value) -> Value:
     """MurmurHash3's 32-bit finaliser."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
@@ -71,7 +77,10 @@ def _mix(x):
 
 
 @triton.jit
-def dropout_mask(Seed, site, threshold, boost, rows, columns, like):
+def dropout_mask(
+    Seed: Pointer, site: Value, threshold: Value, boost: Value, rows: Value, columns: Value,
+    like: Value,
+) -> Value:  # fmt: skip
     """0 or `boost` for rows and columns broadcast together, or just 1 with no seed."""
     if Seed is None:
         return number(1.0, like)
@@ -84,6 +93,6 @@ def dropout_mask(Seed, site, threshold, boost, rows, columns, like):
 
 
 @triton.jit
-def minus_field(base, y, h, scale, shift):
+def minus_field(base: Value, y: Value, h: Value, scale: Value, shift: Value) -> Value:
     """base - f(h), given y = Layer(h). f is linear in (y, h), so this serves J and Jᵀ too."""
     return base - number(scale, y) * (y - number(shift, y) * h)

@@ -5,6 +5,7 @@ autotuning, so a new length never compiles anything. Offsets are 64-bit, and wha
 the batch lies on the grid's first axis.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,11 +18,11 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 MAX_ROW = 8192
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
-    """Launch on the device of `first`. Triton itself takes the current device, and its stream."""
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Launch on the device of args[0]. Triton itself takes the current device, and its stream."""
     if grid[0]:
-        with torch.cuda.device_of(first):
-            kernel[grid](first, *args, enable_fp_fusion=True, **options)
+        with torch.cuda.device_of(args[0]):
+            kernel[grid](*args, enable_fp_fusion=True, **options)
 
 
 def launch_rows(kernel: Any, first: Tensor, *args: Any, **options: Any) -> None:
@@ -35,6 +36,15 @@ def launch_rows(kernel: Any, first: Tensor, *args: Any, **options: Any) -> None:
     block = next_power_of_2(width)
     warps = min(max(block // 256, 1), 16)  # 8 elements a thread: one 16-byte load of operands
     launch(kernel, (rows,), first, *args, WIDTH=width, BLOCK=block, num_warps=warps, **options)
+
+
+@cache
+def has_tensor_cores(device: torch.device) -> bool:
+    """Triton uses them from sm_80 on."""
+    if INTERPRETED:
+        return True
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        return bool(triton.runtime.driver.active.get_current_target().arch >= 80)
 
 
 def next_power_of_2(n: int) -> int:

@@ -11,25 +11,36 @@ from torch import Tensor
 
 from imkern.kernels import outputs
 from imkern.kernels.contract import Field, Norm, Normed, Residual, Split, Stream
-from imkern.kernels.triton.device import dropout_mask, load, minus_field, number, own_row, store
+from imkern.kernels.triton.device import (
+    Pointer,
+    Value,
+    dropout_mask,
+    load,
+    minus_field,
+    number,
+    own_row,
+    store,
+)
 from imkern.kernels.triton.launch import dropout_args, launch_rows, stream_args
 
 _jit = triton.jit(do_not_specialize=["site", "threshold"])
 
 
 @triton.jit
-def _project(w, unit, rstd, WIDTH: tl.constexpr):
+def _project(w: Value, unit: Value, rstd: Value, WIDTH: tl.constexpr) -> Value:
     """The Jacobian of the unit row, which is symmetric, applied to w."""
     return rstd * (w - tl.sum(w) / WIDTH - unit * (tl.sum(w * unit) / WIDTH))
 
 
 @_jit
 def _forward(
-    Skip, Branch, Weight, Bias, eps: tl.float64, Unit, Rstd, Y, YOperand,
-    H, X, scale: tl.float64, shift: tl.float64, Squares, DSkip, DBranch,
-    Seed, site, threshold, boost: tl.float64, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """The norm. Given h and x, Y gets r = h - x - f(h) instead, and r goes back through the norm."""
+    Skip: Pointer, Branch: Pointer, Weight: Pointer, Bias: Pointer, eps: tl.float64, Unit: Pointer,
+    Rstd: Pointer, Y: Pointer, YOperand: Pointer, H: Pointer, X: Pointer, scale: tl.float64,
+    shift: tl.float64, Squares: Pointer, DSkip: Pointer, DBranch: Pointer, Seed: Pointer,
+    site: tl.int32, threshold: tl.int32, boost: tl.float64, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """The norm. Given h and x, Y gets r = h - x - f(h) instead, and its VJP follows."""
     row, columns, at, inside = own_row(WIDTH, BLOCK)
     skip, weight = load(Skip, at, inside), load(Weight, columns, inside)
     mask = dropout_mask(Seed, site, threshold, boost, row, columns, skip)
@@ -52,7 +63,10 @@ def _forward(
 
 
 @triton.jit
-def _project_tangent(dunit, tdunit, unit, rstd, tunit, tlog_rstd, WIDTH: tl.constexpr):
+def _project_tangent(
+    dunit: Value, tdunit: Value, unit: Value, rstd: Value, tunit: Value, tlog_rstd: Value,
+    WIDTH: tl.constexpr,
+) -> Value:  # fmt: skip
     """The tangent of `_project(dunit)`."""
     bend = tunit * (tl.sum(dunit * unit) / WIDTH) + unit * (tl.sum(dunit * tunit) / WIDTH)
     return _project(tdunit + tlog_rstd * dunit, unit, rstd, WIDTH) - rstd * bend
@@ -60,9 +74,10 @@ def _project_tangent(dunit, tdunit, unit, rstd, tunit, tlog_rstd, WIDTH: tl.cons
 
 @_jit
 def _vjp(
-    Unit, Rstd, DY, Weight, TUnit, TLogRstd, TDY, DSkip, DBranch,
-    Seed, site, threshold, boost: tl.float64, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    Unit: Pointer, Rstd: Pointer, DY: Pointer, Weight: Pointer, TUnit: Pointer, TLogRstd: Pointer,
+    TDY: Pointer, DSkip: Pointer, DBranch: Pointer, Seed: Pointer, site: tl.int32,
+    threshold: tl.int32, boost: tl.float64, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """The VJP of dy or, given tangents, its tangent."""
     row, columns, at, inside = own_row(WIDTH, BLOCK)
     unit, rstd, weight = load(Unit, at, inside), tl.load(Rstd + row), load(Weight, columns, inside)
@@ -79,10 +94,12 @@ def _vjp(
 
 @_jit
 def _jvp(
-    Unit, Rstd, TSkip, TBranch, Weight, TUnit, TLogRstd, TY, TYOperand,
-    R, V, K, scale: tl.float64, shift: tl.float64, TDSkip, TDBranch,
-    Seed, site, threshold, boost: tl.float64, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    Unit: Pointer, Rstd: Pointer, TSkip: Pointer, TBranch: Pointer, Weight: Pointer, TUnit: Pointer,
+    TLogRstd: Pointer, TY: Pointer, TYOperand: Pointer, R: Pointer, V: Pointer, K: Pointer,
+    scale: tl.float64, shift: tl.float64, TDSkip: Pointer, TDBranch: Pointer, Seed: Pointer,
+    site: tl.int32, threshold: tl.int32, boost: tl.float64, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """The JVP. Given r and v, TY gets u = v - J v + k r instead, and the VJP's tangent follows."""
     row, columns, at, inside = own_row(WIDTH, BLOCK)
     unit, rstd, weight = load(Unit, at, inside), tl.load(Rstd + row), load(Weight, columns, inside)

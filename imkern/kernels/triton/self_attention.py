@@ -8,7 +8,7 @@ from torch import Tensor
 from imkern.kernels import outputs
 from imkern.kernels.contract import Attended, Heads
 from imkern.kernels.triton import attention_kernels as kernels
-from imkern.kernels.triton.launch import dropout_args, launch, next_power_of_2
+from imkern.kernels.triton.launch import dropout_args, has_tensor_cores, launch, next_power_of_2
 
 MAX_HEAD = 128
 
@@ -16,14 +16,24 @@ MAX_HEAD = 128
 class Tiling(NamedTuple):
     own: int
     stream: int
+    columns: int
     warps: int
     stages: int
 
 
-def _tiling(form: str, itemsize: int, padded_width: int) -> Tiling:
-    if itemsize > 2:
-        return Tiling(16, 16, 4, 1)
-    return Tiling(64, 32, 4, 2)
+def _tiling(form: str, qkv: Tensor, padded_width: int, tf32: bool) -> Tiling:
+    """Every tiling fits the 64 KB of shared memory of a T4.
+
+    They were chosen from the compiler's reports, so that heads up to 64 wide do not spill.
+    """
+    if padded_width > 64 or qkv.itemsize == 8:
+        return Tiling(16, 16, 16, 8, 1)
+    if not has_tensor_cores(qkv.device) or (qkv.itemsize == 4 and not tf32):
+        return Tiling(16 if form == "tangent" else 32, 16, 16, 4, 1)
+    if tf32:
+        return Tiling(64, 16, 16, 4, 1)
+    stream = {"forward": 64, "jvp": 32, "vjp": 32, "tangent": 16}[form]
+    return Tiling(64, stream, padded_width, 4, 2)
 
 
 def _launch(kernel: Any, form: str, heads: Heads, qkv: Tensor, *tensors: Tensor | None) -> None:
@@ -33,21 +43,24 @@ def _launch(kernel: Any, form: str, heads: Heads, qkv: Tensor, *tensors: Tensor 
             f"The 'triton' back end takes head sizes up to {MAX_HEAD}, not {width}. "
             "Use backend='torch'."
         )
+    if heads.sequences.max_length * qkv.shape[1] >= 2**30:
+        raise ValueError(f"A length of {heads.sequences.max_length} is too long for 'triton'.")
     padded = max(next_power_of_2(width), 16)  # the least that tl.dot takes
-    tiling = _tiling(form, qkv.itemsize, padded)
-    tiles = -(-heads.sequences.max_length // tiling.own)
     tf32 = qkv.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    tiling = _tiling(form, qkv, padded, tf32)
+    tiles = -(-heads.sequences.max_length // tiling.own)
     launch(
         kernel,
         (heads.sequences.count * tiles, heads.number),
         *(qkv, *tensors, heads.sequences.offsets, tiles, *dropout_args(heads.dropout)),
-        SHAPE=(heads.number, width, padded),
+        SHAPE=(heads.number, width, padded, tiling.columns),
         SCALE=width**-0.5,
         OWN=tiling.own,
         STREAM=tiling.stream,
         PRECISION="tf32" if tf32 else "ieee",
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        maxnreg=255,  # left to itself, ptxas spills a little to gain occupancy
     )
 
 

@@ -10,21 +10,23 @@ from torch import Tensor
 
 from imkern.kernels import outputs
 from imkern.kernels.contract import STEEPNESS_FLOOR, Field, Polyak, Residual, Sequences, Stream
-from imkern.kernels.triton.device import load, minus_field, number, own_row, store
+from imkern.kernels.triton.device import Pointer, Value, load, minus_field, number, own_row, store
 from imkern.kernels.triton.launch import launch_rows, stream_args
 
 _FLOOR = tl.constexpr(STEEPNESS_FLOOR)
 
 
 @triton.jit
-def _slope(R, DH, at, inside, scale, shift):
+def _slope(R: Pointer, DH: Pointer, at: Value, inside: Value, scale: Value, shift: Value) -> Value:
     """g = 2 (r - Jᵀ r)."""
     r = load(R, at, inside)
     return 2 * minus_field(r, load(DH, at, inside), r, scale, shift)
 
 
 @triton.jit
-def _total(Shares, Offsets, Owner, row, BLOCK: tl.constexpr):
+def _total(
+    Shares: Pointer, Offsets: Pointer, Owner: Pointer, row: Value, BLOCK: tl.constexpr
+) -> Value:
     sequence = tl.load(Owner + row)
     end = tl.load(Offsets + sequence + 1)
     sums = tl.zeros((BLOCK,), Shares.dtype.element_ty)
@@ -36,9 +38,9 @@ def _total(Shares, Offsets, Owner, row, BLOCK: tl.constexpr):
 
 @triton.jit
 def _fixed_step(
-    H, R, DH, scale: tl.float64, shift: tl.float64, lr: tl.float64, Next, NextOperand,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    H: Pointer, R: Pointer, DH: Pointer, scale: tl.float64, shift: tl.float64, lr: tl.float64,
+    Next: Pointer, NextOperand: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """h - lr g."""
     _, _, at, inside = own_row(WIDTH, BLOCK)
     h = load(H, at, inside)
@@ -49,9 +51,9 @@ def _fixed_step(
 
 @triton.jit
 def _polyak_slope(
-    R, DH, scale: tl.float64, shift: tl.float64, G, Shares,
+    R: Pointer, DH: Pointer, scale: tl.float64, shift: tl.float64, G: Pointer, Shares: Pointer,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """g, and each row's share of ‖g‖²."""
     row, _, at, inside = own_row(WIDTH, BLOCK)
     g = _slope(R, DH, at, inside, scale, shift)
@@ -61,9 +63,10 @@ def _polyak_slope(
 
 @triton.jit
 def _polyak_update(
-    H, Squares, Shares, Offsets, Owner, lr: tl.float64, G, Size, Steepness, Next, NextOperand,
+    H: Pointer, Squares: Pointer, Shares: Pointer, Offsets: Pointer, Owner: Pointer, lr: tl.float64,
+    G: Pointer, Size: Pointer, Steepness: Pointer, Next: Pointer, NextOperand: Pointer,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """h - η g, with η = min(lr, ‖r‖² / ‖g‖²)."""
     row, _, at, inside = own_row(WIDTH, BLOCK)
     h, g = load(H, at, inside), load(G, at, inside)
@@ -77,7 +80,9 @@ def _polyak_update(
 
 
 @triton.jit
-def _row_dots(C, G, Shares, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _row_dots(
+    C: Pointer, G: Pointer, Shares: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     """Each row's share of ⟨c, g⟩."""
     row, _, at, inside = own_row(WIDTH, BLOCK)
     tl.store(Shares + row, tl.sum(load(C, at, inside) * load(G, at, inside)))
@@ -85,9 +90,10 @@ def _row_dots(C, G, Shares, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _polyak_direction(
-    C, Shares, Offsets, Owner, lr: tl.float64, G, Size, Steepness, K, V, VOperand,
+    C: Pointer, Shares: Pointer, Offsets: Pointer, Owner: Pointer, lr: tl.float64, G: Pointer,
+    Size: Pointer, Steepness: Pointer, K: Pointer, V: Pointer, VOperand: Pointer,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """v = η (c - 2 k g). Below the floor, η no longer depends on g."""
     row, _, at, inside = own_row(WIDTH, BLOCK)
     c, size, steepness = load(C, at, inside), tl.load(Size + row), tl.load(Steepness + row)

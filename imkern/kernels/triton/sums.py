@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from imkern.kernels.triton.device import load, number
+from imkern.kernels.triton.device import Pointer, load, number
 from imkern.kernels.triton.launch import launch
 
 _ROWS, _COLUMNS = 32, 64
@@ -13,10 +13,10 @@ _BAND = 128  # rows for each program of the first launch
 
 @triton.jit(do_not_specialize=["rows", "band"])
 def _column_sums(
-    DY, X, Out, rows: tl.int64, band: tl.int64, scale: tl.float64,
-    STRIDE: tl.constexpr, WIDTH: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    DY: Pointer, X: Pointer, Out: Pointer, rows: tl.int64, band: tl.int64, scale: tl.float64,
+    STRIDE: tl.constexpr, WIDTH: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     """out[b] (+)= scale * Σ dy x over the rows of band b. x is [rows, WIDTH], or None for 1."""
     b = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)

@@ -1,0 +1,5 @@
+import sys
+
+from imkern.cli import main
+
+sys.exit(main())

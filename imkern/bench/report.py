@@ -1,0 +1,57 @@
+"""A benchmark's record as a table."""
+
+from typing import Any
+
+_COLUMNS = ("", "median", "p99", "tokens/s", "peak memory", "first call", "speed-up")
+
+
+def _time(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.1f} ms"
+
+
+def _memory(size: int | None) -> str:
+    return "-" if size is None else f"{size / 2**20:,.0f} MiB"
+
+
+def _line(cells: tuple[str, ...]) -> str:
+    return f"  {cells[0]:<7}" + "".join(f"{cell:>13}" for cell in cells[1:])
+
+
+def _case(case: dict[str, Any]) -> list[str]:
+    contenders = case["contenders"]
+    eager = contenders["eager"]
+    gaps = ", ".join(f"{kind} {gap:.0e}" for kind, gap in case["difference_from_eager"].items())
+    lines = ["", f"{case['name']}; timed runs: {eager['runs']}; difference from eager: {gaps}"]
+    for name, result in contenders.items():
+        cells = (
+            name,
+            _time(result["median_s"]),
+            _time(result["p99_s"]),
+            f"{result['tokens_per_s']:,.0f}",
+            _memory(result.get("peak_bytes")),
+            _time(result.get("first_call_s")),
+            f"{eager['median_s'] / result['median_s']:.2f}x",
+        )
+        lines.append(_line(cells))
+    return lines
+
+
+def table(record: dict[str, Any]) -> str:
+    settings = ", ".join(f"{name}={value}" for name, value in record["config"].items())
+    return "\n".join(
+        [
+            f"{record['model']!r}, {record['dtype']}, {record['backend']!r} back end, "
+            f"{record['hardware']}, {record['threads']} threads",
+            f"{settings}, recompute={record['recompute']}",
+            "",
+            _line(_COLUMNS),
+            *(line for case in record["cases"] for line in _case(case)),
+            "",
+            "eager: the same connection by autograd. stock: the model with no IM connections.",
+            "floor: imkern's matrix products alone. Speed-up is over eager.",
+            f"Peak memory is above the weights' {_memory(record['weight_bytes'])}. "
+            "Under 100 runs, p99 is the slowest run.",
+        ]
+    )

@@ -1,0 +1,126 @@
+"""Running the benchmark, and the record of its results."""
+
+import math
+import platform
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from tqdm import tqdm
+from transformers import PreTrainedModel
+
+import imkern
+from imkern.bench.agreement import check_agreement
+from imkern.bench.cases import Case
+from imkern.bench.contenders import Contender, make_contenders
+from imkern.bench.floor import Floor, count_passes
+from imkern.bench.meters import timed, watch_memory
+from imkern.connection.config import IMConfig
+from imkern.connection.weights import LINEARS
+from imkern.kernels import backends
+from imkern.models.families import FAMILIES, encoder_layers, family_name
+
+FORMAT = 1
+_MAX_ROUNDS = 1000
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: IMConfig
+    backend: str
+    recompute: bool
+    rounds: int  # at least this many timed rounds of a case,
+    seconds: float  # and more until this time is spent
+
+
+def run(model: PreTrainedModel, cases: Sequence[Case], settings: Settings) -> dict[str, Any]:
+    """Time a stock `model`, with and without IM connections, on each case."""
+    contenders = make_contenders(
+        model.eval(), settings.config, settings.backend, recompute=settings.recompute
+    )
+    results = []
+    with tqdm(cases, unit="case", leave=False) as progress:
+        for case in progress:
+            progress.set_description(case.name)
+            results.append(_run_case(contenders, case, settings))
+    return {
+        "format": FORMAT,
+        "model": model.name_or_path,
+        "weight_bytes": sum(weight.nbytes for weight in model.parameters()),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "backend": backends.resolve(settings.backend, model.device),
+        "recompute": settings.recompute,
+        "config": asdict(settings.config),
+        "hardware": _hardware(model.device),
+        "threads": torch.get_num_threads(),
+        "versions": {m.__name__: m.__version__ for m in (imkern, torch, transformers)},
+        "cases": results,
+    }
+
+
+def _run_case(contenders: dict[str, Contender], case: Case, settings: Settings) -> dict[str, Any]:
+    model, training = contenders["stock"].model, case.workload.training
+    calls = {name: partial(one, case.batch, training) for name, one in contenders.items()}
+    first, results = {}, {}
+    for name, call in calls.items():
+        peak = watch_memory(model.device)
+        results[name], seconds = timed(call, model.device)
+        first[name] = {"first_call_s": seconds, "peak_bytes": peak()}
+    differences = check_agreement(results["imkern"], results["eager"], contenders, case)
+    del results
+
+    floor = _floor(model, case, settings)
+    samples: dict[str, list[float]] = {name: [] for name in (*calls, "floor")}
+    order, deadline = list(calls), time.perf_counter() + settings.seconds
+    for done in range(max(_MAX_ROUNDS, settings.rounds)):
+        if done >= settings.rounds and time.perf_counter() > deadline:
+            break
+        for name in order:
+            samples[name].append(timed(calls[name], model.device)[1])
+        samples["floor"].append(floor.measure())
+        order = order[1:] + order[:1]  # so that none always inherits the same one's caches
+    return {
+        "name": case.name,
+        **asdict(case.workload),
+        "tokens": case.tokens,
+        "difference_from_eager": differences,
+        "floor_routines": floor.routines,
+        "contenders": {
+            name: _summary(seconds, case.tokens) | first.get(name, {})
+            for name, seconds in samples.items()
+        },
+    }
+
+
+def _floor(model: PreTrainedModel, case: Case, settings: Settings) -> Floor:
+    stack, paths = encoder_layers(model), FAMILIES[family_name(model)].modules
+    q, k, v, *others = (stack[0].get_parameter(f"{paths[n]}.weight").detach() for n in LINEARS)
+    kernels = backends.load(backends.resolve(settings.backend, model.device), model.device)
+    passes = count_passes(
+        settings.config, len(stack), training=case.workload.training, recompute=settings.recompute
+    )
+    return Floor(kernels, [torch.cat([q, k, v]), *others], case.tokens, passes)
+
+
+def _summary(seconds: list[float], tokens: int) -> dict[str, Any]:
+    median = statistics.median(seconds)
+    return {
+        "runs": len(seconds),
+        "median_s": median,
+        "p99_s": sorted(seconds)[math.ceil(0.99 * len(seconds)) - 1],
+        "tokens_per_s": tokens / median,
+    }
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return str(device)
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

@@ -1,0 +1,83 @@
+"""imkern bench."""
+
+import argparse
+import json
+import math
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from imkern.cli import options
+from imkern.data.texts import read_texts
+
+if TYPE_CHECKING:
+    from imkern.bench.cases import Workload
+
+DEFAULT_MODEL = "google-bert/bert-base-uncased"
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def add_command(commands: Any) -> None:
+    summary = "time IM connections beside eager autograd, the stock model and the floor"
+    parser = commands.add_parser("bench", help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=_run)
+    add = parser.add_argument
+    add("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help="a hub name or a folder")
+    add("--json", action="store_true", help="print JSON instead of the table")
+
+    add = parser.add_argument_group("work").add_argument
+    add("--full", action="store_true", help="the standard cases at full size: 8 x 128, 32 texts")
+    add("--batch-sizes", type=options.counts, metavar="N,N", help="a grid instead of those cases")
+    add("--lengths", type=options.counts, metavar="N,N", help="the grid's; else texts as they are")
+    add("--mode", choices=("inference", "training"), help="only this one")
+    add("--text", type=Path, metavar="FILE", help="your own texts: .txt, .csv, .tsv or .jsonl")
+    add("--column", help="the column of --text, if it has an unusual name")
+    add("--rounds", type=options.count, default=1, help="least timed runs of a case (default: 1)")
+    add("--seconds", type=float, default=8, help="time more runs for this long (default: 8)")
+
+    add = parser.add_argument_group("execution").add_argument
+    add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    add("--dtype", choices=_DTYPES, default="fp32")
+    add("--backend", default="auto", help="auto, cpu, triton or torch")
+    add("--no-recompute", dest="recompute", action="store_false", help="keep all activations")
+    options.add_connection_options(parser)
+
+
+def _workloads(args: argparse.Namespace) -> list["Workload"]:
+    from imkern.bench.cases import Workload, standard_workloads
+
+    if not (args.batch_sizes or args.lengths):
+        workloads = standard_workloads(full=args.full)
+    elif args.full:
+        raise ValueError("--full sizes the standard cases: leave out --batch-sizes and --lengths.")
+    else:
+        grid = product((False, True), args.batch_sizes or [1], args.lengths or [None])
+        workloads = [Workload(*point) for point in grid]
+    return [w for w in workloads if args.mode is None or w.training == (args.mode == "training")]
+
+
+def _run(args: argparse.Namespace) -> int:
+    import torch
+
+    from imkern.bench import cases, report, run
+    from imkern.kernels import backends
+    from imkern.models import loading
+
+    if args.column and not args.text:
+        raise ValueError("--column names a column of --text, which is missing.")
+    if not 0 <= args.seconds < math.inf:
+        raise ValueError(f"--seconds {args.seconds} must be a finite number, 0 or more.")
+    texts = read_texts(args.text or cases.BUILT_IN_TEXT, args.column)
+    workloads = _workloads(args)
+    backends.check_name(args.backend)
+    device = loading.find_device(args.device)
+    model, tokenizer, saved = loading.load_encoder(
+        args.model, getattr(torch, _DTYPES[args.dtype]), device
+    )
+    config = options.connection_config(args, saved)
+    limit = loading.max_length(model)
+    batches = [cases.make_case(w, tokenizer, texts, limit, device) for w in workloads]
+    settings = run.Settings(config, args.backend, args.recompute, args.rounds, args.seconds)
+    record = run.run(model, batches, settings)
+    print(json.dumps(record, indent=1) if args.json else report.table(record))
+    return 0

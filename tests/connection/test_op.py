@@ -1,0 +1,236 @@
+"""The `torch.library` op, and the ways that autograd gets used."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import imkern
+from imkern import IMConfig
+from imkern.bench.floor import count_passes
+from imkern.connection import op
+from imkern.connection.plan import Plan
+from imkern.kernels.blas import BlasProduct
+from imkern.models.families import FAMILIES
+from imkern.models.parts import read_parts
+from tests.support import (
+    assert_exact,
+    batch_of,
+    clone,
+    outputs_and_gradients,
+    reference,
+    tiny_model,
+)
+
+CONFIG = IMConfig(steps=2, lr=0.1)
+SAVES = ["iterates", "everything"]
+
+
+def arguments(backend, dtype=torch.float64, *, hidden=8, offsets=(0, 2, 2, 3), **changes):
+    model = tiny_model(dtype=dtype, layers=1, hidden=hidden, heads=1, inner=12).to(backend.device)
+    weights = read_parts(model.encoder.layer[0], FAMILIES["bert"]).weights
+    x = torch.randn(offsets[-1], hidden, dtype=dtype, device=backend.device, requires_grad=True)
+    settings = (1, "polyak", 1.0, 1.0, "increment", "unrolled", 1, 1e-5, 1e-5, 0.2, 0.2, 0.2)
+    plan = Plan(*settings, backend.name, dtype, "iterates")._replace(**changes)
+    return x, weights, *backend.put((torch.tensor(offsets), torch.tensor([77]))), 4, plan
+
+
+@pytest.mark.parametrize("save", SAVES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_opcheck(backend, save, dtype):
+    x, weights, offsets, seed, length, plan = arguments(backend, dtype, save=save)
+    checks = {"test_utils": ("test_schema", "test_faketensor")} if backend.interpreted else {}
+    torch.library.opcheck(op.connection, (x, weights, offsets, seed, length, *plan), **checks)
+    given = (x.detach(), [w.detach() for w in weights], offsets, seed, length, *plan)
+    h, saved = op.connection(*given)
+    torch.library.opcheck(op.connection_backward, (h, saved, [True, False] * 8, *given), **checks)
+
+
+@pytest.mark.parametrize("solver", ["polyak", "gradient"])
+def test_gradcheck(backend, solver):
+    steps, lr = 1 if backend.interpreted else 2, 1.0 if solver == "polyak" else 0.01
+    x, weights, *rest = arguments(backend, solver=solver, steps=steps, lr=lr)
+    assert torch.autograd.gradcheck(
+        lambda x, *weights: op.connect(x, weights, *rest),
+        (x, *weights),
+        fast_mode=backend.interpreted,
+    )
+
+
+def test_inference_mode_and_no_grad_give_the_same_output(backend):
+    model = imkern.apply(tiny_model(layers=1).to(backend.device), CONFIG, backend.name)
+    batch = backend.put(batch_of(3, 2))
+    expected = model(**batch)[0]
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert torch.equal(model(**batch)[0], expected)
+
+
+@pytest.mark.parametrize("recompute", [True, False])
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_second_derivative_is_refused(recompute, frozen):
+    model = imkern.apply(tiny_model(), CONFIG, recompute=recompute).requires_grad_(not frozen)
+    x = torch.randn(1, 3, 24, dtype=torch.float64, requires_grad=True)
+    # The cubic term gives autograd another path, along which a wrong answer could come back.
+    loss = model.encoder.layer[0](x)[..., 0].sum() + x.pow(3).sum()
+    (grad,) = torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiated once"):
+        torch.autograd.grad(grad.square().sum(), x)
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_forward_mode_is_refused(frozen):
+    layer = imkern.apply(tiny_model(), CONFIG).requires_grad_(not frozen).encoder.layer[0]
+    x = torch.randn(1, 3, 24, dtype=torch.float64)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        layer(forward_ad.make_dual(x, x))
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.jvp(layer, (x,), (x,))
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_trains_under_each_attention_setting(attention):
+    model, batch, config = tiny_model(), batch_of(4, 2), IMConfig(layers=[1], steps=2, lr=0.1)
+    model.set_attn_implementation(attention)
+    got = outputs_and_gradients(imkern.apply(clone(model), config), batch)
+    assert_exact(got, reference(model, batch, config))
+
+
+@pytest.mark.parametrize(
+    "frozen", ["embeddings", "layer.0", "embeddings layer.0", "key .bias", "value.weight LayerNorm"]
+)
+def test_frozen_weights_leave_the_others_gradients_right(frozen):
+    model, batch = tiny_model(), batch_of(4, 2)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(not any(part in name for part in frozen.split()))
+    got = outputs_and_gradients(imkern.apply(clone(model), CONFIG), batch)
+    assert_exact(got, reference(model, batch, CONFIG))
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """Multiply-adds of each verb on the `torch` back end."""
+    work = dict.fromkeys(("apply", "transpose", "accumulate"), 0)
+
+    def counted(verb):
+        original = getattr(BlasProduct, verb)
+
+        def call(self, first, *args, **kwargs):
+            work[verb] += (first if verb == "accumulate" else self._weight).numel()
+            return original(self, first, *args, **kwargs)
+
+        return call
+
+    for verb in work:
+        monkeypatch.setattr(BlasProduct, verb, counted(verb))
+    return work
+
+
+def test_frozen_weights_cost_no_product(products):
+    model = imkern.apply(tiny_model(layers=1), CONFIG, "torch").requires_grad_(False)
+    value = model.encoder.layer[0].attention.self.value.weight.requires_grad_()
+    outputs_and_gradients(model, batch_of(3))
+    assert products["accumulate"] == (1 + 2 * CONFIG.steps) * value.numel()
+
+
+@pytest.mark.parametrize(
+    ("backward", "recompute", "total"),
+    [("unrolled", True, 44), ("unrolled", False, 33), ("first_order", True, 14)],
+)
+def test_a_training_step_runs_the_passes_that_the_floor_counts(
+    products, backward, recompute, total
+):
+    config = IMConfig(backward=backward)
+    model = imkern.apply(tiny_model(layers=1), config, "torch", recompute=recompute)
+    outputs_and_gradients(model, batch_of(3))
+    size = sum(weight.numel() for weight in model.encoder.parameters() if weight.dim() == 2)
+    passes = {verb: work / size for verb, work in products.items()}
+    assert passes == count_passes(config, 1, training=True, recompute=recompute)
+    assert sum(passes.values()) == total
+
+
+def test_recomputing_saves_one_hidden_state_for_each_step():
+    def saved_elements(steps):
+        layer = imkern.apply(tiny_model(), IMConfig(steps=steps)).encoder.layer[0]
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
+            layer(torch.randn(2, 7, 24, dtype=torch.float64))
+        return sum(sizes)
+
+    assert saved_elements(5) - saved_elements(2) == 3 * 2 * 7 * 24
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_gradient_checkpointing_redraws_the_same_dropout(reentrant):
+    model, batch = imkern.apply(tiny_model(dropout=0.1), CONFIG).train(), batch_of(4, 2)
+    model.embeddings.requires_grad_(False)
+    checkpointed, calls = clone(model), []
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    layer = checkpointed.encoder.layer[0]
+    checkpoint = layer._gradient_checkpointing_func
+    layer._gradient_checkpointing_func = lambda *a: calls.append(1) or checkpoint(*a)
+    results = []
+    for one in (checkpointed, model):
+        torch.manual_seed(3)
+        results.append(outputs_and_gradients(one, batch))
+    assert calls == [1]
+    assert_exact(*results)
+
+
+@pytest.mark.parametrize("save", SAVES)
+def test_backward_twice_overwrites_nothing(backend, save):
+    x, weights, *rest = arguments(backend, save=save)
+    h = op.connect(x, weights, *rest)
+    dh = torch.randn_like(h)
+    before = [t.detach().clone() for t in (x, h, dh, *weights)]
+    first, second = (torch.autograd.grad(h, [x, *weights], dh, retain_graph=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+    assert all(map(torch.equal, before, (x, h, dh, *weights)))
+
+
+def misaligned(t):
+    return t.new_empty(t.numel() + 1)[1:].view(t.shape).copy_(t)
+
+
+def strided(t):
+    return torch.stack([t, t], -1)[..., 0]
+
+
+def column_major(t):
+    return t.t().contiguous().t()
+
+
+@pytest.mark.parametrize("disguise", [misaligned, strided, column_major])
+def test_memory_layout_makes_no_difference(backend, disguise):
+    x, weights, *rest = arguments(backend)
+    dh = torch.randn_like(x[0]).expand_as(x)
+
+    def results(x, weights, dh):
+        h = op.connect(x, weights, *rest)
+        dx, *dweights = torch.autograd.grad(h, [x, *weights], dh)
+        return {"h": h, "dx": dx, "dweights": torch.cat([grad.flatten() for grad in dweights])}
+
+    odd_x, *odd_weights = (disguise(t.detach()).requires_grad_() for t in (x, *weights))
+    assert_exact(results(odd_x, odd_weights, dh), results(x, weights, dh.contiguous()))
+
+
+def test_more_than_65535_sequences(backend):
+    if backend.interpreted:
+        pytest.skip("too many programs for the interpreter: test_triton.py checks the grids")
+    x, weights, offsets, _, length, plan = arguments(backend, offsets=range(0, 140_001, 2))
+    h = op.connect(x, weights, offsets, None, length, plan)
+    last = op.connect(x[-2:], weights, offsets[:2], None, length, plan)
+    assert_exact({"h": h[-2:]}, {"h": last})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda a: {1: a[1][:-1]}, "16 tensors"),
+        (lambda a: {0: a[0][:, :4]}, "query.weight has the shape"),
+        (lambda a: {1: [*a[1][:-1], a[1][-1].to("meta")]}, "output_norm.bias is on meta"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(backend, change, message):
+    given = arguments(backend)
+    with pytest.raises(ValueError, match=message):
+        op.connect(*(dict(enumerate(given)) | change(given)).values())

@@ -1,0 +1,139 @@
+"""What is particular to the C++ kernels: targets, threads, the build and the bindings."""
+
+import platform
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+import imkern
+from imkern.kernels import cpu, native
+from imkern.kernels.contract import Heads, Sequences
+from imkern.kernels.cpu.library import FLAGS, TARGETS, library
+from tests.support import batch_of, outputs_and_gradients, run_python, tiny_model
+
+
+def tool(name):
+    return shutil.which(name) or pytest.skip(f"needs {name}")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 targets")
+@pytest.mark.parametrize("target", ["avx2", "default"])
+def test_narrower_vectors_meet_the_contract(target):
+    """`default` has the 128-bit vectors of NEON."""
+    if torch.backends.cpu.get_cpu_capability() == "DEFAULT":
+        pytest.skip("this processor has no AVX2")
+    tests = ("tests/kernels/test_contract.py", "-k", "cpu and (float32 or float64)")
+    assert " passed" in run_python("-m", "pytest", "-q", *tests, ATEN_CPU_CAPABILITY=target)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "flags", "instruction"),
+    [
+        ("aarch64-linux-gnu-g++", (), r"fmla\sv[0-9]+\.4s"),
+        ("x86_64-linux-gnu-g++", TARGETS["AVX512"], "vfmadd.*zmm"),
+    ],
+    ids=["neon", "avx512"],
+)
+def test_compiles_to_vector_instructions(compiler, flags, instruction):
+    source = """
+        #include "cpu/attention.h"
+        #include "cpu/gelu.h"
+        #include "cpu/norm.h"
+        #include "cpu/step.h"
+        #include "cpu/sums.h"
+        using namespace imkern::cpu;
+        auto a = attention_vjp_tangent<float>; auto b = gelu_vjp_tangent<float>;
+        auto c = residual<float>; auto d = residual_tangent<float>; auto e = polyak_step<float>;
+        auto f = column_sums<float>; auto g = parallel_gemm<float>;
+    """
+    command = [tool(compiler), *FLAGS, *flags, f"-I{native.CSRC}", "-Wall", "-Wextra", "-Werror"]
+    assembly = subprocess.check_output(
+        [*command, "-S", "-xc++", "-", "-o-"], input=source, text=True
+    )
+    assert len(re.findall(instruction, assembly)) > 100
+
+
+def test_the_arithmetic_compiles_as_cuda(tmp_path):
+    headers = "".join(f'#include "{path}"\n' for path in sorted(native.CSRC.glob("math/*.h")))
+    (source := tmp_path / "use.cu").write_text(
+        headers
+        + """
+        using namespace imkern::math;
+        __global__ void use(float* p) {
+          const float x = p[0], y = p[1];
+          p[0] = gelu_vjp_tangent(x, Normal<float>{x, y}, y, x, y) + gelu(x, Normal<float>{x, y}) +
+                 project(x, y, x, Moments<float>{x, y}) + bend(x, y, x, y, x) + stretched(x, y, x) +
+                 softmax_vjp_tangent(x, y, x, y, x, y) + slope(x, y, Field<float>{x, y}) +
+                 polyak_size(x, y, x) + polyak_direction(x, y, polyak_k(x, y, x, y), y, x) +
+                 is_kept(row_key(1, 2, blockIdx.x), threadIdx.x, 3);
+        }"""
+    )
+    command = [tool("nvcc"), "-std=c++17", "-arch=sm_80", f"-I{native.CSRC}", "-ptx", source]
+    subprocess.run([*command, "-o", tmp_path / "use.ptx"], check=True)
+    assert "fma.rn.f32" in (tmp_path / "use.ptx").read_text()
+
+
+def test_results_do_not_depend_on_threads_or_on_the_batch():
+    model = imkern.apply(tiny_model(dtype=torch.float32, hidden=96, inner=300), backend="cpu")
+    batch, before, results = batch_of(150, 7, 99), torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(outputs_and_gradients(model, batch))
+    finally:
+        torch.set_num_threads(before)
+    names = [name for name in results[0] if not name.startswith("embeddings")]
+    assert all(torch.equal(results[0][name], results[1][name]) for name in names)
+    assert torch.equal(model(batch["input_ids"][1:2, :7])[0][0], results[0]["output"][150:157])
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="relies on memory being mapped lazily")
+def test_offsets_past_2_to_the_31():
+    torch.use_deterministic_algorithms(False)  # or all 8 GB would be touched
+    z = torch.empty(2**31 + 64).as_strided((3, 32), (2**30, 1)).normal_()
+    weight = torch.randn(5, 32)
+    y = cpu.product([weight], [weight[:, 0]], torch.float32).apply(z, bias=False)
+    torch.testing.assert_close(y, z @ weight.T)
+    torch.testing.assert_close(cpu.gelu(z), torch.nn.functional.gelu(z))
+
+
+def test_the_build_knows_nothing_of_torch_so_it_survives_an_upgrade():
+    needed = subprocess.check_output([tool("readelf"), "-d", library().__file__], text=True)
+    assert "libgomp" in needed or "libomp" in needed
+    assert "torch" not in needed
+    assert "c10" not in needed
+
+
+def test_a_changed_source_or_target_gets_its_own_build(monkeypatch, tmp_path):
+    monkeypatch.setattr(native, "CSRC", shutil.copytree(native.CSRC, tmp_path / "csrc"))
+    first = native.library_path("m", FLAGS)
+    assert native.library_path("m", FLAGS) == first
+    assert native.library_path("m", [*FLAGS, "-mavx2"]) != first
+    with (native.CSRC / "math" / "gelu.h").open("a") as header:
+        header.write("\n")
+    assert native.library_path("m", FLAGS) != first
+
+
+def heads(*offsets, number=1):
+    return Heads(Sequences(torch.tensor(offsets), 4, 4), number, None)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: cpu.gelu(x.half()), "one dtype"),
+        (lambda x: cpu.gelu(x.to("meta")), "CPU tensors"),
+        (lambda x: cpu.gelu(x.T), "contiguous rows"),
+        (lambda x: cpu.gelu(x[None]), "vectors and matrices"),
+        (lambda x: cpu.gelu_vjp(x, x[:2]), "matching shapes"),
+        (lambda x: cpu.attention(x, heads(0, 9)), "offsets"),
+        (lambda x: cpu.attention(x, heads(0, 5, 4)), "offsets"),
+        (lambda x: cpu.attention(x, heads(0, 4, number=4)), "heads that divide"),
+    ],
+)
+def test_the_bindings_check_their_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(torch.randn(4, 6))

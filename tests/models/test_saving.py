@@ -1,0 +1,121 @@
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import imkern
+from imkern import IMConfig
+from imkern.models.families import FAMILIES
+from tests.support import assert_exact, batch_of, run_python, tiny_model
+
+CONFIG = IMConfig.equation9(layers=[1], steps=2)
+IDS = [[5, 9, 4, 7]]
+
+
+def classifier(family="bert"):
+    return tiny_model(family, "AutoModelForSequenceClassification")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    imkern.apply(classifier(), CONFIG).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def edit_config(folder, change):
+    fields = json.loads((folder / "config.json").read_text())
+    change(fields)
+    (folder / "config.json").write_text(json.dumps(fields))
+
+
+def test_the_same_logits_in_a_new_process(tmp_path):
+    expected = {}
+    for family in FAMILIES:
+        model = imkern.apply(classifier(family), CONFIG)
+        model.save_pretrained(tmp_path / family)
+        expected[family] = model(torch.tensor(IDS)).logits
+    script = f"""
+import imkern, pathlib, sys, torch
+from safetensors.torch import save_file
+models = {{path.name: imkern.from_pretrained(path) for path in pathlib.Path(sys.argv[1]).iterdir()}}
+save_file({{n: m(torch.tensor({IDS})).logits for n, m in models.items()}}, sys.argv[1] + "/logits")
+"""
+    run_python("-c", script, tmp_path)
+    assert_exact(load_file(tmp_path / "logits"), expected)
+
+
+def test_format_1_opens(tmp_path):
+    """Written out by hand: folders like this one must open in every later release."""
+    model, batch = classifier(), batch_of(4)
+    model.save_pretrained(tmp_path)
+    record = json.loads(
+        '{"format": 1, "layers": [1], "steps": 2, "solver": "gradient", "lr": 0.1, '
+        '"step_size": 0.1, "phi": "layer", "backward": "unrolled", "tol": null}'
+    )
+    edit_config(tmp_path, lambda fields: fields.update(model_type="im-bert", imkern=record))
+    loaded = imkern.from_pretrained(tmp_path)
+    assert_exact(loaded(**batch), imkern.apply(model, CONFIG)(**batch))
+
+
+def test_saving_again_changes_nothing(folder):
+    imkern.from_pretrained(folder).save_pretrained(folder / "again")
+    for name in ("config.json", "model.safetensors"):
+        assert (folder / "again" / name).read_bytes() == (folder / name).read_bytes()
+
+
+def test_options_reach_transformers(folder):
+    model = imkern.from_pretrained(
+        folder, "torch", dtype=torch.bfloat16, output_hidden_states=True, local_files_only=True
+    )
+    assert [state.dtype for state in model(**batch_of(3)).hidden_states] == [torch.bfloat16] * 3
+
+
+def test_the_auto_classes_refuse_an_im_model(folder):
+    with pytest.raises(ValueError, match="im-bert"):
+        transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+
+
+def test_after_remove_a_stock_model_is_saved(folder):
+    imkern.remove(imkern.from_pretrained(folder)).save_pretrained(folder / "stock")
+    assert not hasattr(transformers.AutoConfig.from_pretrained(folder / "stock"), "imkern")
+    with pytest.raises(ValueError, match="saved without IM connections"):
+        imkern.from_pretrained(folder / "stock")
+
+
+def test_saving_a_head_around_a_patched_encoder_warns(tmp_path):
+    model = classifier()
+    imkern.apply(model.bert)
+    with pytest.warns(UserWarning, match="would load as a stock one"):
+        model.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda fields: fields["imkern"].update(format=99), "upgrade imkern"),
+        (lambda fields: fields["imkern"].pop("lr"), r"missing or unknown settings: \['lr'\]"),
+        (lambda fields: fields["imkern"].update(steps=-1), "steps=-1"),
+        (lambda fields: fields.pop("imkern"), "entry is None"),
+        (lambda fields: fields.update(architectures=["Mine"]), "holds a Mine"),
+    ],
+)
+def test_a_damaged_config_is_named(folder, change, message):
+    edit_config(folder, change)
+    with pytest.raises(ValueError, match=message):
+        imkern.from_pretrained(folder)
+
+
+def test_a_missing_model_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        imkern.from_pretrained(tmp_path / "absent")
+    with pytest.raises(FileNotFoundError, match=r"no config\.json"):
+        imkern.from_pretrained(tmp_path)
+
+
+def test_a_pickle_is_never_loaded(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(OSError, match=r"model\.safetensors"):
+        imkern.from_pretrained(folder)

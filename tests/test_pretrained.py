@@ -1,0 +1,106 @@
+"""Outputs and every gradient on real weights and real sentences.
+
+The judge is `imkern.reference`. To use an outside definition and SST-2 instead, set IMKERN_ORACLE
+to a folder with oracle.py and data/sst2/dev.tsv.
+"""
+
+import importlib.util
+import os
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import imkern
+from imkern import IMConfig
+from imkern.bench.cases import BUILT_IN_TEXT
+from imkern.data.texts import read_texts
+from imkern.models.families import encoder_layers
+from tests.support import CPU, MODEL, assert_as_accurate, clone, outputs_and_gradients, reference
+
+pytestmark = pytest.mark.pretrained
+OUTSIDE = os.environ.get("IMKERN_ORACLE")
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SETTINGS = {
+    "default": IMConfig(),
+    "polyak": IMConfig(lr=0.1),
+    "gradient": IMConfig(solver="gradient", lr=0.005),
+    "first_order": IMConfig(backward="first_order"),
+    "equation9": IMConfig.equation9(),
+    "explicit": IMConfig.explicit(),
+    # The paper's setting is chaotic: over many steps or layers, it amplifies any rounding.
+    "paper": IMConfig.paper(steps=1, layers=[1]),
+}
+
+
+@cache
+def outside_oracle():
+    spec = importlib.util.spec_from_file_location("oracle", Path(OUTSIDE, "oracle.py"))
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def judge(model, batch, config):
+    if not OUTSIDE:
+        return reference(model, batch, config)
+    settings = {name: value for name, value in asdict(config).items() if name != "tol"}
+    with outside_oracle().im_layers(model, batch["attention_mask"].to(model.device), **settings):
+        return outputs_and_gradients(model, batch)
+
+
+def load(name, sentences, layers=None):
+    """The model, or its lowest layers, and short sentences with left padding and a hole."""
+    texts = read_texts(Path(OUTSIDE, "data/sst2/dev.tsv") if OUTSIDE else BUILT_IN_TEXT)
+    short = [text for (text,) in texts if len(text) < 50][:sentences]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    batch = dict(tokenizer(short, padding=True, return_tensors="pt"))
+    batch["attention_mask"][0, -3] = 0
+    model = transformers.AutoModel.from_pretrained(
+        name, attn_implementation="eager", use_safetensors=True
+    )
+    model.embeddings.word_embeddings.requires_grad_(False)  # most of the memory, and not ours
+    if layers:
+        del encoder_layers(model)[layers:]
+    return model, batch
+
+
+def check(model, batch, config, backend, dtypes):
+    truth = judge(clone(model, torch.float64), batch, config)
+    for dtype in dtypes:
+        one = clone(model, backend.device, dtype)
+        eager = truth if dtype == torch.float64 else judge(one, batch, config)
+        got = outputs_and_gradients(imkern.apply(clone(one), config, backend.name), batch)
+        assert_as_accurate(got, eager, truth, MODEL)
+
+
+@pytest.mark.parametrize("config", SETTINGS.values(), ids=SETTINGS)
+def test_each_setting(backend, config):
+    if backend.interpreted and not os.environ.get("IMKERN_SLOW"):
+        if config != IMConfig():
+            pytest.skip("minutes in the interpreter: set IMKERN_SLOW=1")
+        config = replace(config, steps=1)
+    if backend.interpreted:
+        check(*load(MINILM, 2, layers=2), replace(config, layers=[1]), backend, [torch.float32])
+    else:
+        check(*load(MINILM, 3), config, backend, [torch.float64, torch.float32])
+
+
+def test_all_of_the_papers_steps_in_fp64(backend):
+    if backend.interpreted and not os.environ.get("IMKERN_SLOW"):
+        pytest.skip("minutes in the interpreter: set IMKERN_SLOW=1")
+    check(*load(MINILM, 2, layers=1), IMConfig.paper(), backend, [torch.float64])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    ],
+)
+def test_each_family(name):
+    check(*load(name, 2, layers=2), IMConfig(), CPU, [torch.float64, torch.float32])
