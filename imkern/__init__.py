@@ -8,12 +8,18 @@ from imkern.connection.config import IMConfig
 if TYPE_CHECKING:
     from imkern.models.patch import apply, remove
     from imkern.models.saving import from_pretrained
+    from imkern.reference import IMConnection
 
 __version__ = "0.1.0"
-__all__ = ["IMConfig", "apply", "from_pretrained", "remove"]
+__all__ = ["IMConfig", "IMConnection", "apply", "from_pretrained", "remove"]
 
 # Imported on first use, so that the command line starts without waiting for torch.
-_HOMES = {"apply": "models.patch", "remove": "models.patch", "from_pretrained": "models.saving"}
+_HOMES = {
+    "IMConnection": "reference",
+    "apply": "models.patch",
+    "remove": "models.patch",
+    "from_pretrained": "models.saving",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -16,6 +17,25 @@ def backend(request):
     if request.param.name == "triton":
         pytest.importorskip("triton")
     return request.param
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quick_interpreter():
+    """Triton patches its language for a launch, then again for each call of a device function.
+
+    That is most of the interpreter's time, and changes nothing.
+    """
+    if not (os.environ.get("TRITON_INTERPRET") and importlib.util.find_spec("triton")):
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patched_call = InterpretedFunction.__call__
+
+    def call(self, *args, **kwargs):
+        ours = self.fn.__module__.startswith("imkern.")
+        return self.rewrite()(*args, **kwargs) if ours else patched_call(self, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call
 
 
 @pytest.fixture(autouse=True)

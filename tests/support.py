@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.utils._pytree import tree_map_only
 
-from imkern.models.families import encoder_layers
+from imkern.models.families import FAMILIES, encoder_layers
 from imkern.reference import eager_connections
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +32,7 @@ class Backend(NamedTuple):
 
 CPU = Backend("cpu", "cpu")
 BACKENDS = [Backend("torch", GPU), CPU, Backend("triton", GPU)]
+FUSED_FAMILIES = [name for name, family in FAMILIES.items() if family.paths]
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 FP64_TOLERANCE = 1e-9
 OPERATION, MODEL = 2, 4  # how many times eager PyTorch's own error is allowed
@@ -74,6 +75,9 @@ def tiny_model(family="bert", head="AutoModel", dtype=torch.float64, dropout=0.0
     if family == "distilbert":
         names = ("hidden_dim", "dropout", "attention_dropout")
     fields |= dict(zip(names, (sizes.pop("inner"), dropout, dropout), strict=True))
+    if family.startswith("deberta"):
+        fields |= {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}
+        fields["pooler_hidden_size"] = fields["hidden_size"]
     config = transformers.AutoConfig.for_model(family, **fields, **sizes)
     model = getattr(transformers, head).from_config(config)
     with torch.no_grad():
@@ -82,6 +86,17 @@ def tiny_model(family="bert", head="AutoModel", dtype=torch.float64, dropout=0.0
             gain = "norm.weight" in name.lower()
             weight.copy_(torch.randn_like(weight) * scale + gain)
     return model.to(dtype).eval()
+
+
+def tiny_tokenizer():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "the", "film", "."]
+    return transformers.BertTokenizer({word: i for i, word in enumerate(words)})
+
+
+def save(model, folder):
+    tiny_tokenizer().save_pretrained(folder)
+    model.save_pretrained(folder)
+    return str(folder)
 
 
 def batch_of(*lengths):
@@ -101,8 +116,8 @@ def outputs_and_gradients(model, batch):
     grads = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
     # A key's bias shifts a whole row of scores, so its true gradient is 0 and has no relative
     # error. It is judged together with the query's.
-    for name in [n for n in grads if n.endswith(("key.bias", "k_lin.bias"))]:
-        query = name.replace("key.", "query.").replace("k_lin.", "q_lin.")
+    for name in [n for n in grads if n.endswith(("key.bias", "k_lin.bias", ".k.bias"))]:
+        query = name.replace("key.", "query.").replace("k_lin.", "q_lin.").replace(".k.", ".q.")
         grads[query] = torch.cat([grads[query], grads.pop(name)])
     return {"output": output.detach(), **grads}
 

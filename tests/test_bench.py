@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-import transformers
 
 import imkern
 from imkern.bench import meters, run
@@ -13,17 +12,10 @@ from imkern.bench.contenders import Contender
 from imkern.cli import main
 from imkern.kernels import cpu
 from imkern.models.loading import max_length
-from tests.support import run_python, tiny_model
+from tests.support import run_python, save, tiny_model
 
 QUICK = ("--seconds", "0", "--device", "cpu")
 SMALL = ("--batch-sizes", "2", "--steps", "2")
-
-
-def save(model, folder):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "the", "film", "."]
-    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
-    model.save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture(scope="module")

@@ -28,6 +28,7 @@ SETTINGS = {
     "default": IMConfig(),
     "polyak": IMConfig(lr=0.1),
     "gradient": IMConfig(solver="gradient", lr=0.005),
+    "anderson": IMConfig(solver="anderson"),
     "first_order": IMConfig(backward="first_order"),
     "equation9": IMConfig.equation9(),
     "explicit": IMConfig.explicit(),
@@ -44,7 +45,7 @@ def outside_oracle():
 
 
 def judge(model, batch, config):
-    if not OUTSIDE:
+    if not OUTSIDE or config.solver == "anderson":  # which the outside definition lacks
         return reference(model, batch, config)
     settings = {name: value for name, value in asdict(config).items() if name != "tol"}
     with outside_oracle().im_layers(model, batch["attention_mask"].to(model.device), **settings):

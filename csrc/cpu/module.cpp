@@ -1,4 +1,5 @@
 // The Python module. Each function takes the contract's inputs, then the outputs to fill.
+#include "cpu/anderson.h"
 #include "cpu/arguments.h"
 #include "cpu/gelu.h"
 #include "cpu/sums.h"
@@ -148,6 +149,21 @@ void bind_step(py::module_& m) {
       run(polyak_step_vjp<Of<decltype(a)>>, a.polyak(step), a.matrix(c), a.number(lr),
           a.sequences(sequences), a.matrix(v), a.per_row(k));
     });
+  });
+  m.def("anderson_step", [](Object h, Object x, Object y, Object field, Object r, Object z,
+                            Object gram, uint32_t number, Object tol, Object sequences,
+                            Object next) {
+    bool all_stopped;
+    dispatch(h, [&](auto a) {
+      using T = Of<decltype(a)>;
+      const Sequences s = a.sequences(sequences);
+      const int64_t rows = math::kMemory * a.rows;
+      const History<T> history{view<T>(r, rows, a.cols), view<T>(z, rows, a.cols),
+                               view<T>(gram, s.count, math::kMemory * math::kMemory)};
+      run(anderson_step<T>, a.matrix(h), a.matrix(x), a.matrix(y), a.field(field), history, number,
+          a.number(tol), s, a.matrix(next), &all_stopped);
+    });
+    return all_stopped;
   });
 }
 

@@ -22,13 +22,18 @@ Call = Callable[[], object]
 
 def count_passes(config: IMConfig, layers: int, *, training: bool, recompute: bool) -> Counter[str]:
     """How many times all of a layer's weights are applied, transposed and accumulated into."""
-    stock, connection = Counter(apply=1), Counter(apply=1 + config.steps, transpose=config.steps)
+    anderson = config.solver == "anderson"
+    stock = Counter(apply=1)
+    connection = Counter(apply=1 + config.steps, transpose=0 if anderson else config.steps)
     if training:
         steps = config.steps if config.backward == "unrolled" else 0
         stock.update(transpose=1, accumulate=1)
-        connection.update(apply=steps, transpose=1 + steps, accumulate=1 + 2 * steps)
-        if recompute:
-            connection.update(apply=1 + steps, transpose=steps)
+        if anderson and steps:
+            connection.update(apply=1, transpose=2 + steps, accumulate=1)
+        else:
+            connection.update(apply=steps, transpose=1 + steps, accumulate=1 + 2 * steps)
+            if recompute:
+                connection.update(apply=1 + steps, transpose=steps)
     changed = layers if config.layers is None else len(config.layers)
     return sum([connection] * changed + [stock] * (layers - changed), Counter())
 

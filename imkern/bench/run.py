@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
@@ -21,9 +22,9 @@ from imkern.bench.contenders import Contender, make_contenders
 from imkern.bench.floor import Floor, count_passes
 from imkern.bench.meters import timed, watch_memory
 from imkern.connection.config import IMConfig
-from imkern.connection.weights import LINEARS
 from imkern.kernels import backends
 from imkern.models.families import FAMILIES, encoder_layers, family_name
+from imkern.models.parts import UnfusableError, read_parts
 
 FORMAT = 1
 _MAX_ROUNDS = 1000
@@ -40,6 +41,7 @@ class Settings:
 
 def run(model: PreTrainedModel, cases: Sequence[Case], settings: Settings) -> dict[str, Any]:
     """Time a stock `model`, with and without IM connections, on each case."""
+    _weights(model)  # fails at once if it is going to
     contenders = make_contenders(
         model.eval(), settings.config, settings.backend, recompute=settings.recompute
     )
@@ -97,10 +99,19 @@ def _run_case(contenders: dict[str, Contender], case: Case, settings: Settings) 
     }
 
 
+def _weights(model: PreTrainedModel) -> list[Tensor]:
+    try:
+        return read_parts(encoder_layers(model)[0], FAMILIES[family_name(model)].paths).weights
+    except UnfusableError as error:
+        raise ValueError(
+            f"There is nothing to compare: no layer can be fused, since {error}."
+        ) from error
+
+
 def _floor(model: PreTrainedModel, case: Case, settings: Settings) -> Floor:
-    stack, paths = encoder_layers(model), FAMILIES[family_name(model)].modules
-    q, k, v, *others = (stack[0].get_parameter(f"{paths[n]}.weight").detach() for n in LINEARS)
-    kernels = backends.load(backends.resolve(settings.backend, model.device), model.device)
+    stack = encoder_layers(model)
+    q, k, v, *others = (weight.detach() for weight in _weights(model) if weight.dim() == 2)
+    kernels = backends.load(settings.backend, model.device)
     passes = count_passes(
         settings.config, len(stack), training=case.workload.training, recompute=settings.recompute
     )

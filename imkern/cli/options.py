@@ -11,7 +11,7 @@ _PRESETS = {
     "equation9": IMConfig.equation9(),
     "explicit": IMConfig.explicit(),
 }
-_NUMBERS = {"steps": int, "lr": float, "step_size": float}
+_NUMBERS = {"steps": int, "lr": float, "step_size": float, "tol": float}
 
 
 def count(text: str) -> int:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 MAX_STEPS = 1000
 CHOICES = {
-    "solver": ("gradient", "polyak"),
+    "solver": ("gradient", "polyak", "anderson"),
     "phi": ("increment", "layer"),
     "backward": ("unrolled", "first_order"),
 }
@@ -42,13 +42,15 @@ class IMConfig:
 
     Attributes:
         layers: The layers to change, counting from 0. None means all.
-        steps: Gradient steps on the squared residual r, after the explicit start h = x + f(x).
-        solver: "gradient" steps by `lr`; "polyak" by min(lr, ‖r‖² / ‖g‖²), for each sequence.
+        steps: Steps on the residual r = h - x - f(h), after the explicit start h = x + f(x).
+        solver: "gradient" steps by `lr`; "polyak" by min(lr, ‖r‖² / ‖g‖²), for each sequence;
+            "anderson" mixes the last five iterates, and needs no gradient g.
         lr: The size of those steps, or its cap. It is not the optimiser's learning rate.
         step_size: The Euler step, which scales φ.
         phi: "increment" is Layer(h) - h; "layer" is Layer(h).
-        backward: "unrolled" is exact; "first_order" treats each step as a constant.
-        tol: Must be None: both solvers always take `steps` steps.
+        backward: "unrolled" is exact, or for "anderson" exact at convergence. "first_order" treats
+            each step as a constant.
+        tol: For "anderson": a sequence stops early once ‖r‖ ≤ tol ‖h‖.
     """
 
     layers: Sequence[int] | None = None
@@ -66,10 +68,10 @@ class IMConfig:
                 raise ValueError(f"{name}={getattr(self, name)!r} must be one of {choices}.")
         if not _is_count(self.steps) or self.steps > MAX_STEPS:
             raise ValueError(f"steps={self.steps!r} must be a whole number from 0 to {MAX_STEPS}.")
-        if self.tol is not None:
+        if self.tol is not None and self.solver != "anderson":
             raise ValueError(
                 f"tol={self.tol!r} has no effect with solver={self.solver!r}, which always takes "
-                "`steps` steps. Leave tol as None."
+                "`steps` steps. Leave tol as None, or use solver='anderson'."
             )
         # Plain values, so that equal settings compare equal and can be saved as JSON.
         plain = {
@@ -77,6 +79,7 @@ class IMConfig:
             "steps": int(self.steps),
             "lr": _positive("lr", self.lr),
             "step_size": _positive("step_size", self.step_size),
+            "tol": None if self.tol is None else _positive("tol", self.tol),
         }
         for name, value in plain.items():
             object.__setattr__(self, name, value)
@@ -96,3 +99,9 @@ class IMConfig:
     def explicit(cls, **overrides: Any) -> Self:
         """EX-BERT: the explicit Euler step x + Layer(x), with no inner loop."""
         return cls(**{"phi": "layer", "steps": 0, **overrides})
+
+
+def config_or_default(config: object) -> IMConfig:
+    if config is not None and not isinstance(config, IMConfig):
+        raise TypeError(f"config must be an imkern.IMConfig, not {config!r}.")
+    return config or IMConfig()

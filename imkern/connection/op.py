@@ -97,12 +97,15 @@ def _(
 ) -> tuple[Tensor, list[Tensor]]:
     plan = Plan(*settings)
     saved = []
-    if plan.save == "iterates":
-        state = state_dtype(plan.dtype)
-        saved = [x.new_empty(x.shape, dtype=state) for _ in range(plan.unrolled_steps)]
+    if plan.save == "iterates" or (plan.save == "everything" and plan.implicit):
+        count = plan.unrolled_steps + plan.implicit
+        saved = [x.new_empty(x.shape, dtype=state_dtype(plan.dtype)) for _ in range(count)]
     elif plan.save == "everything":
         # The schedule knows what it keeps, and the plain kernels can run on fake tensors.
-        plan = plan._replace(dtype=backends.module(plan.backend).operand_dtype(plan.dtype))
+        operand = backends.module(backends.resolve(plan.backend, x.device)).operand_dtype(
+            plan.dtype
+        )
+        plan = plan._replace(dtype=operand, steps=plan.unrolled_steps)
         kernels, frozen = backends.module("torch"), [None] * len(weights)
         with torch.autocast(x.device.type, enabled=False):
             _, kept = _solver(kernels, x, weights, frozen, offsets, None, max_length, plan).solve()

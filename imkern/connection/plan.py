@@ -17,6 +17,7 @@ class Plan(NamedTuple):
     step_size: float
     phi: str
     backward: str
+    tol: float  # 0 for none
     # The layer.
     heads: int
     attention_eps: float
@@ -36,4 +37,9 @@ class Plan(NamedTuple):
     @property
     def unrolled_steps(self) -> int:
         """How many steps the backward pass walks through."""
-        return self.steps if self.backward == "unrolled" else 0
+        return self.steps if self.backward == "unrolled" and self.solver != "anderson" else 0
+
+    @property
+    def implicit(self) -> bool:
+        """Whether the backward pass solves the adjoint equation instead."""
+        return self.solver == "anderson" and self.backward == "unrolled" and self.steps > 0

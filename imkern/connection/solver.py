@@ -1,6 +1,6 @@
 """The inner loop and its backward pass. docs/mathematics.md derives both."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -8,11 +8,12 @@ from torch import Tensor
 from imkern.connection import tape
 from imkern.connection.layer import Cotangents, Layer, Values
 from imkern.connection.plan import Plan
+from imkern.kernels import outputs
 from imkern.kernels.contract import Normed, Polyak, Residual, Split, Stream
 
 
-class Start(NamedTuple):
-    """What the backward pass needs of h = x + f(x)."""
+class Point(NamedTuple):
+    """What the backward pass needs of one application of the layer."""
 
     values: Values
     last: Normed
@@ -42,6 +43,9 @@ class Solver:
         h, start = self._start()
         saved = list(tape.flatten(start)) if plan.save == "everything" else []
         del start
+        if plan.solver == "anderson":
+            h = self._accelerate(self._x, h, self._apply)
+            return h.state, [h.state.clone()] if plan.implicit and plan.save != "nothing" else saved
         for _ in range(plan.steps):
             before, (h, step) = h, self._step(h)
             if plan.unrolled_steps and plan.save != "nothing":
@@ -51,20 +55,59 @@ class Solver:
 
     def backward(self, dh: Tensor, saved: list[Tensor]) -> Tensor:
         """Returns the gradient of x, and accumulates those of the weights."""
+        if self._plan.implicit:
+            return self._implicit_backward(saved[0], dh)
         c, dx = self._layer.stream(dh), dh.new_zeros(dh.shape)
         backwards = reversed(saved)
         for _ in range(self._plan.unrolled_steps):
             c, u = self._step_backward(self._recall_step(backwards), c)
             dx.add_(u, alpha=2)
-        return dx.add_(self._start_backward(self._recall_start(backwards), c.state))
+        start = self._recall_start(backwards)
+        return dx.add_(self._plus_transposed(c.state, self._pull(start, c.state, accumulate=True)))
+
+    def _apply(self, h: Stream) -> Tensor:
+        return self._kernels.add_norm(self._layer.forward(h)[0], self._norm)[0].state
+
+    def _pull(self, at: Point, c: Tensor, *, accumulate: bool = False) -> Tensor:
+        """The layer's VJP of c. It may add (∂f/∂θ)ᵀ c to the weights' gradients."""
+        layer = self._layer
+        ds = self._kernels.add_norm_vjp(at.last, c, self._norm, layer.operand)
+        dh, cotangents = layer.vjp(at.values, ds)
+        if accumulate:
+            layer.accumulate(c, cotangents, at.last, at.values, self._field.scale, bias=True)
+        return dh
+
+    def _plus_transposed(self, c: Tensor, dh: Tensor) -> Tensor:
+        """c + Jᵀ c, given the layer's VJP of c."""
+        return c.add(dh.sub_(c, alpha=self._field.shift), alpha=self._field.scale)
+
+    def _accelerate(self, x: Tensor, h: Stream, layer: Callable[[Stream], Tensor]) -> Stream:
+        """Anderson's steps on h = x + f(h), where f is the field of `layer`."""
+        history = outputs.history(x, self._sequences)
+        for number in range(self._plan.steps):
+            h, all_stopped = self._kernels.anderson_step(
+                h, x, layer(h), self._field, history, number, self._plan.tol, self._sequences
+            )
+            if all_stopped:
+                break
+        return h
+
+    def _implicit_backward(self, h: Tensor, c: Tensor) -> Tensor:
+        """Solves w = c + Jᵀ w. That is the forward equation, with the VJP for a layer."""
+        values, _, last, _ = self._residual(self._layer.stream(h))
+        at = Point(values, last)
+        start = self._layer.stream(self._plus_transposed(c, self._pull(at, c)))
+        w = self._accelerate(c, start, lambda w: self._pull(at, w.state)).state
+        self._pull(at, w, accumulate=True)
+        return w
 
     def _residual(self, h: Stream) -> tuple[Values, Residual, Normed, Split]:
         s, values = self._layer.forward(h)
         return values, *self._kernels.residual(s, h.state, self._x, self._norm, self._field)
 
-    def _start(self) -> tuple[Stream, Start]:
+    def _start(self) -> tuple[Stream, Point]:
         values, residual, last, _ = self._residual(self._layer.stream(self._x))
-        return self._layer.stream(self._x - residual.r), Start(values, last)  # at x, r = -f(x)
+        return self._layer.stream(self._x - residual.r), Point(values, last)  # at x, r = -f(x)
 
     def _step(self, h: Stream) -> tuple[Stream, Step]:
         values, residual, last, ds = self._residual(h)
@@ -75,14 +118,6 @@ class Solver:
         else:
             h = self._kernels.fixed_step(h, residual.r, dh, self._field, lr)
         return h, Step(values, last, residual.r, cotangents, polyak)
-
-    def _start_backward(self, start: Start, c: Tensor) -> Tensor:
-        """Returns c + Jᵀ c."""
-        layer, (scale, shift) = self._layer, self._field
-        ds = self._kernels.add_norm_vjp(start.last, c, self._norm, layer.operand)
-        dh, cotangents = layer.vjp(start.values, ds)
-        layer.accumulate(c, cotangents, start.last, start.values, scale, bias=True)
-        return c.add(dh.sub_(c, alpha=shift), alpha=scale)
 
     def _step_backward(self, step: Step, c: Stream) -> tuple[Stream, Tensor]:
         """Returns the cotangent of the step's input, and u."""
@@ -101,9 +136,9 @@ class Solver:
         # c - 2 (u - p) has the form of a step of size 1.
         return kernels.fixed_step(c, u, tdh, field, 1.0), u
 
-    def _recall_start(self, backwards: Iterator[Tensor]) -> Start:
+    def _recall_start(self, backwards: Iterator[Tensor]) -> Point:
         if self._plan.save == "everything":
-            return tape.rebuild(Start, backwards)
+            return tape.rebuild(Point, backwards)
         return self._start()[1]
 
     def _recall_step(self, backwards: Iterator[Tensor]) -> Step:

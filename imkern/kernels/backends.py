@@ -26,6 +26,7 @@ def module(name: str) -> Kernels:
 @cache
 def load(name: str, device: torch.device) -> Kernels:
     """The back end `name`, ready for `device`. Raises `UnavailableError` with the reason."""
+    name = resolve(name, device)
     try:
         kernels = module(name)
         kernels.check(device)

@@ -26,6 +26,10 @@ from torch import Tensor
 STEEPNESS_FLOOR = 1e-24
 """The Polyak size divides by ‖g‖², or by this if it is larger."""
 
+# Anderson mixes this many iterates. Their Gram matrix gets this ridge, relative to its diagonal,
+# and that diagonal is raised by the last, so that a residual of 0 can be scaled.
+MEMORY, RIDGE, SMALLEST_SQUARE = 5, 1e-4, 1e-30
+
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
     """The precision of the state when the products run in `dtype`."""
@@ -51,10 +55,26 @@ class Sequences:
         return torch.searchsorted(self.offsets[1:], rows, right=True)
 
     @cached_property
-    def slots(self) -> tuple[Tensor, Tensor]:
-        """The index of each row in a [sequences, max_length] tensor."""
+    def _slots(self) -> tuple[Tensor, Tensor]:
         rows = torch.arange(self.tokens, device=self.offsets.device)
         return self.owner, rows - self.offsets[self.owner]
+
+    # The `torch` back end reaches sequences through these three, and `owner`.
+
+    def pad(self, rows: Tensor) -> Tensor:
+        """[tokens, ...] as [sequences, max_length, ...], with zeros on padding."""
+        padded = rows.new_zeros(self.count, self.max_length, *rows.shape[1:])
+        padded[self._slots] = rows
+        return padded
+
+    def pack(self, padded: Tensor) -> Tensor:
+        return padded[self._slots]
+
+    def padding(self) -> Tensor:
+        return (
+            torch.arange(self.max_length, device=self.offsets.device)
+            >= self.offsets.diff()[:, None]
+        )
 
 
 class Dropout(NamedTuple):
@@ -135,6 +155,14 @@ class Polyak(NamedTuple):
     g: Tensor
     size: Tensor  # [tokens]: η
     steepness: Tensor  # [tokens]: ‖g‖²
+
+
+class History(NamedTuple):
+    """Anderson's last iterates. Number i is in slot i % MEMORY, and unused slots hold anything."""
+
+    r: Tensor  # [MEMORY, tokens, hidden]
+    z: Tensor  # likewise: h - β r, with β = 1 / (1 + scale * shift)
+    gram: Tensor  # [sequences, MEMORY, MEMORY]: ⟨r_i, r_j⟩
 
 
 class Product(Protocol):
@@ -252,6 +280,23 @@ class Kernels(Protocol):
         self, step: Polyak, c: Stream, lr: float, sequences: Sequences
     ) -> tuple[Stream, Tensor]:
         """v = η (c - 2 k g) and k, which is ⟨c, g⟩ / ‖g‖² where η < lr and 0 elsewhere."""
+
+    def anderson_step(
+        self,
+        h: Stream,
+        x: Tensor,
+        y: Tensor,
+        field: Field,
+        into: History,
+        number: int,
+        tol: float,
+        sequences: Sequences,
+    ) -> tuple[Stream, bool]:
+        """Record h as iterate `number`, given y = Layer(h), and return the next.
+
+        A sequence with ‖r‖ ≤ tol ‖h‖ keeps its h. The flag is set if all do, and that is known
+        without waiting for a device.
+        """
 
 
 class UnavailableError(RuntimeError):

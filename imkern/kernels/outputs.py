@@ -4,11 +4,14 @@ import torch
 from torch import Tensor
 
 from imkern.kernels.contract import (
+    MEMORY,
     Attended,
     Heads,
+    History,
     Normed,
     Polyak,
     Residual,
+    Sequences,
     Split,
     Stream,
     state_dtype,
@@ -44,3 +47,8 @@ def attended(qkv: Tensor, heads: Heads) -> Attended:
     tokens, width = qkv.shape
     lse = qkv.new_empty(tokens, heads.number, dtype=state_dtype(qkv.dtype))
     return Attended(qkv.new_empty(tokens, width // 3), lse)
+
+
+def history(like: Tensor, sequences: Sequences) -> History:
+    r, z = (like.new_empty(MEMORY, *like.shape) for _ in range(2))
+    return History(r, z, like.new_empty(sequences.count, MEMORY, MEMORY))

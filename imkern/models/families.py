@@ -1,7 +1,7 @@
 """Where each supported family of encoders keeps the parts of a layer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import cast
 
 from torch import nn
@@ -9,20 +9,23 @@ from transformers import PreTrainedModel
 
 
 @dataclass(frozen=True)
-class Family:
-    """Dotted paths: `stack` from the base model, the others from a layer."""
+class Paths:
+    """Dotted, from a layer."""
 
-    layer_class: str
-    stack: str
     modules: Mapping[str, str]  # keyed by `connection.weights.MODULES`
     activation: str
     # On attention's probabilities, on its output and on the feed-forward output.
     dropouts: tuple[str, str | None, str]
 
 
-_BERT = Family(
-    layer_class="BertLayer",
-    stack="encoder.layer",
+@dataclass(frozen=True)
+class Family:
+    layer_class: str
+    paths: Paths | None  # None if the kernels do not cover its layers
+    stack: str = "encoder.layer"  # from the base model
+
+
+_BERT = Paths(
     modules={
         "query": "attention.self.query",
         "key": "attention.self.key",
@@ -36,27 +39,31 @@ _BERT = Family(
     activation="intermediate.intermediate_act_fn",
     dropouts=("attention.self.dropout", "attention.output.dropout", "output.dropout"),
 )
+_DISTILBERT = Paths(
+    modules={
+        "query": "attention.q_lin",
+        "key": "attention.k_lin",
+        "value": "attention.v_lin",
+        "project": "attention.out_lin",
+        "expand": "ffn.lin1",
+        "contract": "ffn.lin2",
+        "attention_norm": "sa_layer_norm",
+        "output_norm": "output_layer_norm",
+    },
+    activation="ffn.activation",
+    dropouts=("attention.dropout", None, "ffn.dropout"),
+)
 
 FAMILIES = {
-    "bert": _BERT,
-    "roberta": replace(_BERT, layer_class="RobertaLayer"),
-    "xlm-roberta": replace(_BERT, layer_class="XLMRobertaLayer"),
-    "distilbert": Family(
-        layer_class="TransformerBlock",
-        stack="transformer.layer",
-        modules={
-            "query": "attention.q_lin",
-            "key": "attention.k_lin",
-            "value": "attention.v_lin",
-            "project": "attention.out_lin",
-            "expand": "ffn.lin1",
-            "contract": "ffn.lin2",
-            "attention_norm": "sa_layer_norm",
-            "output_norm": "output_layer_norm",
-        },
-        activation="ffn.activation",
-        dropouts=("attention.dropout", None, "ffn.dropout"),
-    ),
+    "bert": Family("BertLayer", _BERT),
+    "roberta": Family("RobertaLayer", _BERT),
+    "xlm-roberta": Family("XLMRobertaLayer", _BERT),
+    "camembert": Family("CamembertLayer", _BERT),
+    "electra": Family("ElectraLayer", _BERT),
+    "distilbert": Family("TransformerBlock", _DISTILBERT, stack="transformer.layer"),
+    "mpnet": Family("MPNetLayer", None),
+    "deberta": Family("DebertaLayer", None),
+    "deberta-v2": Family("DebertaV2Layer", None),
 }
 
 IM_PREFIX = "im-"

@@ -1,5 +1,6 @@
-"""A stock layer whose forward pass is a fused IM connection."""
+"""A stock layer whose forward pass is an IM connection."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,13 @@ from torch import Tensor, nn
 
 from imkern.connection.config import IMConfig
 from imkern.connection.op import connect
+from imkern.connection.padded import connect_padded
 from imkern.connection.plan import Plan
-from imkern.kernels import backends
-from imkern.models.families import Family
+from imkern.models.families import Paths
 from imkern.models.layout import Layout, layout_for_layer
-from imkern.models.parts import read_parts
+from imkern.models.parts import Parts, UnfusableError, read_parts
 from imkern.models.variants import Variant
+from imkern.reference import call_connected
 
 
 @dataclass(frozen=True)
@@ -23,14 +25,45 @@ class Setup:
     config: IMConfig
     backend: str
     recompute: bool
-    family: Family
+    paths: Paths | None
     heads: int
 
+    def fusable_parts(self, layer: nn.Module) -> Parts | None:
+        """None, with a warning, if the layer has to run by autograd instead."""
+        try:
+            return read_parts(layer, self.paths)
+        except UnfusableError as error:
+            problem = f"imkern cannot fuse a {type(layer).__name__}: {error}."
+        if self.backend != "auto":
+            raise ValueError(f"{problem} With backend='auto' it would run by eager autograd.")
+        warnings.warn(
+            f"{problem} It runs by eager autograd, which is slower.", RuntimeWarning, stacklevel=1
+        )
+        return None
 
-def _product_dtype(weight: Tensor) -> torch.dtype:
-    device = weight.device.type
-    autocast = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
-    return torch.get_autocast_dtype(device) if autocast else weight.dtype
+    def plan(self, parts: Parts, x: Tensor) -> Plan:
+        config, save = self.config, "nothing"
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *parts.weights)):
+            save = "iterates" if self.recompute else "everything"
+        autocast = torch.is_autocast_enabled(x.device.type) and parts.dtype != torch.float64
+        return Plan(
+            steps=config.steps,
+            solver=config.solver,
+            lr=config.lr,
+            step_size=config.step_size,
+            phi=config.phi,
+            backward=config.backward,
+            tol=config.tol or 0.0,
+            heads=self.heads,
+            attention_eps=parts.eps[0],
+            output_eps=parts.eps[1],
+            probability_dropout=parts.dropouts[0],
+            attention_dropout=parts.dropouts[1],
+            output_dropout=parts.dropouts[2],
+            backend=self.backend,
+            dtype=torch.get_autocast_dtype(x.device.type) if autocast else parts.dtype,
+            save=save,
+        )
 
 
 class IMLayer(Variant, nn.Module):
@@ -42,40 +75,29 @@ class IMLayer(Variant, nn.Module):
         self,
         hidden_states: Tensor,
         attention_mask: object = None,
-        *_: Any,
+        *args: Any,
         imkern_layout: Layout | None = None,
         **kwargs: Any,
-    ) -> Tensor:
-        setup, config, device = self.im_setup, self.im_setup.config, hidden_states.device
+    ) -> Any:
+        setup, x = self.im_setup, hidden_states
         if kwargs.get("cu_seq_lens_q") is not None:
             raise ValueError("IM layers need one sequence in each row, not cu_seq_lens_q.")
-        weights, eps, dropouts = read_parts(self, setup.family)
-        layout = imkern_layout or layout_for_layer(hidden_states, attention_mask)
-        x = layout.pack(hidden_states)
-
-        save = "nothing"
-        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *weights)):
-            save = "iterates" if setup.recompute else "everything"
-        plan = Plan(
-            steps=config.steps,
-            solver=config.solver,
-            lr=config.lr,
-            step_size=config.step_size,
-            phi=config.phi,
-            backward=config.backward,
-            heads=setup.heads,
-            attention_eps=eps[0],
-            output_eps=eps[1],
-            probability_dropout=dropouts[0],
-            attention_dropout=dropouts[1],
-            output_dropout=dropouts[2],
-            backend=backends.resolve(setup.backend, device),
-            dtype=_product_dtype(weights[0]),
-            save=save,
+        layout = (
+            layout_for_layer(x.shape[0], attention_mask) if imkern_layout is None else imkern_layout
         )
-        seed = torch.randint(2**63 - 1, (1,), device=device) if any(dropouts) else None
-        h = connect(x, weights, layout.offsets.to(device), seed, layout.shape[1], plan)
-        return layout.unpack(h)
+        layout.check(x)
+        parts = setup.fusable_parts(self)
+        if parts is None:
+            stock = super().forward
+            return call_connected(
+                stock, layout.real, setup.config, x, attention_mask, *args, **kwargs
+            )
+        plan = setup.plan(parts, x)
+        if torch.onnx.is_in_onnx_export():
+            return connect_padded(x, parts.weights, layout.real, plan)
+        seed = torch.randint(2**63 - 1, (1,), device=x.device) if max(parts.dropouts) > 0 else None
+        h = connect(layout.pack(x), parts.weights, layout.offsets(x), seed, x.shape[1], plan)
+        return layout.unpack(h, x.shape)
 
     def extra_repr(self) -> str:
         config = self.im_setup.config

@@ -9,41 +9,48 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Layout:
-    shape: tuple[int, int]  # batch, length
-    offsets: Tensor  # where each sequence starts among the packed tokens, then their number
-    index: Tensor | None  # of the real tokens in the flattened batch; None if all are real
+    """The default is a batch with no padding."""
+
+    real: Tensor | None = None  # [batch, length], bool
+    index: Tensor | None = None  # of the real tokens in the flattened batch
+    ends: Tensor | None = None  # 0, then where each sequence ends among the real tokens
 
     @classmethod
-    def full(cls, batch: int, length: int, device: torch.device) -> Self:
-        return cls((batch, length), torch.arange(batch + 1, device=device) * length, None)
-
-    @classmethod
-    def of(cls, real: Tensor) -> Self:
+    def of(cls, mask: Tensor) -> Self:
         """From a [batch, length] mask. On a GPU, this waits for the device."""
-        real = real.bool()
-        offsets = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
-        return cls((real.shape[0], real.shape[1]), offsets, real.flatten().nonzero()[:, 0])
+        real = mask != 0
+        if torch.onnx.is_in_onnx_export():  # which never packs
+            return cls(real)
+        ends = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+        return cls(real, real.flatten().nonzero()[:, 0], ends)
 
-    def pack(self, padded: Tensor) -> Tensor:
-        if padded.shape[:2] != self.shape:
+    def check(self, padded: Tensor) -> None:
+        if self.real is not None and self.real.shape != padded.shape[:2]:
             raise ValueError(
-                f"attention_mask has the shape {self.shape}, but the tokens have "
+                f"attention_mask has the shape {tuple(self.real.shape)}, but the tokens have "
                 f"{tuple(padded.shape[:2])}. They must be equal."
             )
+
+    def offsets(self, padded: Tensor) -> Tensor:
+        if self.ends is None:
+            return torch.arange(padded.shape[0] + 1, device=padded.device) * padded.shape[1]
+        return self.ends.to(padded.device)
+
+    def pack(self, padded: Tensor) -> Tensor:
         rows = padded.flatten(0, 1)
         return rows if self.index is None else rows.index_select(0, self.index.to(rows.device))
 
-    def unpack(self, rows: Tensor) -> Tensor:
+    def unpack(self, rows: Tensor, shape: torch.Size) -> Tensor:
         if self.index is not None:
-            zeros = rows.new_zeros(self.shape[0] * self.shape[1], rows.shape[1])
+            zeros = rows.new_zeros(shape[0] * shape[1], shape[2])
             rows = zeros.index_copy(0, self.index.to(rows.device), rows)
-        return rows.view(*self.shape, rows.shape[1])
+        return rows.view(shape)
 
 
-def layout_for_layer(hidden: Tensor, mask: object) -> Layout:
+def layout_for_layer(batch: int, mask: object) -> Layout:
     """From the mask that a layer is handed, whose form depends on the attention setting."""
     if mask is None:
-        return Layout.full(hidden.shape[0], hidden.shape[1], hidden.device)
+        return Layout()
     if not isinstance(mask, Tensor) or mask.dim() not in (2, 4):
         given = f"{mask.dim()} dimensions" if isinstance(mask, Tensor) else type(mask).__name__
         raise ValueError(
@@ -52,12 +59,15 @@ def layout_for_layer(hidden: Tensor, mask: object) -> Layout:
         )
     if mask.dim() == 2:
         return Layout.of(mask)
-    seen = mask == 0 if mask.is_floating_point() else mask.bool()
-    biased = mask.is_floating_point() and bool((~seen & (mask > -1e4)).any())
-    if biased or not bool((seen == seen[:, :1, :1]).all()):
+    # Additive masks hold no 1. DeBERTa's multiply, and hide everything from a padded query.
+    additive = mask.is_floating_point() and not bool((mask == 1).any())
+    seen = mask == 0 if additive else mask == 1
+    hidden = mask <= -1e4 if additive else mask == 0
+    real = seen.any(2, keepdim=True).any(1, keepdim=True)
+    if not bool((seen | hidden).all() & ((seen == real) | ~real.mT).all()):
         raise ValueError(
             "This attention mask does more than mark padding: it holds a bias, or differs between "
             "queries or heads, as a causal mask or packed documents do. IM layers need one "
             "sequence in each row, and a [batch, length] attention_mask."
         )
-    return Layout.of(seen[:, 0, 0].expand(hidden.shape[0], -1))
+    return Layout.of(real[:, 0, 0].expand(batch, -1))

@@ -33,6 +33,6 @@ def load_encoder(
 
 def max_length(model: PreTrainedModel) -> int:
     """RoBERTa's positions start after its padding index."""
-    positions: Any = model.base_model.get_submodule("embeddings.position_embeddings")
-    first = 0 if positions.padding_idx is None else positions.padding_idx + 1
-    return int(positions.num_embeddings - first)
+    embeddings = model.base_model.get_submodule("embeddings")
+    padding = getattr(embeddings.position_embeddings, "padding_idx", None)
+    return int(model.config.max_position_embeddings - (0 if padding is None else padding + 1))

@@ -6,16 +6,15 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from imkern.connection.config import IMConfig
+from imkern.connection.config import IMConfig, config_or_default
 from imkern.kernels import backends
-from imkern.models import record
+from imkern.models import lora, record
 from imkern.models.families import FAMILIES, Family, encoder_layers, family_name
 from imkern.models.layer import IMLayer, Setup
 from imkern.models.layout import Layout
-from imkern.models.parts import read_parts
 from imkern.models.variants import variant_of
 
-Model = TypeVar("Model", bound=PreTrainedModel)
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def apply(
@@ -27,45 +26,57 @@ def apply(
     `apply`. If it raises, the model is as it was.
 
     Args:
-        model: A BERT, RoBERTa, XLM-RoBERTa or DistilBERT encoder, under any head.
+        model: An encoder of a family in `models.families`, under any head or peft wrapper.
         config: The settings; `IMConfig()` by default.
         backend: "cpu", "triton" or "torch" runs or raises. "auto" takes the fastest for the
-            device that the model is on when it is called, and warns once if that is "torch".
+            device that the model is on when it is called, and warns once if that is "torch",
+            or if a layer cannot be fused and runs by eager autograd.
         recompute: Keep only h for each step, and recompute the rest in the backward pass. False
             keeps everything: a quarter less arithmetic, and several times the memory.
     """
-    config = IMConfig() if config is None else config
-    if not isinstance(config, IMConfig):
-        raise TypeError(f"config must be an imkern.IMConfig, not {config!r}.")
+    config, target = config_or_default(config), _unwrapped(model)
     backends.check_name(backend)
-    family = FAMILIES[family_name(model)]
-    layers = _choose_layers(model, config, family)
-    setup = Setup(config, backend, recompute, family, model.config.num_attention_heads)
-    model_config = record.im_config(model.config, config)
+    family = FAMILIES[family_name(target)]
+    layers = _choose_layers(target, config, family)
+    setup = Setup(config, backend, recompute, family.paths, target.config.num_attention_heads)
+    for layer in layers:
+        setup.fusable_parts(layer)
+    model_config = record.im_config(target.config, config)
 
-    remove(model)
+    remove(target)
     for layer in layers:
         layer.__class__ = variant_of(IMLayer, type(layer))
         vars(layer)["im_setup"] = setup
-    _replace_config(model, model_config)
-    base: Any = model.base_model
-    base.im_hooks = [base.register_forward_pre_hook(_pass_layout, with_kwargs=True)]
-    if base is model:
+    _replace_config(target, model_config)
+    base: Any = target.base_model
+    base.im_hooks = [
+        base.register_forward_pre_hook(_pass_layout, with_kwargs=True),
+        target.register_state_dict_pre_hook(lora.mark_adapters),
+    ]
+    if base is target:
         base.im_hooks.append(base.register_state_dict_pre_hook(_warn_if_saved_by_a_head))
     return model
 
 
 def remove(model: Model) -> Model:
     """Make the model a stock one again, in place and with its present weights, and return it."""
-    for layer in encoder_layers(model):
+    target = _unwrapped(model)
+    for layer in encoder_layers(target):
         if isinstance(layer, IMLayer):
             del layer.im_setup
             layer.__class__ = layer.stock_class
-    for hook in vars(model.base_model).pop("im_hooks", []):
+    for hook in vars(target.base_model).pop("im_hooks", []):
         hook.remove()
-    if hasattr(model.base_model.config, record.KEY):
-        _replace_config(model, record.stock_config(model.config))
+    lora.unmark_adapters(target)
+    if hasattr(target.base_model.config, record.KEY):
+        _replace_config(target, record.stock_config(target.config))
     return model
+
+
+def _unwrapped(model: Any) -> PreTrainedModel:
+    """The transformers model inside a PeftModel."""
+    inner: PreTrainedModel = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return inner
 
 
 def _choose_layers(model: PreTrainedModel, config: IMConfig, family: Family) -> list[nn.Module]:
@@ -100,7 +111,6 @@ def _choose_layers(model: PreTrainedModel, config: IMConfig, family: Family) -> 
                 "A layer has its forward method replaced, as device_map does. "
                 "Load the model on one device, without it."
             )
-        read_parts(layer, family)
     return layers
 
 
@@ -124,6 +134,8 @@ def _pass_layout(
     mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
     if isinstance(mask, Tensor) and mask.dim() == 2:
         kwargs = {**kwargs, "imkern_layout": Layout.of(mask)}
+    elif mask is None and len(args) <= 2 and kwargs.get("position_ids") is None:
+        kwargs = {**kwargs, "imkern_layout": Layout()}  # positions could mark packed documents
     return args, kwargs
 
 

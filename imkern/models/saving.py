@@ -1,14 +1,18 @@
 """Loading a model that was saved with IM connections."""
 
+import json
 import os
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
 
 from imkern.connection.config import IMConfig
 from imkern.kernels import backends
-from imkern.models import record
+from imkern.models import lora, record
 from imkern.models.families import supported_family
 from imkern.models.patch import apply
 
@@ -17,8 +21,10 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "
 
 def from_pretrained(
     path: str | os.PathLike[str], backend: str = "auto", *, recompute: bool = True, **kwargs: Any
-) -> PreTrainedModel:
+) -> Any:
     """Load an IM model, with the head and the settings that `save_pretrained` recorded.
+
+    A saved peft adapter comes back as a PeftModel, on the base model that it names.
 
     Args:
         path: A folder or a hub name.
@@ -28,28 +34,63 @@ def from_pretrained(
     """
     backends.check_name(backend)
     hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
-    config, settings = read_config(path, **hub)
+    adapter = _read_adapter_config(path, **hub)
+    if adapter is None:
+        config, settings = read_config(path, **hub)
+    elif lora.ADAPTER_KEY in adapter:
+        config, settings = _parse_config(path, adapter[lora.ADAPTER_KEY])
+    else:
+        settings = None
     if settings is None:
         raise ValueError(
             f"{path} was saved without IM connections. "
             "Load it with transformers, then call imkern.apply."
         )
     config, kwargs = config.from_dict(config.to_dict(), return_unused_kwargs=True, **kwargs)
-    model = _model_class(path, config).from_pretrained(
-        path, config=config, **hub, **kwargs, use_safetensors=True
+    load = partial(_model_class(path, config).from_pretrained, config=config, use_safetensors=True)
+    if adapter is None:
+        return apply(load(path, **hub, **kwargs), settings, backend, recompute=recompute)
+
+    from peft import PeftModel
+
+    if not _find_file(path, "adapter_model.safetensors", **hub):
+        raise FileNotFoundError(
+            f"{path} has no adapter_model.safetensors. imkern loads no pickles."
+        )
+    shared = {name: value for name, value in hub.items() if name not in ("revision", "subfolder")}
+    base = load(
+        adapter["base_model_name_or_path"],
+        revision=adapter.get("revision") or "main",
+        **shared,
+        **kwargs,
     )
-    return apply(model, settings, backend, recompute=recompute)
+    adapted = PeftModel.from_pretrained(
+        base, path, config=lora.stock_adapter_config(adapter), **hub
+    )
+    return apply(adapted, settings, backend, recompute=recompute)
 
 
 def read_config(
     path: str | os.PathLike[str], **hub: Any
 ) -> tuple[PreTrainedConfig, IMConfig | None]:
     """A saved model's stock config, and its IM settings if it has any."""
+    if not _find_file(path, "config.json", **hub):
+        raise FileNotFoundError(f"{path} has no config.json, so it is not a saved model.")
+    return _parse_config(path, PreTrainedConfig.get_config_dict(path, **hub)[0])
+
+
+def _find_file(path: str | os.PathLike[str], name: str, **hub: Any) -> str | None:
     if os.fspath(path).startswith((".", os.sep)) and not os.path.isdir(path):
         raise FileNotFoundError(f"There is no folder {path}.")
-    fields, _ = PreTrainedConfig.get_config_dict(path, **hub)
-    if not fields:
-        raise FileNotFoundError(f"{path} has no config.json, so it is not a saved model.")
+    return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def _read_adapter_config(path: str | os.PathLike[str], **hub: Any) -> dict[str, Any] | None:
+    found = _find_file(path, "adapter_config.json", **hub)
+    return json.loads(Path(found).read_bytes()) if found else None
+
+
+def _parse_config(path: object, fields: dict[str, Any]) -> tuple[PreTrainedConfig, IMConfig | None]:
     model_type = str(fields.pop("model_type", None))
     family = supported_family(model_type, str(path))
     is_im = record.KEY in fields or model_type != family

@@ -1,48 +1,48 @@
-"""The reference connection around stock transformers layers."""
+"""The reference connection around modules."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
 
-from imkern.connection.config import IMConfig
+from imkern.connection.config import IMConfig, config_or_default
 from imkern.reference.connection import connection
 
 
-def _with_fixed_dropout(
-    layer: Callable[[Tensor], Tensor], device: torch.device
-) -> Callable[[Tensor], Tensor]:
-    """Every call starts from the generator's present state, and so draws the same masks."""
-    generator = (
-        torch.cuda.default_generators[device.index]
-        if device.type == "cuda"
-        else torch.default_generator
-    )
-    state = generator.get_state()
+def call_connected(
+    forward: Callable[..., Any],
+    real: Tensor | None,
+    config: IMConfig,
+    /,
+    x: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """`forward(x, ...)` as a connection. If that returns a tuple, h takes its first place."""
+    if torch.is_inference_mode_enabled():  # the inner loop's autograd cannot save such tensors
+        with torch.inference_mode(False), torch.no_grad():
+            args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
+    others: tuple[Any, ...] | None = None
 
-    def replay(h: Tensor) -> Tensor:
-        generator.set_state(state)
-        return layer(h)
-
-    return replay
-
-
-def _forward(
-    module: nn.Module, real: Tensor, config: IMConfig, x: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
-    def stock(h: Tensor) -> Tensor:
-        y: Tensor = type(module).forward(module, h, *args, **kwargs)
+    def layer(h: Tensor) -> Tensor:
+        nonlocal others
+        y = forward(h, *args, **kwargs)
+        if isinstance(y, tuple):
+            y, others = y[0], y[1:]
+        if not isinstance(y, Tensor) or y.shape != h.shape:
+            given = tuple(y.shape) if isinstance(y, Tensor) else f"a {type(y).__name__}"
+            raise ValueError(
+                f"An IM connection needs a module that keeps its input's shape, {tuple(h.shape)}. "
+                f"This one returned {given}."
+            )
         return y
 
-    layer = _with_fixed_dropout(stock, x.device) if module.training else stock
-    # Fused attention has no second derivative.
-    twice = torch.is_grad_enabled() and config.backward == "unrolled" and config.steps
-    with sdpa_kernel(SDPBackend.MATH) if twice else nullcontext():
-        return connection(layer, x, real, config)
+    h = connection(layer, x, real, config)
+    return h if others is None else (h, *others)
 
 
 @contextmanager
@@ -52,9 +52,40 @@ def eager_connections(
     """Within the block, the chosen layers of `stack` are IM connections for this mask's batch."""
     chosen = list(stack) if config.layers is None else [stack[i] for i in config.layers]
     for module in chosen:
-        module.forward = partial(_forward, module, attention_mask.bool(), config)
+        module.forward = partial(call_connected, module.forward, attention_mask, config)
     try:
         yield
     finally:
         for module in chosen:
             del module.forward
+
+
+class IMConnection(nn.Module):
+    """An IM connection around any module that keeps its input's shape.
+
+    It runs by autograd, not on the fused kernels, and calls `module` once for each step: buffers
+    that a call updates, such as BatchNorm's, are updated that often.
+
+    Args:
+        module: Takes [batch, ...] as its first argument. Each entry of a batch is solved alone.
+        config: The settings, with `layers` left as None.
+    """
+
+    def __init__(self, module: nn.Module, config: IMConfig | None = None) -> None:
+        super().__init__()
+        self.module, self.config = module, config_or_default(config)
+        if self.config.layers is not None:
+            raise ValueError("IMConnection wraps one module, so config.layers must be None.")
+
+    def forward(
+        self, x: Tensor, *args: Any, token_mask: Tensor | None = None, **kwargs: Any
+    ) -> Any:
+        """`token_mask` is [batch, length], nonzero on real tokens. The rest goes to the module."""
+        if x.dim() < 2:
+            raise ValueError(f"x must be [batch, ...], not {tuple(x.shape)}.")
+        if token_mask is not None and token_mask.shape != x.shape[: token_mask.dim()]:
+            raise ValueError(
+                f"token_mask has the shape {tuple(token_mask.shape)}, "
+                f"which is not the start of x's, {tuple(x.shape)}."
+            )
+        return call_connected(self.module, token_mask, self.config, x, *args, **kwargs)

@@ -31,6 +31,8 @@ SETTINGS = {
     "explicit": IMConfig.explicit(),
     "gradient": IMConfig(solver="gradient", lr=0.005, steps=2),
     "uncapped": IMConfig(lr=10, step_size=0.3, phi="layer", steps=2),
+    "anderson": IMConfig(solver="anderson", steps=6),
+    "anderson_first_order": IMConfig(solver="anderson", steps=2, backward="first_order"),
     "first_order": IMConfig(backward="first_order", steps=2),
 }
 

@@ -27,9 +27,9 @@ SAVES = ["iterates", "everything"]
 
 def arguments(backend, dtype=torch.float64, *, hidden=8, offsets=(0, 2, 2, 3), **changes):
     model = tiny_model(dtype=dtype, layers=1, hidden=hidden, heads=1, inner=12).to(backend.device)
-    weights = read_parts(model.encoder.layer[0], FAMILIES["bert"]).weights
+    weights = read_parts(model.encoder.layer[0], FAMILIES["bert"].paths).weights
     x = torch.randn(offsets[-1], hidden, dtype=dtype, device=backend.device, requires_grad=True)
-    settings = (1, "polyak", 1.0, 1.0, "increment", "unrolled", 1, 1e-5, 1e-5, 0.2, 0.2, 0.2)
+    settings = (1, "polyak", 1.0, 1.0, "increment", "unrolled", 0.0, 1, 1e-5, 1e-5, 0.2, 0.2, 0.2)
     plan = Plan(*settings, backend.name, dtype, "iterates")._replace(**changes)
     return x, weights, *backend.put((torch.tensor(offsets), torch.tensor([77]))), 4, plan
 
@@ -37,7 +37,8 @@ def arguments(backend, dtype=torch.float64, *, hidden=8, offsets=(0, 2, 2, 3), *
 @pytest.mark.parametrize("save", SAVES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_opcheck(backend, save, dtype):
-    x, weights, offsets, seed, length, plan = arguments(backend, dtype, save=save)
+    solver = "polyak" if dtype == torch.bfloat16 or save == "everything" else "anderson"
+    x, weights, offsets, seed, length, plan = arguments(backend, dtype, save=save, solver=solver)
     checks = {"test_utils": ("test_schema", "test_faketensor")} if backend.interpreted else {}
     torch.library.opcheck(op.connection, (x, weights, offsets, seed, length, *plan), **checks)
     given = (x.detach(), [w.detach() for w in weights], offsets, seed, length, *plan)
@@ -133,13 +134,18 @@ def test_frozen_weights_cost_no_product(products):
 
 
 @pytest.mark.parametrize(
-    ("backward", "recompute", "total"),
-    [("unrolled", True, 44), ("unrolled", False, 33), ("first_order", True, 14)],
+    ("settings", "recompute", "total"),
+    [
+        ({}, True, 44),
+        ({}, False, 33),
+        ({"backward": "first_order"}, True, 14),
+        ({"solver": "anderson"}, True, 15),
+    ],
 )
 def test_a_training_step_runs_the_passes_that_the_floor_counts(
-    products, backward, recompute, total
+    products, settings, recompute, total
 ):
-    config = IMConfig(backward=backward)
+    config = IMConfig(**settings)
     model = imkern.apply(tiny_model(layers=1), config, "torch", recompute=recompute)
     outputs_and_gradients(model, batch_of(3))
     size = sum(weight.numel() for weight in model.encoder.parameters() if weight.dim() == 2)

@@ -54,7 +54,7 @@ def training_step(dtype, hidden, heads, solver, p, count, length):
     linears = [(hidden, hidden)] * 4 + [(inner, hidden), (hidden, inner)]
     shapes = [shape for out, into in linears for shape in ((out, into), (out,))] + [(hidden,)] * 4
     parameters = [Parameter(empty(*shape), empty(*shape, dtype=state)) for shape in shapes]
-    settings = (1, solver, 0.1, 1.0, "increment", "unrolled", heads, 1e-12, 1e-12, p, p, p)
+    settings = (2, solver, 0.1, 1.0, "increment", "unrolled", 0.0, heads, 1e-12, 1e-12, p, p, p)
     plan = Plan(*settings, "triton", dtype, "everything")
     sequences = Sequences(empty(count + 1, dtype=torch.int64), tokens, length)
     layer = Layer(
@@ -93,7 +93,7 @@ def main():
     compiled, grids = compile_instead_of_launching(args.architecture)
 
     def both_solvers(count, length):
-        for solver, p in (("polyak", 0.1), ("gradient", 0.0)):
+        for solver, p in (("polyak", 0.1), ("gradient", 0.0), ("anderson", 0.0)):
             sizes = (getattr(torch, args.dtype), args.hidden, args.heads)
             training_step(*sizes, solver, p, count, length)
 

@@ -39,6 +39,7 @@ def test_narrower_vectors_meet_the_contract(target):
 )
 def test_compiles_to_vector_instructions(compiler, flags, instruction):
     source = """
+        #include "cpu/anderson.h"
         #include "cpu/attention.h"
         #include "cpu/gelu.h"
         #include "cpu/norm.h"
@@ -47,7 +48,7 @@ def test_compiles_to_vector_instructions(compiler, flags, instruction):
         using namespace imkern::cpu;
         auto a = attention_vjp_tangent<float>; auto b = gelu_vjp_tangent<float>;
         auto c = residual<float>; auto d = residual_tangent<float>; auto e = polyak_step<float>;
-        auto f = column_sums<float>; auto g = parallel_gemm<float>;
+        auto f = column_sums<float>; auto g = parallel_gemm<float>; auto h = anderson_step<float>;
     """
     command = [tool(compiler), *FLAGS, *flags, f"-I{native.CSRC}", "-Wall", "-Wextra", "-Werror"]
     assembly = subprocess.check_output(

@@ -9,9 +9,10 @@ import transformers
 
 import imkern
 from imkern import IMConfig
-from imkern.models.families import FAMILIES, encoder_layers
+from imkern.models.families import encoder_layers
 from imkern.reference import eager_connections
 from tests.support import (
+    FUSED_FAMILIES,
     assert_exact,
     batch_of,
     clone,
@@ -31,7 +32,7 @@ def snapshot(model):
 
 
 @pytest.mark.parametrize("head", [*HEADS, "ForQuestionAnswering"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FUSED_FAMILIES)
 def test_every_family_under_every_head(family, head):
     model, batch = tiny_model(family, f"AutoModel{head}"), batch_of(4, 4)
     got = outputs_and_gradients(imkern.apply(clone(model), CONFIG), batch)
@@ -47,7 +48,7 @@ def test_multiple_choice():
     assert_exact({"logits": imkern.apply(model, CONFIG)(**batch).logits}, {"logits": expected})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FUSED_FAMILIES)
 def test_some_layers_and_their_hidden_states(family):
     model, batch = tiny_model(family, layers=4), batch_of(5, 2)
     config, real = IMConfig(layers=[1, 3], steps=2, lr=0.1), batch["attention_mask"].bool()
@@ -63,7 +64,7 @@ def test_some_layers_and_their_hidden_states(family):
     assert_exact(states(), expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FUSED_FAMILIES)
 def test_the_parameters_stay_and_remove_undoes_everything(family):
     model, batch = tiny_model(family, "AutoModelForSequenceClassification"), batch_of(4, 2)
     stock, before, weights = model(**batch).logits, snapshot(model), dict(model.named_parameters())
@@ -116,48 +117,6 @@ def test_weights_changed_behind_autograds_back_take_effect():
     assert_exact(outputs_and_gradients(model, batch), expected)
 
 
-class Adapted(torch.nn.Linear):
-    pass
-
-
-def spoil_class(layer):
-    layer.output.dense.__class__ = Adapted
-
-
-def spoil_hook(layer):
-    layer.attention.self.query.register_forward_hook(lambda *_: None)
-
-
-def spoil_forward(layer):
-    layer.intermediate.forward = lambda x: x
-
-
-def spoil_bias(layer):
-    layer.output.dense.bias = None
-
-
-SPOILERS = {
-    spoil_class: "output.dense is a .*Adapted",
-    spoil_hook: "attention.self.query has a hook",
-    spoil_forward: "intermediate has its forward method replaced",
-    spoil_bias: "output.dense has no floating-point bias",
-}
-
-
-@pytest.mark.parametrize("spoil", SPOILERS)
-def test_what_cannot_be_fused_is_never_bypassed(spoil):
-    model = tiny_model()
-    patched = imkern.apply(clone(model))
-    for one in (model, patched):
-        spoil(one.encoder.layer[1])
-    before = snapshot(model)
-    with pytest.raises(ValueError, match=SPOILERS[spoil]):
-        imkern.apply(model)
-    assert snapshot(model) == before
-    with pytest.raises(ValueError, match=SPOILERS[spoil]):
-        patched(**batch_of(3))
-
-
 def gpt2():
     return transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1))
 
@@ -170,7 +129,8 @@ def gpt2():
         (tiny_model, [CONFIG, "fast"], "backend='fast' is unknown"),
         (tiny_model, [{"steps": 3}], "must be an imkern.IMConfig"),
         (lambda: tiny_model(is_decoder=True), [], "is a decoder"),
-        (lambda: tiny_model(hidden_act="gelu_new"), [], "exact GELU.*NewGELU"),
+        (lambda: tiny_model(hidden_act="gelu_new"), [CONFIG, "cpu"], "NewGELUActivation"),
+        (lambda: tiny_model("mpnet"), [CONFIG, "cpu"], "relative positions"),
         (lambda: tiny_model(position_embedding_type="relative_key"), [], "relative_key"),
         (gpt2, [], "model type 'gpt2'"),
     ],

@@ -7,8 +7,7 @@ from safetensors.torch import load_file
 
 import imkern
 from imkern import IMConfig
-from imkern.models.families import FAMILIES
-from tests.support import assert_exact, batch_of, run_python, tiny_model
+from tests.support import FUSED_FAMILIES, assert_exact, batch_of, run_python, tiny_model
 
 CONFIG = IMConfig.equation9(layers=[1], steps=2)
 IDS = [[5, 9, 4, 7]]
@@ -30,19 +29,24 @@ def edit_config(folder, change):
     (folder / "config.json").write_text(json.dumps(fields))
 
 
+@pytest.mark.filterwarnings("ignore:imkern cannot fuse")
 def test_the_same_logits_in_a_new_process(tmp_path):
     expected = {}
-    for family in FAMILIES:
+    for family in [*FUSED_FAMILIES, "mpnet"]:
         model = imkern.apply(classifier(family), CONFIG)
         model.save_pretrained(tmp_path / family)
         expected[family] = model(torch.tensor(IDS)).logits
     script = f"""
-import imkern, pathlib, sys, torch
+import imkern, pathlib, sys, torch, transformers
 from safetensors.torch import save_file
 models = {{path.name: imkern.from_pretrained(path) for path in pathlib.Path(sys.argv[1]).iterdir()}}
 save_file({{n: m(torch.tensor({IDS})).logits for n, m in models.items()}}, sys.argv[1] + "/logits")
+try:
+    transformers.AutoModel.from_pretrained(sys.argv[1] + "/bert")
+except ValueError as error:
+    print(error)
 """
-    run_python("-c", script, tmp_path)
+    assert "im-bert" in run_python("-c", script, tmp_path)  # no imkern.auto, so Auto refuses
     assert_exact(load_file(tmp_path / "logits"), expected)
 
 
@@ -70,11 +74,6 @@ def test_options_reach_transformers(folder):
         folder, "torch", dtype=torch.bfloat16, output_hidden_states=True, local_files_only=True
     )
     assert [state.dtype for state in model(**batch_of(3)).hidden_states] == [torch.bfloat16] * 3
-
-
-def test_the_auto_classes_refuse_an_im_model(folder):
-    with pytest.raises(ValueError, match="im-bert"):
-        transformers.AutoModelForSequenceClassification.from_pretrained(folder)
 
 
 def test_after_remove_a_stock_model_is_saved(folder):

@@ -11,6 +11,7 @@ from imkern.kernels.contract import (
     Attended,
     Field,
     Heads,
+    History,
     Norm,
     Normed,
     Polyak,
@@ -143,3 +144,21 @@ def polyak_step_vjp(
     v, k = torch.empty_like(c.state), outputs.per_row(c.state)
     library().polyak_step_vjp(step, c.state, lr, sequences, v, k)
     return Stream(v, v), k
+
+
+def anderson_step(
+    h: Stream,
+    x: Tensor,
+    y: Tensor,
+    field: Field,
+    into: History,
+    number: int,
+    tol: float,
+    sequences: Sequences,
+) -> tuple[Stream, bool]:
+    after, history = (
+        torch.empty_like(x),
+        (into.r.flatten(0, 1), into.z.flatten(0, 1), into.gram.flatten(1)),
+    )
+    stopped = library().anderson_step(h.state, x, y, field, *history, number, tol, sequences, after)
+    return Stream(after, after), stopped

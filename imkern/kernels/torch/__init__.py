@@ -4,6 +4,7 @@ import torch
 
 from imkern.kernels.blas import BlasProduct as product  # noqa: N813
 from imkern.kernels.torch.activation import gelu, gelu_vjp, gelu_vjp_tangent
+from imkern.kernels.torch.anderson import anderson_step
 from imkern.kernels.torch.norm import (
     add_norm,
     add_norm_jvp,

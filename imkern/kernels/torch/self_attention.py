@@ -19,34 +19,30 @@ class _Padded:
 
     def __init__(self, qkv: Tensor, heads: Heads) -> None:
         self._heads, self._operand, self._state = heads, qkv.dtype, state_dtype(qkv.dtype)
-        offsets, length = heads.sequences.offsets, heads.sequences.max_length
-        self._slots = heads.sequences.slots
-        rows = offsets[:-1, None] + torch.arange(length, device=qkv.device)
-
         self.q, self.k, self.v = self.pad_qkv(qkv)
         self.scale: float = self.q.shape[-1] ** -0.5
         # A finite fill keeps an empty sequence free of NaN.
-        padding = (rows >= offsets[1:, None])[:, None, None]
+        padding = heads.sequences.padding()[:, None, None]
         self.s = (self.q @ self.k.mT * self.scale).masked_fill(
             padding, torch.finfo(self._state).min
         )
         self.p = self.s.softmax(-1)
         self._mask = None
         if heads.dropout is not None:
+            length = heads.sequences.max_length
+            rows = heads.sequences.offsets[:-1, None] + torch.arange(length, device=qkv.device)
             head = torch.arange(heads.number, device=qkv.device)[:, None]
             self._mask = mask(heads.dropout, rows[:, None], length, self._state, head)
 
     def pad(self, x: Tensor) -> Tensor:
-        sequences = self._heads.sequences
-        padded = x.new_zeros(sequences.count, sequences.max_length, x.shape[1], dtype=self._state)
-        padded[self._slots] = x.to(self._state)
+        padded = self._heads.sequences.pad(x.to(self._state))
         return torch.unflatten(padded, 2, (self._heads.number, -1)).transpose(1, 2)
 
     def pad_qkv(self, qkv: Tensor) -> list[Tensor]:
         return [self.pad(part) for part in qkv.chunk(3, dim=1)]
 
     def _pack(self, x: Tensor) -> Tensor:
-        return x.transpose(1, 2)[self._slots].flatten(1).contiguous()
+        return self._heads.sequences.pack(x.transpose(1, 2)).flatten(1).contiguous()
 
     def attended(self, context: Tensor, lse: Tensor) -> Attended:
         return Attended(self._pack(context).to(self._operand), self._pack(lse))

@@ -17,10 +17,7 @@ def _slope(r: Tensor, dh: Tensor, field: Field) -> Tensor:
 
 def _totals(shares: Tensor, sequences: Sequences) -> Tensor:
     """For each row, the sum of `shares` over its sequence."""
-    # Unlike index_add_, this adds in a fixed order on a GPU.
-    padded = shares.new_zeros(sequences.count, sequences.max_length)
-    padded[sequences.slots] = shares
-    return padded.sum(1)[sequences.owner]
+    return sequences.pad(shares).sum(1)[sequences.owner]  # in a fixed order, unlike index_add_
 
 
 def _like(old: Stream, state: Tensor) -> Stream:

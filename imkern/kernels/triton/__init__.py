@@ -5,6 +5,7 @@ import torch
 from imkern.kernels.blas import BlasProduct as product  # noqa: N813
 from imkern.kernels.contract import UnavailableError
 from imkern.kernels.triton.activation import gelu, gelu_vjp, gelu_vjp_tangent
+from imkern.kernels.triton.anderson import anderson_step
 from imkern.kernels.triton.launch import INTERPRETED
 from imkern.kernels.triton.norm import (
     add_norm,
