@@ -24,7 +24,7 @@ class Backend(NamedTuple):
 
     @property
     def interpreted(self):
-        return self == ("triton", "cpu")
+        return self.name in ("triton", "cuda") and self.device == "cpu"
 
     def put(self, tree):
         return tree_map_only(torch.Tensor, lambda t: t.to(self.device), tree)
@@ -32,6 +32,8 @@ class Backend(NamedTuple):
 
 CPU = Backend("cpu", "cpu")
 BACKENDS = [Backend("torch", GPU), CPU, Backend("triton", GPU)]
+if GPU == "cuda" or "IMKERN_HARNESS" in os.environ:
+    BACKENDS.append(Backend("cuda", GPU))
 FUSED_FAMILIES = [name for name, family in FAMILIES.items() if family.paths]
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 FP64_TOLERANCE = 1e-9

@@ -20,7 +20,7 @@ struct History {
 
 // Records r = h - x - f(h) and z = h - β r as iterate `number`, then mixes the recorded z.
 template <class T>
-void anderson_step(int threads, Matrix<T> h, Matrix<T> x, Matrix<T> y, math::Field<T> field,
+void anderson_step(Threads threads, Matrix<T> h, Matrix<T> x, Matrix<T> y, math::Field<T> field,
                    History<T> history, int64_t number, T tol, Sequences sequences, Matrix<T> next,
                    bool* all_stopped) {
   using math::kMemory;

@@ -105,7 +105,7 @@ class QueryBlock {
   // In place.
   Matrix<T> drop(Matrix<T> tile) const {
     for (int64_t row = 0; dropout_.threshold && row < queries; ++row) {
-      const RowMask<T> mask = dropout_.row<T>(first_query_ + row, head_);
+      const RowMask<T> mask = row_mask<T>(dropout_, first_query_ + row, head_);
       for_each<T>(keys, [&](auto i) { i.store(tile[row], mask(i.at, i.load(tile[row]))); });
     }
     return tile;
@@ -135,7 +135,7 @@ class QueryBlock {
 
 // Calls body(block) for every block of queries, with room for `tiles` tiles.
 template <class T, class Body>
-void for_query_blocks(int threads, const Heads& heads, Matrix<T> qkv, int tiles, Body body) {
+void for_query_blocks(Threads threads, const Heads& heads, Matrix<T> qkv, int tiles, Body body) {
   constexpr int64_t step = QueryBlock<T>::kQueries;
   parallel_tasks(threads, heads.sequences.count * heads.number, [&](int64_t task) {
     const int64_t sequence = task / heads.number, length = heads.sequences.length(sequence);
@@ -146,14 +146,14 @@ void for_query_blocks(int threads, const Heads& heads, Matrix<T> qkv, int tiles,
 }
 
 template <class T>
-void attention(int threads, Matrix<T> qkv, Heads heads, Matrix<T> context, Matrix<T> lse) {
+void attention(Threads threads, Matrix<T> qkv, Heads heads, Matrix<T> context, Matrix<T> lse) {
   for_query_blocks(threads, heads, qkv, 1, [&](QueryBlock<T> b) {
     gemm(b.drop(b.probabilities(lse)), b.at.v, b.own(context));
   });
 }
 
 template <class T>
-void attention_vjp(int threads, Matrix<T> qkv, Matrix<T> dcontext, Heads heads, Matrix<T> dqkv) {
+void attention_vjp(Threads threads, Matrix<T> qkv, Matrix<T> dcontext, Heads heads, Matrix<T> dqkv) {
   for_query_blocks(threads, heads, qkv, 2, [&](QueryBlock<T> b) {
     const Matrix<T> p = b.probabilities(), ds = b.drop(b.outer(b.own(dcontext), b.at.v));
     for (int64_t row = 0; row < b.queries; ++row) b.through_softmax(p[row], ds[row]);
@@ -162,7 +162,7 @@ void attention_vjp(int threads, Matrix<T> qkv, Matrix<T> dcontext, Heads heads, 
 }
 
 template <class T>
-void attention_jvp(int threads, Matrix<T> qkv, Matrix<T> tqkv, Heads heads, Matrix<T> tcontext,
+void attention_jvp(Threads threads, Matrix<T> qkv, Matrix<T> tqkv, Heads heads, Matrix<T> tcontext,
                    Matrix<T> tlse) {
   for_query_blocks(threads, heads, qkv, 2, [&](QueryBlock<T> b) {
     const Qkv<T> t = b.split(tqkv);
@@ -173,7 +173,7 @@ void attention_jvp(int threads, Matrix<T> qkv, Matrix<T> tqkv, Heads heads, Matr
 }
 
 template <class T>
-void attention_vjp_tangent(int threads, Matrix<T> qkv, Matrix<T> dcontext, Matrix<T> tqkv,
+void attention_vjp_tangent(Threads threads, Matrix<T> qkv, Matrix<T> dcontext, Matrix<T> tqkv,
                            Matrix<T> tdcontext, Heads heads, Matrix<T> tdqkv) {
   for_query_blocks(threads, heads, qkv, 4, [&](QueryBlock<T> b) {
     const Qkv<T> t = b.split(tqkv);

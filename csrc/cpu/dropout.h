@@ -1,6 +1,7 @@
 // The dropout mask, a vector at a time.
 #pragma once
 
+#include "contract.h"
 #include "cpu/simd.h"
 #include "math/dropout.h"
 
@@ -19,16 +20,10 @@ struct RowMask {
   }
 };
 
-// The default drops nothing.
-struct Dropout {
-  uint64_t seed = 0;
-  uint32_t site = 0, threshold = 0;
-  double scale = 1;
-
-  template <class T>
-  RowMask<T> row(int64_t row, uint32_t head = 0) const {
-    return {math::row_key(seed, site + head, row), threshold, T(scale)};
-  }
-};
+template <class T>
+RowMask<T> row_mask(const Dropout& dropout, int64_t row, uint32_t head = 0) {
+  if (!dropout.seed) return {};
+  return {math::row_key(*dropout.seed, dropout.site + head, row), dropout.threshold, T(dropout.scale)};
+}
 
 }  // namespace imkern::cpu

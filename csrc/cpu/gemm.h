@@ -11,7 +11,7 @@
 #include <algorithm>
 #include <array>
 
-#include "cpu/matrix.h"
+#include "contract.h"
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
 
@@ -179,7 +179,7 @@ void gemm(Matrix<T> a, Matrix<T> b, Matrix<T> c, Epilogue<T> epilogue = {}) {
 
 // copy_transposed, in tasks.
 template <class T>
-void parallel_transpose(int threads, Matrix<T> from, Matrix<T> to) {
+void parallel_transpose(Threads threads, Matrix<T> from, Matrix<T> to) {
   constexpr int64_t kColumns = 64;
   parallel_tasks(threads, ceil_div(from.cols, kColumns), [&](int64_t task) {
     const int64_t col = task * kColumns, cols = std::min(kColumns, from.cols - col);
@@ -189,13 +189,13 @@ void parallel_transpose(int threads, Matrix<T> from, Matrix<T> to) {
 
 // gemm, with C cut into tasks.
 template <class T>
-void parallel_gemm(int threads, Matrix<T> a, Matrix<T> b, Matrix<T> c, Epilogue<T> epilogue) {
+void parallel_gemm(Threads threads, Matrix<T> a, Matrix<T> b, Matrix<T> c, Epilogue<T> epilogue) {
   using namespace gemm_detail;
   if (c.rows == 0 || c.cols == 0) return;
   constexpr int64_t kTaskRows = 512, kTaskPanels = 6;
   const int64_t down = ceil_div(c.rows, kTaskRows);
   const int64_t height = ceil_div(c.rows, down * kTileRows) * kTileRows;
-  const int64_t width = std::min(kTaskPanels, ceil_div(c.cols, kWidth<T> * threads)) * kWidth<T>;
+  const int64_t width = std::min(kTaskPanels, ceil_div(c.cols, kWidth<T> * threads.count)) * kWidth<T>;
   const int64_t across = ceil_div(c.cols, width);
   parallel_tasks(threads, ceil_div(c.rows, height) * across, [&](int64_t task) {
     const int64_t row = task / across * height, col = task % across * width;

@@ -12,28 +12,10 @@
 namespace imkern::cpu {
 
 template <class T>
-struct Norm {
-  const T *weight, *bias;
-  T eps;
-  Dropout dropout;
-};
-
-template <class T>
-struct Split {
-  Matrix<T> skip, branch;
-};
-
-template <class T>
-struct Normed {
-  Matrix<T> unit;
-  T* rstd;  // as a tangent, that of log(rstd)
-};
-
-template <class T>
 class NormRow {
  public:
   NormRow(const Norm<T>& norm, const Normed<T>& normed, int64_t row)
-      : norm_(norm), mask_(norm.dropout.template row<T>(row)), row_(row), n_(normed.unit.cols),
+      : norm_(norm), mask_(row_mask<T>(norm.dropout, row)), row_(row), n_(normed.unit.cols),
         unit_(normed.unit[row]), rstd_(normed.rstd[row]) {}
 
   // Writes the row of `normed`, and y.
@@ -119,29 +101,30 @@ class NormRow {
 };
 
 template <class T, class Body>
-void for_norm_rows(int threads, const Norm<T>& norm, const Normed<T>& normed, Body body) {
+void for_norm_rows(Threads threads, const Norm<T>& norm, const Normed<T>& normed, Body body) {
   parallel_rows(threads, normed.unit.rows, normed.unit.cols,
                 [&](int64_t row) { body(NormRow<T>(norm, normed, row), row); });
 }
 
 template <class T>
-void add_norm(int threads, Split<T> s, Norm<T> norm, Matrix<T> y, Normed<T> normed) {
-  for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) { at.forward(s, y[row]); });
+void add_norm(Threads threads, Split<T> s, Norm<T> norm, Stream<T> y, Normed<T> normed) {
+  for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) { at.forward(s, y.state[row]); });
 }
 
 template <class T>
-void add_norm_vjp(int threads, Normed<T> normed, Matrix<T> dy, Norm<T> norm, Split<T> ds) {
+void add_norm_vjp(Threads threads, Normed<T> normed, Matrix<T> dy, Norm<T> norm, Split<T> ds) {
   for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) { at.vjp(dy[row], ds); });
 }
 
 template <class T>
-void add_norm_jvp(int threads, Normed<T> normed, Split<T> ts, Norm<T> norm, Matrix<T> ty,
+void add_norm_jvp(Threads threads, Normed<T> normed, Split<T> ts, Norm<T> norm, Stream<T> ty,
                   Normed<T> tnormed) {
-  for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) { at.jvp(ts, tnormed, ty[row]); });
+  for_norm_rows(threads, norm, normed,
+                [&](auto at, int64_t row) { at.jvp(ts, tnormed, ty.state[row]); });
 }
 
 template <class T>
-void add_norm_vjp_tangent(int threads, Normed<T> normed, Matrix<T> dy, Normed<T> tnormed,
+void add_norm_vjp_tangent(Threads threads, Normed<T> normed, Matrix<T> dy, Normed<T> tnormed,
                           Matrix<T> tdy, Norm<T> norm, Split<T> tds) {
   for_norm_rows(threads, norm, normed,
                 [&](auto at, int64_t row) { at.vjp_tangent(dy[row], tnormed, tdy[row], tds); });
@@ -149,22 +132,23 @@ void add_norm_vjp_tangent(int threads, Normed<T> normed, Matrix<T> dy, Normed<T>
 
 // r = h - x - f(h), its squared norm for each row, and the norm's VJP of r.
 template <class T>
-void residual(int threads, Split<T> s, Matrix<T> h, Matrix<T> x, Norm<T> norm, math::Field<T> field,
-              Matrix<T> r, T* squares, Normed<T> normed, Split<T> ds) {
+void residual(Threads threads, Split<T> s, Matrix<T> h, Matrix<T> x, Norm<T> norm,
+              math::Field<T> field, Residual<T> out, Normed<T> normed, Split<T> ds) {
+  const Matrix<T> r = out.r;
   for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) {
     at.forward(s, r[row]);
     for_each<T>(r.cols, [&](auto i) {
       const Vec<T> here = i.load(h[row]);
       i.store(r[row], math::minus_field(here - i.load(x[row]), i.load(r[row]), here, field));
     });
-    squares[row] = dot(r[row], r[row], r.cols);
+    out.squares[row] = dot(r[row], r[row], r.cols);
     at.vjp(r[row], ds);
   });
 }
 
 // u = v - J v + k r, and the tangent along it of the norm's VJP of r. A null k is 0.
 template <class T>
-void residual_tangent(int threads, Normed<T> normed, Matrix<T> r, Split<T> ts, Matrix<T> v,
+void residual_tangent(Threads threads, Normed<T> normed, Matrix<T> r, Split<T> ts, Matrix<T> v,
                       const T* k, Norm<T> norm, math::Field<T> field, Matrix<T> u,
                       Normed<T> tnormed, Split<T> tds) {
   for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) {

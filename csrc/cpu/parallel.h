@@ -4,20 +4,24 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "cpu/matrix.h"
+#include "contract.h"
 
 namespace imkern::cpu {
 
+struct Threads {
+  int count;
+};
+
 // Runs body(task) for each task. No result may depend on which thread runs a task.
 template <class Body>
-void parallel_tasks(int threads, int64_t tasks, Body body) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1 && tasks > 1)
+void parallel_tasks(Threads threads, int64_t tasks, Body body) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads.count) if (tasks > 1)
   for (int64_t task = 0; task < tasks; ++task) body(task);
 }
 
 // Runs body(row) for each row, in tasks large enough to be worth handing out.
 template <class Body>
-void parallel_rows(int threads, int64_t rows, int64_t width, Body body) {
+void parallel_rows(Threads threads, int64_t rows, int64_t width, Body body) {
   constexpr int64_t kTaskElements = 16384;
   const int64_t chunk = ceil_div(kTaskElements, std::max<int64_t>(width, 1));
   parallel_tasks(threads, ceil_div(rows, chunk), [&](int64_t task) {

@@ -9,8 +9,6 @@
 
 namespace imkern::cpu {
 
-constexpr double kInverseSqrt2 = 0.70710678118654752, kInverseSqrt2Pi = 0.39894228040143268;
-
 // Coefficients run from the highest power down.
 IMKERN_INLINE Vec<float> polynomial(Vec<float> x, std::initializer_list<float> coefficients) {
   Vec<float> y = Vec<float>{} + *coefficients.begin();
@@ -45,13 +43,13 @@ IMKERN_INLINE math::Normal<Vec<float>> normal(Vec<float> z) {
   const Vec<float> tail = bell * t *
                           polynomial(t, {0.0287106499f, -0.121938408f, 0.131706654f, 0.0316444631f,
                                          0.0719468659f, 0.121563246f, 0.116385755f, 0.119980776f});
-  return {z < 0.f ? tail : 1.f - tail, bell * float(kInverseSqrt2Pi)};
+  return {z < 0.f ? tail : 1.f - tail, bell * float(math::kInverseSqrt2Pi)};
 }
 
 IMKERN_INLINE math::Normal<Vec<double>> normal(Vec<double> z) {
   Vec<double> cdf{};
-  for (int i = 0; i < kLanes<double>; ++i) cdf[i] = 0.5 * std::erfc(-z[i] * kInverseSqrt2);
-  return {cdf, exp(-0.5 * z * z) * kInverseSqrt2Pi};
+  for (int i = 0; i < kLanes<double>; ++i) cdf[i] = 0.5 * std::erfc(-z[i] * math::kInverseSqrt2);
+  return {cdf, exp(-0.5 * z * z) * math::kInverseSqrt2Pi};
 }
 
 }  // namespace imkern::cpu

@@ -10,12 +10,6 @@
 
 namespace imkern::cpu {
 
-template <class T>
-struct Polyak {
-  Matrix<T> g;
-  T *size, *steepness;
-};
-
 // Replaces each row's share by total(first row, sum over its sequence).
 template <class T, class Total>
 void spread_totals(Sequences sequences, T* shares, Total total) {
@@ -28,38 +22,38 @@ void spread_totals(Sequences sequences, T* shares, Total total) {
 }
 
 template <class T>
-void fixed_step(int threads, Matrix<T> h, Matrix<T> r, Matrix<T> dh, math::Field<T> field, T lr,
-                Matrix<T> next) {
+void fixed_step(Threads threads, Matrix<T> h, Matrix<T> r, Matrix<T> dh, math::Field<T> field, T lr,
+                Stream<T> next) {
   parallel_rows(threads, h.rows, h.cols, [&](int64_t row) {
     for_each<T>(h.cols, [=](auto i) {
-      i.store(next[row], i.load(h[row]) - lr * math::slope(i.load(r[row]), i.load(dh[row]), field));
+      i.store(next.state[row], i.load(h[row]) - lr * math::slope(i.load(r[row]), i.load(dh[row]), field));
     });
   });
 }
 
 template <class T>
-void polyak_step(int threads, Matrix<T> h, Matrix<T> r, const T* squares, Matrix<T> dh,
-                 math::Field<T> field, T lr, Sequences sequences, Matrix<T> next, Polyak<T> step) {
-  const Matrix<T> g = step.g;
+void polyak_step(Threads threads, Matrix<T> h, Residual<T> residual, Matrix<T> dh,
+                 math::Field<T> field, T lr, Sequences sequences, Stream<T> next, Polyak<T> step) {
+  const Matrix<T> g = step.g, r = residual.r;
   parallel_rows(threads, h.rows, h.cols, [&](int64_t row) {
     for_each<T>(h.cols, [=](auto i) {
       i.store(g[row], math::slope(i.load(r[row]), i.load(dh[row]), field));
     });
     step.steepness[row] = dot(g[row], g[row], g.cols);
-    step.size[row] = squares[row];
+    step.size[row] = residual.squares[row];
   });
   spread_totals(sequences, step.steepness, [](int64_t, T sum) { return sum; });
   spread_totals(sequences, step.size,
                 [&](int64_t row, T sum) { return math::polyak_size(sum, step.steepness[row], lr); });
   parallel_rows(threads, h.rows, h.cols, [&](int64_t row) {
     const T size = step.size[row];
-    for_each<T>(h.cols, [=](auto i) { i.store(next[row], i.load(h[row]) - size * i.load(g[row])); });
+    for_each<T>(h.cols, [=](auto i) { i.store(next.state[row], i.load(h[row]) - size * i.load(g[row])); });
   });
 }
 
 template <class T>
-void polyak_step_vjp(int threads, Polyak<T> step, Matrix<T> c, T lr, Sequences sequences,
-                     Matrix<T> v, T* k) {
+void polyak_step_vjp(Threads threads, Polyak<T> step, Matrix<T> c, T lr, Sequences sequences,
+                     Stream<T> v, T* k) {
   const Matrix<T> g = step.g;
   parallel_rows(threads, c.rows, c.cols, [&](int64_t row) { k[row] = dot(c[row], g[row], c.cols); });
   spread_totals(sequences, k, [&](int64_t row, T sum) {
@@ -67,7 +61,7 @@ void polyak_step_vjp(int threads, Polyak<T> step, Matrix<T> c, T lr, Sequences s
   });
   parallel_rows(threads, c.rows, c.cols, [&](int64_t row) {
     for_each<T>(c.cols, [=](auto i) {
-      i.store(v[row], math::polyak_direction(i.load(c[row]), i.load(g[row]), k[row],
+      i.store(v.state[row], math::polyak_direction(i.load(c[row]), i.load(g[row]), k[row],
                                              step.steepness[row], step.size[row]));
     });
   });

@@ -11,7 +11,7 @@ namespace imkern::cpu {
 // into += scale * the sum over rows of dy, or of dy * x if x has data. Threads take columns, so
 // the order of the sum is fixed; it is summed in blocks of rows, which keeps the rounding small.
 template <class T>
-void column_sums(int threads, T* into, Matrix<T> dy, Matrix<T> x, T scale) {
+void column_sums(Threads threads, T* into, Matrix<T> dy, Matrix<T> x, T scale) {
   constexpr int64_t kColumns = 128, kRows = 16;
   parallel_tasks(threads, ceil_div(dy.cols, kColumns), [&](int64_t task) {
     const int64_t col = task * kColumns, width = std::min(kColumns, dy.cols - col);

@@ -5,6 +5,8 @@
 
 namespace imkern::math {
 
+constexpr double kInverseSqrt2 = 0.70710678118654752, kInverseSqrt2Pi = 0.39894228040143268;
+
 // Φ(z) and φ(z), which each device has its own best way to compute.
 template <class V>
 struct Normal {

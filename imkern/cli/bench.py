@@ -38,7 +38,7 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument_group("execution").add_argument
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add("--dtype", choices=_DTYPES, default="fp32")
-    add("--backend", default="auto", help="auto, cpu, triton or torch")
+    add("--backend", default="auto", help="auto, cpu, triton, cuda or torch")
     add("--no-recompute", dest="recompute", action="store_false", help="keep all activations")
     options.add_connection_options(parser)
 

@@ -9,7 +9,8 @@ import torch
 
 from imkern.kernels.contract import Kernels, UnavailableError
 
-NAMES = ("torch", "triton", "cpu")
+NAMES = ("torch", "cpu", "triton", "cuda")
+# "cuda" is taken by name only, until a measurement on a GPU shows it ahead of "triton".
 _FASTEST = {"cpu": "cpu", "cuda": "triton"}
 
 

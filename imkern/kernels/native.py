@@ -1,4 +1,4 @@
-"""Building csrc with ninja on first use, into a cache that processes share."""
+"""Building csrc with ninja, into a cache that processes share."""
 
 import hashlib
 import importlib.util
@@ -7,7 +7,9 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
@@ -20,6 +22,7 @@ from imkern.kernels.contract import UnavailableError
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds csrc inside the package; a checkout has it beside it.
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+HOST_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden")
 
 
 def cache_root() -> Path:
@@ -28,21 +31,7 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "imkern"
 
 
-def include_flags() -> list[str]:
-    python = sysconfig.get_path("include")
-    return [f"-I{CSRC}", "-isystem", pybind11.get_include(), "-isystem", python]
-
-
-def library_path(name: str, flags: Sequence[str]) -> Path:
-    """Keyed by the sources, the flags and Python's ABI. torch is no part of a build."""
-    digest = hashlib.sha256(repr(list(flags)).encode())
-    for path in sorted(CSRC.rglob("*.*")):
-        digest.update(path.relative_to(CSRC).as_posix().encode() + path.read_bytes())
-    suffix = sysconfig.get_config_var("EXT_SUFFIX")
-    return cache_root() / f"{name}-{digest.hexdigest()[:16]}" / f"{name}{suffix}"
-
-
-def _compiler() -> list[str]:
+def cxx() -> list[str]:
     command = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(command[0]) is None:
         raise UnavailableError(
@@ -52,39 +41,86 @@ def _compiler() -> list[str]:
     return command
 
 
-def _build(source: Path, flags: Sequence[str], library: Path) -> None:
-    # Linked under another name and then renamed, so a build that is killed leaves no half library.
-    unfinished = library.with_suffix(".tmp")
-    command = [*_compiler(), *flags, *include_flags(), str(source), "-o", unfinished.name]
-    rules = f"rule compile\n  command = {shlex.join(command).replace('$', '$$')}\n"
-    (library.parent / "build.ninja").write_text(
-        f"{rules}build {unfinished.name}: compile\n", encoding="utf-8"
-    )
-    unfinished.unlink(missing_ok=True)
-    done = subprocess.run(
-        [Path(ninja.BIN_DIR) / "ninja"], cwd=library.parent, capture_output=True, text=True
-    )
-    if done.returncode:
-        raise UnavailableError(f"building {source.name} failed:\n{done.stdout[-2000:]}")
-    unfinished.replace(library)
+def nvcc() -> list[str]:
+    home = os.environ.get("CUDA_HOME")
+    found = shutil.which("nvcc", path=Path(home, "bin") if home else None)
+    if found is None:
+        raise UnavailableError(
+            "nvcc was not found. Install the CUDA toolkit, and put it on the PATH or in CUDA_HOME."
+        )
+    return [found]
 
 
-def load(name: str, source: Path, flags: Sequence[str]) -> ModuleType:
-    """Import the pybind11 module `name`, building it first unless the cache has it."""
-    library = library_path(name, flags)
-    if not library.exists():
+@dataclass(frozen=True)
+class Command:
+    """The compiler is found only when something must be built."""
+
+    compiler: Callable[[], list[str]]
+    flags: tuple[str, ...]
+
+    def line(self, *arguments: str) -> str:
+        return shlex.join([*self.compiler(), *self.flags, *arguments]).replace("$", "$$")
+
+
+@dataclass(frozen=True)
+class Extension:
+    """A pybind11 module. torch is no part of its build, so it outlives an upgrade of torch."""
+
+    name: str
+    sources: Sequence[tuple[str, Command]]  # from `root`
+    link: Command
+    root: Path = CSRC
+
+    @property
+    def path(self) -> Path:
+        """Keyed by the sources, the flags and Python's ABI."""
+        recipe = [(source, command.flags) for source, command in self.sources], self.link.flags
+        digest = hashlib.sha256(repr(recipe).encode())
+        for file in sorted(self.root.rglob("*.*")):
+            digest.update(file.relative_to(self.root).as_posix().encode() + file.read_bytes())
+        suffix = sysconfig.get_config_var("EXT_SUFFIX")
+        return cache_root() / f"{self.name}-{digest.hexdigest()[:16]}" / f"{self.name}{suffix}"
+
+    def build(self) -> Path:
+        """A library that is already there needs no compiler, and nothing is written."""
+        library = self.path
+        if library.exists():
+            return library
         try:
             library.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(library.parent / "lock"):  # the system frees it if its holder dies
                 if not library.exists():
-                    _build(source, flags, library)
+                    # A folder of its own, in which the compilers of a killed build cannot write.
+                    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+                        self._compile(Path(folder)).replace(library)
         except OSError as error:
             raise UnavailableError(
                 f"cannot build in {library.parent} ({error}). Set IMKERN_CACHE to another folder."
             ) from error
-    spec = importlib.util.spec_from_file_location(name, library)
-    if spec is None or spec.loader is None:
-        raise UnavailableError(f"Python cannot import {library}.")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+        return library
+
+    def load(self) -> ModuleType:
+        spec = importlib.util.spec_from_file_location(self.name, library := self.build())
+        if spec is None or spec.loader is None:
+            raise UnavailableError(f"Python cannot import {library}.")
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+    def _compile(self, folder: Path) -> Path:
+        shared = [f"-DIMKERN_MODULE={self.name}", f"-I{self.root}"]
+        shared += ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+        objects = [f"{Path(source).stem}.o" for source, _ in self.sources]
+        rules = ["rule run\n  command = $line"]
+        for (source, command), output in zip(self.sources, objects, strict=True):
+            line = command.line(*shared, "-c", str(self.root / source), "-o", output)
+            rules.append(f"build {output}: run\n  line = {line}")
+        line = self.link.line(*objects, "-shared", "-o", "library")
+        rules.append(f"build library: run {' '.join(objects)}\n  line = {line}\n")
+        (folder / "build.ninja").write_text("\n".join(rules), encoding="utf-8")
+        done = subprocess.run(
+            [Path(ninja.BIN_DIR) / "ninja"], cwd=folder, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise UnavailableError(f"building {self.name} failed:\n{done.stdout[-4000:]}")
+        return folder / "library"

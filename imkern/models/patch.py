@@ -28,7 +28,7 @@ def apply(
     Args:
         model: An encoder of a family in `models.families`, under any head or peft wrapper.
         config: The settings; `IMConfig()` by default.
-        backend: "cpu", "triton" or "torch" runs or raises. "auto" takes the fastest for the
+        backend: "cpu", "triton", "cuda" or "torch" runs or raises. "auto" takes the fastest for the
             device that the model is on when it is called, and warns once if that is "torch",
             or if a layer cannot be fused and runs by eager autograd.
         recompute: Keep only h for each step, and recompute the rest in the backward pass. False

@@ -4,6 +4,7 @@ import platform
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch
 import imkern
 from imkern.kernels import cpu, native
 from imkern.kernels.contract import Heads, Sequences
-from imkern.kernels.cpu.library import FLAGS, TARGETS, library
+from imkern.kernels.cpu.library import FLAGS, TARGETS, extension, library
 from tests.support import batch_of, outputs_and_gradients, run_python, tiny_model
 
 
@@ -33,7 +34,7 @@ def test_narrower_vectors_meet_the_contract(target):
     ("compiler", "flags", "instruction"),
     [
         ("aarch64-linux-gnu-g++", (), r"fmla\sv[0-9]+\.4s"),
-        ("x86_64-linux-gnu-g++", TARGETS["AVX512"], "vfmadd.*zmm"),
+        ("x86_64-linux-gnu-g++", TARGETS["avx512"], "vfmadd.*zmm"),
     ],
     ids=["neon", "avx512"],
 )
@@ -55,26 +56,6 @@ def test_compiles_to_vector_instructions(compiler, flags, instruction):
         [*command, "-S", "-xc++", "-", "-o-"], input=source, text=True
     )
     assert len(re.findall(instruction, assembly)) > 100
-
-
-def test_the_arithmetic_compiles_as_cuda(tmp_path):
-    headers = "".join(f'#include "{path}"\n' for path in sorted(native.CSRC.glob("math/*.h")))
-    (source := tmp_path / "use.cu").write_text(
-        headers
-        + """
-        using namespace imkern::math;
-        __global__ void use(float* p) {
-          const float x = p[0], y = p[1];
-          p[0] = gelu_vjp_tangent(x, Normal<float>{x, y}, y, x, y) + gelu(x, Normal<float>{x, y}) +
-                 project(x, y, x, Moments<float>{x, y}) + bend(x, y, x, y, x) + stretched(x, y, x) +
-                 softmax_vjp_tangent(x, y, x, y, x, y) + slope(x, y, Field<float>{x, y}) +
-                 polyak_size(x, y, x) + polyak_direction(x, y, polyak_k(x, y, x, y), y, x) +
-                 is_kept(row_key(1, 2, blockIdx.x), threadIdx.x, 3);
-        }"""
-    )
-    command = [tool("nvcc"), "-std=c++17", "-arch=sm_80", f"-I{native.CSRC}", "-ptx", source]
-    subprocess.run([*command, "-o", tmp_path / "use.ptx"], check=True)
-    assert "fma.rn.f32" in (tmp_path / "use.ptx").read_text()
 
 
 def test_results_do_not_depend_on_threads_or_on_the_batch():
@@ -108,14 +89,12 @@ def test_the_build_knows_nothing_of_torch_so_it_survives_an_upgrade():
     assert "c10" not in needed
 
 
-def test_a_changed_source_or_target_gets_its_own_build(monkeypatch, tmp_path):
-    monkeypatch.setattr(native, "CSRC", shutil.copytree(native.CSRC, tmp_path / "csrc"))
-    first = native.library_path("m", FLAGS)
-    assert native.library_path("m", FLAGS) == first
-    assert native.library_path("m", [*FLAGS, "-mavx2"]) != first
-    with (native.CSRC / "math" / "gelu.h").open("a") as header:
+def test_a_changed_source_or_target_gets_its_own_build(tmp_path):
+    moved = replace(extension("avx2"), root=shutil.copytree(native.CSRC, tmp_path / "csrc"))
+    assert moved.path == extension("avx2").path != extension("avx512").path
+    with (moved.root / "math" / "gelu.h").open("a") as header:
         header.write("\n")
-    assert native.library_path("m", FLAGS) != first
+    assert moved.path != extension("avx2").path
 
 
 def heads(*offsets, number=1):
@@ -125,8 +104,8 @@ def heads(*offsets, number=1):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x: cpu.gelu(x.half()), "one dtype"),
-        (lambda x: cpu.gelu(x.to("meta")), "CPU tensors"),
+        (lambda x: cpu.gelu(x.half()), "matching dtypes"),
+        (lambda x: cpu.gelu(x.to("meta")), "storage|CPU tensors"),
         (lambda x: cpu.gelu(x.T), "contiguous rows"),
         (lambda x: cpu.gelu(x[None]), "vectors and matrices"),
         (lambda x: cpu.gelu_vjp(x, x[:2]), "matching shapes"),

@@ -5,22 +5,28 @@ from types import ModuleType
 
 import torch
 
-from imkern.kernels import native
+from imkern.kernels.native import HOST_FLAGS, Command, Extension, cxx
 
-SOURCE = native.CSRC / "cpu" / "module.cpp"
 # No -ffast-math: `exp` rounds by adding a large constant, and NaN must stay NaN.
-FLAGS = (
-    *("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp"),
-    *("-shared", "-fPIC", "-fvisibility=hidden"),
-)
-# By torch's name for what the processor can do. Any other gets 128-bit vectors: NEON or SSE2.
+FLAGS = (*HOST_FLAGS, "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp")
 TARGETS = {
-    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),
-    "AVX2": ("-mavx2", "-mfma"),
+    "avx512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),
+    "avx2": ("-mavx2", "-mfma"),
+    "baseline": (),  # 128-bit vectors: NEON or SSE2
 }
+
+
+def own_target() -> str:
+    name = torch.backends.cpu.get_cpu_capability().lower()
+    return name if name in TARGETS else "baseline"
+
+
+def extension(target: str) -> Extension:
+    command = Command(cxx, FLAGS + TARGETS[target])
+    sources = [(source, command) for source in ("cpu/bind_rows.cpp", "cpu/bind_others.cpp")]
+    return Extension(f"imkern_{target}", sources, Command(cxx, ("-fopenmp",)))
 
 
 @cache
 def library() -> ModuleType:
-    target = TARGETS.get(torch.backends.cpu.get_cpu_capability(), ())
-    return native.load("imkern_cpu", SOURCE, FLAGS + target)
+    return extension(own_target()).load()

@@ -1,0 +1,106 @@
+// The bindings that only the `cpu` back end has.
+#include "cpu/anderson.h"
+#include "cpu/attention.h"
+#include "cpu/backend.h"
+#include "cpu/sums.h"
+
+namespace imkern::cpu {
+namespace {
+
+using namespace python;
+
+template <class T>
+Heads read_heads(const Arguments<T>& of_qkv, Object h) {
+  const int64_t number = h.attr("number").cast<int64_t>(), width = of_qkv.cols;
+  require(number > 0 && number <= width && width % (3 * number) == 0, "heads that divide the width");
+  return {of_qkv.sequences(h.attr("sequences")), number, of_qkv.dropout(h.attr("dropout"))};
+}
+
+void bind_products(py::module_& m) {
+  // out (+)= scale * x w + bias, or with wᵀ if `transposed`.
+  m.def("gemm", [](Object x, Object w, bool transposed, Object bias, Object scale, bool add,
+                   Object out) {
+    Backend::dispatch(out, [&](auto a) {
+      using T = typename decltype(a)::T;
+      const Matrix<T> left = a.state(x, kAny);
+      require(left.cols > 0, "a product with at least one term");
+      const Matrix<T> right = transposed ? a.template view<T>(w, a.cols, left.cols).transposed()
+                                         : a.template view<T>(w, left.cols, a.cols);
+      Backend::run(a, parallel_gemm<T>, left, right, a.state(out),
+                   Epilogue<T>{a.number(scale), add, bias.is_none() ? nullptr : a.per_column(bias)});
+    });
+  });
+  m.def("transpose", [](Object x, Object out) {
+    Backend::dispatch(x, [&](auto a) {
+      using T = typename decltype(a)::T;
+      Backend::run(a, parallel_transpose<T>, a.state(x), a.template view<T>(out, a.cols, a.rows));
+    });
+  });
+  m.def("column_sums", [](Object into, Object dy, Object x, Object scale) {
+    Backend::dispatch(dy, [&](auto a) {
+      using T = typename decltype(a)::T;
+      Backend::run(a, column_sums<T>, a.per_column(into), a.state(dy),
+                   x.is_none() ? Matrix<T>{} : a.state(x), a.number(scale));
+    });
+  });
+}
+
+void bind_attention(py::module_& m) {
+  m.def("attention", [](Object qkv, Object heads, Object out) {
+    Backend::dispatch(qkv, [&](auto a) {
+      const Heads h = read_heads(a, heads);
+      Backend::run(a, IMKERN_KERNEL(attention), a.state(qkv), h,
+                   a.state(out.attr("context"), a.cols / 3), a.state(out.attr("lse"), h.number));
+    });
+  });
+  m.def("attention_vjp", [](Object qkv, Object dcontext, Object heads, Object dqkv) {
+    Backend::dispatch(qkv, [&](auto a) {
+      Backend::run(a, IMKERN_KERNEL(attention_vjp), a.state(qkv), a.state(dcontext, a.cols / 3),
+                   read_heads(a, heads), a.state(dqkv));
+    });
+  });
+  m.def("attention_jvp", [](Object qkv, Object tqkv, Object heads, Object tout) {
+    Backend::dispatch(qkv, [&](auto a) {
+      const Heads h = read_heads(a, heads);
+      Backend::run(a, IMKERN_KERNEL(attention_jvp), a.state(qkv), a.state(tqkv), h,
+                   a.state(tout.attr("context"), a.cols / 3), a.state(tout.attr("lse"), h.number));
+    });
+  });
+  m.def("attention_vjp_tangent", [](Object qkv, Object dcontext, Object tqkv, Object tdcontext,
+                                    Object heads, Object tdqkv) {
+    Backend::dispatch(qkv, [&](auto a) {
+      Backend::run(a, IMKERN_KERNEL(attention_vjp_tangent), a.state(qkv),
+                   a.state(dcontext, a.cols / 3), a.state(tqkv), a.state(tdcontext, a.cols / 3),
+                   read_heads(a, heads), a.state(tdqkv));
+    });
+  });
+}
+
+void bind_anderson(py::module_& m) {
+  m.def("anderson_step", [](Object h, Object x, Object y, Object field, Object r, Object z,
+                            Object gram, uint32_t number, Object tol, Object sequences,
+                            Object next) {
+    bool all_stopped;
+    Backend::dispatch(h, [&](auto a) {
+      using T = typename decltype(a)::T;
+      using math::kMemory;
+      const Sequences s = a.sequences(sequences);
+      const History<T> history{a.template view<T>(r, kMemory * a.rows, a.cols),
+                               a.template view<T>(z, kMemory * a.rows, a.cols),
+                               a.template view<T>(gram, s.count, kMemory * kMemory)};
+      Backend::run(a, anderson_step<T>, a.state(h), a.state(x), a.state(y), a.field(field), history,
+                   number, a.number(tol), s, a.state(next), &all_stopped);
+    });
+    return all_stopped;
+  });
+}
+
+}  // namespace
+
+void bind_others(pybind11::module_& m) {
+  bind_products(m);
+  bind_attention(m);
+  bind_anderson(m);
+}
+
+}  // namespace imkern::cpu

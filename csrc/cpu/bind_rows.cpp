@@ -1,0 +1,17 @@
+// The Python module and its row kernels. The rest is a second file, to compile on a second core.
+#include "cpu/backend.h"
+#include "cpu/gelu.h"
+#include "cpu/norm.h"
+#include "cpu/step.h"
+#include "python/rows.h"
+
+namespace imkern::cpu {
+
+void bind_others(pybind11::module_& m);
+
+PYBIND11_MODULE(IMKERN_MODULE, m) {
+  python::bind_rows<Backend>(m);
+  bind_others(m);
+}
+
+}  // namespace imkern::cpu

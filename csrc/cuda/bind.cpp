@@ -1,0 +1,53 @@
+// The Python module of the `cuda` back end.
+#include "cuda/kernels.h"
+#include "python/rows.h"
+
+// Where the tensors are. The tests run these kernels on the host.
+#ifndef IMKERN_DEVICE_TYPE
+#define IMKERN_DEVICE_TYPE "cuda"
+#endif
+
+namespace imkern::cuda {
+namespace {
+
+using namespace python;
+
+struct Backend {
+  template <class Body>
+  static void dispatch(Object operand, Body body) {
+#define TRY(T, O) \
+  if (has_dtype<O>(operand)) return body(Arguments<T, O>(operand));
+    IMKERN_FOR_PRECISIONS(TRY)
+    require(false, "floating-point tensors");
+  }
+
+  // On the tensors' device and torch's current stream for it.
+  template <class Arguments, class Kernel, class... Views>
+  static void run(const Arguments& arguments, Kernel kernel, Views... views) {
+    require(arguments.is_on(IMKERN_DEVICE_TYPE), "CUDA tensors");
+    Queue queue{};
+    if (arguments.is_on("cuda")) {
+      const py::object stream = torch.attr("cuda").attr("current_stream")(arguments.device);
+      queue = {py::cast<int>(arguments.device.attr("index")),
+               reinterpret_cast<void*>(py::cast<uintptr_t>(stream.attr("cuda_stream")))};
+    }
+    kernel(queue, views...);
+  }
+};
+
+}  // namespace
+
+PYBIND11_MODULE(IMKERN_MODULE, m) {
+  bind_rows<Backend>(m);
+  m.def("column_sums", [](Object into, Object dy, Object x, Object scale, Object partial) {
+    Backend::dispatch(dy, [&](auto a) {
+      using T = typename decltype(a)::T;
+      using O = typename decltype(a)::O;
+      Backend::run(a, column_sums<T, O>, a.per_column(into), a.operand(dy),
+                   x.is_none() ? Matrix<O>{} : a.operand(x), a.number(scale),
+                   a.template view<T>(partial, kAny, a.cols));
+    });
+  });
+}
+
+}  // namespace imkern::cuda

@@ -1,0 +1,56 @@
+// The launchers, for host code that is compiled without CUDA. csrc/cpu has the formulas' twins.
+#pragma once
+
+#include "contract.h"
+#include "math/step.h"
+
+namespace imkern::cuda {
+
+struct Queue {
+  int device;
+  void* stream;
+};
+
+// A block holds a row of a norm in registers, kPack elements in each thread.
+constexpr int kPack = 8, kMaxThreads = 512, kMaxWidth = kPack * kMaxThreads;
+
+// Calls X(state, operand) for each pair of precisions. fp64 is for checking.
+#define IMKERN_FOR_PRECISIONS(X) X(float, float) X(float, Half) X(float, BFloat16) X(double, double)
+
+template <class O>
+void gelu(Queue, Matrix<O> z, Matrix<O> m);
+template <class O>
+void gelu_vjp(Queue, Matrix<O> z, Matrix<O> dm, Matrix<O> dz);
+template <class O>
+void gelu_vjp_tangent(Queue, Matrix<O> z, Matrix<O> dm, Matrix<O> tz, Matrix<O> tdm, Matrix<O> tdz);
+
+template <class T, class O>
+void add_norm(Queue, Split<T, O> s, Norm<T>, Stream<T, O> y, Normed<T>);
+template <class T, class O>
+void add_norm_vjp(Queue, Normed<T>, Matrix<T> dy, Norm<T>, Split<T, O> ds);
+template <class T, class O>
+void add_norm_jvp(Queue, Normed<T>, Split<T, O> ts, Norm<T>, Stream<T, O> ty, Normed<T> tnormed);
+template <class T, class O>
+void add_norm_vjp_tangent(Queue, Normed<T>, Matrix<T> dy, Normed<T> tnormed, Matrix<T> tdy, Norm<T>,
+                          Split<T, O> tds);
+template <class T, class O>
+void residual(Queue, Split<T, O> s, Matrix<T> h, Matrix<T> x, Norm<T>, math::Field<T>, Residual<T>,
+              Normed<T>, Split<T, O> ds);
+template <class T, class O>
+void residual_tangent(Queue, Normed<T>, Matrix<T> r, Split<T, O> ts, Matrix<T> v, const T* k,
+                      Norm<T>, math::Field<T>, Matrix<T> u, Normed<T> tnormed, Split<T, O> tds);
+
+template <class T, class O>
+void fixed_step(Queue, Matrix<T> h, Matrix<T> r, Matrix<T> dh, math::Field<T>, T lr,
+                Stream<T, O> next);
+template <class T, class O>
+void polyak_step(Queue, Matrix<T> h, Residual<T>, Matrix<T> dh, math::Field<T>, T lr, Sequences,
+                 Stream<T, O> next, Polyak<T>);
+template <class T, class O>
+void polyak_step_vjp(Queue, Polyak<T>, Matrix<T> c, T lr, Sequences, Stream<T, O> v, T* k);
+
+// `partial` is scratch: one row for each band of rows that is summed on its own.
+template <class T, class O>
+void column_sums(Queue, T* into, Matrix<O> dy, Matrix<O> x, T scale, Matrix<T> partial);
+
+}  // namespace imkern::cuda

@@ -1,0 +1,100 @@
+"""The row operations of a compiled module that has the bindings of csrc/python/rows.h."""
+
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from imkern.kernels import outputs
+from imkern.kernels.contract import Field, Norm, Normed, Polyak, Residual, Sequences, Split, Stream
+
+
+class NativeRows:
+    def __init__(self, library: Callable[[torch.device], ModuleType]) -> None:
+        self._on = library
+
+    def gelu(self, z: Tensor) -> Tensor:
+        self._on(z.device).gelu(z, m := torch.empty_like(z))
+        return m
+
+    def gelu_vjp(self, z: Tensor, dm: Tensor) -> Tensor:
+        self._on(z.device).gelu_vjp(z, dm, dz := torch.empty_like(z))
+        return dz
+
+    def gelu_vjp_tangent(self, z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor) -> Tensor:
+        self._on(z.device).gelu_vjp_tangent(z, dm, tz, tdm, tdz := torch.empty_like(z))
+        return tdz
+
+    def add_norm(self, s: Split, norm: Norm) -> tuple[Stream, Normed]:
+        results = outputs.stream(s.skip, s.branch.dtype), outputs.normed(s.skip)
+        self._on(s.skip.device).add_norm(s, norm, *results)
+        return results
+
+    def add_norm_vjp(self, normed: Normed, dy: Tensor, norm: Norm, operand: torch.dtype) -> Split:
+        self._on(dy.device).add_norm_vjp(normed, dy, norm, ds := outputs.split(dy, operand))
+        return ds
+
+    def add_norm_jvp(self, normed: Normed, ts: Split, norm: Norm) -> tuple[Stream, Normed]:
+        results = outputs.stream(ts.skip, ts.branch.dtype), outputs.normed(ts.skip)
+        self._on(ts.skip.device).add_norm_jvp(normed, ts, norm, *results)
+        return results
+
+    def add_norm_vjp_tangent(
+        self,
+        normed: Normed,
+        dy: Tensor,
+        tnormed: Normed,
+        tdy: Tensor,
+        norm: Norm,
+        operand: torch.dtype,
+    ) -> Split:
+        tds = outputs.split(dy, operand)
+        self._on(dy.device).add_norm_vjp_tangent(normed, dy, tnormed, tdy, norm, tds)
+        return tds
+
+    def residual(
+        self, s: Split, h: Tensor, x: Tensor, norm: Norm, field: Field
+    ) -> tuple[Residual, Normed, Split]:
+        results = outputs.residual(h), outputs.normed(h), outputs.split(h, s.branch.dtype)
+        self._on(h.device).residual(s, h, x, norm, field, *results)
+        return results
+
+    def residual_tangent(
+        self,
+        normed: Normed,
+        r: Tensor,
+        ts: Split,
+        v: Tensor,
+        k: Tensor | None,
+        norm: Norm,
+        field: Field,
+    ) -> tuple[Tensor, Normed, Split]:
+        results = torch.empty_like(r), outputs.normed(r), outputs.split(r, ts.branch.dtype)
+        self._on(r.device).residual_tangent(normed, r, ts, v, k, norm, field, *results)
+        return results
+
+    def fixed_step(self, h: Stream, r: Tensor, dh: Tensor, field: Field, lr: float) -> Stream:
+        after = outputs.stream(r, h.operand.dtype)
+        self._on(r.device).fixed_step(h.state, r, dh, field, lr, after)
+        return after
+
+    def polyak_step(
+        self,
+        h: Stream,
+        residual: Residual,
+        dh: Tensor,
+        field: Field,
+        lr: float,
+        sequences: Sequences,
+    ) -> tuple[Stream, Polyak]:
+        results = outputs.stream(dh, h.operand.dtype), outputs.polyak(dh)
+        self._on(dh.device).polyak_step(h.state, residual, dh, field, lr, sequences, *results)
+        return results
+
+    def polyak_step_vjp(
+        self, step: Polyak, c: Stream, lr: float, sequences: Sequences
+    ) -> tuple[Stream, Tensor]:
+        results = outputs.stream(c.state, c.operand.dtype), outputs.per_row(c.state)
+        self._on(c.state.device).polyak_step_vjp(step, c.state, lr, sequences, *results)
+        return results
