@@ -9,14 +9,16 @@ if TYPE_CHECKING:
     from imkern.models.patch import apply, remove
     from imkern.models.saving import from_pretrained
     from imkern.reference import IMConnection
+    from imkern.serving.optimized import optimize
 
 __version__ = "0.1.0"
-__all__ = ["IMConfig", "IMConnection", "apply", "from_pretrained", "remove"]
+__all__ = ["IMConfig", "IMConnection", "apply", "from_pretrained", "optimize", "remove"]
 
 # Imported on first use, so that the command line starts without waiting for torch.
 _HOMES = {
     "IMConnection": "reference",
     "apply": "models.patch",
+    "optimize": "serving.optimized",
     "remove": "models.patch",
     "from_pretrained": "models.saving",
 }

@@ -1,7 +1,8 @@
-"""Time and memory of one call."""
+"""Time and memory of one call, and the name of the hardware."""
 
 import ctypes
 import gc
+import platform
 import re
 import sys
 import time
@@ -49,3 +50,12 @@ def watch_memory(device: torch.device) -> Callable[[], int | None]:
         return lambda: None
     level = _resident("VmRSS")
     return lambda: _resident("VmHWM") - level
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return str(device)
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

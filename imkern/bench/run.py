@@ -1,7 +1,6 @@
 """Running the benchmark, and the record of its results."""
 
 import math
-import platform
 import statistics
 import time
 from collections.abc import Sequence
@@ -20,7 +19,7 @@ from imkern.bench.agreement import check_agreement
 from imkern.bench.cases import Case
 from imkern.bench.contenders import Contender, make_contenders
 from imkern.bench.floor import Floor, count_passes
-from imkern.bench.meters import timed, watch_memory
+from imkern.bench.meters import hardware, timed, watch_memory
 from imkern.connection.config import IMConfig
 from imkern.kernels import backends
 from imkern.models.families import FAMILIES, encoder_layers, family_name
@@ -58,7 +57,7 @@ def run(model: PreTrainedModel, cases: Sequence[Case], settings: Settings) -> di
         "backend": backends.resolve(settings.backend, model.device),
         "recompute": settings.recompute,
         "config": asdict(settings.config),
-        "hardware": _hardware(model.device),
+        "hardware": hardware(model.device),
         "threads": torch.get_num_threads(),
         "versions": {m.__name__: m.__version__ for m in (imkern, torch, transformers)},
         "cases": results,
@@ -126,12 +125,3 @@ def _summary(seconds: list[float], tokens: int) -> dict[str, Any]:
         "p99_s": sorted(seconds)[math.ceil(0.99 * len(seconds)) - 1],
         "tokens_per_s": tokens / median,
     }
-
-
-def _hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    if device.type != "cpu":
-        return str(device)
-    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

@@ -5,14 +5,15 @@ import sys
 from collections.abc import Sequence
 
 import imkern
-from imkern.cli import bench
+from imkern.cli import bench, build, doctor
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="imkern", description=imkern.__doc__)
     parser.add_argument("--version", action="version", version=f"imkern {imkern.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    bench.add_command(commands)
+    for command in (bench, build, doctor):
+        command.add_command(commands)
     args = parser.parse_args(argv)
     try:
         status: int = args.run(args)

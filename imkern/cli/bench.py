@@ -13,16 +13,19 @@ from imkern.data.texts import read_texts
 if TYPE_CHECKING:
     from imkern.bench.cases import Workload
 
-DEFAULT_MODEL = "google-bert/bert-base-uncased"
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-
 
 def add_command(commands: Any) -> None:
     summary = "time IM connections beside eager autograd, the stock model and the floor"
     parser = commands.add_parser("bench", help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(run=_run)
     add = parser.add_argument
-    add("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help="a hub name or a folder")
+    add(
+        "model",
+        nargs="?",
+        default=options.DEFAULT_MODEL,
+        metavar="MODEL",
+        help="a hub name or a folder",
+    )
     add("--json", action="store_true", help="print JSON instead of the table")
 
     add = parser.add_argument_group("work").add_argument
@@ -37,7 +40,7 @@ def add_command(commands: Any) -> None:
 
     add = parser.add_argument_group("execution").add_argument
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
-    add("--dtype", choices=_DTYPES, default="fp32")
+    add("--dtype", choices=options.DTYPES, default="fp32")
     add("--backend", default="auto", help="auto, cpu, triton, cuda or torch")
     add("--no-recompute", dest="recompute", action="store_false", help="keep all activations")
     options.add_connection_options(parser)
@@ -72,7 +75,7 @@ def _run(args: argparse.Namespace) -> int:
     backends.check_name(args.backend)
     device = loading.find_device(args.device)
     model, tokenizer, saved = loading.load_encoder(
-        args.model, getattr(torch, _DTYPES[args.dtype]), device
+        args.model, getattr(torch, options.DTYPES[args.dtype]), device
     )
     config = options.connection_config(args, saved)
     limit = loading.max_length(model)

@@ -1,10 +1,12 @@
-"""Options that describe an IM connection, and the types of option values."""
+"""Options that commands share."""
 
 import argparse
 from dataclasses import replace
 
 from imkern.connection.config import CHOICES, IMConfig
 
+DEFAULT_MODEL = "google-bert/bert-base-uncased"
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _PRESETS = {
     "default": IMConfig(),
     "paper": IMConfig.paper(),

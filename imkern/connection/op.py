@@ -51,7 +51,7 @@ def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def _solver(
+def make_solver(
     kernels: Kernels,
     x: Tensor,
     weights: Sequence[Tensor],
@@ -82,7 +82,7 @@ def connection(
     kernels = backends.load(plan.backend, x.device)
     frozen = [None] * len(weights)
     with torch.autocast(x.device.type, enabled=False):
-        h, saved = _solver(kernels, x, weights, frozen, offsets, seed, max_length, plan).solve()
+        h, saved = make_solver(kernels, x, weights, frozen, offsets, seed, max_length, plan).solve()
     return h.to(x.dtype), saved
 
 
@@ -108,7 +108,9 @@ def _(
         plan = plan._replace(dtype=operand, steps=plan.unrolled_steps)
         kernels, frozen = backends.module("torch"), [None] * len(weights)
         with torch.autocast(x.device.type, enabled=False):
-            _, kept = _solver(kernels, x, weights, frozen, offsets, None, max_length, plan).solve()
+            _, kept = make_solver(
+                kernels, x, weights, frozen, offsets, None, max_length, plan
+            ).solve()
         saved = [tensor.new_empty(tensor.shape) for tensor in kept]
     return x.new_empty(x.shape), saved
 
@@ -137,7 +139,7 @@ def connection_backward(
         for w, wanted in zip(weights, trainable, strict=True)
     ]
     with torch.autocast(x.device.type, enabled=False):
-        solver = _solver(kernels, x, weights, grads, offsets, seed, max_length, plan)
+        solver = make_solver(kernels, x, weights, grads, offsets, seed, max_length, plan)
         dx = solver.backward(_dense(dh, state), saved)
     dweights = [g.to(w.dtype) for w, g in zip(weights, grads, strict=True) if g is not None]
     return dx.to(x.dtype), dweights

@@ -24,6 +24,11 @@ class Family:
     paths: Paths | None  # None if the kernels do not cover its layers
     stack: str = "encoder.layer"  # from the base model
 
+    def has_class_of(self, layer: nn.Module) -> bool:
+        """False for a subclass too, which may compute something else."""
+        kind = getattr(layer, "stock_class", type(layer))
+        return kind.__name__ == self.layer_class and kind.__module__.startswith("transformers.")
+
 
 _BERT = Paths(
     modules={

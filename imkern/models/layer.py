@@ -45,7 +45,11 @@ class Setup:
         config, save = self.config, "nothing"
         if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *parts.weights)):
             save = "iterates" if self.recompute else "everything"
-        autocast = torch.is_autocast_enabled(x.device.type) and parts.dtype != torch.float64
+        autocast = (
+            not x.is_meta
+            and torch.is_autocast_enabled(x.device.type)
+            and parts.dtype != torch.float64
+        )
         return Plan(
             steps=config.steps,
             solver=config.solver,
@@ -80,12 +84,7 @@ class IMLayer(Variant, nn.Module):
         **kwargs: Any,
     ) -> Any:
         setup, x = self.im_setup, hidden_states
-        if kwargs.get("cu_seq_lens_q") is not None:
-            raise ValueError("IM layers need one sequence in each row, not cu_seq_lens_q.")
-        layout = (
-            layout_for_layer(x.shape[0], attention_mask) if imkern_layout is None else imkern_layout
-        )
-        layout.check(x)
+        layout = layout_for_layer(x, attention_mask, imkern_layout, kwargs)
         parts = setup.fusable_parts(self)
         if parts is None:
             stock = super().forward

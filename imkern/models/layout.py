@@ -1,5 +1,6 @@
 """Where the real tokens of a padded batch are."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -24,13 +25,6 @@ class Layout:
         ends = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
         return cls(real, real.flatten().nonzero()[:, 0], ends)
 
-    def check(self, padded: Tensor) -> None:
-        if self.real is not None and self.real.shape != padded.shape[:2]:
-            raise ValueError(
-                f"attention_mask has the shape {tuple(self.real.shape)}, but the tokens have "
-                f"{tuple(padded.shape[:2])}. They must be equal."
-            )
-
     def offsets(self, padded: Tensor) -> Tensor:
         if self.ends is None:
             return torch.arange(padded.shape[0] + 1, device=padded.device) * padded.shape[1]
@@ -47,7 +41,22 @@ class Layout:
         return rows.view(shape)
 
 
-def layout_for_layer(batch: int, mask: object) -> Layout:
+def layout_for_layer(
+    padded: Tensor, mask: object, known: Layout | None, keywords: Mapping[str, object]
+) -> Layout:
+    """From a layer's arguments. `known` is what the base model's hook found, if it could."""
+    if keywords.get("cu_seq_lens_q") is not None:
+        raise ValueError("IM layers need one sequence in each row, not cu_seq_lens_q.")
+    layout = _read_mask(padded.shape[0], mask) if known is None else known
+    if layout.real is not None and layout.real.shape != padded.shape[:2]:
+        raise ValueError(
+            f"attention_mask has the shape {tuple(layout.real.shape)}, but the tokens have "
+            f"{tuple(padded.shape[:2])}. They must be equal."
+        )
+    return layout
+
+
+def _read_mask(batch: int, mask: object) -> Layout:
     """From the mask that a layer is handed, whose form depends on the attention setting."""
     if mask is None:
         return Layout()

@@ -29,7 +29,7 @@ def _plain(module: Any, path: str, kind: type[nn.Module]) -> Any:
     return module
 
 
-def _check_unhooked(path: str, module: nn.Module) -> None:
+def check_unhooked(path: str, module: nn.Module) -> None:
     if "forward" in module.__dict__:
         raise UnfusableError(f"its {path} has its forward method replaced")
     for hooks in (
@@ -39,7 +39,7 @@ def _check_unhooked(path: str, module: nn.Module) -> None:
         module._backward_hooks,
     ):
         for hook in hooks.values():
-            # transformers hooks attention modules to record what `output_attentions` asks for.
+            # transformers hooks modules to record hidden states and attentions.
             if getattr(hook, "__name__", "") != "output_capturing_hook":
                 raise UnfusableError(f"its {path} has a hook")
 
@@ -63,7 +63,7 @@ def read_parts(layer: nn.Module, paths: Paths | None) -> Parts:
     found = dict(layer.named_modules(remove_duplicate=False))
     for path, module in found.items():
         if path:
-            _check_unhooked(path, module)
+            check_unhooked(path, module)
     _plain(found.get(paths.activation), paths.activation, GELUActivation)
     weights, bases = [], {}
     for name in MODULES:

@@ -100,11 +100,10 @@ def _choose_layers(model: PreTrainedModel, config: IMConfig, family: Family) -> 
         )
     layers = list(dict.fromkeys(stack[number] for number in numbers))
     for layer in layers:
-        kind = layer.stock_class if isinstance(layer, IMLayer) else type(layer)
-        if kind.__name__ != family.layer_class or not kind.__module__.startswith("transformers."):
+        if not family.has_class_of(layer):
             raise ValueError(
-                f"imkern fuses transformers' own {family.layer_class}, and this model has a "
-                f"{kind.__module__}.{kind.__name__}, which may compute something else."
+                f"imkern fuses transformers' own {family.layer_class}. This model has a "
+                f"{type(layer).__module__}.{type(layer).__name__}, which may differ from it."
             )
         if "forward" in vars(layer):
             raise ValueError(

@@ -9,7 +9,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from imkern.kernels.cuda.library import BINDINGS, KERNELS
+from imkern.kernels.cuda.compiled import BINDINGS, KERNELS
 from imkern.kernels.native import HOST_FLAGS, Command, Extension, cxx
 
 INCLUDE = Path(__file__).with_name("include")

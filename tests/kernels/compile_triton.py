@@ -1,84 +1,20 @@
 """Compile every Triton kernel for a GPU that is not there, and report its resources as JSON.
 
-    python -m tests.kernels.compile_triton 90 --dtype bfloat16 --hidden 768 --heads 12
-
-The real schedules run on meta tensors and Triton's own launcher specialises each call, so what
-is compiled here is what a GPU would be given.
+python -m tests.kernels.compile_triton 90 --dtype bfloat16 --hidden 768 --heads 12
 """
 
 import argparse
 import json
 import re
-import subprocess
-import tempfile
-from pathlib import Path
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
+from transformers import BertConfig
 
-from imkern.connection.layer import Layer
-from imkern.connection.plan import Plan
-from imkern.connection.solver import Solver
-from imkern.connection.weights import Parameter
-from imkern.kernels import backends
-from imkern.kernels.contract import Sequences, state_dtype
+from imkern import IMConfig
+from imkern.kernels.triton.ahead import compiling_for, resources
+from imkern.models.rehearsal import rehearse
 
-
-def compile_instead_of_launching(architecture):
-    """Returns a dict that fills with the compiled kernels, and a list that fills with grids."""
-    compiled, grids, run = {}, [], triton.JITFunction.run
-
-    def warm_up(self, *args, grid, warmup, **kwargs):
-        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
-        compiled[kernel.hash] = kernel
-        grids.append((*grid, 1)[:2])
-
-    triton.JITFunction.run = warm_up
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-        )
-    )
-    return compiled, grids
-
-
-def training_step(dtype, hidden, heads, solver, p, count, length):
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    state, tokens, inner = state_dtype(dtype), count * length, 4 * hidden
-    linears = [(hidden, hidden)] * 4 + [(inner, hidden), (hidden, inner)]
-    shapes = [shape for out, into in linears for shape in ((out, into), (out,))] + [(hidden,)] * 4
-    parameters = [Parameter(empty(*shape), empty(*shape, dtype=state)) for shape in shapes]
-    settings = (2, solver, 0.1, 1.0, "increment", "unrolled", 0.0, heads, 1e-12, 1e-12, p, p, p)
-    plan = Plan(*settings, "triton", dtype, "everything")
-    sequences = Sequences(empty(count + 1, dtype=torch.int64), tokens, length)
-    layer = Layer(
-        backends.module("triton"), parameters, sequences, empty(1, dtype=torch.int64), plan
-    )
-    solver = Solver(layer, empty(tokens, hidden, dtype=state), plan)
-    solver.backward(*solver.solve())
-
-
-def resources(kernel):
-    with tempfile.TemporaryDirectory() as folder:
-        (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
-        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
-    return {
-        "name": kernel.name,
-        "registers": int(usage["REG"]),
-        "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
-        "shared": kernel.metadata.shared,
-        "tf32": ".tf32" in kernel.asm["ptx"],
-        "wide_offsets": bool(
-            re.search(r"tt\.addptr.*ptr<\w*f\d+>>, tensor<[\dx]+i64>", kernel.asm["ttir"])
-        ),
-    }
+WIDE_OFFSET = r"tt\.addptr.*!tt\.ptr<\w*f\d+>>?, (tensor<[\dx]+)?i64"
 
 
 def main():
@@ -90,22 +26,38 @@ def main():
     parser.add_argument("--precision", default="highest")
     args = parser.parse_args()
     torch.set_float32_matmul_precision(args.precision)
-    compiled, grids = compile_instead_of_launching(args.architecture)
 
-    def both_solvers(count, length):
+    def every_solver(shape):
         for solver, p in (("polyak", 0.1), ("gradient", 0.0), ("anderson", 0.0)):
-            sizes = (getattr(torch, args.dtype), args.hidden, args.heads)
-            training_step(*sizes, solver, p, count, length)
+            model = BertConfig(
+                hidden_size=args.hidden,
+                intermediate_size=4 * args.hidden,
+                num_attention_heads=args.heads,
+                num_hidden_layers=1,
+                hidden_dropout_prob=p,
+                attention_probs_dropout_prob=p,
+            )
+            config, dtype = IMConfig(solver=solver, steps=2), getattr(torch, args.dtype)
+            rehearse(model, config, dtype, training=True, shape=shape)
 
-    both_solvers(32, 128)
-    first = len(compiled)
-    for shape in [(1, 1), (3, 7), (16, 16), (70_000, 512)]:
-        both_solvers(*shape)
-    report = [resources(kernel) for kernel in compiled.values()]
-    largest = [max(axis) for axis in zip(*grids, strict=True)]
+    with compiling_for(args.architecture) as compiled:
+        every_solver((32, 128))
+        first = len(compiled.kernels)
+        for shape in [(1, 1), (3, 7), (16, 16), (70_000, 512)]:
+            every_solver(shape)
+    kernels = [
+        resources(kernel)
+        | {
+            "name": kernel.name,
+            "tf32": ".tf32" in kernel.asm["ptx"],
+            "wide_offsets": bool(re.search(WIDE_OFFSET, kernel.asm["ttir"])),
+        }
+        for kernel in compiled.kernels.values()
+    ]
+    largest = [max((*grid, 1)[axis] for grid in compiled.launches) for axis in (0, 1)]
     print(
         json.dumps(
-            {"kernels": report, "recompiled": len(compiled) - first, "largest_grid": largest}
+            {"kernels": kernels, "recompiled": len(kernels) - first, "largest_grid": largest}
         )
     )
 

@@ -8,7 +8,7 @@ import torch
 import imkern
 from imkern.kernels import backends
 from imkern.kernels.contract import Dropout, UnavailableError
-from imkern.kernels.cpu.library import library
+from imkern.kernels.cpu.compiled import library
 from imkern.kernels.torch.dropout import mask
 from tests.support import batch_of, run_python, tiny_model
 

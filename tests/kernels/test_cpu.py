@@ -12,7 +12,7 @@ import torch
 import imkern
 from imkern.kernels import cpu, native
 from imkern.kernels.contract import Heads, Sequences
-from imkern.kernels.cpu.library import FLAGS, TARGETS, extension, library
+from imkern.kernels.cpu.compiled import FLAGS, TARGETS, extension, library
 from tests.support import batch_of, outputs_and_gradients, run_python, tiny_model
 
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from tests.support import ROOT
 
 triton = pytest.importorskip("triton")
 
-from imkern.kernels.cuda.library import extension  # noqa: E402
+from imkern.kernels.cuda.compiled import extension  # noqa: E402
 from tests.harness import host  # noqa: E402
 
 
@@ -59,13 +60,16 @@ def test_compiles_without_spills_and_with_wide_loads(architecture):
     built = extension(architecture)
 
     def dump(option):
-        command = [triton.knobs.nvidia.cuobjdump.path, option, built.build()]
-        return subprocess.check_output(command, text=True)
+        tool = Path(triton.knobs.nvidia.cuobjdump.path)
+        variables = os.environ | {"NVDISASM_PATH": str(tool.parent)}
+        return subprocess.check_output([tool, option, built.build()], text=True, env=variables)
 
     usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", dump("--dump-resource-usage"))
     kernels = [(name, int(stack)) for name, _, stack in usage if "kernelId" not in name]  # no fp64
     assert len(kernels) == 43
     assert not [name for name, stack in kernels if stack]
+    narrow = [code for code in dump("-sass").split("Function : ")[1:] if "LDG.E.128" not in code]
+    assert all(re.match(r"\S*polyak_(size|k)_kernel", code) for code in narrow)  # they read scalars
     with pytest.raises(ValueError, match="CUDA tensors"):
         built.load().gelu(torch.ones(1, 8), torch.ones(1, 8))
 

@@ -17,7 +17,7 @@ from imkern.kernels.contract import (
     UnavailableError,
     state_dtype,
 )
-from imkern.kernels.cpu.library import library
+from imkern.kernels.cpu.compiled import library
 from imkern.kernels.cpu.products import product as product
 from imkern.kernels.rows import NativeRows
 

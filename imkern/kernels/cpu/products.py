@@ -7,7 +7,7 @@ from torch import Tensor
 
 from imkern.kernels.blas import BlasProduct
 from imkern.kernels.contract import Product
-from imkern.kernels.cpu.library import library
+from imkern.kernels.cpu.compiled import library
 
 
 class _NativeProduct:

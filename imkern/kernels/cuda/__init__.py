@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from imkern.kernels.cuda.library import library
+from imkern.kernels.cuda.compiled import library
 from imkern.kernels.rows import NativeRows
 from imkern.kernels.triton import (
     anderson_step,

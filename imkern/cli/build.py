@@ -1,0 +1,104 @@
+"""imkern build."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from imkern.cli import options
+
+
+def add_command(commands: Any) -> None:
+    summary = "compile the kernels ahead of time; no GPU is needed"
+    parser = commands.add_parser("build", help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=_run)
+    add = parser.add_argument
+    add(
+        "model",
+        nargs="?",
+        default=options.DEFAULT_MODEL,
+        metavar="MODEL",
+        help="whose sizes Triton's kernels are for",
+    )
+    add(
+        "--arch",
+        metavar="A,A",
+        help="avx512, avx2, baseline, sm_80, sm_90, ... (default: this machine's)",
+    )
+    add("--backend", choices=("cuda", "triton"), default="cuda", help="triton alone needs no nvcc")
+    add(
+        "--dtype",
+        choices=options.DTYPES,
+        default="bf16",
+        help="of Triton's kernels (default: bf16)",
+    )
+    add("--json", action="store_true", help="print JSON instead of the table")
+    options.add_connection_options(parser)
+
+
+def _targets(given: str | None) -> list[str]:
+    import torch
+
+    from imkern.kernels.cpu.compiled import TARGETS, own_target
+
+    if given is None:
+        gpus = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+        return [own_target(), *sorted({f"sm_{major}{minor}" for major, minor in gpus})]
+    targets = [target.strip().lower() for target in given.split(",")]
+    for target in targets:
+        number = re.fullmatch(r"sm_(\d{2,3})", target)
+        if target not in TARGETS and not (number and int(number[1]) >= 75):
+            raise ValueError(
+                f"--arch {target!r} must be one of {list(TARGETS)}, or sm_75 or later."
+            )
+    return targets
+
+
+def _build_triton(architecture: int, args: argparse.Namespace) -> str:
+    import torch
+    import triton
+
+    from imkern.connection.config import IMConfig
+    from imkern.kernels.triton.ahead import compiling_for
+    from imkern.models.rehearsal import rehearse
+    from imkern.models.saving import read_config
+
+    model_config, saved = read_config(args.model)
+    config, dtype = (
+        options.connection_config(args, saved),
+        getattr(torch, options.DTYPES[args.dtype]),
+    )
+    with compiling_for(architecture):
+        rehearse(model_config, IMConfig(steps=0), dtype, training=False)  # a stock layer
+        for training in (False, True):
+            rehearse(model_config, config, dtype, training=training)
+    return str(triton.knobs.cache.dir)
+
+
+def _build(target: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    """Each back end, and where it now is."""
+    if not target.startswith("sm_"):
+        from imkern.kernels.cpu import compiled as cpu
+
+        yield "cpu", str(cpu.extension(target).build())
+        return
+    from imkern.kernels.cuda import compiled as cuda
+
+    architecture = int(target.removeprefix("sm_"))
+    if args.backend == "cuda":
+        yield "cuda", str(cuda.extension(architecture).build())
+    yield "triton", _build_triton(architecture, args)  # `cuda` needs its attention
+
+
+def _run(args: argparse.Namespace) -> int:
+    built = []
+    for target in _targets(args.arch):
+        print(f"Building for {target}", file=sys.stderr)
+        built += [
+            {"arch": target, "backend": name, "path": path} for name, path in _build(target, args)
+        ]
+    lines = (f"{row['arch']:<10}{row['backend']:<8}{row['path']}" for row in built)
+    print(json.dumps({"format": 1, "built": built}, indent=1) if args.json else "\n".join(lines))
+    return 0

@@ -1,0 +1,108 @@
+"""`imkern build`, `imkern doctor`, and the cache that they share with every first call."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from imkern.cli import main
+from imkern.kernels.cpu.compiled import own_target
+from tests.support import ROOT, run_python, tiny_model
+
+# Builds one source with a compiler that notes each call, and can be made to hang.
+BUILD = """
+import sys
+from pathlib import Path
+from imkern.kernels.native import Command, Extension, cxx
+Extension("one", [("one.cpp", Command(cxx, ()))], Command(cxx, ()), Path(sys.argv[1])).build()
+"""
+
+
+@pytest.fixture
+def start_build(tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src" / "one.cpp").write_text("int one = 1;")
+    (compiler := tmp_path / "compiler").write_text(
+        f'#!/bin/sh\necho call >> {tmp_path}/calls\nsleep "$PAUSE"\nexec c++ "$@"\n'
+    )
+    compiler.chmod(0o755)
+
+    def start(pause):
+        variables = {"CXX": str(compiler), "IMKERN_CACHE": str(tmp_path / "cache"), "PAUSE": pause}
+        command = [sys.executable, "-c", BUILD, tmp_path / "src"]
+        return subprocess.Popen(command, cwd=ROOT, env=os.environ | variables)
+
+    return start
+
+
+def test_two_processes_share_one_build(start_build, tmp_path):
+    assert [build.wait() for build in [start_build("1"), start_build("1")]] == [0, 0]
+    assert (tmp_path / "calls").read_text().count("call") == 2  # one compile, and one link
+
+
+def test_a_killed_build_does_not_block_the_next(start_build, tmp_path):
+    build = start_build("5")
+    while not (tmp_path / "calls").exists():
+        assert build.poll() is None
+        time.sleep(0.05)
+    build.send_signal(signal.SIGKILL)
+    build.wait()
+    assert not list(tmp_path.glob("cache/*/*.so"))
+    assert start_build("0").wait(timeout=120) == 0
+    assert len(list(tmp_path.glob("cache/*/*.so"))) == 1
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_what_was_built_loads_with_no_compiler_and_writes_nothing(capsys, tmp_path):
+    assert main(["build", "--arch", own_target(), "--json"]) == 0
+    (built,) = json.loads(capsys.readouterr().out)["built"]
+    shutil.copytree(folder := Path(built["path"]).parent, tmp_path / folder.name)
+    before = stamps(tmp_path)
+    report = run_python(
+        "-m", "imkern", "doctor", "--json", IMKERN_CACHE=str(tmp_path), CXX="absent"
+    )
+    assert next(iter(json.loads(report)["devices"].values()))["cpu"] == "works"
+    assert stamps(tmp_path) == before
+
+
+def test_tritons_kernels_are_built_for_any_later_shape(tmp_path):
+    pytest.importorskip("triton")
+    tiny_model(hidden=64).config.save_pretrained(tmp_path / "model")
+    variables = {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "TRITON_INTERPRET": None}
+    options = ("--arch", "sm_90", "--backend", "triton", "--backward", "first_order")
+    assert "sm_90" in run_python("-m", "imkern", "build", tmp_path / "model", *options, **variables)
+    before = stamps(tmp_path / "cache")
+    assert {"forward.cubin", "vjp_keys.cubin"} <= {path.name for path in before}
+    later = """
+import sys, torch, imkern
+from imkern.kernels.triton.ahead import compiling_for
+from imkern.models import rehearsal, saving
+config = saving.read_config(sys.argv[1])[0]
+with compiling_for(90):
+    rehearsal.rehearse(config, imkern.IMConfig(), torch.bfloat16, training=False, shape=(3, 5))
+"""
+    run_python("-c", later, tmp_path / "model", **variables)
+    assert stamps(tmp_path / "cache") == before
+
+
+@pytest.mark.parametrize("arch", ["sm_70", "90", "neon"])
+def test_an_unknown_architecture_is_named(capsys, arch):
+    assert main(["build", "--arch", arch]) == 1
+    assert f"--arch {arch!r}" in capsys.readouterr().err
+
+
+def test_doctor_says_what_works_and_why_the_rest_does_not(capsys):
+    assert main(["doctor"]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {"torch works", "cpu works", f"torch {metadata.version('torch')}"} <= set(lines)
+    assert any("'cuda' back end cannot run on cpu" in line for line in lines)
