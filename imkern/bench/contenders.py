@@ -40,12 +40,19 @@ class Contender:
         return results
 
 
+def with_connections(
+    model: PreTrainedModel, config: IMConfig, backend: str = "auto", *, recompute: bool = True
+) -> PreTrainedModel:
+    """An IM model on the same weights."""
+    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    return apply(twin, config, backend, recompute=recompute)
+
+
 def make_contenders(
     model: PreTrainedModel, config: IMConfig, backend: str, *, recompute: bool
 ) -> dict[str, Contender]:
-    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     return {
-        "imkern": Contender(apply(twin, config, backend, recompute=recompute)),
+        "imkern": Contender(with_connections(model, config, backend, recompute=recompute)),
         "eager": Contender(model, config),
         "stock": Contender(model),
     }

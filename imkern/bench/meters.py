@@ -2,13 +2,15 @@
 
 import ctypes
 import gc
+import math
 import platform
 import re
+import statistics
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -59,3 +61,13 @@ def hardware(device: torch.device) -> str:
         return str(device)
     name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def summary(seconds: list[float], tokens: int) -> dict[str, Any]:
+    median = statistics.median(seconds)
+    return {
+        "runs": len(seconds),
+        "median_s": median,
+        "p99_s": sorted(seconds)[math.ceil(0.99 * len(seconds)) - 1],
+        "tokens_per_s": tokens / median,
+    }

@@ -1,7 +1,5 @@
 """Running the benchmark, and the record of its results."""
 
-import math
-import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -19,7 +17,7 @@ from imkern.bench.agreement import check_agreement
 from imkern.bench.cases import Case
 from imkern.bench.contenders import Contender, make_contenders
 from imkern.bench.floor import Floor, count_passes
-from imkern.bench.meters import hardware, timed, watch_memory
+from imkern.bench.meters import hardware, summary, timed, watch_memory
 from imkern.connection.config import IMConfig
 from imkern.kernels import backends
 from imkern.models.families import FAMILIES, encoder_layers, family_name
@@ -92,7 +90,7 @@ def _run_case(contenders: dict[str, Contender], case: Case, settings: Settings) 
         "difference_from_eager": differences,
         "floor_routines": floor.routines,
         "contenders": {
-            name: _summary(seconds, case.tokens) | first.get(name, {})
+            name: summary(seconds, case.tokens) | first.get(name, {})
             for name, seconds in samples.items()
         },
     }
@@ -115,13 +113,3 @@ def _floor(model: PreTrainedModel, case: Case, settings: Settings) -> Floor:
         settings.config, len(stack), training=case.workload.training, recompute=settings.recompute
     )
     return Floor(kernels, [torch.cat([q, k, v]), *others], case.tokens, passes)
-
-
-def _summary(seconds: list[float], tokens: int) -> dict[str, Any]:
-    median = statistics.median(seconds)
-    return {
-        "runs": len(seconds),
-        "median_s": median,
-        "p99_s": sorted(seconds)[math.ceil(0.99 * len(seconds)) - 1],
-        "tokens_per_s": tokens / median,
-    }

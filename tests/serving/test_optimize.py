@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import peft
 import pytest
 import torch
 
@@ -128,6 +127,7 @@ def test_a_text_past_the_models_positions_is_refused():
 
 
 def with_lora():
+    peft = pytest.importorskip("peft")
     return peft.get_peft_model(im_model(), peft.LoraConfig(target_modules=["query"])).eval()
 
 
