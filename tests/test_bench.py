@@ -86,6 +86,7 @@ def test_contenders_take_turns_after_an_untimed_first_call(bench, monkeypatch):
 def test_16_bits_are_judged_against_fp64(bench):
     (case,) = bench(*SMALL, "--mode", "training", "--dtype", "bf16")["cases"]
     assert case["difference_from_eager"]["gradients"] > 1e-3
+    assert case["judged_on_one_step"]
 
 
 @pytest.mark.parametrize(

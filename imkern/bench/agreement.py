@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from imkern.bench.cases import Case
-from imkern.bench.contenders import Contender, Results
+from imkern.bench.contenders import Contender, Results, Settings, make_contenders
 
 CLOSE_ENOUGH = 1e-3
 ERROR_FACTOR = 4
@@ -26,27 +27,29 @@ def _difference(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return gap / math.hypot(*(float(b.double().norm()) for b in expected))
 
 
-def check_agreement(
-    ours: Results, eager: Results, contenders: dict[str, Contender], case: Case
-) -> dict[str, float]:
-    """Returns the relative difference of each kind of result, or raises."""
-    differences = {kind: _difference(ours[kind], eager[kind]) for kind in eager}
-    if not all(map(math.isfinite, differences.values())):
+def differences(ours: Results, eager: Results, case: Case) -> dict[str, float]:
+    """For each kind of result."""
+    found = {kind: _difference(ours[kind], eager[kind]) for kind in eager}
+    if not all(map(math.isfinite, found.values())):
         raise DisagreementError(
             f"{case.name}: the results are not finite, so they cannot be compared. "
             "This setting may overflow at this precision."
         )
-    if max(differences.values()) > CLOSE_ENOUGH:
-        _judge_by_fp64(contenders, case)
-    return differences
+    return found
 
 
-def _judge_by_fp64(contenders: dict[str, Contender], case: Case) -> None:
-    """16 bits or an unstable setting can part two right answers: see which is further off."""
+def judge_one_step(model: PreTrainedModel, settings: Settings, case: Case) -> None:
+    """Raise unless imkern is about as near to the fp64 answer as eager is.
+
+    16 bits, or steps that amplify rounding from layer to layer, can part two right answers, and
+    then it is luck which ends nearer. One step of one layer runs the same kernels without that.
+    """
+    config = settings.config
+    config = replace(config, layers=(config.layers or [0])[:1], steps=min(config.steps, 1))
+    contenders = make_contenders(model, replace(settings, config=config))
     batch = {name: value[:_JUDGED_SEQUENCES] for name, value in case.batch.items()}
-    eager, training = contenders["eager"], case.workload.training
-    truth = replace(eager, model=copy.deepcopy(eager.model).double())(batch, training)
-    results = [contenders[name](batch, training) for name in ("imkern", "eager")]
+    truth = Contender(copy.deepcopy(model).double(), config)(batch, case.workload.training)
+    results = [contenders[name](batch, case.workload.training) for name in ("imkern", "eager")]
     for kind, expected in truth.items():
         ours, theirs = (_difference(result[kind], expected) for result in results)
         if not ours <= ERROR_FACTOR * theirs:

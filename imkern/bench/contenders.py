@@ -19,6 +19,15 @@ Results = dict[str, list[Tensor]]
 
 
 @dataclass(frozen=True)
+class Settings:
+    config: IMConfig
+    backend: str
+    recompute: bool
+    rounds: int  # at least this many timed rounds of a case,
+    seconds: float  # and more until this time is spent
+
+
+@dataclass(frozen=True)
 class Contender:
     model: PreTrainedModel
     eager: IMConfig | None = None  # to run the reference with
@@ -48,11 +57,10 @@ def with_connections(
     return apply(twin, config, backend, recompute=recompute)
 
 
-def make_contenders(
-    model: PreTrainedModel, config: IMConfig, backend: str, *, recompute: bool
-) -> dict[str, Contender]:
+def make_contenders(model: PreTrainedModel, settings: Settings) -> dict[str, Contender]:
+    fused = with_connections(model, settings.config, settings.backend, recompute=settings.recompute)
     return {
-        "imkern": Contender(with_connections(model, config, backend, recompute=recompute)),
-        "eager": Contender(model, config),
+        "imkern": Contender(fused),
+        "eager": Contender(model, settings.config),
         "stock": Contender(model),
     }

@@ -24,6 +24,8 @@ def _case(case: dict[str, Any]) -> list[str]:
     eager = contenders["eager"]
     gaps = ", ".join(f"{kind} {gap:.0e}" for kind, gap in case["difference_from_eager"].items())
     lines = ["", f"{case['name']}; timed runs: {eager['runs']}; difference from eager: {gaps}"]
+    if case["judged_on_one_step"]:
+        lines.append("  (rounding grows here; one step of one layer was checked against fp64)")
     for name, result in contenders.items():
         cells = (
             name,

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,11 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 import imkern
-from imkern.bench.agreement import check_agreement
+from imkern.bench.agreement import CLOSE_ENOUGH, differences, judge_one_step
 from imkern.bench.cases import Case
-from imkern.bench.contenders import Contender, make_contenders
+from imkern.bench.contenders import Contender, Settings, make_contenders
 from imkern.bench.floor import Floor, count_passes
 from imkern.bench.meters import hardware, summary, timed, watch_memory
-from imkern.connection.config import IMConfig
 from imkern.kernels import backends
 from imkern.models.families import FAMILIES, encoder_layers, family_name
 from imkern.models.parts import UnfusableError, read_parts
@@ -27,21 +26,10 @@ FORMAT = 1
 _MAX_ROUNDS = 1000
 
 
-@dataclass(frozen=True)
-class Settings:
-    config: IMConfig
-    backend: str
-    recompute: bool
-    rounds: int  # at least this many timed rounds of a case,
-    seconds: float  # and more until this time is spent
-
-
 def run(model: PreTrainedModel, cases: Sequence[Case], settings: Settings) -> dict[str, Any]:
     """Time a stock `model`, with and without IM connections, on each case."""
     _weights(model)  # fails at once if it is going to
-    contenders = make_contenders(
-        model.eval(), settings.config, settings.backend, recompute=settings.recompute
-    )
+    contenders = make_contenders(model.eval(), settings)
     results = []
     with tqdm(cases, unit="case", leave=False) as progress:
         for case in progress:
@@ -70,8 +58,10 @@ def _run_case(contenders: dict[str, Contender], case: Case, settings: Settings) 
         peak = watch_memory(model.device)
         results[name], seconds = timed(call, model.device)
         first[name] = {"first_call_s": seconds, "peak_bytes": peak()}
-    differences = check_agreement(results["imkern"], results["eager"], contenders, case)
+    apart = differences(results["imkern"], results["eager"], case)
     del results
+    if judged := max(apart.values()) > CLOSE_ENOUGH:
+        judge_one_step(model, settings, case)
 
     floor = _floor(model, case, settings)
     samples: dict[str, list[float]] = {name: [] for name in (*calls, "floor")}
@@ -87,7 +77,8 @@ def _run_case(contenders: dict[str, Contender], case: Case, settings: Settings) 
         "name": case.name,
         **asdict(case.workload),
         "tokens": case.tokens,
-        "difference_from_eager": differences,
+        "difference_from_eager": apart,
+        "judged_on_one_step": judged,
         "floor_routines": floor.routines,
         "contenders": {
             name: summary(seconds, case.tokens) | first.get(name, {})
