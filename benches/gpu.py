@@ -2,7 +2,7 @@
 
 Each part is stopped short of ten minutes. Results go to benches/results/<the card's name>/, and
 status.json there says how each part ended. imkern need not be installed, but its dependencies
-and pytest must be. With --list it prints the commands and runs none.
+must be, and pytest, pytest-benchmark and hypothesis. --list prints the commands and runs none.
 """
 
 import argparse

@@ -25,6 +25,7 @@ SETTINGS = {
     "polyak, lr=0.1": imkern.IMConfig(solver="polyak", lr=0.1),
     "gradient, lr=0.005": imkern.IMConfig(solver="gradient", lr=0.005),
     "polyak, lr=0.005": imkern.IMConfig(solver="polyak", lr=0.005),
+    "anderson": imkern.IMConfig(solver="anderson"),
 }
 
 

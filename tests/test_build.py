@@ -75,23 +75,27 @@ def test_what_was_built_loads_with_no_compiler_and_writes_nothing(capsys, tmp_pa
     assert stamps(tmp_path) == before
 
 
-def test_tritons_kernels_are_built_for_any_later_shape(tmp_path):
+def test_tritons_kernels_are_built_for_any_later_shape_and_need_no_compiler(tmp_path):
     pytest.importorskip("triton")
     tiny_model(hidden=64).config.save_pretrained(tmp_path / "model")
     variables = {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "TRITON_INTERPRET": None}
+    variables["TRITON_LIBCUDA_PATH"] = str(tmp_path / "driver")
     options = ("--arch", "sm_90", "--backend", "triton", "--backward", "first_order")
     assert "sm_90" in run_python("-m", "imkern", "build", tmp_path / "model", *options, **variables)
     before = stamps(tmp_path / "cache")
+    assert any(path.name.startswith("cuda_utils") for path in before)
     assert {"forward.cubin", "vjp_keys.cubin"} <= {path.name for path in before}
     later = """
 import sys, torch, imkern
-from imkern.kernels.triton.ahead import compiling_for
+from imkern.kernels.triton.ahead import build_launchers, compiling_for
 from imkern.models import rehearsal, saving
 config = saving.read_config(sys.argv[1])[0]
-with compiling_for(90):
+with compiling_for(90) as compiled:
     rehearsal.rehearse(config, imkern.IMConfig(), torch.bfloat16, training=False, shape=(3, 5))
+    build_launchers(compiled)
 """
-    run_python("-c", later, tmp_path / "model", **variables)
+    run_python("-c", later, tmp_path / "model", CC="false", **variables)  # Triton's compiler
+    assert not list((tmp_path / "driver").iterdir())
     assert stamps(tmp_path / "cache") == before
 
 

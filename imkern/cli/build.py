@@ -9,6 +9,11 @@ from typing import Any
 
 from imkern.cli import options
 
+_NO_LAUNCHERS = (
+    "Triton's first launch will still need a C compiler and a writable cache. To avoid that, set "
+    "TRITON_LIBCUDA_PATH to any one folder, both now and when serving."
+)
+
 
 def add_command(commands: Any) -> None:
     summary = "compile the kernels ahead of time; no GPU is needed"
@@ -61,7 +66,7 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
     import triton
 
     from imkern.connection.config import IMConfig
-    from imkern.kernels.triton.ahead import compiling_for
+    from imkern.kernels.triton.ahead import build_launchers, compiling_for
     from imkern.models.rehearsal import rehearse
     from imkern.models.saving import read_config
 
@@ -70,10 +75,14 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
         options.connection_config(args, saved),
         getattr(torch, options.DTYPES[args.dtype]),
     )
-    with compiling_for(architecture):
+    with compiling_for(architecture) as compiled:
         rehearse(model_config, IMConfig(steps=0), dtype, training=False)  # a stock layer
         for training in (False, True):
             rehearse(model_config, config, dtype, training=training)
+        if triton.knobs.nvidia.libcuda_path:
+            build_launchers(compiled)
+        else:
+            print(_NO_LAUNCHERS, file=sys.stderr)
     return str(triton.knobs.cache.dir)
 
 

@@ -1,6 +1,7 @@
 """The connection around any function of a padded batch."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,12 +46,13 @@ def connection(layer: Function, x: Tensor, real: Tensor | None, config: IMConfig
 
 def _with_fixed_dropout(layer: Function, device: torch.device) -> Function:
     """Every call starts from the generator's present state."""
-    on_gpu = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-    state = generator.get_state()
+    on_cpu = device.type == "cpu"
+    module: Any = torch if on_cpu else torch.get_device_module(device)
+    where = () if on_cpu else (device,)
+    state = module.get_rng_state(*where)
 
     def replay(h: Tensor) -> Tensor:
-        generator.set_state(state)
+        module.set_rng_state(state, *where)
         return layer(h)
 
     return replay

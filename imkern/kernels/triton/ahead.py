@@ -1,5 +1,6 @@
 """Compiling for a GPU that is not there."""
 
+import ctypes
 import re
 import subprocess
 import tempfile
@@ -13,8 +14,10 @@ from unittest.mock import patch
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver
 
 from imkern.kernels.contract import UnavailableError
+from imkern.kernels.native import cxx
 from imkern.kernels.triton.launch import INTERPRETED, has_tensor_cores
 
 
@@ -50,6 +53,40 @@ def compiling_for(architecture: int) -> Iterator[Compiled]:
         patch.object(triton.runtime.driver, "_active", absent),
     ):
         yield compiled
+
+
+@contextmanager
+def stand_in_driver(folder: Path) -> Iterator[None]:
+    """Within the block, `folder` has a libcuda.so.1 whose functions all fail, to link against.
+
+    It stays loaded, so the process cannot use a GPU afterwards. A real driver there is left alone.
+    """
+    library = folder / "libcuda.so.1"
+    if library.exists():
+        yield
+        return
+    header = Path(driver.include_dirs[0], "cuda.h").read_text(encoding="utf-8")
+    names = sorted(set(re.findall(r"\bcu[A-Z]\w+", header)))
+    source = "".join(f'extern "C" int {name}() {{ return 100; }}\n' for name in names)  # no device
+    folder.mkdir(parents=True, exist_ok=True)
+    options = ["-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-xc++", "-", "-o", str(library)]
+    try:
+        subprocess.run([*cxx(), *options], input=source, text=True, check=True)
+        ctypes.CDLL(str(library))
+        yield
+    finally:
+        library.unlink(missing_ok=True)
+
+
+def build_launchers(compiled: Compiled) -> None:
+    """The host code that Triton would compile at a first launch. Call it while `compiling_for`.
+
+    Triton keys it by the driver's folder, so TRITON_LIBCUDA_PATH must be the same when it is used.
+    """
+    with stand_in_driver(Path(triton.knobs.nvidia.libcuda_path)):
+        triton.runtime.driver.active.utils = driver.CudaUtils()
+        for kernel in compiled.kernels.values():
+            driver.CudaLauncher(kernel.src, kernel.metadata)
 
 
 def resources(kernel: Any) -> dict[str, int]:
