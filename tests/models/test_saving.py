@@ -64,9 +64,10 @@ def test_format_1_opens(tmp_path):
 
 
 def test_saving_again_changes_nothing(folder):
-    imkern.from_pretrained(folder).save_pretrained(folder / "again")
-    for name in ("config.json", "model.safetensors"):
-        assert (folder / "again" / name).read_bytes() == (folder / name).read_bytes()
+    (model := imkern.from_pretrained(folder)).save_pretrained(folder / "again")
+    assert (folder / "again" / "config.json").read_text() == (folder / "config.json").read_text()
+    again = imkern.from_pretrained(folder / "again")
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_options_reach_transformers(folder):

@@ -76,6 +76,12 @@ def _write(
 
 
 @triton.jit
+def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, dtype: tl.constexpr) -> Value:
+    """Triton 3.6 takes an element of SHAPE as an argument, but not inside a tuple."""
+    return tl.zeros((ROWS, COLUMNS), dtype)
+
+
+@triton.jit
 def _statistic(start: Value, tokens: Value, SHAPE: tl.constexpr) -> Value:
     return (start + tokens) * SHAPE[0] + tl.program_id(1)
 
@@ -120,7 +126,7 @@ def forward(
     queries, site = first + tl.arange(0, OWN), site + tl.program_id(1)
     top = tl.full((OWN,), float("-inf"), Lse.dtype.element_ty)
     total = tl.zeros((OWN,), top.dtype)
-    context = tl.zeros((OWN, SHAPE[2]), top.dtype)
+    context = _zeros(OWN, SHAPE[2], top.dtype)
     for streamed in range(0, length, STREAM):
         keys = streamed + tl.arange(0, STREAM)
         s = _outer(QKV, None, Q, queries, QKV, None, K, keys, start, length, SHAPE, PRECISION)[0]
@@ -154,7 +160,7 @@ def jvp(
     statistic = _statistic(start, queries, SHAPE)
     lse = load(Lse, statistic, queries < length)[:, None]
     tlse = tl.zeros((OWN,), lse.dtype)
-    tcontext = tl.zeros((OWN, SHAPE[2]), lse.dtype)
+    tcontext = _zeros(OWN, SHAPE[2], lse.dtype)
     for sweep in tl.static_range(2):
         for streamed in range(0, length, STREAM):
             keys = streamed + tl.arange(0, STREAM)
@@ -202,7 +208,7 @@ def vjp_queries(
         tcontext = widen(_read(TContext, ALL, start, length, queries, SHAPE))
         tmean = tl.sum(tdcontext * context + dcontext * tcontext, 1)
         store(TMean, statistic, real, tmean)
-    dq = tl.zeros((OWN, SHAPE[2]), lse.dtype)
+    dq = _zeros(OWN, SHAPE[2], lse.dtype)
     for streamed in range(0, length, STREAM):
         keys = streamed + tl.arange(0, STREAM)
         s, ts = _outer(QKV, TQKV, Q, queries, QKV, TQKV, K, keys, start, length, SHAPE, PRECISION)
@@ -234,8 +240,8 @@ def vjp_keys(
     if first >= length:
         return
     keys, site = first + tl.arange(0, OWN), site + tl.program_id(1)
-    dk = tl.zeros((OWN, SHAPE[2]), Lse.dtype.element_ty)
-    dv = tl.zeros((OWN, SHAPE[2]), dk.dtype)
+    dk = _zeros(OWN, SHAPE[2], Lse.dtype.element_ty)
+    dv = _zeros(OWN, SHAPE[2], dk.dtype)
     for streamed in range(0, length, STREAM):
         queries = streamed + tl.arange(0, STREAM)
         statistic, real = _statistic(start, queries, SHAPE)[None, :], (queries < length)[None, :]

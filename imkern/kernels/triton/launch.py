@@ -18,8 +18,12 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 MAX_ROW = 8192
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+def launch(
+    kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, **options: Any
+) -> None:
     """Launch on the device of args[0]. Triton itself takes the current device, and its stream."""
+    # All the registers that a block may have: left to itself, ptxas spills to gain occupancy.
+    options |= {"num_warps": num_warps, "maxnreg": min(255, 2048 // num_warps)}
     if grid[0]:
         with torch.cuda.device_of(args[0]):
             kernel[grid](*args, enable_fp_fusion=True, **options)

@@ -60,7 +60,6 @@ def _launch(kernel: Any, form: str, heads: Heads, qkv: Tensor, *tensors: Tensor 
         PRECISION="tf32" if tf32 else "ieee",
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        maxnreg=255,  # left to itself, ptxas spills a little to gain occupancy
     )
 
 
