@@ -15,10 +15,10 @@ import torch
 from transformers import BertConfig, BertModel
 
 import imkern
-from imkern.bench import run
 from imkern.bench.cases import Case, Workload
-from imkern.bench.contenders import Contender, with_connections
+from imkern.bench.contenders import Contender, Settings, with_connections
 from imkern.bench.meters import hardware, summary, timed
+from imkern.bench.run import run_cases
 from imkern.kernels.contract import STEEPNESS_FLOOR
 
 GPU = torch.cuda.is_available()
@@ -123,7 +123,7 @@ def grid(model, args):
         for training in (False, True)
         for shape in args.shapes
     ]
-    yield run.run(model, cases, run.Settings(CONFIG, "auto", True, args.rounds, 0))
+    yield run_cases(model, cases, Settings(CONFIG, "auto", True, args.rounds, 0))
 
 
 def main():

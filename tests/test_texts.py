@@ -59,6 +59,7 @@ def test_a_column_can_be_named(tmp_path):
         ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
         ("a.jsonl", '{"text": "a"}\n{"text"\n', "line 2, is not JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": null}\n', "row 2: 'text' is None"),
+        ("a.csv", "id,text\n1,a\n2,\n", "row 2: 'text' is ''"),
         ("a.xlsx", "", "must be a .txt"),
     ],
 )

@@ -67,7 +67,6 @@ def make_case(
         columns = [list(column) for column in zip(*islice(stream, size), strict=True)]
         truncated = sum(len(ids) > limit for ids in tokenizer(*columns, verbose=False).input_ids)
     else:  # a text has at least one token, so this many overfill a row
-        stream = cycle([text for text in texts if tokenizer.tokenize(" ".join(text))] or [(".",)])
         columns = [[" ".join(" ".join(t) for t in islice(stream, length)) for _ in range(size)]]
         truncated = 0
     batch = tokenizer(

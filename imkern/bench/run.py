@@ -26,7 +26,7 @@ FORMAT = 1
 _MAX_ROUNDS = 1000
 
 
-def run(model: PreTrainedModel, cases: Sequence[Case], settings: Settings) -> dict[str, Any]:
+def run_cases(model: PreTrainedModel, cases: Sequence[Case], settings: Settings) -> dict[str, Any]:
     """Time a stock `model`, with and without IM connections, on each case."""
     _weights(model)  # fails at once if it is going to
     contenders = make_contenders(model.eval(), settings)

@@ -12,8 +12,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="imkern", description=imkern.__doc__)
     parser.add_argument("--version", action="version", version=f"imkern {imkern.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (bench, build, doctor):
-        command.add_command(commands)
+    for name, module in {"bench": bench, "build": build, "doctor": doctor}.items():
+        summary = module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.add_argument("--json", action="store_true", help="print JSON instead of the table")
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
     args = parser.parse_args(argv)
     try:
         status: int = args.run(args)

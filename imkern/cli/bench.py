@@ -1,11 +1,11 @@
-"""imkern bench."""
+"""Time IM connections beside eager autograd, the stock model and the floor."""
 
 import argparse
 import json
 import math
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from imkern.cli import options
 from imkern.data.texts import read_texts
@@ -14,10 +14,7 @@ if TYPE_CHECKING:
     from imkern.bench.cases import Workload
 
 
-def add_command(commands: Any) -> None:
-    summary = "time IM connections beside eager autograd, the stock model and the floor"
-    parser = commands.add_parser("bench", help=summary, description=summary, allow_abbrev=False)
-    parser.set_defaults(run=_run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "model",
@@ -26,7 +23,6 @@ def add_command(commands: Any) -> None:
         metavar="MODEL",
         help="a hub name or a folder",
     )
-    add("--json", action="store_true", help="print JSON instead of the table")
 
     add = parser.add_argument_group("work").add_argument
     add("--full", action="store_true", help="the standard cases at full size: 8 x 128, 32 texts")
@@ -59,10 +55,12 @@ def _workloads(args: argparse.Namespace) -> list["Workload"]:
     return [w for w in workloads if args.mode is None or w.training == (args.mode == "training")]
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     import torch
 
-    from imkern.bench import cases, report, run
+    from imkern.bench import cases, report
+    from imkern.bench.contenders import Settings
+    from imkern.bench.run import run_cases
     from imkern.kernels import backends
     from imkern.models import loading
 
@@ -80,7 +78,7 @@ def _run(args: argparse.Namespace) -> int:
     config = options.connection_config(args, saved)
     limit = loading.max_length(model)
     batches = [cases.make_case(w, tokenizer, texts, limit, device) for w in workloads]
-    settings = run.Settings(config, args.backend, args.recompute, args.rounds, args.seconds)
-    record = run.run(model, batches, settings)
+    settings = Settings(config, args.backend, args.recompute, args.rounds, args.seconds)
+    record = run_cases(model, batches, settings)
     print(json.dumps(record, indent=1) if args.json else report.table(record))
     return 0

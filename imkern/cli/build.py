@@ -1,11 +1,10 @@
-"""imkern build."""
+"""Compile the kernels ahead of time; no GPU is needed."""
 
 import argparse
 import json
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from imkern.cli import options
 
@@ -15,10 +14,7 @@ _NO_LAUNCHERS = (
 )
 
 
-def add_command(commands: Any) -> None:
-    summary = "compile the kernels ahead of time; no GPU is needed"
-    parser = commands.add_parser("build", help=summary, description=summary, allow_abbrev=False)
-    parser.set_defaults(run=_run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "model",
@@ -39,7 +35,6 @@ def add_command(commands: Any) -> None:
         default="bf16",
         help="of Triton's kernels (default: bf16)",
     )
-    add("--json", action="store_true", help="print JSON instead of the table")
     options.add_connection_options(parser)
 
 
@@ -101,7 +96,7 @@ def _build(target: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
     yield "triton", _build_triton(architecture, args)  # `cuda` needs its attention
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     built = []
     for target in _targets(args.arch):
         print(f"Building for {target}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""imkern doctor."""
+"""Show versions, devices, which back ends work and why the others do not."""
 
 import argparse
 import json
@@ -14,11 +14,8 @@ if TYPE_CHECKING:
 _PACKAGES = ("torch", "triton", "transformers", "pybind11", "ninja", "peft", "onnxruntime")
 
 
-def add_command(commands: Any) -> None:
-    summary = "show versions, devices, which back ends work and why the others do not"
-    parser = commands.add_parser("doctor", help=summary, description=summary, allow_abbrev=False)
-    parser.set_defaults(run=_run)
-    parser.add_argument("--json", action="store_true", help="print JSON instead of the table")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none of its own."""
 
 
 def _version(package: str) -> str:
@@ -44,7 +41,7 @@ def _try(name: str, device: "torch.device") -> str:
     return "works" if right else "gives a wrong answer"
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     import torch
 
     from imkern.bench.meters import hardware

@@ -41,7 +41,7 @@ def read_texts(path: Path, column: str | None = None) -> list[Text]:
         raise ValueError(f"{path} has the columns {list(rows[0])}. Name the text's with --column.")
     for number, row in enumerate(rows, 1):
         for name in names:
-            if not isinstance(row.get(name), str):
+            if not isinstance(row.get(name), str) or not row[name].strip():
                 raise ValueError(f"{path}, row {number}: {name!r} is {row.get(name)!r}, not text.")
     return [tuple(row[name].strip() for name in names) for row in rows]
 

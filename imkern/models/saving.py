@@ -75,7 +75,9 @@ def read_config(
 ) -> tuple[PreTrainedConfig, IMConfig | None]:
     """A saved model's stock config, and its IM settings if it has any."""
     if not _find_file(path, "config.json", **hub):
-        raise FileNotFoundError(f"{path} has no config.json, so it is not a saved model.")
+        raise FileNotFoundError(
+            f"{path} has no config.json: it is not a saved model here or on the hub."
+        )
     return _parse_config(path, PreTrainedConfig.get_config_dict(path, **hub)[0])
 
 
