@@ -3,11 +3,17 @@
 import importlib
 import warnings
 from functools import cache
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from imkern.kernels.contract import Kernels, UnavailableError
+
+if TYPE_CHECKING:
+    from imkern.kernels import cpu, cuda, triton
+    from imkern.kernels import torch as plain
+
+    _EACH_MEETS_THE_CONTRACT: list[Kernels] = [plain, cpu, triton, cuda]
 
 NAMES = ("torch", "cpu", "triton", "cuda")
 # "cuda" is taken by name only, until a measurement on a GPU shows it ahead of "triton".

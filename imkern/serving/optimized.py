@@ -75,8 +75,7 @@ class _PackedEncoder(nn.Module):
 
     def __init__(self, model: PreTrainedModel, graphs: Graphs | None) -> None:
         super().__init__()
-        self._read = lambda x: Program.read(model, x)
-        self._graphs = graphs
+        self._model, self._graphs = model, graphs
 
     def forward(
         self,
@@ -89,7 +88,7 @@ class _PackedEncoder(nn.Module):
         layout = layout_for_layer(padded, mask, imkern_layout, kwargs)
         request = layout.pack(padded), layout.offsets(padded), padded.shape[1]
         h = self._graphs(*request) if self._graphs else None
-        program = self._read(request[0])  # while the device replays
+        program = Program.read(self._model, request[0])  # while the device replays
         if self._graphs and not self._graphs.program.reads_the_same_memory(program):
             _warn("The model was moved, cast or changed after optimize, so its graphs are not used")
             h = None

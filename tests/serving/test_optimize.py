@@ -1,5 +1,6 @@
 """`optimize`. With no GPU, a graph is played by running its work again on the same buffers."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -117,6 +118,13 @@ def test_it_never_serves_stale_weights(recorder, change, recwarn):
     assert_exact(fast(**batch), model(**batch))
     assert not torch.allclose(fast(**batch).logits, before)
     assert any("after optimize" in str(w.message) for w in recwarn) == (change is not edit_in_place)
+
+
+@pytest.mark.skipif(GPU == "cuda", reason="graphs cannot be copied")
+def test_a_copy_serves_its_own_weights():
+    twin, batch = copy.deepcopy(imkern.optimize(im_model())), request(5, 2)
+    edit_in_place(twin.model)
+    assert_exact(twin(**batch), twin.model(**batch))
 
 
 def test_a_text_past_the_models_positions_is_refused():
