@@ -128,7 +128,7 @@ def test_the_reference_shares_one_mask_between_its_steps():
 
 
 def test_fine_tuning_follows_the_references_loss_curve(backend):
-    steps = 3 if backend.interpreted else 30
+    steps = 5 if backend.interpreted else 30
     stock = tiny_model(head="AutoModelForSequenceClassification", dtype=torch.float32, layers=1)
     stock.classifier.requires_grad_(False)  # so that the encoder does the learning
     stock.dropout.p, config = 0.0, IMConfig(steps=2, lr=0.1)
