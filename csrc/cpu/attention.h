@@ -33,10 +33,15 @@ class QueryBlock {
 
   QueryBlock(const Heads& heads, Matrix<T> qkv, int64_t sequence, int64_t head, int64_t skipped,
              T* scratch)
-      : dropout_(heads.dropout), head_(head), width_(qkv.cols / 3 / heads.number),
-        first_key_(heads.sequences.offsets[sequence]), first_query_(first_key_ + skipped),
-        scratch_(scratch), scale_(1 / std::sqrt(T(width_))),
-        keys(heads.sequences.length(sequence)), queries(std::min(kQueries, keys - skipped)),
+      : dropout_(heads.dropout),
+        head_(head),
+        width_(qkv.cols / 3 / heads.number),
+        first_key_(heads.sequences.offsets[sequence]),
+        first_query_(first_key_ + skipped),
+        scratch_(scratch),
+        scale_(1 / std::sqrt(T(width_))),
+        keys(heads.sequences.length(sequence)),
+        queries(std::min(kQueries, keys - skipped)),
         at(split(qkv)) {}
 
   // This block's part of a [tokens, hidden] matrix.
@@ -153,7 +158,8 @@ void attention(Threads threads, Matrix<T> qkv, Heads heads, Matrix<T> context, M
 }
 
 template <class T>
-void attention_vjp(Threads threads, Matrix<T> qkv, Matrix<T> dcontext, Heads heads, Matrix<T> dqkv) {
+void attention_vjp(Threads threads, Matrix<T> qkv, Matrix<T> dcontext, Heads heads,
+                   Matrix<T> dqkv) {
   for_query_blocks(threads, heads, qkv, 2, [&](QueryBlock<T> b) {
     const Matrix<T> p = b.probabilities(), ds = b.drop(b.outer(b.own(dcontext), b.at.v));
     for (int64_t row = 0; row < b.queries; ++row) b.through_softmax(p[row], ds[row]);

@@ -12,7 +12,8 @@ using namespace python;
 template <class T>
 Heads read_heads(const Arguments<T>& of_qkv, Object h) {
   const int64_t number = h.attr("number").cast<int64_t>(), width = of_qkv.cols;
-  require(number > 0 && number <= width && width % (3 * number) == 0, "heads that divide the width");
+  require(number > 0 && number <= width && width % (3 * number) == 0,
+          "heads that divide the width");
   return {of_qkv.sequences(h.attr("sequences")), number, of_qkv.dropout(h.attr("dropout"))};
 }
 
@@ -26,8 +27,9 @@ void bind_products(py::module_& m) {
       require(left.cols > 0, "a product with at least one term");
       const Matrix<T> right = transposed ? a.template view<T>(w, a.cols, left.cols).transposed()
                                          : a.template view<T>(w, left.cols, a.cols);
-      Backend::run(a, parallel_gemm<T>, left, right, a.state(out),
-                   Epilogue<T>{a.number(scale), add, bias.is_none() ? nullptr : a.per_column(bias)});
+      Backend::run(
+          a, parallel_gemm<T>, left, right, a.state(out),
+          Epilogue<T>{a.number(scale), add, bias.is_none() ? nullptr : a.per_column(bias)});
     });
   });
   m.def("transpose", [](Object x, Object out) {
@@ -66,33 +68,33 @@ void bind_attention(py::module_& m) {
                    a.state(tout.attr("context"), a.cols / 3), a.state(tout.attr("lse"), h.number));
     });
   });
-  m.def("attention_vjp_tangent", [](Object qkv, Object dcontext, Object tqkv, Object tdcontext,
-                                    Object heads, Object tdqkv) {
-    Backend::dispatch(qkv, [&](auto a) {
-      Backend::run(a, IMKERN_KERNEL(attention_vjp_tangent), a.state(qkv),
-                   a.state(dcontext, a.cols / 3), a.state(tqkv), a.state(tdcontext, a.cols / 3),
-                   read_heads(a, heads), a.state(tdqkv));
-    });
-  });
+  m.def("attention_vjp_tangent",
+        [](Object qkv, Object dcontext, Object tqkv, Object tdcontext, Object heads, Object tdqkv) {
+          Backend::dispatch(qkv, [&](auto a) {
+            Backend::run(a, IMKERN_KERNEL(attention_vjp_tangent), a.state(qkv),
+                         a.state(dcontext, a.cols / 3), a.state(tqkv),
+                         a.state(tdcontext, a.cols / 3), read_heads(a, heads), a.state(tdqkv));
+          });
+        });
 }
 
 void bind_anderson(py::module_& m) {
-  m.def("anderson_step", [](Object h, Object x, Object y, Object field, Object r, Object z,
-                            Object gram, uint32_t number, Object tol, Object sequences,
-                            Object next) {
-    bool all_stopped;
-    Backend::dispatch(h, [&](auto a) {
-      using T = typename decltype(a)::T;
-      using math::kMemory;
-      const Sequences s = a.sequences(sequences);
-      const History<T> history{a.template view<T>(r, kMemory * a.rows, a.cols),
-                               a.template view<T>(z, kMemory * a.rows, a.cols),
-                               a.template view<T>(gram, s.count, kMemory * kMemory)};
-      Backend::run(a, anderson_step<T>, a.state(h), a.state(x), a.state(y), a.field(field), history,
-                   number, a.number(tol), s, a.state(next), &all_stopped);
-    });
-    return all_stopped;
-  });
+  m.def("anderson_step",
+        [](Object h, Object x, Object y, Object field, Object r, Object z, Object gram,
+           uint32_t number, Object tol, Object sequences, Object next) {
+          bool all_stopped;
+          Backend::dispatch(h, [&](auto a) {
+            using T = typename decltype(a)::T;
+            using math::kMemory;
+            const Sequences s = a.sequences(sequences);
+            const History<T> history{a.template view<T>(r, kMemory * a.rows, a.cols),
+                                     a.template view<T>(z, kMemory * a.rows, a.cols),
+                                     a.template view<T>(gram, s.count, kMemory * kMemory)};
+            Backend::run(a, anderson_step<T>, a.state(h), a.state(x), a.state(y), a.field(field),
+                         history, number, a.number(tol), s, a.state(next), &all_stopped);
+          });
+          return all_stopped;
+        });
 }
 
 }  // namespace

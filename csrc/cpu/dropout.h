@@ -23,7 +23,8 @@ struct RowMask {
 template <class T>
 RowMask<T> row_mask(const Dropout& dropout, int64_t row, uint32_t head = 0) {
   if (!dropout.seed) return {};
-  return {math::row_key(*dropout.seed, dropout.site + head, row), dropout.threshold, T(dropout.scale)};
+  return {math::row_key(*dropout.seed, dropout.site + head, row), dropout.threshold,
+          T(dropout.scale)};
 }
 
 }  // namespace imkern::cpu

@@ -81,7 +81,7 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kLines = std::max(1, kTileVectors * kVectorBytes / kCacheLine);
+  static constexpr int kLines = std::max(1, kTileVectors* kVectorBytes / kCacheLine);
   uintptr_t row_ = 0;
   int64_t stride_ = 0, row_bytes_ = 0, rows_left_ = 0, at_ = 0;
 };
@@ -195,12 +195,14 @@ void parallel_gemm(Threads threads, Matrix<T> a, Matrix<T> b, Matrix<T> c, Epilo
   constexpr int64_t kTaskRows = 512, kTaskPanels = 6;
   const int64_t down = ceil_div(c.rows, kTaskRows);
   const int64_t height = ceil_div(c.rows, down * kTileRows) * kTileRows;
-  const int64_t width = std::min(kTaskPanels, ceil_div(c.cols, kWidth<T> * threads.count)) * kWidth<T>;
+  const int64_t width =
+      std::min(kTaskPanels, ceil_div(c.cols, kWidth<T> * threads.count)) * kWidth<T>;
   const int64_t across = ceil_div(c.cols, width);
   parallel_tasks(threads, ceil_div(c.rows, height) * across, [&](int64_t task) {
     const int64_t row = task / across * height, col = task % across * width;
     const int64_t rows = std::min(height, c.rows - row), cols = std::min(width, c.cols - col);
-    gemm(a.block(row, 0, rows, a.cols), b.block(0, col, b.rows, cols), c.block(row, col, rows, cols),
+    gemm(a.block(row, 0, rows, a.cols), b.block(0, col, b.rows, cols),
+         c.block(row, col, rows, cols),
          {epilogue.scale, epilogue.add, epilogue.bias ? epilogue.bias + col : nullptr});
   });
 }

@@ -15,8 +15,12 @@ template <class T>
 class NormRow {
  public:
   NormRow(const Norm<T>& norm, const Normed<T>& normed, int64_t row)
-      : norm_(norm), mask_(row_mask<T>(norm.dropout, row)), row_(row), n_(normed.unit.cols),
-        unit_(normed.unit[row]), rstd_(normed.rstd[row]) {}
+      : norm_(norm),
+        mask_(row_mask<T>(norm.dropout, row)),
+        row_(row),
+        n_(normed.unit.cols),
+        unit_(normed.unit[row]),
+        rstd_(normed.rstd[row]) {}
 
   // Writes the row of `normed`, and y.
   void forward(const Split<T>& s, T* y) {

@@ -26,7 +26,8 @@ void fixed_step(Threads threads, Matrix<T> h, Matrix<T> r, Matrix<T> dh, math::F
                 Stream<T> next) {
   parallel_rows(threads, h.rows, h.cols, [&](int64_t row) {
     for_each<T>(h.cols, [=](auto i) {
-      i.store(next.state[row], i.load(h[row]) - lr * math::slope(i.load(r[row]), i.load(dh[row]), field));
+      i.store(next.state[row],
+              i.load(h[row]) - lr * math::slope(i.load(r[row]), i.load(dh[row]), field));
     });
   });
 }
@@ -43,11 +44,13 @@ void polyak_step(Threads threads, Matrix<T> h, Residual<T> residual, Matrix<T> d
     step.size[row] = residual.squares[row];
   });
   spread_totals(sequences, step.steepness, [](int64_t, T sum) { return sum; });
-  spread_totals(sequences, step.size,
-                [&](int64_t row, T sum) { return math::polyak_size(sum, step.steepness[row], lr); });
+  spread_totals(sequences, step.size, [&](int64_t row, T sum) {
+    return math::polyak_size(sum, step.steepness[row], lr);
+  });
   parallel_rows(threads, h.rows, h.cols, [&](int64_t row) {
     const T size = step.size[row];
-    for_each<T>(h.cols, [=](auto i) { i.store(next.state[row], i.load(h[row]) - size * i.load(g[row])); });
+    for_each<T>(h.cols,
+                [=](auto i) { i.store(next.state[row], i.load(h[row]) - size * i.load(g[row])); });
   });
 }
 
@@ -55,14 +58,15 @@ template <class T>
 void polyak_step_vjp(Threads threads, Polyak<T> step, Matrix<T> c, T lr, Sequences sequences,
                      Stream<T> v, T* k) {
   const Matrix<T> g = step.g;
-  parallel_rows(threads, c.rows, c.cols, [&](int64_t row) { k[row] = dot(c[row], g[row], c.cols); });
+  parallel_rows(threads, c.rows, c.cols,
+                [&](int64_t row) { k[row] = dot(c[row], g[row], c.cols); });
   spread_totals(sequences, k, [&](int64_t row, T sum) {
     return math::polyak_k(sum, step.steepness[row], step.size[row], lr);
   });
   parallel_rows(threads, c.rows, c.cols, [&](int64_t row) {
     for_each<T>(c.cols, [=](auto i) {
       i.store(v.state[row], math::polyak_direction(i.load(c[row]), i.load(g[row]), k[row],
-                                             step.steepness[row], step.size[row]));
+                                                   step.steepness[row], step.size[row]));
     });
   });
 }

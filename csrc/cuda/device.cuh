@@ -23,14 +23,16 @@ using StateOf = std::conditional_t<std::is_same_v<O, double>, double, float>;
 template <class E>
 IMKERN_DEVICE StateOf<E> widen(E x) {
   if constexpr (std::is_same_v<E, Half>) return __half2float(__ushort_as_half(x.bits));
-  else if constexpr (std::is_same_v<E, BFloat16>) return __bfloat162float(__ushort_as_bfloat16(x.bits));
+  else if constexpr (std::is_same_v<E, BFloat16>)
+    return __bfloat162float(__ushort_as_bfloat16(x.bits));
   else return x;
 }
 
 template <class E>
 IMKERN_DEVICE E narrow(StateOf<E> x) {
   if constexpr (std::is_same_v<E, Half>) return {__half_as_ushort(__float2half_rn(x))};
-  else if constexpr (std::is_same_v<E, BFloat16>) return {__bfloat16_as_ushort(__float2bfloat16_rn(x))};
+  else if constexpr (std::is_same_v<E, BFloat16>)
+    return {__bfloat16_as_ushort(__float2bfloat16_rn(x))};
   else return x;
 }
 
@@ -85,7 +87,8 @@ struct Columns {
   template <class T, class O>
   IMKERN_DEVICE void store(const Stream<T, O>& stream, int64_t row, const Pack<T>& pack) const {
     store(stream.state[row], pack);
-    if (static_cast<void*>(stream.operand.data) != stream.state.data) store(stream.operand[row], pack);
+    if (static_cast<void*>(stream.operand.data) != stream.state.data)
+      store(stream.operand[row], pack);
   }
 
  private:
@@ -156,7 +159,8 @@ void launch(Queue queue, void (*kernel)(Parameters...), int64_t blocks, unsigned
 template <class Kernel, class E, class... Arguments>
 void launch_rows(Queue queue, Kernel kernel, Matrix<E> shape, Arguments... arguments) {
   if (shape.cols > kMaxWidth)
-    throw std::length_error("The 'cuda' back end takes hidden sizes up to " + std::to_string(kMaxWidth));
+    throw std::length_error("The 'cuda' back end takes hidden sizes up to " +
+                            std::to_string(kMaxWidth));
   launch(queue, kernel, shape.rows, 1, ceil_div(shape.cols, kPack * kWarp) * kWarp, arguments...);
 }
 

@@ -20,7 +20,8 @@ IMKERN_DEVICE Pack<T> apply(const Pack<T>& z, const Others&... others) {
 #pragma unroll
   for (int i = 0; i < kPack; ++i) {
     if constexpr (sizeof...(Others) == 0) out.items[i] = math::gelu(z[i], normal(z[i]));
-    if constexpr (sizeof...(Others) == 1) out.items[i] = math::gelu_vjp(z[i], normal(z[i]), others[i]...);
+    if constexpr (sizeof...(Others) == 1)
+      out.items[i] = math::gelu_vjp(z[i], normal(z[i]), others[i]...);
     if constexpr (sizeof...(Others) == 3)
       out.items[i] = math::gelu_vjp_tangent(z[i], normal(z[i]), others[i]...);
   }
@@ -28,7 +29,8 @@ IMKERN_DEVICE Pack<T> apply(const Pack<T>& z, const Others&... others) {
 }
 
 template <class O, class... Others>
-__global__ void __launch_bounds__(kThreads) gelu_kernel(Matrix<O> out, Matrix<O> z, Others... others) {
+__global__ void __launch_bounds__(kThreads)
+    gelu_kernel(Matrix<O> out, Matrix<O> z, Others... others) {
   const int64_t row = blockIdx.x;
   const Columns at(blockIdx.y * kThreads + threadIdx.x, z.cols);
   at.store(out[row], apply(at.load(z[row]), at.load(others[row])...));
@@ -36,8 +38,8 @@ __global__ void __launch_bounds__(kThreads) gelu_kernel(Matrix<O> out, Matrix<O>
 
 template <class O, class... Others>
 void run(Queue queue, Matrix<O> out, Matrix<O> z, Others... others) {
-  launch(queue, gelu_kernel<O, Others...>, z.rows, ceil_div(z.cols, kPack * kThreads), kThreads, out,
-         z, others...);
+  launch(queue, gelu_kernel<O, Others...>, z.rows, ceil_div(z.cols, kPack * kThreads), kThreads,
+         out, z, others...);
 }
 
 }  // namespace

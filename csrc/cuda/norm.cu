@@ -15,7 +15,10 @@ class NormRow {
   const Columns at;
 
   IMKERN_DEVICE NormRow(const Norm<T>& norm, int64_t width)
-      : row(blockIdx.x), at(threadIdx.x, width), weight_(at.load(norm.weight)), width_(width),
+      : row(blockIdx.x),
+        at(threadIdx.x, width),
+        weight_(at.load(norm.weight)),
+        width_(width),
         scale_(norm.dropout.scale) {
     if (!norm.dropout.seed) return;
     const uint32_t key = math::row_key(*norm.dropout.seed, norm.dropout.site, row);
@@ -24,17 +27,20 @@ class NormRow {
       dropped_ |= !math::is_kept(key, uint32_t(at.first + i), norm.dropout.threshold) << i;
   }
 
-  IMKERN_DEVICE NormRow(const Norm<T>& norm, const Normed<T>& normed) : NormRow(norm, normed.unit.cols) {
+  IMKERN_DEVICE NormRow(const Norm<T>& norm, const Normed<T>& normed)
+      : NormRow(norm, normed.unit.cols) {
     unit_ = at.load(normed.unit[row]);
     rstd_ = normed.rstd[row];
   }
 
   // Writes the row of `normed`, and returns y.
   template <class O>
-  IMKERN_DEVICE Pack<T> forward(const Split<T, O>& s, const Norm<T>& norm, const Normed<T>& normed) {
+  IMKERN_DEVICE Pack<T> forward(const Split<T, O>& s, const Norm<T>& norm,
+                                const Normed<T>& normed) {
     const Pack<T> total = join(s), bias = at.load(norm.bias);
     const T centre = block_sum(sum(total)) / width_;
-    const Pack<T> centred = generate([&](int i) { return i < at.count ? total[i] - centre : T(0); });
+    const Pack<T> centred =
+        generate([&](int i) { return i < at.count ? total[i] - centre : T(0); });
     rstd_ = 1 / sqrt(block_sum(dot(centred, centred)) / width_ + norm.eps);
     unit_ = generate([&](int i) { return centred[i] * rstd_; });
     save(normed, unit_, rstd_);
@@ -69,15 +75,18 @@ class NormRow {
   }
 
   template <class O>
-  IMKERN_DEVICE void vjp_tangent(const Pack<T>& dy, const Pack<T>& tdy, const Split<T, O>& tds) const {
+  IMKERN_DEVICE void vjp_tangent(const Pack<T>& dy, const Pack<T>& tdy,
+                                 const Split<T, O>& tds) const {
     const Pack<T> dunit = weighted(dy), tdunit = weighted(tdy);
-    const Pack<T> w = generate([&](int i) { return math::stretched(dunit[i], tdunit[i], tlog_rstd_); });
+    const Pack<T> w =
+        generate([&](int i) { return math::stretched(dunit[i], tdunit[i], tlog_rstd_); });
     T sums[] = {sum(w), dot(w, unit_), dot(dunit, unit_), dot(dunit, tunit_)};
     block_sums(sums);
     const Pack<T> linear = project(w, moments(sums));
     split(tds, generate([&](int i) {
-      return linear[i] + math::bend(unit_[i], tunit_[i], rstd_, sums[2] / width_, sums[3] / width_);
-    }));
+            return linear[i] +
+                   math::bend(unit_[i], tunit_[i], rstd_, sums[2] / width_, sums[3] / width_);
+          }));
   }
 
  private:
@@ -158,7 +167,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   // Loaded before the first barrier, so that all of the row's loads are in flight together.
   const Pack<T> h = n.at.load(hs[n.row]), x = n.at.load(xs[n.row]);
   const Pack<T> y = n.forward(s, norm, normed);
-  const Pack<T> r = generate([&](int i) { return math::minus_field(h[i] - x[i], y[i], h[i], field); });
+  const Pack<T> r =
+      generate([&](int i) { return math::minus_field(h[i] - x[i], y[i], h[i], field); });
   n.at.store(out.r[n.row], r);
   const T squares = n.vjp(r, ds, dot(r, r));
   if (threadIdx.x == 0) out.squares[n.row] = squares;
@@ -167,14 +177,15 @@ __global__ void __launch_bounds__(kMaxThreads)
 // u = v - J v + k r, and the tangent along it of the norm's VJP of r. A null k is 0.
 template <class T, class O>
 __global__ void __launch_bounds__(kMaxThreads)
-    residual_tangent_kernel(Normed<T> normed, Matrix<T> rs, Split<T, O> ts, Matrix<T> vs, const T* ks,
-                            Norm<T> norm, math::Field<T> field, Matrix<T> us, Normed<T> tnormed,
-                            Split<T, O> tds) {
+    residual_tangent_kernel(Normed<T> normed, Matrix<T> rs, Split<T, O> ts, Matrix<T> vs,
+                            const T* ks, Norm<T> norm, math::Field<T> field, Matrix<T> us,
+                            Normed<T> tnormed, Split<T, O> tds) {
   NormRow<T> n(norm, normed);
   const Pack<T> r = n.at.load(rs[n.row]), v = n.at.load(vs[n.row]);
   const T k = ks ? ks[n.row] : T(0);
   const Pack<T> ty = n.jvp(ts, tnormed);
-  const Pack<T> u = generate([&](int i) { return math::minus_field(v[i] + k * r[i], ty[i], v[i], field); });
+  const Pack<T> u =
+      generate([&](int i) { return math::minus_field(v[i] + k * r[i], ty[i], v[i], field); });
   n.at.store(us[n.row], u);
   n.vjp_tangent(r, u, tds);
 }

@@ -8,7 +8,8 @@ namespace {
 constexpr int kSequenceThreads = 128;
 
 template <class T>
-IMKERN_DEVICE Pack<T> slope(const Columns& at, const T* r_row, const T* dh_row, math::Field<T> field) {
+IMKERN_DEVICE Pack<T> slope(const Columns& at, const T* r_row, const T* dh_row,
+                            math::Field<T> field) {
   const Pack<T> r = at.load(r_row), dh = at.load(dh_row);
   return generate([&](int i) { return math::slope(r[i], dh[i], field); });
 }
@@ -46,7 +47,8 @@ template <class T>
 __global__ void __launch_bounds__(kSequenceThreads)
     polyak_size_kernel(Sequences sequences, const T* squares, T lr, Polyak<T> step) {
   T sums[2] = {};
-  for_own_rows(sequences, [&](int64_t row) { sums[0] += squares[row], sums[1] += step.steepness[row]; });
+  for_own_rows(sequences,
+               [&](int64_t row) { sums[0] += squares[row], sums[1] += step.steepness[row]; });
   block_sums(sums);
   for_own_rows(sequences, [&](int64_t row) {
     step.size[row] = math::polyak_size(sums[0], sums[1], lr);
@@ -65,7 +67,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads) row_dots_kernel(Matrix<T> c, Matrix<T> g, T* shares) {
+__global__ void __launch_bounds__(kMaxThreads)
+    row_dots_kernel(Matrix<T> c, Matrix<T> g, T* shares) {
   const int64_t row = blockIdx.x;
   const Columns at(threadIdx.x, c.cols);
   const T share = block_sum(dot(at.load(c[row]), at.load(g[row])));
@@ -90,7 +93,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   const Columns at(threadIdx.x, cs.cols);
   const Pack<T> c = at.load(cs[row]), g = at.load(step.g[row]);
   const T k = ks[row], steepness = step.steepness[row], size = step.size[row];
-  at.store(v, row, generate([&](int i) { return math::polyak_direction(c[i], g[i], k, steepness, size); }));
+  at.store(v, row,
+           generate([&](int i) { return math::polyak_direction(c[i], g[i], k, steepness, size); }));
 }
 
 }  // namespace
@@ -118,11 +122,11 @@ void polyak_step_vjp(Queue queue, Polyak<T> step, Matrix<T> c, T lr, Sequences s
   launch_rows(queue, polyak_direction_kernel<T, O>, c, c, step, k, v);
 }
 
-#define INSTANTIATE(T, O)                                                                       \
-  template void fixed_step(Queue, Matrix<T>, Matrix<T>, Matrix<T>, math::Field<T>, T,           \
-                           Stream<T, O>);                                                       \
-  template void polyak_step(Queue, Matrix<T>, Residual<T>, Matrix<T>, math::Field<T>, T,        \
-                            Sequences, Stream<T, O>, Polyak<T>);                                \
+#define INSTANTIATE(T, O)                                                                \
+  template void fixed_step(Queue, Matrix<T>, Matrix<T>, Matrix<T>, math::Field<T>, T,    \
+                           Stream<T, O>);                                                \
+  template void polyak_step(Queue, Matrix<T>, Residual<T>, Matrix<T>, math::Field<T>, T, \
+                            Sequences, Stream<T, O>, Polyak<T>);                         \
   template void polyak_step_vjp(Queue, Polyak<T>, Matrix<T>, T, Sequences, Stream<T, O>, T*);
 IMKERN_FOR_PRECISIONS(INSTANTIATE)
 

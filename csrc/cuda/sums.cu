@@ -9,7 +9,7 @@ constexpr int kWarps = 8, kColumns = kWarp * kPack;
 // out[b] (+)= scale * the sum of dy, or of dy * x if x has data, over band b of the rows.
 // A block takes kColumns columns of one band, and its warps take turns at the rows.
 template <class T, class O>
-__global__ void __launch_bounds__(kWarps * kWarp)
+__global__ void __launch_bounds__(kWarps* kWarp)
     column_sums_kernel(Matrix<T> out, bool add, Matrix<O> dy, Matrix<O> x, T scale) {
   __shared__ T of_warp[kWarps][kPack][kWarp];  // lanes side by side, for no bank conflict
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
@@ -30,10 +30,10 @@ __global__ void __launch_bounds__(kWarps * kWarp)
   if (warp != 0) return;
   const Pack<T> before = add ? at.load(out[blockIdx.x]) : Pack<T>{};
   at.store(out[blockIdx.x], generate([&](int i) {
-    T total = 0;
-    for (int w = 0; w < kWarps; ++w) total += of_warp[w][i][lane];
-    return before[i] + scale * total;
-  }));
+             T total = 0;
+             for (int w = 0; w < kWarps; ++w) total += of_warp[w][i][lane];
+             return before[i] + scale * total;
+           }));
 }
 
 }  // namespace

@@ -20,7 +20,8 @@ IMKERN_MATH void anderson_weights(const T* gram, int count, T* weights) {
     weights[i] = inverse_norm[i] = 1 / std::sqrt(gram[i * kMemory + i] + T(kSmallestSquare));
   for (int i = 0; i < count; ++i)
     for (int j = 0; j < count; ++j)
-      system[i][j] = i == j ? T(1 + kRidge) : gram[i * kMemory + j] * inverse_norm[i] * inverse_norm[j];
+      system[i][j] =
+          i == j ? T(1 + kRidge) : gram[i * kMemory + j] * inverse_norm[i] * inverse_norm[j];
   for (int pivot = 0; pivot < count; ++pivot)
     for (int i = 0; i < count; ++i) {
       const T factor = i == pivot ? T(0) : system[i][pivot] / system[pivot][pivot];

@@ -80,7 +80,9 @@ struct Arguments {
   T* per_column(Object tensor) const { return view<T>(tensor, 1, cols).data; }
   T number(Object value) const { return T(value.cast<double>()); }
 
-  Stream<T, O> stream(Object s) const { return {state(s.attr("state")), operand(s.attr("operand"))}; }
+  Stream<T, O> stream(Object s) const {
+    return {state(s.attr("state")), operand(s.attr("operand"))};
+  }
   Split<T, O> split(Object s) const { return {state(s.attr("skip")), operand(s.attr("branch"))}; }
   Normed<T> normed(Object n) const { return {state(n.attr("unit")), per_row(n.attr("rstd"))}; }
   Residual<T> residual(Object r) const { return {state(r.attr("r")), per_row(r.attr("squares"))}; }
@@ -89,7 +91,9 @@ struct Arguments {
     return {state(p.attr("g")), per_row(p.attr("size")), per_row(p.attr("steepness"))};
   }
 
-  math::Field<T> field(Object f) const { return {number(f.attr("scale")), number(f.attr("shift"))}; }
+  math::Field<T> field(Object f) const {
+    return {number(f.attr("scale")), number(f.attr("shift"))};
+  }
 
   Dropout dropout(Object d) const {
     if (d.is_none()) return {};

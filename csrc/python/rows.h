@@ -12,9 +12,8 @@ namespace imkern::python {
 template <class Backend>
 void bind_gelu(py::module_& m) {
   m.def("gelu", [](Object z, Object out) {
-    Backend::dispatch(z, [&](auto a) {
-      Backend::run(a, IMKERN_KERNEL(gelu), a.operand(z), a.operand(out));
-    });
+    Backend::dispatch(
+        z, [&](auto a) { Backend::run(a, IMKERN_KERNEL(gelu), a.operand(z), a.operand(out)); });
   });
   m.def("gelu_vjp", [](Object z, Object dm, Object dz) {
     Backend::dispatch(z, [&](auto a) {
@@ -49,13 +48,13 @@ void bind_norm(py::module_& m) {
                    a.stream(ty), a.normed(tnormed));
     });
   });
-  m.def("add_norm_vjp_tangent", [](Object normed, Object dy, Object tnormed, Object tdy,
-                                   Object norm, Object tds) {
-    Backend::dispatch(tds.attr("branch"), [&](auto a) {
-      Backend::run(a, IMKERN_KERNEL(add_norm_vjp_tangent), a.normed(normed), a.state(dy),
-                   a.normed(tnormed), a.state(tdy), a.norm(norm), a.split(tds));
-    });
-  });
+  m.def("add_norm_vjp_tangent",
+        [](Object normed, Object dy, Object tnormed, Object tdy, Object norm, Object tds) {
+          Backend::dispatch(tds.attr("branch"), [&](auto a) {
+            Backend::run(a, IMKERN_KERNEL(add_norm_vjp_tangent), a.normed(normed), a.state(dy),
+                         a.normed(tnormed), a.state(tdy), a.norm(norm), a.split(tds));
+          });
+        });
   m.def("residual", [](Object s, Object h, Object x, Object norm, Object field, Object out,
                        Object normed, Object ds) {
     Backend::dispatch(s.attr("branch"), [&](auto a) {
@@ -89,13 +88,13 @@ void bind_step(py::module_& m) {
                    a.polyak(step));
     });
   });
-  m.def("polyak_step_vjp", [](Object step, Object c, Object lr, Object sequences, Object v,
-                              Object k) {
-    Backend::dispatch(v.attr("operand"), [&](auto a) {
-      Backend::run(a, IMKERN_KERNEL(polyak_step_vjp), a.polyak(step), a.state(c), a.number(lr),
-                   a.sequences(sequences), a.stream(v), a.per_row(k));
-    });
-  });
+  m.def("polyak_step_vjp",
+        [](Object step, Object c, Object lr, Object sequences, Object v, Object k) {
+          Backend::dispatch(v.attr("operand"), [&](auto a) {
+            Backend::run(a, IMKERN_KERNEL(polyak_step_vjp), a.polyak(step), a.state(c),
+                         a.number(lr), a.sequences(sequences), a.stream(v), a.per_row(k));
+          });
+        });
 }
 
 template <class Backend>
