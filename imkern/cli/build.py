@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from imkern.cli import options
+from imkern.connection.config import STOCK
 
 _NO_LAUNCHERS = (
     "Triton's first launch will still need a C compiler and a writable cache. To avoid that, set "
@@ -60,7 +61,6 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
     import torch
     import triton
 
-    from imkern.connection.config import IMConfig
     from imkern.kernels.triton.ahead import build_launchers, compiling_for
     from imkern.models.rehearsal import rehearse
     from imkern.models.saving import read_config
@@ -71,7 +71,7 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
         getattr(torch, options.DTYPES[args.dtype]),
     )
     with compiling_for(architecture) as compiled:
-        rehearse(model_config, IMConfig(steps=0), dtype, training=False)  # a stock layer
+        rehearse(model_config, STOCK, dtype, training=False)  # for `optimize`
         for training in (False, True):
             rehearse(model_config, config, dtype, training=training)
         if triton.knobs.nvidia.libcuda_path:

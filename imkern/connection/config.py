@@ -101,6 +101,10 @@ class IMConfig:
         return cls(**{"phi": "layer", "steps": 0, **overrides})
 
 
+STOCK = IMConfig(steps=0, phi="increment", step_size=1.0)
+"""x + (Layer(x) - x): how a stock layer runs on the kernels."""
+
+
 def config_or_default(config: object) -> IMConfig:
     if config is not None and not isinstance(config, IMConfig):
         raise TypeError(f"config must be an imkern.IMConfig, not {config!r}.")

@@ -30,7 +30,7 @@ def optimize(
             captured before this returns. A larger request runs without one.
         max_length: Likewise, in padded tokens. By default, all the model's positions.
     """
-    family_name(model)
+    family_name(model)  # refuses any other kind of model
     limit = position_limit(model)
     max_length = limit if max_length is None else max_length
     for name, value, most in (("max_batch", max_batch, 65536), ("max_length", max_length, limit)):

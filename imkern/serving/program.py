@@ -6,15 +6,13 @@ from typing import Self
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from imkern.connection.config import IMConfig
+from imkern.connection.config import STOCK
 from imkern.connection.op import connection
 from imkern.connection.plan import Plan
 from imkern.connection.weights import check_weights
 from imkern.models.families import FAMILIES, encoder_layers, family_name
 from imkern.models.layer import IMLayer
 from imkern.models.parts import UnfusableError, check_unhooked, read_parts
-
-_STOCK = IMConfig(steps=0, phi="increment", step_size=1.0)  # x + (Layer(x) - x)
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Program:
                 raise UnfusableError(
                     f"its layer {number} is not transformers' {family.layer_class}"
                 )
-            setup = layer.im_setup if isinstance(layer, IMLayer) else replace(first, config=_STOCK)
+            setup = layer.im_setup if isinstance(layer, IMLayer) else replace(first, config=STOCK)
             parts = read_parts(layer, setup.paths)
             check_weights(x, parts.weights)
             layers.append(([weight.detach() for weight in parts.weights], setup.plan(parts, x)))
