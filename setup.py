@@ -18,6 +18,6 @@ class BuildWithSources(build_py):
 
 setup(
     packages=find_packages(include=["imkern", "imkern.*"]),
-    package_data={"imkern": ["py.typed", "*/*.txt", "study/*.toml"]},
+    package_data={"imkern": ["py.typed", "**/*.txt", "**/*.toml"]},
     cmdclass={"build_py": BuildWithSources},
 )

@@ -10,11 +10,11 @@ import torch
 
 import imkern
 from benches.machine import show
-from imkern.bench.meters import timed
 from imkern.data.rows import first_texts
 from imkern.models.classifier import Classifier
 from imkern.models.loading import load_classifier
 from imkern.models.saving import is_im_model
+from imkern.tasks.bench.meters import timed
 
 CPU = torch.device("cpu")
 

@@ -9,9 +9,9 @@ import statistics
 from pathlib import Path
 
 from imkern import plots
-from imkern.evaluation.statistics import mean_interval
-from imkern.study import report
-from imkern.study.grid import read_grid
+from imkern.statistics import mean_interval
+from imkern.tasks.study import report
+from imkern.tasks.study.grid import read_grid
 from imkern.text import markdown
 
 ROOT = Path(__file__).resolve().parents[1]

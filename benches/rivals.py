@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 import imkern
-from imkern.bench.contenders import Contender, with_connections
 from imkern.kernels.contract import STEEPNESS_FLOOR
-from imkern.models.patch import twin
+from imkern.models.copies import shared_copy
+from imkern.tasks.bench.contenders import Contender, with_connections
 
 CONFIG = imkern.IMConfig()
 GROUPS = 4  # into which a sorted batch is cut
@@ -68,7 +68,7 @@ def compiled(model):
     """For each shape. The weights are inputs, so all layers share the code."""
     torch.compiler.reset()
     torch._dynamo.config.recompile_limit = 64
-    return functional(twin(model), partial(torch.compile, dynamic=False, fullgraph=True))
+    return functional(shared_copy(model), partial(torch.compile, dynamic=False, fullgraph=True))
 
 
 def graphed(run):

@@ -10,10 +10,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benches.machine import DEVICE, DTYPE, GPU
-from imkern.bench.floor import verbs
-from imkern.bench.meters import timed
 from imkern.kernels import backends
-from imkern.kernels.contract import Field, Heads, Norm, Sequences, Split, Stream
+from imkern.kernels.contract import DualPrecision, Field, Heads, Norm, Sequences, Split
+from imkern.tasks.bench.floor import verbs
+from imkern.tasks.bench.meters import timed
 
 BACKENDS = {"imkern": "auto", "torch": "torch"} | ({"imkern, cuda": "cuda"} if GPU else {})
 REPEATS = 10 if GPU else 1  # so that launching overlaps running
@@ -40,10 +40,10 @@ def arguments(kernels):
     (qkv, tqkv), (branch, tbranch) = rows(2, 3 * HIDDEN, DTYPE), rows(2, HIDDEN, DTYPE)
     sequences = Sequences(torch.arange(BATCH + 1, device=DEVICE) * LENGTH, tokens, LENGTH)
     heads, field, s = Heads(sequences, 12, None), Field(1, 1), Split(dh, branch)
-    norm, stream = Norm(h[0].clone(), h[1].clone(), 1e-12, None), Stream(h, h.to(DTYPE))
+    norm, dual = Norm(h[0].clone(), h[1].clone(), 1e-12, None), DualPrecision(h, h.to(DTYPE))
     residual, normed, _ = kernels.residual(s, h, x, norm, field)
     tnormed = kernels.add_norm_jvp(normed, s, norm)[1]
-    step = kernels.polyak_step(stream, residual, dh, field, 0.1, sequences)[1]
+    step = kernels.polyak_step(dual, residual, dh, field, 0.1, sequences)[1]
     out = kernels.attention(qkv, heads)
     few = Sequences(sequences.offsets[:65], min(BATCH, 64) * LENGTH, LENGTH)
     tout = kernels.attention_jvp(qkv, out, tqkv, heads)
@@ -57,9 +57,9 @@ def arguments(kernels):
         "add_norm_vjp_tangent": (normed, dh, tnormed, x, norm, DTYPE),
         "residual": (s, h, x, norm, field),
         "residual_tangent": (normed, residual.r, s, h, step.size, norm, field),
-        "fixed_step": (stream, residual.r, dh, field, 0.1),
-        "polyak_step": (stream, residual, dh, field, 0.1, sequences),
-        "polyak_step_vjp": (step, stream, 0.1, sequences),
+        "fixed_step": (dual, residual.r, dh, field, 0.1),
+        "polyak_step": (dual, residual, dh, field, 0.1, sequences),
+        "polyak_step_vjp": (step, dual, 0.1, sequences),
         "column_sums": (z[0][0].float().clone(), z[0], None, 1.0),
         "segment_outer": (x[:, :2], h, sequences),
         "segment_dots": (h, x, sequences),
@@ -109,8 +109,8 @@ def measure(race, benchmark):
 @pytest.mark.parametrize("name", [*BOUND_BY_MEMORY, *ATTENTION])
 def test_operation(measure, name):
     calls = {n: partial(getattr(k, name), *arguments(k)[name]) for n, k in loaded().items()}
-    # A Stream that is an input is read in one precision only.
-    inputs = [one.state if isinstance(one, Stream) else one for one in calls["imkern"].args]
+    # A DualPrecision that is an input is read in one precision only.
+    inputs = [one.state if isinstance(one, DualPrecision) else one for one in calls["imkern"].args]
     leaves = tree_leaves((inputs, calls["imkern"]()))
     tensors = {id(t): t for t in leaves if isinstance(t, torch.Tensor)}.values()
     assert all(tensor.isfinite().all() for tensor in tensors)

@@ -15,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import imkern
 from benches.machine import DEVICE
 from benches.repair_rows import MODEL, REMAIN, Rows, dicts, labels
-from imkern.bench.meters import timed, watch_memory
 from imkern.reference.warp import gap_jacobian, published_repair
+from imkern.tasks.bench.meters import timed, watch_memory
 from imkern.warp.job import Job, Options
 from imkern.warp.search import search
 

@@ -15,7 +15,7 @@ from transformers import BertConfig, BertModel
 
 from imkern import IMConfig
 from imkern.kernels.triton import self_attention
-from imkern.models import rehearsal
+from imkern.models import dry_run
 from imkern.reference import call_connected
 
 SHAPE, MODEL = (32, 128), BertConfig(num_hidden_layers=1)
@@ -38,7 +38,7 @@ class Count(TorchDispatchMode):
 
 
 def fused(training):
-    count, make_solver = Count(), rehearsal.make_solver
+    count, make_solver = Count(), dry_run.make_solver
 
     def start_counting(*args):  # building the model is no part of it
         count.totals.clear()
@@ -47,10 +47,10 @@ def fused(training):
     with (
         patch.object(triton.JITFunction, "run", lambda _, *args, **options: count.note(args)),
         patch.object(self_attention, "has_tensor_cores", lambda device: True),
-        patch.object(rehearsal, "make_solver", start_counting),
+        patch.object(dry_run, "make_solver", start_counting),
         count,
     ):
-        rehearsal.rehearse(MODEL, IMConfig(), torch.bfloat16, training=training, shape=SHAPE)
+        dry_run.trace_layer(MODEL, IMConfig(), torch.bfloat16, training=training, shape=SHAPE)
     return count.totals
 
 

@@ -15,9 +15,9 @@ from imkern import IMConfig
 from imkern.data.rows import read_rows
 from imkern.models.families import encoder_layers
 from imkern.reference import eager_connections
-from imkern.training import run
-from imkern.training.run import Machine, Run
-from imkern.training.settings import Training
+from imkern.tasks.training import run
+from imkern.tasks.training.run import Machine, Run
+from imkern.tasks.training.settings import Training
 
 SETTINGS = {"IMConfig()": Training(IMConfig(), "all"), "The recipe": Training()}
 

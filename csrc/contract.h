@@ -55,7 +55,7 @@ struct Norm {
 
 // Where T and O are the same, both may view the same memory.
 template <class T, class O = T>
-struct Stream {
+struct DualPrecision {
   Matrix<T> state;
   Matrix<O> operand;
 };

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from imkern.connection.config import IMConfig
+from imkern.solvers.config import IMConfig
 
 if TYPE_CHECKING:
-    from imkern.diagnosis.diagnose import diagnose
     from imkern.models.patch import apply, remove
     from imkern.models.saving import from_pretrained
     from imkern.reference import IMConnection
     from imkern.serving.optimized import optimize
+    from imkern.tasks.diagnosis.diagnose import diagnose
     from imkern.warp.patch import Patch
     from imkern.warp.repair import repair
 
@@ -32,7 +32,7 @@ _HOMES = {
     "IMConnection": "reference",
     "Patch": "warp.patch",
     "repair": "warp.repair",
-    "diagnose": "diagnosis.diagnose",
+    "diagnose": "tasks.diagnosis.diagnose",
     "apply": "models.patch",
     "optimize": "serving.optimized",
     "remove": "models.patch",

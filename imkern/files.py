@@ -1,4 +1,4 @@
-"""Writing files so that a failure or a kill leaves the old state, and reading versioned JSON."""
+"""Writing files so that a failure or a kill leaves the old state."""
 
 import json
 import os
@@ -46,20 +46,3 @@ def check_free(folder: Path) -> None:
 def write_json(path: Path, record: Any) -> None:
     with staged(path) as draft:
         draft.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
-
-
-def check_format(found: object, newest: int, what: object) -> None:
-    if found != newest:
-        raise ValueError(
-            f"{what} has format {found!r}, and this imkern reads format {newest}. "
-            "If a later release wrote it, upgrade imkern."
-        )
-
-
-def read_record(path: Path, newest: int) -> dict[str, Any]:
-    try:
-        record = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
-    check_format(record.get("format") if isinstance(record, dict) else None, newest, path)
-    return dict(record)

@@ -88,10 +88,10 @@ def test_tritons_kernels_are_built_for_any_later_shape_and_need_no_compiler(tmp_
     later = """
 import sys, torch, imkern
 from imkern.kernels.triton.ahead import build_launchers, compiling_for
-from imkern.models import rehearsal, saving
+from imkern.models import dry_run, saving
 config = saving.read_config(sys.argv[1])[0]
 with compiling_for(90) as compiled:
-    rehearsal.rehearse(config, imkern.IMConfig(), torch.bfloat16, training=False, shape=(3, 5))
+    dry_run.trace_layer(config, imkern.IMConfig(), torch.bfloat16, training=False, shape=(3, 5))
     build_launchers(compiled)
 """
     run_python("-c", later, tmp_path / "model", CC="false", **variables)  # Triton's compiler

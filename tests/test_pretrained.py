@@ -16,12 +16,12 @@ import transformers
 
 import imkern
 from imkern import IMConfig
-from imkern.bench.cases import BUILT_IN_TEXT
 from imkern.data.rows import first_texts
 from imkern.models.classifier import Classifier
 from imkern.models.families import encoder_layers
 from imkern.models.loading import load_classifier
 from imkern.reference.warp import gap_jacobian
+from imkern.tasks.bench.cases import BUILT_IN_TEXT
 from imkern.warp.anatomy import trace
 from imkern.warp.certificate import verify
 from imkern.warp.site import Site

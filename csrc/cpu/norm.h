@@ -111,7 +111,7 @@ void for_norm_rows(Threads threads, const Norm<T>& norm, const Normed<T>& normed
 }
 
 template <class T>
-void add_norm(Threads threads, Split<T> s, Norm<T> norm, Stream<T> y, Normed<T> normed) {
+void add_norm(Threads threads, Split<T> s, Norm<T> norm, DualPrecision<T> y, Normed<T> normed) {
   for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) { at.forward(s, y.state[row]); });
 }
 
@@ -121,7 +121,7 @@ void add_norm_vjp(Threads threads, Normed<T> normed, Matrix<T> dy, Norm<T> norm,
 }
 
 template <class T>
-void add_norm_jvp(Threads threads, Normed<T> normed, Split<T> ts, Norm<T> norm, Stream<T> ty,
+void add_norm_jvp(Threads threads, Normed<T> normed, Split<T> ts, Norm<T> norm, DualPrecision<T> ty,
                   Normed<T> tnormed) {
   for_norm_rows(threads, norm, normed,
                 [&](auto at, int64_t row) { at.jvp(ts, tnormed, ty.state[row]); });

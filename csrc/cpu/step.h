@@ -23,7 +23,7 @@ void spread_totals(Sequences sequences, T* shares, Total total) {
 
 template <class T>
 void fixed_step(Threads threads, Matrix<T> h, Matrix<T> r, Matrix<T> dh, math::Field<T> field, T lr,
-                Stream<T> next) {
+                DualPrecision<T> next) {
   parallel_rows(threads, h.rows, h.cols, [&](int64_t row) {
     for_each<T>(h.cols, [=](auto i) {
       i.store(next.state[row],
@@ -34,7 +34,8 @@ void fixed_step(Threads threads, Matrix<T> h, Matrix<T> r, Matrix<T> dh, math::F
 
 template <class T>
 void polyak_step(Threads threads, Matrix<T> h, Residual<T> residual, Matrix<T> dh,
-                 math::Field<T> field, T lr, Sequences sequences, Stream<T> next, Polyak<T> step) {
+                 math::Field<T> field, T lr, Sequences sequences, DualPrecision<T> next,
+                 Polyak<T> step) {
   const Matrix<T> g = step.g, r = residual.r;
   parallel_rows(threads, h.rows, h.cols, [&](int64_t row) {
     for_each<T>(h.cols, [=](auto i) {
@@ -56,7 +57,7 @@ void polyak_step(Threads threads, Matrix<T> h, Residual<T> residual, Matrix<T> d
 
 template <class T>
 void polyak_step_vjp(Threads threads, Polyak<T> step, Matrix<T> c, T lr, Sequences sequences,
-                     Stream<T> v, T* k) {
+                     DualPrecision<T> v, T* k) {
   const Matrix<T> g = step.g;
   parallel_rows(threads, c.rows, c.cols,
                 [&](int64_t row) { k[row] = dot(c[row], g[row], c.cols); });

@@ -85,10 +85,9 @@ struct Columns {
   }
 
   template <class T, class O>
-  IMKERN_DEVICE void store(const Stream<T, O>& stream, int64_t row, const Pack<T>& pack) const {
-    store(stream.state[row], pack);
-    if (static_cast<void*>(stream.operand.data) != stream.state.data)
-      store(stream.operand[row], pack);
+  IMKERN_DEVICE void store(const DualPrecision<T, O>& to, int64_t row, const Pack<T>& pack) const {
+    store(to.state[row], pack);
+    if (static_cast<void*>(to.operand.data) != to.state.data) store(to.operand[row], pack);
   }
 
  private:

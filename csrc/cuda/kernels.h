@@ -25,11 +25,12 @@ template <class O>
 void gelu_vjp_tangent(Queue, Matrix<O> z, Matrix<O> dm, Matrix<O> tz, Matrix<O> tdm, Matrix<O> tdz);
 
 template <class T, class O>
-void add_norm(Queue, Split<T, O> s, Norm<T>, Stream<T, O> y, Normed<T>);
+void add_norm(Queue, Split<T, O> s, Norm<T>, DualPrecision<T, O> y, Normed<T>);
 template <class T, class O>
 void add_norm_vjp(Queue, Normed<T>, Matrix<T> dy, Norm<T>, Split<T, O> ds);
 template <class T, class O>
-void add_norm_jvp(Queue, Normed<T>, Split<T, O> ts, Norm<T>, Stream<T, O> ty, Normed<T> tnormed);
+void add_norm_jvp(Queue, Normed<T>, Split<T, O> ts, Norm<T>, DualPrecision<T, O> ty,
+                  Normed<T> tnormed);
 template <class T, class O>
 void add_norm_vjp_tangent(Queue, Normed<T>, Matrix<T> dy, Normed<T> tnormed, Matrix<T> tdy, Norm<T>,
                           Split<T, O> tds);
@@ -42,12 +43,12 @@ void residual_tangent(Queue, Normed<T>, Matrix<T> r, Split<T, O> ts, Matrix<T> v
 
 template <class T, class O>
 void fixed_step(Queue, Matrix<T> h, Matrix<T> r, Matrix<T> dh, math::Field<T>, T lr,
-                Stream<T, O> next);
+                DualPrecision<T, O> next);
 template <class T, class O>
 void polyak_step(Queue, Matrix<T> h, Residual<T>, Matrix<T> dh, math::Field<T>, T lr, Sequences,
-                 Stream<T, O> next, Polyak<T>);
+                 DualPrecision<T, O> next, Polyak<T>);
 template <class T, class O>
-void polyak_step_vjp(Queue, Polyak<T>, Matrix<T> c, T lr, Sequences, Stream<T, O> v, T* k);
+void polyak_step_vjp(Queue, Polyak<T>, Matrix<T> c, T lr, Sequences, DualPrecision<T, O> v, T* k);
 
 // `partial` is scratch: one row for each band of rows that is summed on its own.
 template <class T, class O>

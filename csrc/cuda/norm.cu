@@ -129,7 +129,7 @@ class NormRow {
 
 template <class T, class O>
 __global__ void __launch_bounds__(kMaxThreads)
-    add_norm_kernel(Split<T, O> s, Norm<T> norm, Stream<T, O> y, Normed<T> normed) {
+    add_norm_kernel(Split<T, O> s, Norm<T> norm, DualPrecision<T, O> y, Normed<T> normed) {
   NormRow<T> n(norm, s.skip.cols);
   n.at.store(y, n.row, n.forward(s, norm, normed));
 }
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 template <class T, class O>
 __global__ void __launch_bounds__(kMaxThreads)
-    add_norm_jvp_kernel(Normed<T> normed, Split<T, O> ts, Norm<T> norm, Stream<T, O> ty,
+    add_norm_jvp_kernel(Normed<T> normed, Split<T, O> ts, Norm<T> norm, DualPrecision<T, O> ty,
                         Normed<T> tnormed) {
   NormRow<T> n(norm, normed);
   n.at.store(ty, n.row, n.jvp(ts, tnormed));
@@ -193,7 +193,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 }  // namespace
 
 template <class T, class O>
-void add_norm(Queue queue, Split<T, O> s, Norm<T> norm, Stream<T, O> y, Normed<T> normed) {
+void add_norm(Queue queue, Split<T, O> s, Norm<T> norm, DualPrecision<T, O> y, Normed<T> normed) {
   launch_rows(queue, add_norm_kernel<T, O>, s.skip, s, norm, y, normed);
 }
 
@@ -203,8 +203,8 @@ void add_norm_vjp(Queue queue, Normed<T> normed, Matrix<T> dy, Norm<T> norm, Spl
 }
 
 template <class T, class O>
-void add_norm_jvp(Queue queue, Normed<T> normed, Split<T, O> ts, Norm<T> norm, Stream<T, O> ty,
-                  Normed<T> tnormed) {
+void add_norm_jvp(Queue queue, Normed<T> normed, Split<T, O> ts, Norm<T> norm,
+                  DualPrecision<T, O> ty, Normed<T> tnormed) {
   launch_rows(queue, add_norm_jvp_kernel<T, O>, ts.skip, normed, ts, norm, ty, tnormed);
 }
 
@@ -229,9 +229,10 @@ void residual_tangent(Queue queue, Normed<T> normed, Matrix<T> r, Split<T, O> ts
 }
 
 #define INSTANTIATE(T, O)                                                                        \
-  template void add_norm(Queue, Split<T, O>, Norm<T>, Stream<T, O>, Normed<T>);                  \
+  template void add_norm(Queue, Split<T, O>, Norm<T>, DualPrecision<T, O>, Normed<T>);           \
   template void add_norm_vjp(Queue, Normed<T>, Matrix<T>, Norm<T>, Split<T, O>);                 \
-  template void add_norm_jvp(Queue, Normed<T>, Split<T, O>, Norm<T>, Stream<T, O>, Normed<T>);   \
+  template void add_norm_jvp(Queue, Normed<T>, Split<T, O>, Norm<T>, DualPrecision<T, O>,        \
+                             Normed<T>);                                                         \
   template void add_norm_vjp_tangent(Queue, Normed<T>, Matrix<T>, Normed<T>, Matrix<T>, Norm<T>, \
                                      Split<T, O>);                                               \
   template void residual(Queue, Split<T, O>, Matrix<T>, Matrix<T>, Norm<T>, math::Field<T>,      \

@@ -25,7 +25,7 @@ IMKERN_DEVICE void for_own_rows(Sequences sequences, Body body) {
 template <class T, class O>
 __global__ void __launch_bounds__(kMaxThreads)
     fixed_step_kernel(Matrix<T> hs, Matrix<T> r, Matrix<T> dh, math::Field<T> field, T lr,
-                      Stream<T, O> next) {
+                      DualPrecision<T, O> next) {
   const int64_t row = blockIdx.x;
   const Columns at(threadIdx.x, hs.cols);
   const Pack<T> h = at.load(hs[row]), g = slope(at, r[row], dh[row], field);
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kSequenceThreads)
 
 template <class T, class O>
 __global__ void __launch_bounds__(kMaxThreads)
-    polyak_update_kernel(Matrix<T> hs, Polyak<T> step, Stream<T, O> next) {
+    polyak_update_kernel(Matrix<T> hs, Polyak<T> step, DualPrecision<T, O> next) {
   const int64_t row = blockIdx.x;
   const Columns at(threadIdx.x, hs.cols);
   const Pack<T> h = at.load(hs[row]), g = at.load(step.g[row]);
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kSequenceThreads)
 
 template <class T, class O>
 __global__ void __launch_bounds__(kMaxThreads)
-    polyak_direction_kernel(Matrix<T> cs, Polyak<T> step, const T* ks, Stream<T, O> v) {
+    polyak_direction_kernel(Matrix<T> cs, Polyak<T> step, const T* ks, DualPrecision<T, O> v) {
   const int64_t row = blockIdx.x;
   const Columns at(threadIdx.x, cs.cols);
   const Pack<T> c = at.load(cs[row]), g = at.load(step.g[row]);
@@ -101,13 +101,13 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 template <class T, class O>
 void fixed_step(Queue queue, Matrix<T> h, Matrix<T> r, Matrix<T> dh, math::Field<T> field, T lr,
-                Stream<T, O> next) {
+                DualPrecision<T, O> next) {
   launch_rows(queue, fixed_step_kernel<T, O>, h, h, r, dh, field, lr, next);
 }
 
 template <class T, class O>
 void polyak_step(Queue queue, Matrix<T> h, Residual<T> residual, Matrix<T> dh, math::Field<T> field,
-                 T lr, Sequences sequences, Stream<T, O> next, Polyak<T> step) {
+                 T lr, Sequences sequences, DualPrecision<T, O> next, Polyak<T> step) {
   launch_rows(queue, polyak_slope_kernel<T>, h, residual.r, dh, field, step);
   launch(queue, polyak_size_kernel<T>, sequences.count, 1, kSequenceThreads, sequences,
          residual.squares, lr, step);
@@ -116,7 +116,7 @@ void polyak_step(Queue queue, Matrix<T> h, Residual<T> residual, Matrix<T> dh, m
 
 template <class T, class O>
 void polyak_step_vjp(Queue queue, Polyak<T> step, Matrix<T> c, T lr, Sequences sequences,
-                     Stream<T, O> v, T* k) {
+                     DualPrecision<T, O> v, T* k) {
   launch_rows(queue, row_dots_kernel<T>, c, c, step.g, k);
   launch(queue, polyak_k_kernel<T>, sequences.count, 1, kSequenceThreads, sequences, step, lr, k);
   launch_rows(queue, polyak_direction_kernel<T, O>, c, c, step, k, v);
@@ -124,10 +124,10 @@ void polyak_step_vjp(Queue queue, Polyak<T> step, Matrix<T> c, T lr, Sequences s
 
 #define INSTANTIATE(T, O)                                                                \
   template void fixed_step(Queue, Matrix<T>, Matrix<T>, Matrix<T>, math::Field<T>, T,    \
-                           Stream<T, O>);                                                \
+                           DualPrecision<T, O>);                                         \
   template void polyak_step(Queue, Matrix<T>, Residual<T>, Matrix<T>, math::Field<T>, T, \
-                            Sequences, Stream<T, O>, Polyak<T>);                         \
-  template void polyak_step_vjp(Queue, Polyak<T>, Matrix<T>, T, Sequences, Stream<T, O>, T*);
+                            Sequences, DualPrecision<T, O>, Polyak<T>);                  \
+  template void polyak_step_vjp(Queue, Polyak<T>, Matrix<T>, T, Sequences, DualPrecision<T, O>, T*);
 IMKERN_FOR_PRECISIONS(INSTANTIATE)
 
 }  // namespace imkern::cuda

@@ -80,7 +80,7 @@ struct Arguments {
   T* per_column(Object tensor) const { return view<T>(tensor, 1, cols).data; }
   T number(Object value) const { return T(value.cast<double>()); }
 
-  Stream<T, O> stream(Object s) const {
+  DualPrecision<T, O> dual(Object s) const {
     return {state(s.attr("state")), operand(s.attr("operand"))};
   }
   Split<T, O> split(Object s) const { return {state(s.attr("skip")), operand(s.attr("branch"))}; }

@@ -32,7 +32,7 @@ template <class Backend>
 void bind_norm(py::module_& m) {
   m.def("add_norm", [](Object s, Object norm, Object y, Object normed) {
     Backend::dispatch(s.attr("branch"), [&](auto a) {
-      Backend::run(a, IMKERN_KERNEL(add_norm), a.split(s), a.norm(norm), a.stream(y),
+      Backend::run(a, IMKERN_KERNEL(add_norm), a.split(s), a.norm(norm), a.dual(y),
                    a.normed(normed));
     });
   });
@@ -45,7 +45,7 @@ void bind_norm(py::module_& m) {
   m.def("add_norm_jvp", [](Object normed, Object ts, Object norm, Object ty, Object tnormed) {
     Backend::dispatch(ts.attr("branch"), [&](auto a) {
       Backend::run(a, IMKERN_KERNEL(add_norm_jvp), a.normed(normed), a.split(ts), a.norm(norm),
-                   a.stream(ty), a.normed(tnormed));
+                   a.dual(ty), a.normed(tnormed));
     });
   });
   m.def("add_norm_vjp_tangent",
@@ -77,14 +77,14 @@ void bind_step(py::module_& m) {
   m.def("fixed_step", [](Object h, Object r, Object dh, Object field, Object lr, Object next) {
     Backend::dispatch(next.attr("operand"), [&](auto a) {
       Backend::run(a, IMKERN_KERNEL(fixed_step), a.state(h), a.state(r), a.state(dh),
-                   a.field(field), a.number(lr), a.stream(next));
+                   a.field(field), a.number(lr), a.dual(next));
     });
   });
   m.def("polyak_step", [](Object h, Object residual, Object dh, Object field, Object lr,
                           Object sequences, Object next, Object step) {
     Backend::dispatch(next.attr("operand"), [&](auto a) {
       Backend::run(a, IMKERN_KERNEL(polyak_step), a.state(h), a.residual(residual), a.state(dh),
-                   a.field(field), a.number(lr), a.sequences(sequences), a.stream(next),
+                   a.field(field), a.number(lr), a.sequences(sequences), a.dual(next),
                    a.polyak(step));
     });
   });
@@ -92,7 +92,7 @@ void bind_step(py::module_& m) {
         [](Object step, Object c, Object lr, Object sequences, Object v, Object k) {
           Backend::dispatch(v.attr("operand"), [&](auto a) {
             Backend::run(a, IMKERN_KERNEL(polyak_step_vjp), a.polyak(step), a.state(c),
-                         a.number(lr), a.sequences(sequences), a.stream(v), a.per_row(k));
+                         a.number(lr), a.sequences(sequences), a.dual(v), a.per_row(k));
           });
         });
 }

@@ -11,7 +11,7 @@ from imkern.data.columns import Columns
 from imkern.data.rows import first_texts
 
 if TYPE_CHECKING:
-    from imkern.bench.cases import Workload
+    from imkern.tasks.bench.cases import Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _workloads(args: argparse.Namespace) -> list["Workload"]:
-    from imkern.bench.cases import Workload, standard_workloads
+    from imkern.tasks.bench.cases import Workload, standard_workloads
 
     if not (args.batch_sizes or args.lengths):
         workloads = standard_workloads(full=args.full)
@@ -56,11 +56,11 @@ def _workloads(args: argparse.Namespace) -> list["Workload"]:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from imkern.bench import cases, report
-    from imkern.bench.contenders import Settings
-    from imkern.bench.run import run_cases
     from imkern.kernels import backends
     from imkern.models import loading
+    from imkern.tasks.bench import cases, report
+    from imkern.tasks.bench.contenders import Settings
+    from imkern.tasks.bench.run import run_cases
 
     if args.column and not args.text:
         raise ValueError("--column names a column of --text, which is missing.")

@@ -24,8 +24,8 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from imkern.diagnosis import diagnose
     from imkern.models import loading, patch
+    from imkern.tasks.diagnosis import diagnose
 
     diagnose.check_rows(args.rows)
     texts = first_texts(args.data or diagnose.BUILT_IN_TEXT, options.columns(args), args.rows)

@@ -44,8 +44,8 @@ def _try(name: str, device: "torch.device") -> str:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from imkern.bench.meters import hardware
     from imkern.kernels import backends, native
+    from imkern.tasks.bench.meters import hardware
 
     versions = {"imkern": imkern.__version__, "python": platform.python_version()}
     versions |= {package: _version(package) for package in _PACKAGES}

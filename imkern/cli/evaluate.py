@@ -12,7 +12,7 @@ from imkern.data.rows import stream_rows
 from imkern.files import staged
 
 if TYPE_CHECKING:
-    from imkern.evaluation.scoring import Outcome
+    from imkern.tasks.evaluation.scoring import Outcome
 
 _MAX_ATTACKED = 100_000
 
@@ -42,8 +42,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--attack {args.attack} must be from 0 to {_MAX_ATTACKED:,}.")
     options.check_not_input(args.predictions, args.data, args.adversarial, args.synonyms)
 
-    from imkern.evaluation import attack, report
-    from imkern.evaluation.scoring import Evaluation
+    from imkern.tasks.evaluation import attack, report
+    from imkern.tasks.evaluation.scoring import Evaluation
 
     synonyms = attack.read_synonyms(args.synonyms or attack.SYNONYMS)
     classifiers = [options.classifier(name, args) for name in args.models]

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from imkern.connection.config import CHOICES, PRESETS, IMConfig
 from imkern.data.attack_logs import tasks_for
 from imkern.data.columns import Columns
 from imkern.data.labels import Classes
+from imkern.solvers.config import CHOICES, PRESETS, IMConfig
 
 if TYPE_CHECKING:
     from imkern.models.classifier import Classifier
-    from imkern.training.run import Machine
+    from imkern.tasks.training.run import Machine
 
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -127,7 +127,7 @@ def quieten_transformers() -> None:
 
 def training_machine(args: argparse.Namespace) -> "Machine":
     from imkern.models.loading import find_device
-    from imkern.training.run import Machine
+    from imkern.tasks.training.run import Machine
 
     quieten_transformers()
     return Machine(find_device(args.device), args.backend, args.recompute, args.save_every)

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _predictions(classifier: "Classifier", rows: Iterable[Row], total: int) -> Iterator[Prediction]:
     from tqdm import tqdm
 
-    from imkern.evaluation.scoring import windows
+    from imkern.tasks.evaluation.scoring import windows
 
     cut = 0
     with tqdm(total=total, unit="row", leave=False) as bar:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from imkern.cli import options
-from imkern.study.grid import SUPPLIED, read_grid
+from imkern.tasks.study.grid import SUPPLIED, read_grid
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     if not (args.data or args.report_only):
         raise ValueError("--data is needed: the folder that holds each task's files.")
 
-    from imkern.study import report, runner
+    from imkern.tasks.study import report, runner
 
     if not args.report_only:
         cells = sorted(

@@ -8,7 +8,7 @@ from typing import Any
 from imkern import text
 from imkern.cli import options
 from imkern.data.rows import read_rows
-from imkern.training.settings import ADVERSARIES, MAX_ROWS, PLACEMENTS, Training
+from imkern.tasks.training.settings import ADVERSARIES, MAX_ROWS, PLACEMENTS, Training
 
 _NUMBERS = ("rows", "epochs", "batch_size", "micro_batches", "learning_rate", "dropout")
 
@@ -95,8 +95,8 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from imkern.training.folder import FORMAT, train_into
-    from imkern.training.run import Run
+    from imkern.tasks.training.folder import FORMAT, train_into
+    from imkern.tasks.training.run import Run
 
     results: list[dict[str, Any]] = []
     for settings in runs:

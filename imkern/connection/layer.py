@@ -17,12 +17,12 @@ from imkern.connection.weights import MODULES, LayerNorm, Linears, Parameter
 from imkern.kernels.contract import (
     Attended,
     Dropout,
+    DualPrecision,
     Heads,
     Kernels,
     Normed,
     Sequences,
     Split,
-    Stream,
 )
 
 ATTENTION_SITE, OUTPUT_SITE, PROBABILITY_SITE = range(3)
@@ -88,10 +88,10 @@ class Layer:
         )
         self.output_norm = norm("output_norm", plan.output_eps, plan.output_dropout, OUTPUT_SITE)
 
-    def stream(self, state: Tensor) -> Stream:
-        return Stream(state, state.to(self.operand))
+    def dual(self, state: Tensor) -> DualPrecision:
+        return DualPrecision(state, state.to(self.operand))
 
-    def forward(self, h: Stream) -> tuple[Split, Values]:
+    def forward(self, h: DualPrecision) -> tuple[Split, Values]:
         qkv = self.qkv.apply(h.operand, bias=True)
         attended = self.kernels.attention(qkv, self.heads)
         s = Split(h.state, self.project.apply(attended.context, bias=True))
@@ -101,7 +101,7 @@ class Layer:
         s = Split(a.state, self.contract.apply(m, bias=True))
         return s, Values(h.operand, qkv, attended, normed, a.operand, z, m)
 
-    def jvp(self, at: Values, th: Stream) -> tuple[Split, Values]:
+    def jvp(self, at: Values, th: DualPrecision) -> tuple[Split, Values]:
         tqkv = self.qkv.apply(th.operand, bias=False)
         tattended = self.kernels.attention_jvp(at.qkv, at.attended, tqkv, self.heads)
         ts = Split(th.state, self.project.apply(tattended.context, bias=False))

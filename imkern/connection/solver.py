@@ -10,7 +10,7 @@ from imkern.connection import tape
 from imkern.connection.layer import Cotangents, Layer, Values
 from imkern.connection.plan import Plan
 from imkern.kernels import outputs
-from imkern.kernels.contract import Normed, Polyak, Residual, Split, Stream
+from imkern.kernels.contract import DualPrecision, Normed, Polyak, Residual, Split
 
 
 class Point(NamedTuple):
@@ -30,7 +30,7 @@ class Step(NamedTuple):
     polyak: Polyak | None
 
 
-def _last(iterates: Iterator[Stream]) -> Stream:
+def _last(iterates: Iterator[DualPrecision]) -> DualPrecision:
     return deque(iterates, maxlen=1)[0]
 
 
@@ -62,7 +62,7 @@ class Solver:
         """Returns the gradient of x, and accumulates those of the weights."""
         if self._plan.implicit:
             return self._implicit_backward(saved[0], dh)
-        c, dx = self._layer.stream(dh), dh.new_zeros(dh.shape)
+        c, dx = self._layer.dual(dh), dh.new_zeros(dh.shape)
         backwards = reversed(saved)
         for _ in range(self._plan.unrolled_steps):
             c, u = self._step_backward(self._recall_step(backwards), c)
@@ -82,21 +82,21 @@ class Solver:
             yield h.state
 
     def residual(self, h: Tensor) -> Tensor:
-        return self._residual(self._layer.stream(h))[1].r
+        return self._residual(self._layer.dual(h))[1].r
 
     def linearise(self, h: Tensor) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
         """The products with J and with Jᵀ, at h."""
         layer = self._layer
-        values, _, last, _ = self._residual(layer.stream(h))
+        values, _, last, _ = self._residual(layer.dual(h))
 
         def forwards(v: Tensor) -> Tensor:
-            ts = layer.jvp(values, layer.stream(v))[0]
+            ts = layer.jvp(values, layer.dual(v))[0]
             ty = self._kernels.add_norm_jvp(last, ts, self._norm)[0].state
             return self._plus_field(v, ty) - v
 
         return forwards, lambda c: self._plus_field(c, self._pull(Point(values, last), c)) - c
 
-    def _apply(self, h: Stream) -> Tensor:
+    def _apply(self, h: DualPrecision) -> Tensor:
         return self._kernels.add_norm(self._layer.forward(h)[0], self._norm)[0].state
 
     def _pull(self, at: Point, c: Tensor, *, accumulate: bool = False) -> Tensor:
@@ -113,8 +113,8 @@ class Solver:
         return c.add(dh.sub_(c, alpha=self._field.shift), alpha=self._field.scale)
 
     def _accelerate(
-        self, x: Tensor, h: Stream, layer: Callable[[Stream], Tensor]
-    ) -> Iterator[Stream]:
+        self, x: Tensor, h: DualPrecision, layer: Callable[[DualPrecision], Tensor]
+    ) -> Iterator[DualPrecision]:
         """h, then Anderson's steps on h = x + f(h), where f is the field of `layer`."""
         yield h
         history = outputs.history(x, self._sequences)
@@ -128,22 +128,22 @@ class Solver:
 
     def _implicit_backward(self, h: Tensor, c: Tensor) -> Tensor:
         """Solves w = c + Jᵀ w. That is the forward equation, with the VJP for a layer."""
-        values, _, last, _ = self._residual(self._layer.stream(h))
+        values, _, last, _ = self._residual(self._layer.dual(h))
         at = Point(values, last)
-        start = self._layer.stream(self._plus_field(c, self._pull(at, c)))
+        start = self._layer.dual(self._plus_field(c, self._pull(at, c)))
         w = _last(self._accelerate(c, start, lambda w: self._pull(at, w.state))).state
         self._pull(at, w, accumulate=True)
         return w
 
-    def _residual(self, h: Stream) -> tuple[Values, Residual, Normed, Split]:
+    def _residual(self, h: DualPrecision) -> tuple[Values, Residual, Normed, Split]:
         s, values = self._layer.forward(h)
         return values, *self._kernels.residual(s, h.state, self._x, self._norm, self._field)
 
-    def _start(self) -> tuple[Stream, Point]:
-        values, residual, last, _ = self._residual(self._layer.stream(self._x))
-        return self._layer.stream(self._x - residual.r), Point(values, last)  # at x, r = -f(x)
+    def _start(self) -> tuple[DualPrecision, Point]:
+        values, residual, last, _ = self._residual(self._layer.dual(self._x))
+        return self._layer.dual(self._x - residual.r), Point(values, last)  # at x, r = -f(x)
 
-    def _step(self, h: Stream) -> tuple[Stream, Step]:
+    def _step(self, h: DualPrecision) -> tuple[DualPrecision, Step]:
         values, residual, last, ds = self._residual(h)
         dh, cotangents = self._layer.vjp(values, ds)
         polyak, lr = None, self._plan.lr
@@ -153,12 +153,12 @@ class Solver:
             h = self._kernels.fixed_step(h, residual.r, dh, self._field, lr)
         return h, Step(values, last, residual.r, cotangents, polyak)
 
-    def _step_backward(self, step: Step, c: Stream) -> tuple[Stream, Tensor]:
+    def _step_backward(self, step: Step, c: DualPrecision) -> tuple[DualPrecision, Tensor]:
         """Returns the cotangent of the step's input, and u."""
         layer, kernels, field, lr = self._layer, self._kernels, self._field, self._plan.lr
         values, last, r, cotangents, polyak = step
         if polyak is None:
-            v, k = layer.stream(lr * c.state), None
+            v, k = layer.dual(lr * c.state), None
         else:
             v, k = kernels.polyak_step_vjp(polyak, c, lr, self._sequences)
         ts, tangents = layer.jvp(values, v)
@@ -178,4 +178,4 @@ class Solver:
     def _recall_step(self, backwards: Iterator[Tensor]) -> Step:
         if self._plan.save == "everything":
             return tape.rebuild(Step, backwards, optional=self._plan.solver == "polyak")
-        return self._step(self._layer.stream(next(backwards)))[1]
+        return self._step(self._layer.dual(next(backwards)))[1]

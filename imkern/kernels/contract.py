@@ -118,7 +118,7 @@ class Field(NamedTuple):
     shift: float
 
 
-class Stream(NamedTuple):
+class DualPrecision(NamedTuple):
     """One value in both precisions. Where those are equal, one tensor may be both."""
 
     state: Tensor
@@ -225,13 +225,15 @@ class Kernels(Protocol):
 
     # y = LayerNorm(s.skip + dropout(s.branch)).
 
-    def add_norm(self, s: Split, norm: Norm) -> tuple[Stream, Normed]: ...
+    def add_norm(self, s: Split, norm: Norm) -> tuple[DualPrecision, Normed]: ...
 
     def add_norm_vjp(
         self, normed: Normed, dy: Tensor, norm: Norm, operand: torch.dtype
     ) -> Split: ...
 
-    def add_norm_jvp(self, normed: Normed, ts: Split, norm: Norm) -> tuple[Stream, Normed]: ...
+    def add_norm_jvp(
+        self, normed: Normed, ts: Split, norm: Norm
+    ) -> tuple[DualPrecision, Normed]: ...
 
     def add_norm_vjp_tangent(
         self,
@@ -264,26 +266,28 @@ class Kernels(Protocol):
 
     # h - η g, with g = 2 (r - Jᵀ r). `dh` is the layer's VJP of r.
 
-    def fixed_step(self, h: Stream, r: Tensor, dh: Tensor, field: Field, lr: float) -> Stream: ...
+    def fixed_step(
+        self, h: DualPrecision, r: Tensor, dh: Tensor, field: Field, lr: float
+    ) -> DualPrecision: ...
 
     def polyak_step(
         self,
-        h: Stream,
+        h: DualPrecision,
         residual: Residual,
         dh: Tensor,
         field: Field,
         lr: float,
         sequences: Sequences,
-    ) -> tuple[Stream, Polyak]: ...
+    ) -> tuple[DualPrecision, Polyak]: ...
 
     def polyak_step_vjp(
-        self, step: Polyak, c: Stream, lr: float, sequences: Sequences
-    ) -> tuple[Stream, Tensor]:
+        self, step: Polyak, c: DualPrecision, lr: float, sequences: Sequences
+    ) -> tuple[DualPrecision, Tensor]:
         """v = η (c - 2 k g) and k, which is ⟨c, g⟩ / ‖g‖² where η < lr and 0 elsewhere."""
 
     def anderson_step(
         self,
-        h: Stream,
+        h: DualPrecision,
         x: Tensor,
         y: Tensor,
         field: Field,
@@ -291,7 +295,7 @@ class Kernels(Protocol):
         number: int,
         tol: float,
         sequences: Sequences,
-    ) -> tuple[Stream, bool]:
+    ) -> tuple[DualPrecision, bool]:
         """Record h as iterate `number`, given y = Layer(h), and return the next.
 
         A sequence with ‖r‖ ≤ tol ‖h‖ keeps its h. The flag is set if all do, and that is known

@@ -6,6 +6,7 @@ from torch import Tensor
 from imkern.kernels.contract import (
     MEMORY,
     Attended,
+    DualPrecision,
     Heads,
     History,
     Normed,
@@ -13,7 +14,6 @@ from imkern.kernels.contract import (
     Residual,
     Sequences,
     Split,
-    Stream,
     state_dtype,
 )
 
@@ -22,9 +22,11 @@ def per_row(like: Tensor) -> Tensor:
     return like.new_empty(like.shape[0])
 
 
-def stream(like: Tensor, operand: torch.dtype) -> Stream:
+def dual(like: Tensor, operand: torch.dtype) -> DualPrecision:
     state = torch.empty_like(like)
-    return Stream(state, state if operand == like.dtype else torch.empty_like(like, dtype=operand))
+    return DualPrecision(
+        state, state if operand == like.dtype else torch.empty_like(like, dtype=operand)
+    )
 
 
 def split(like: Tensor, operand: torch.dtype) -> Split:

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from imkern.kernels import outputs
-from imkern.kernels.contract import Field, Norm, Normed, Polyak, Residual, Sequences, Split, Stream
+from imkern.kernels.contract import (
+    DualPrecision,
+    Field,
+    Norm,
+    Normed,
+    Polyak,
+    Residual,
+    Sequences,
+    Split,
+)
 
 
 class NativeRows:
@@ -26,8 +35,8 @@ class NativeRows:
         self._on(z.device).gelu_vjp_tangent(z, dm, tz, tdm, tdz := torch.empty_like(z))
         return tdz
 
-    def add_norm(self, s: Split, norm: Norm) -> tuple[Stream, Normed]:
-        results = outputs.stream(s.skip, s.branch.dtype), outputs.normed(s.skip)
+    def add_norm(self, s: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
+        results = outputs.dual(s.skip, s.branch.dtype), outputs.normed(s.skip)
         self._on(s.skip.device).add_norm(s, norm, *results)
         return results
 
@@ -35,8 +44,8 @@ class NativeRows:
         self._on(dy.device).add_norm_vjp(normed, dy, norm, ds := outputs.split(dy, operand))
         return ds
 
-    def add_norm_jvp(self, normed: Normed, ts: Split, norm: Norm) -> tuple[Stream, Normed]:
-        results = outputs.stream(ts.skip, ts.branch.dtype), outputs.normed(ts.skip)
+    def add_norm_jvp(self, normed: Normed, ts: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
+        results = outputs.dual(ts.skip, ts.branch.dtype), outputs.normed(ts.skip)
         self._on(ts.skip.device).add_norm_jvp(normed, ts, norm, *results)
         return results
 
@@ -74,28 +83,30 @@ class NativeRows:
         self._on(r.device).residual_tangent(normed, r, ts, v, k, norm, field, *results)
         return results
 
-    def fixed_step(self, h: Stream, r: Tensor, dh: Tensor, field: Field, lr: float) -> Stream:
-        after = outputs.stream(r, h.operand.dtype)
+    def fixed_step(
+        self, h: DualPrecision, r: Tensor, dh: Tensor, field: Field, lr: float
+    ) -> DualPrecision:
+        after = outputs.dual(r, h.operand.dtype)
         self._on(r.device).fixed_step(h.state, r, dh, field, lr, after)
         return after
 
     def polyak_step(
         self,
-        h: Stream,
+        h: DualPrecision,
         residual: Residual,
         dh: Tensor,
         field: Field,
         lr: float,
         sequences: Sequences,
-    ) -> tuple[Stream, Polyak]:
-        results = outputs.stream(dh, h.operand.dtype), outputs.polyak(dh)
+    ) -> tuple[DualPrecision, Polyak]:
+        results = outputs.dual(dh, h.operand.dtype), outputs.polyak(dh)
         self._on(dh.device).polyak_step(h.state, residual, dh, field, lr, sequences, *results)
         return results
 
     def polyak_step_vjp(
-        self, step: Polyak, c: Stream, lr: float, sequences: Sequences
-    ) -> tuple[Stream, Tensor]:
-        results = outputs.stream(c.state, c.operand.dtype), outputs.per_row(c.state)
+        self, step: Polyak, c: DualPrecision, lr: float, sequences: Sequences
+    ) -> tuple[DualPrecision, Tensor]:
+        results = outputs.dual(c.state, c.operand.dtype), outputs.per_row(c.state)
         self._on(c.state.device).polyak_step_vjp(step, c.state, lr, sequences, *results)
         return results
 

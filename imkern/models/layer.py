@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from imkern.connection.config import IMConfig
 from imkern.connection.op import connect
 from imkern.connection.padded import connect_padded
 from imkern.connection.plan import Plan
@@ -17,6 +16,7 @@ from imkern.models.layout import Layout, layout_for_layer
 from imkern.models.parts import Parts, UnfusableError, read_parts
 from imkern.models.variants import Variant
 from imkern.reference import call_connected
+from imkern.solvers.config import IMConfig
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from transformers import (
     PreTrainedModel,
 )
 
-from imkern.connection.config import IMConfig
 from imkern.kernels import backends
 from imkern.models import record
 from imkern.models.saving import from_pretrained, is_im_model, read_config
+from imkern.solvers.config import IMConfig
 
 _NO_LIMIT = 2**20
 

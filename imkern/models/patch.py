@@ -1,15 +1,12 @@
 """Putting IM connections into a model, and taking them out."""
 
-import copy
 import warnings
-from collections.abc import Collection
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from imkern.connection.config import STOCK, IMConfig, config_or_default
 from imkern.kernels import backends
 from imkern.models import lora, record
 from imkern.models.families import FAMILIES, Family, encoder_layers, family_name
@@ -17,6 +14,7 @@ from imkern.models.layer import IMLayer, Setup
 from imkern.models.layout import Layout
 from imkern.models.parts import read_parts
 from imkern.models.variants import variant_of
+from imkern.solvers.config import STOCK, IMConfig, config_or_default
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -105,15 +103,6 @@ def _connect(layer: nn.Module, setup: Setup) -> None:
 def _disconnect(layer: Any) -> None:
     del layer.im_setup
     layer.__class__ = layer.stock_class
-
-
-def twin(model: Model, own: Collection[str] = ()) -> Model:
-    """A frozen copy in eval mode that shares the model's memory, but for the weights in `own`."""
-    frozen = {
-        id(weight): nn.Parameter(weight.data.clone() if name in own else weight.data, False)
-        for name, weight in model.named_parameters()
-    }
-    return copy.deepcopy(model, frozen).eval()
 
 
 def _unwrapped(model: Any) -> PreTrainedModel:

@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from imkern.connection.config import IMConfig
 from imkern.models.families import IM_PREFIX
 from imkern.models.variants import Variant, variant_of
+from imkern.solvers.config import IMConfig
 
 KEY = "imkern"
 FORMAT = 1

@@ -10,11 +10,11 @@ import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from imkern.connection.config import IMConfig
 from imkern.kernels import backends
 from imkern.models import lora, record
 from imkern.models.families import IM_PREFIX, supported_family
 from imkern.models.patch import apply
+from imkern.solvers.config import IMConfig
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imkern.connection.config import IMConfig
 from imkern.kernels.contract import MEMORY, RIDGE, SMALLEST_SQUARE, state_dtype
+from imkern.solvers.config import IMConfig
 
 Function = Callable[[Tensor], Tensor]
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from imkern.connection.config import IMConfig
 from imkern.kernels.contract import STEEPNESS_FLOOR
 from imkern.reference.anderson import Function, accelerate, with_implicit_gradient
+from imkern.solvers.config import IMConfig
 
 
 def connection(layer: Function, x: Tensor, real: Tensor | None, config: IMConfig) -> Tensor:

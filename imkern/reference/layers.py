@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from imkern.connection.config import IMConfig, config_or_default
 from imkern.reference.connection import connection
+from imkern.solvers.config import IMConfig, config_or_default
 
 
 def call_connected(

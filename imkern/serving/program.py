@@ -6,13 +6,13 @@ from typing import Self
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from imkern.connection.config import STOCK
 from imkern.connection.op import connection
 from imkern.connection.plan import Plan
 from imkern.connection.weights import check_weights
 from imkern.models.families import FAMILIES, encoder_layers, family_name
 from imkern.models.layer import IMLayer
 from imkern.models.parts import UnfusableError, check_unhooked, read_parts
+from imkern.solvers.config import STOCK
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from imkern.models.classifier import Classifier, Tokens
+from imkern.models.copies import shared_copy
 from imkern.models.layer import IMLayer
-from imkern.models.patch import remove, twin
+from imkern.models.patch import remove
 
 _SOME = 5  # rows of the traced batch, a number that no other dimension is likely to have
 
@@ -85,7 +86,7 @@ class Anatomy:
 
 
 def trace(classifier: Classifier, sample: Tokens) -> Anatomy:
-    model = twin(classifier.model)
+    model = shared_copy(classifier.model)
     if any(isinstance(module, IMLayer) for module in model.modules()):
         remove(model)  # a fused layer calls none of its Linears
     runner, calls, inputs, outputs, mixing = classifier.on(model), [], {}, {}, set()

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from imkern import text
-from imkern.files import read_record
+from imkern.formats import read_record
 from imkern.models.classifier import Classifier, gaps
 from imkern.models.loading import find_device, load_classifier
 from imkern.warp.anatomy import trace

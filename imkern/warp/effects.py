@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from imkern.evaluation.statistics import mcnemar
+from imkern.statistics import mcnemar
 from imkern.warp.guards import Guard
 
 

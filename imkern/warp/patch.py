@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from imkern.files import check_format, staged
+from imkern.files import staged
+from imkern.formats import check_format
 from imkern.models import record
 
 FORMAT = 1

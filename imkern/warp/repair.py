@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from imkern.data.columns import Columns
 from imkern.data.rows import read_rows
 from imkern.models.classifier import Classifier, check_head
-from imkern.models.patch import twin
+from imkern.models.copies import shared_copy
 from imkern.warp import guards
 from imkern.warp.certificate import dtype_name, earlier_certificate, make_certificate
 from imkern.warp.effects import side_effects
@@ -119,7 +119,7 @@ def run(
         found = search(job, job.problem, left_unmet)
 
         stage("check", len(job.tokens))
-        repaired = classifier.on(twin(model, job.site.weights))
+        repaired = classifier.on(shared_copy(model, job.site.weights))
         write_weights(repaired.model, job.site.weights)
         logits = repaired.logits(job.tokens, bar.update)
         if unseen:
@@ -200,7 +200,7 @@ def _measure(
     found = {"source": "holdout", "left_out": len(rows) - len(new), "rows": 0}
     if not new:
         return found
-    models = job.classifier.on(twin(job.classifier.model)), repaired
+    models = job.classifier.on(shared_copy(job.classifier.model)), repaired
     before, after = (model.logits([tokens[i] for i in new], advance) for model in models)
     labels = torch.tensor([rows[i].label for i in new])
     return found | side_effects(

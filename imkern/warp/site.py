@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from imkern.kernels import backends
 from imkern.kernels.contract import state_dtype
 from imkern.models.classifier import Classifier, Tokens, rival_gaps
+from imkern.models.copies import shared_copy
 from imkern.models.layer import IMLayer
-from imkern.models.patch import fuse_stock_layers, twin
+from imkern.models.patch import fuse_stock_layers
 from imkern.warp.anatomy import Anatomy, matrix
 from imkern.warp.factors import Factors
 from imkern.warp.taps import Tap
@@ -24,7 +25,7 @@ _HEAD_ROWS = 4096
 
 
 class Site:
-    """It works on a twin of the model, and names rows in the order in which they were added."""
+    """It works on a copy of the model, and names rows in the order in which they were added."""
 
     def __init__(
         self,
@@ -34,7 +35,7 @@ class Site:
         backend: str,
     ) -> None:
         names = list(dict.fromkeys(f"{name}.weight" for name in (layer, anatomy.linears[-1])))
-        model = twin(classifier.model, names)
+        model = shared_copy(classifier.model, names)
         self.weights = {name: model.get_parameter(name) for name in names}
         self.weight = matrix(model.get_submodule(layer))
         self.kernels = backends.load(backend, model.device)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from imkern.connection.config import IMConfig
 from imkern.connection.plan import Plan
 from imkern.kernels.contract import Sequences, state_dtype
 from imkern.reference.anderson import accelerate
+from imkern.solvers.config import IMConfig
 
 _MOST_STEPS = 15  # with more, or with a tolerance, the loop is taken to converge
 

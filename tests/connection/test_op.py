@@ -6,12 +6,12 @@ from torch.autograd import forward_ad
 
 import imkern
 from imkern import IMConfig
-from imkern.bench.floor import count_passes
 from imkern.connection import op
 from imkern.connection.plan import Plan
 from imkern.kernels.blas import BlasProduct
 from imkern.models.families import FAMILIES
 from imkern.models.parts import read_parts
+from imkern.tasks.bench.floor import count_passes
 from tests.support import (
     assert_exact,
     batch_of,

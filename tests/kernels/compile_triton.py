@@ -12,7 +12,7 @@ from transformers import BertConfig
 
 from imkern import IMConfig
 from imkern.kernels.triton.ahead import compiling_for, resources
-from imkern.models.rehearsal import rehearse, rehearse_repair
+from imkern.models.dry_run import trace_layer, trace_repair
 
 WIDE_OFFSET = r"tt\.addptr.*!tt\.ptr<\w*f\d+>>?, (tensor<[\dx]+)?i64"
 
@@ -38,8 +38,8 @@ def main():
                 attention_probs_dropout_prob=p,
             )
             config, dtype = IMConfig(solver=solver, steps=2), getattr(torch, args.dtype)
-            rehearse(model, config, dtype, training=True, shape=shape)
-        rehearse_repair(model, shape)
+            trace_layer(model, config, dtype, training=True, shape=shape)
+        trace_repair(model, shape)
 
     with compiling_for(args.architecture) as compiled:
         every_solver((32, 128))

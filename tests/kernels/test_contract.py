@@ -11,13 +11,13 @@ from torch.utils._pytree import tree_map_only
 from imkern.kernels import backends
 from imkern.kernels.contract import (
     Dropout,
+    DualPrecision,
     Field,
     Heads,
     Norm,
     Residual,
     Sequences,
     Split,
-    Stream,
     state_dtype,
 )
 from imkern.kernels.torch.dropout import mask as dropout_mask
@@ -53,8 +53,8 @@ class Bench:
     def split(self, skip, branch):
         return Split(self.state(skip), self.operand(branch))
 
-    def stream(self, t):
-        return Stream(self.state(t), self.operand(t))
+    def dual(self, t):
+        return DualPrecision(self.state(t), self.operand(t))
 
     def sequences(self, lengths):
         offsets = torch.tensor([0, *accumulate(lengths)], device=self.device)
@@ -169,8 +169,8 @@ def test_add_norm(bench, width, p):
     )
     got = {"y": y.state, "dx": stacked(ds), "ty": ty.state, "tdx": stacked(tds)}
     bench.judge(got, lambda *given: four_forms(case, *given), case.s, dy, case.ts, tdy)
-    for stream in (y, ty):
-        assert torch.equal(stream.operand, stream.state.to(operand))
+    for dual in (y, ty):
+        assert torch.equal(dual.operand, dual.state.to(operand))
     assert ds.skip.data_ptr() != ds.branch.data_ptr()
 
 
@@ -203,7 +203,7 @@ def slope(r, dh):
 
 def test_fixed_step(bench):
     h, r, dh = bench.random(3, 9, 312)
-    after = bench.kernels.fixed_step(bench.stream(h), bench.state(r), bench.state(dh), FIELD, 0.1)
+    after = bench.kernels.fixed_step(bench.dual(h), bench.state(r), bench.state(dh), FIELD, 0.1)
     bench.judge({"h": after.state}, lambda h, r, dh: {"h": h - 0.1 * slope(r, dh)}, h, r, dh)
     assert torch.equal(after.operand, after.state.to(bench.operand_dtype))
 
@@ -228,9 +228,9 @@ def test_polyak_step(bench):
 
     residual = Residual(bench.state(r), bench.state(r).square().sum(1))
     after, step = bench.kernels.polyak_step(
-        bench.stream(h), residual, bench.state(dh), FIELD, lr, sequences
+        bench.dual(h), residual, bench.state(dh), FIELD, lr, sequences
     )
-    v, k = bench.kernels.polyak_step_vjp(step, bench.stream(c), lr, sequences)
+    v, k = bench.kernels.polyak_step_vjp(step, bench.dual(c), lr, sequences)
     assert (step.size < lr).any()
     assert (step.size == lr).any()
     got = {"h": after.state, "v": v.state, "k r": k[:, None] * residual.r}
@@ -238,7 +238,7 @@ def test_polyak_step(bench):
 
 
 def test_polyak_step_at_the_solution_stays_there(bench):
-    h, sequences = bench.stream(bench.random(3, 26)), bench.sequences([3])
+    h, sequences = bench.dual(bench.random(3, 26)), bench.sequences([3])
     zero = torch.zeros_like(h.state)
     residual = Residual(zero, zero.sum(1))
     after, step = bench.kernels.polyak_step(h, residual, zero, FIELD, 0.1, sequences)

@@ -9,7 +9,7 @@ import torch
 import imkern
 from imkern import IMConfig
 from imkern.kernels import backends
-from imkern.kernels.contract import Field, Heads, Sequences, Stream
+from imkern.kernels.contract import DualPrecision, Field, Heads, Sequences
 from tests.support import (
     assert_exact,
     batch_of,
@@ -96,7 +96,7 @@ def test_sizes_past_the_limits_are_refused():
     with pytest.raises(ValueError, match="head sizes up to 128"):
         kernels.attention(wide, Heads(Sequences(torch.tensor([0, 1]), 1, 1), 1, None))
     with pytest.raises(ValueError, match="hidden sizes up to 8192"):
-        kernels.fixed_step(Stream(wide, wide), wide, wide, Field(1, 1), 0.1)
+        kernels.fixed_step(DualPrecision(wide, wide), wide, wide, Field(1, 1), 0.1)
 
 
 @pytest.mark.gpu

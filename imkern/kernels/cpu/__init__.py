@@ -9,11 +9,11 @@ from torch import Tensor
 from imkern.kernels import outputs
 from imkern.kernels.contract import (
     Attended,
+    DualPrecision,
     Field,
     Heads,
     History,
     Sequences,
-    Stream,
     UnavailableError,
     state_dtype,
 )
@@ -79,7 +79,7 @@ def attention_vjp_tangent(
 
 
 def anderson_step(
-    h: Stream,
+    h: DualPrecision,
     x: Tensor,
     y: Tensor,
     field: Field,
@@ -87,10 +87,10 @@ def anderson_step(
     number: int,
     tol: float,
     sequences: Sequences,
-) -> tuple[Stream, bool]:
+) -> tuple[DualPrecision, bool]:
     after, history = (
         torch.empty_like(x),
         (into.r.flatten(0, 1), into.z.flatten(0, 1), into.gram.flatten(1)),
     )
     stopped = library().anderson_step(h.state, x, y, field, *history, number, tol, sequences, after)
-    return Stream(after, after), stopped
+    return DualPrecision(after, after), stopped

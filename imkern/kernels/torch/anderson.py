@@ -7,10 +7,10 @@ from imkern.kernels.contract import (
     MEMORY,
     RIDGE,
     SMALLEST_SQUARE,
+    DualPrecision,
     Field,
     History,
     Sequences,
-    Stream,
 )
 from imkern.kernels.torch.step import minus_field
 
@@ -33,7 +33,7 @@ def _weights(gram: Tensor) -> Tensor:
 
 
 def anderson_step(
-    h: Stream,
+    h: DualPrecision,
     x: Tensor,
     y: Tensor,
     field: Field,
@@ -41,7 +41,7 @@ def anderson_step(
     number: int,
     tol: float,
     sequences: Sequences,
-) -> tuple[Stream, bool]:
+) -> tuple[DualPrecision, bool]:
     slot, count = number % MEMORY, min(number + 1, MEMORY)
     into.r[slot] = r = minus_field(h.state - x, y, h.state, field)
     into.z[slot] = h.state - r / (1 + field.scale * field.shift)
@@ -52,4 +52,4 @@ def anderson_step(
     mixed = (weights.T[:, :, None] * into.z[:count]).sum(0)
     after = torch.where(stopped[sequences.owner, None], h.state, mixed)
     known = x.is_cpu and not torch.compiler.is_compiling()
-    return Stream(after, after.to(h.operand.dtype)), known and bool(stopped.all())
+    return DualPrecision(after, after.to(h.operand.dtype)), known and bool(stopped.all())

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from imkern.kernels.contract import Field, Norm, Normed, Residual, Split, Stream
+from imkern.kernels.contract import DualPrecision, Field, Norm, Normed, Residual, Split
 from imkern.kernels.torch.dropout import drop
 from imkern.kernels.torch.step import minus_field
 
@@ -25,23 +25,23 @@ def _project(normed: Normed, w: Tensor) -> Tensor:
     return normed.rstd[:, None] * (w - _mean(w) - normed.unit * _mean(w * normed.unit))
 
 
-def add_norm(s: Split, norm: Norm) -> tuple[Stream, Normed]:
+def add_norm(s: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
     total = _join(s, norm)
     unit, _, rstd = torch.native_layer_norm(total, total.shape[1:], None, None, norm.eps)
     y = torch.addcmul(norm.bias, unit, norm.weight)
-    return Stream(y, y.to(s.branch.dtype)), Normed(unit, rstd[:, 0])
+    return DualPrecision(y, y.to(s.branch.dtype)), Normed(unit, rstd[:, 0])
 
 
 def add_norm_vjp(normed: Normed, dy: Tensor, norm: Norm, operand: torch.dtype) -> Split:
     return _split(_project(normed, norm.weight * dy), norm, operand)
 
 
-def add_norm_jvp(normed: Normed, ts: Split, norm: Norm) -> tuple[Stream, Normed]:
+def add_norm_jvp(normed: Normed, ts: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
     ttotal = _join(ts, norm)
     tunit = _project(normed, ttotal)
     tlog_rstd = -normed.rstd * (ttotal * normed.unit).mean(1)
     ty = norm.weight * tunit
-    return Stream(ty, ty.to(ts.branch.dtype)), Normed(tunit, tlog_rstd)
+    return DualPrecision(ty, ty.to(ts.branch.dtype)), Normed(tunit, tlog_rstd)
 
 
 def add_norm_vjp_tangent(

@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
-from imkern.kernels.contract import STEEPNESS_FLOOR, Field, Polyak, Residual, Sequences, Stream
+from imkern.kernels.contract import (
+    STEEPNESS_FLOOR,
+    DualPrecision,
+    Field,
+    Polyak,
+    Residual,
+    Sequences,
+)
 
 
 def minus_field(base: Tensor, y: Tensor, h: Tensor, field: Field) -> Tensor:
@@ -20,17 +27,17 @@ def _totals(shares: Tensor, sequences: Sequences) -> Tensor:
     return sequences.pad(shares).sum(1)[sequences.owner]  # in a fixed order, unlike index_add_
 
 
-def _like(old: Stream, state: Tensor) -> Stream:
-    return Stream(state, state.to(old.operand.dtype))
+def _like(old: DualPrecision, state: Tensor) -> DualPrecision:
+    return DualPrecision(state, state.to(old.operand.dtype))
 
 
-def fixed_step(h: Stream, r: Tensor, dh: Tensor, field: Field, lr: float) -> Stream:
+def fixed_step(h: DualPrecision, r: Tensor, dh: Tensor, field: Field, lr: float) -> DualPrecision:
     return _like(h, h.state - lr * _slope(r, dh, field))
 
 
 def polyak_step(
-    h: Stream, residual: Residual, dh: Tensor, field: Field, lr: float, sequences: Sequences
-) -> tuple[Stream, Polyak]:
+    h: DualPrecision, residual: Residual, dh: Tensor, field: Field, lr: float, sequences: Sequences
+) -> tuple[DualPrecision, Polyak]:
     g = _slope(residual.r, dh, field)
     steepness = _totals(g.square().sum(1), sequences)
     size = _totals(residual.squares, sequences) / steepness.clamp_min(STEEPNESS_FLOOR)
@@ -39,8 +46,8 @@ def polyak_step(
 
 
 def polyak_step_vjp(
-    step: Polyak, c: Stream, lr: float, sequences: Sequences
-) -> tuple[Stream, Tensor]:
+    step: Polyak, c: DualPrecision, lr: float, sequences: Sequences
+) -> tuple[DualPrecision, Tensor]:
     g, size, steepness = step
     k = _totals((c.state * g).sum(1), sequences) / steepness.clamp_min(STEEPNESS_FLOOR)
     k = torch.where(size < lr, k, 0)

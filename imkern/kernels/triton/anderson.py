@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from imkern.kernels import contract, outputs
-from imkern.kernels.contract import Field, History, Sequences, Stream
+from imkern.kernels.contract import DualPrecision, Field, History, Sequences
 from imkern.kernels.triton.device import Pointer, load, minus_field, number, own_row, store
-from imkern.kernels.triton.launch import launch, launch_rows, stream_args
+from imkern.kernels.triton.launch import dual_args, launch, launch_rows
 
 _MEMORY, _RIDGE = tl.constexpr(contract.MEMORY), tl.constexpr(contract.RIDGE)
 _SMALLEST_SQUARE = tl.constexpr(contract.SMALLEST_SQUARE)
@@ -100,7 +100,7 @@ def _anderson_mix(
 
 
 def anderson_step(
-    h: Stream,
+    h: DualPrecision,
     x: Tensor,
     y: Tensor,
     field: Field,
@@ -108,12 +108,12 @@ def anderson_step(
     number: int,
     tol: float,
     sequences: Sequences,
-) -> tuple[Stream, bool]:
+) -> tuple[DualPrecision, bool]:
     slot, count = number % contract.MEMORY, min(number + 1, contract.MEMORY)
     numbers, mix = x.new_empty(len(x), _LANES.value), x.new_empty(sequences.count, _LANES.value)
-    after = outputs.stream(x, h.operand.dtype)
+    after = outputs.dual(x, h.operand.dtype)
     launch_rows(_anderson_record, h.state, x, y, *field, into.r, into.z, slot, count, numbers)
     solve = (numbers, sequences.offsets, into.gram, slot, count, tol, mix)
     launch(_anderson_solve, (sequences.count,), *solve, num_warps=1)
-    launch_rows(_anderson_mix, h.state, into.z, mix, sequences.owner, count, *stream_args(after))
+    launch_rows(_anderson_mix, h.state, into.z, mix, sequences.owner, count, *dual_args(after))
     return after, False

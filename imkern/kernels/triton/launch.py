@@ -12,7 +12,7 @@ import torch
 import triton
 from torch import Tensor
 
-from imkern.kernels.contract import Dropout, Stream
+from imkern.kernels.contract import Dropout, DualPrecision
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 MAX_ROW = 8192
@@ -62,5 +62,5 @@ def dropout_args(dropout: Dropout | None) -> tuple[Tensor | None, int, int, floa
     return dropout.seed, dropout.site, dropout.threshold, dropout.scale
 
 
-def stream_args(stream: Stream) -> tuple[Tensor, Tensor | None]:
-    return stream.state, None if stream.operand is stream.state else stream.operand
+def dual_args(value: DualPrecision) -> tuple[Tensor, Tensor | None]:
+    return value.state, None if value.operand is value.state else value.operand

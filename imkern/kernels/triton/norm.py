@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from imkern.kernels import outputs
-from imkern.kernels.contract import Field, Norm, Normed, Residual, Split, Stream
+from imkern.kernels.contract import DualPrecision, Field, Norm, Normed, Residual, Split
 from imkern.kernels.triton.device import (
     Pointer,
     Value,
@@ -21,7 +21,7 @@ from imkern.kernels.triton.device import (
     own_row,
     store,
 )
-from imkern.kernels.triton.launch import dropout_args, launch_rows, stream_args
+from imkern.kernels.triton.launch import dropout_args, dual_args, launch_rows
 
 _jit = triton.jit(do_not_specialize=["site", "threshold"])
 
@@ -122,9 +122,9 @@ def _jvp(
     store(TYOperand, at, inside, ty)
 
 
-def add_norm(s: Split, norm: Norm) -> tuple[Stream, Normed]:
-    y, normed = outputs.stream(s.skip, s.branch.dtype), outputs.normed(s.skip)
-    plain = (*s, norm.weight, norm.bias, norm.eps, *normed, *stream_args(y))
+def add_norm(s: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
+    y, normed = outputs.dual(s.skip, s.branch.dtype), outputs.normed(s.skip)
+    plain = (*s, norm.weight, norm.bias, norm.eps, *normed, *dual_args(y))
     launch_rows(
         _forward, *plain, None, None, 0.0, 0.0, None, None, None, *dropout_args(norm.dropout)
     )
@@ -154,9 +154,9 @@ def add_norm_vjp_tangent(
     return tds
 
 
-def add_norm_jvp(normed: Normed, ts: Split, norm: Norm) -> tuple[Stream, Normed]:
-    ty, tnormed = outputs.stream(ts.skip, ts.branch.dtype), outputs.normed(ts.skip)
-    plain = (*normed, *ts, norm.weight, *tnormed, *stream_args(ty))
+def add_norm_jvp(normed: Normed, ts: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
+    ty, tnormed = outputs.dual(ts.skip, ts.branch.dtype), outputs.normed(ts.skip)
+    plain = (*normed, *ts, norm.weight, *tnormed, *dual_args(ty))
     launch_rows(_jvp, *plain, None, None, None, 0.0, 0.0, None, None, *dropout_args(norm.dropout))
     return ty, tnormed
 

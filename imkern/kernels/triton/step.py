@@ -9,9 +9,16 @@ import triton.language as tl
 from torch import Tensor
 
 from imkern.kernels import outputs
-from imkern.kernels.contract import STEEPNESS_FLOOR, Field, Polyak, Residual, Sequences, Stream
+from imkern.kernels.contract import (
+    STEEPNESS_FLOOR,
+    DualPrecision,
+    Field,
+    Polyak,
+    Residual,
+    Sequences,
+)
 from imkern.kernels.triton.device import Pointer, Value, load, minus_field, number, own_row, store
-from imkern.kernels.triton.launch import launch_rows, stream_args
+from imkern.kernels.triton.launch import dual_args, launch_rows
 
 _FLOOR = tl.constexpr(STEEPNESS_FLOOR)
 
@@ -105,27 +112,27 @@ def _polyak_direction(
     store(VOperand, at, inside, v)
 
 
-def fixed_step(h: Stream, r: Tensor, dh: Tensor, field: Field, lr: float) -> Stream:
-    after = outputs.stream(r, h.operand.dtype)
-    launch_rows(_fixed_step, h.state, r, dh, *field, lr, *stream_args(after))
+def fixed_step(h: DualPrecision, r: Tensor, dh: Tensor, field: Field, lr: float) -> DualPrecision:
+    after = outputs.dual(r, h.operand.dtype)
+    launch_rows(_fixed_step, h.state, r, dh, *field, lr, *dual_args(after))
     return after
 
 
 def polyak_step(
-    h: Stream, residual: Residual, dh: Tensor, field: Field, lr: float, sequences: Sequences
-) -> tuple[Stream, Polyak]:
-    after, step = outputs.stream(dh, h.operand.dtype), outputs.polyak(dh)
+    h: DualPrecision, residual: Residual, dh: Tensor, field: Field, lr: float, sequences: Sequences
+) -> tuple[DualPrecision, Polyak]:
+    after, step = outputs.dual(dh, h.operand.dtype), outputs.polyak(dh)
     launch_rows(_polyak_slope, residual.r, dh, *field, step.g, shares := outputs.per_row(dh))
     sums = (residual.squares, shares, sequences.offsets, sequences.owner)
-    launch_rows(_polyak_update, h.state, *sums, lr, *step, *stream_args(after))
+    launch_rows(_polyak_update, h.state, *sums, lr, *step, *dual_args(after))
     return after, step
 
 
 def polyak_step_vjp(
-    step: Polyak, c: Stream, lr: float, sequences: Sequences
-) -> tuple[Stream, Tensor]:
-    v, k = outputs.stream(c.state, c.operand.dtype), outputs.per_row(c.state)
+    step: Polyak, c: DualPrecision, lr: float, sequences: Sequences
+) -> tuple[DualPrecision, Tensor]:
+    v, k = outputs.dual(c.state, c.operand.dtype), outputs.per_row(c.state)
     launch_rows(_row_dots, c.state, step.g, shares := outputs.per_row(c.state))
     sums = (shares, sequences.offsets, sequences.owner)
-    launch_rows(_polyak_direction, c.state, *sums, lr, *step, k, *stream_args(v))
+    launch_rows(_polyak_direction, c.state, *sums, lr, *step, k, *dual_args(v))
     return v, k

@@ -1,0 +1,1 @@
+"""The settings of a connection, and the solvers of its equation."""

@@ -1,0 +1,104 @@
+"""Running the benchmark, and the record of its results."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from transformers import PreTrainedModel
+
+from imkern.kernels import backends
+from imkern.models.families import FAMILIES, encoder_layers, family_name
+from imkern.models.parts import UnfusableError, read_parts
+from imkern.tasks.bench.agreement import CLOSE_ENOUGH, differences, judge_one_step
+from imkern.tasks.bench.cases import Case
+from imkern.tasks.bench.contenders import Contender, Settings, make_contenders
+from imkern.tasks.bench.floor import Floor, count_passes
+from imkern.tasks.bench.meters import hardware, summary, timed, versions, watch_memory
+
+FORMAT = 1
+_MAX_ROUNDS = 1000
+
+
+def run_cases(model: PreTrainedModel, cases: Sequence[Case], settings: Settings) -> dict[str, Any]:
+    """Time a stock `model`, with and without IM connections, on each case."""
+    _weights(model)  # fails at once if it is going to
+    contenders = make_contenders(model.eval(), settings)
+    results = []
+    with tqdm(cases, unit="case", leave=False) as progress:
+        for case in progress:
+            progress.set_description(case.name)
+            results.append(_run_case(contenders, case, settings))
+    return {
+        "format": FORMAT,
+        "model": model.name_or_path,
+        "weight_bytes": sum(weight.nbytes for weight in model.parameters()),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "backend": backends.resolve(settings.backend, model.device),
+        "recompute": settings.recompute,
+        "config": asdict(settings.config),
+        "hardware": hardware(model.device),
+        "threads": torch.get_num_threads(),
+        "versions": versions(),
+        "cases": results,
+    }
+
+
+def _run_case(contenders: dict[str, Contender], case: Case, settings: Settings) -> dict[str, Any]:
+    model, training = contenders["stock"].model, case.workload.training
+    calls = {name: partial(one, case.batch, training) for name, one in contenders.items()}
+    first, results = {}, {}
+    for name, call in calls.items():
+        peak = watch_memory(model.device)
+        results[name], seconds = timed(call, model.device)
+        first[name] = {"first_call_s": seconds, "peak_bytes": peak()}
+    apart = differences(results["imkern"], results["eager"], case)
+    del results
+    if judged := max(apart.values()) > CLOSE_ENOUGH:
+        judge_one_step(model, settings, case)
+
+    floor = floor_of(model, case, settings)
+    samples: dict[str, list[float]] = {name: [] for name in (*calls, "floor")}
+    order, deadline = list(calls), time.perf_counter() + settings.seconds
+    for done in range(max(_MAX_ROUNDS, settings.rounds)):
+        if done >= settings.rounds and time.perf_counter() > deadline:
+            break
+        for name in order:
+            samples[name].append(timed(calls[name], model.device)[1])
+        samples["floor"].append(floor.measure())
+        order = order[1:] + order[:1]  # so that none always inherits the same one's caches
+    return {
+        "name": case.name,
+        **asdict(case.workload),
+        "tokens": case.tokens,
+        "difference_from_eager": apart,
+        "judged_on_one_step": judged,
+        "floor_routines": floor.routines,
+        "contenders": {
+            name: summary(seconds, case.tokens) | first.get(name, {})
+            for name, seconds in samples.items()
+        },
+    }
+
+
+def _weights(model: PreTrainedModel) -> list[Tensor]:
+    try:
+        return read_parts(encoder_layers(model)[0], FAMILIES[family_name(model)].paths).weights
+    except UnfusableError as error:
+        raise ValueError(
+            f"There is nothing to compare: no layer can be fused, since {error}."
+        ) from error
+
+
+def floor_of(model: PreTrainedModel, case: Case, settings: Settings) -> Floor:
+    stack = encoder_layers(model)
+    q, k, v, *others = (weight.detach() for weight in _weights(model) if weight.dim() == 2)
+    kernels = backends.load(settings.backend, model.device)
+    passes = count_passes(
+        settings.config, len(stack), training=case.workload.training, recompute=settings.recompute
+    )
+    return Floor(kernels, [torch.cat([q, k, v]), *others], case.tokens, passes)

@@ -1,0 +1,46 @@
+"""An evaluation's record as tables."""
+
+from typing import Any
+
+from imkern import text
+from imkern.tasks.evaluation.attack import MAX_CHANGES
+
+
+def _cells(group: dict[str, Any]) -> list[object]:
+    scores = [
+        f"{100 * accuracy:5.1f} ({100 * low:.1f} to {100 * high:.1f})"
+        for accuracy, (low, high) in zip(group["accuracy"], group["interval"], strict=True)
+    ]
+    tests = [f"{pair['p']:.2g}" for pair in group["paired"] if pair["models"][0] == 0]
+    majority = f"{100 * group['majority']:.1f}"
+    return [group["task"], group["kind"], group["rows"], majority, *scores, *tests]
+
+
+def table(record: dict[str, Any]) -> str:
+    models, groups = record["models"], record["groups"]
+    numbers = range(1, len(models) + 1)
+    header = ["set", "kind", "rows", "majority", *(f"model {n}" for n in numbers)]
+    header += [f"p, 1 against {n}" for n in numbers[1:]]
+    speeds = [
+        [n, m["name"], f"{1e3 * m['batched_s']:.1f}", f"{1e3 * m['alone_s']:.1f}", m["truncated"]]
+        for n, m in zip(numbers, models, strict=True)
+    ]
+    notes = ["Accuracy is in percent, with Wilson's 95% interval."]
+    if len(models) > 1:
+        notes.append("p is McNemar's exact test, with no correction for the number of lines.")
+    if any(group["task"] == "sample" for group in groups):
+        notes.append(
+            f"sample: clean rows, with up to {MAX_CHANGES} words changed against each model itself."
+        )
+    if any(group["kind"] == "adversarial" for group in groups):
+        notes.append(
+            "The adversarial rows were made against other models, and a worse classifier can score "
+            "higher on them.\nSome share an original, so their intervals are too narrow."
+        )
+    return "\n\n".join(
+        [
+            text.table(["model", "", "ms a row, batched", "ms alone", "rows truncated"], speeds),
+            text.table(header, map(_cells, groups)),
+            "\n".join(notes),
+        ]
+    )

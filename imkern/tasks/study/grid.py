@@ -1,0 +1,89 @@
+"""A grid file, as the runs that it asks for."""
+
+import hashlib
+import json
+import tomllib
+from dataclasses import dataclass, fields, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from imkern.data import delimited
+from imkern.formats import check_format, stored
+from imkern.solvers.config import PRESETS, IMConfig
+from imkern.tasks.training.settings import Training
+
+FORMAT = 1
+SUPPLIED = ("small", "full")
+_CONNECTION = {field.name for field in fields(IMConfig)} - {"layers"}
+_TRAINING = {field.name for field in fields(Training)} - {"connection"}
+_DEFAULTS = {"setting": "anderson", "placement": "all", "dev_rows": None, "attack_rows": 100}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run."""
+
+    model: str
+    task: str
+    setting: str  # "stock" or a preset
+    dev_rows: int | None
+    attack_rows: int
+    training: Training
+
+    def as_json(self) -> dict[str, Any]:
+        return stored(self)
+
+    @property
+    def name(self) -> str:
+        """Its file's. It depends on the cell alone, so a grid may grow or be reordered."""
+        digest = hashlib.sha256(json.dumps(self.as_json(), sort_keys=True).encode()).hexdigest()
+        return f"{self.task}-{self.setting}-{self.training.seed}-{digest[:10]}"
+
+
+def read_grid(name: str) -> dict[str, list[Cell]]:
+    """Each table's cells, by its title. `name` is a file, or one of `SUPPLIED`."""
+    path = Path(__file__).with_name(f"{name}.toml") if name in SUPPLIED else Path(name)
+    try:
+        grid = tomllib.loads("".join(delimited.lines(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not TOML: {error}") from error
+    check_format(grid.pop("format", None), FORMAT, path)
+    shared, tables = grid.pop("defaults", {}), grid.pop("table", None)
+    if grid or not isinstance(tables, list) or not isinstance(shared, dict):
+        raise ValueError(f"{path} must hold `format`, [defaults] and one or more [[table]].")
+    cells: dict[str, list[Cell]] = {}
+    for number, table in enumerate(tables, 1):
+        title, table = str(table.pop("title", f"Table {number}")), _DEFAULTS | shared | table
+        axes = [value if isinstance(value, list) else [value] for value in table.values()]
+        if not all(axes):
+            raise ValueError(f"{path}, table {title!r}: a list is empty, so it has no runs.")
+        try:
+            found = [_cell(dict(zip(table, point, strict=True))) for point in product(*axes)]
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}, table {title!r}: {error}") from error
+        cells[title] = list(dict.fromkeys([*cells.get(title, []), *found]))
+    return cells
+
+
+def _cell(point: dict[str, Any]) -> Cell:
+    known = {"model", "task", *_DEFAULTS, *_CONNECTION, *_TRAINING}
+    if odd := sorted(point.keys() - known) + sorted({"model", "task"} - point.keys()):
+        raise ValueError(f"{odd} are unknown or missing. The keys are {sorted(known)}.")
+    # TOML has no null.
+    point = {k: None if v in ("none", "all") and k != "placement" else v for k, v in point.items()}
+    setting, task = point["setting"], point["task"]
+    if setting not in ("stock", *PRESETS):
+        raise ValueError(f"setting={setting!r} must be stock or one of {tuple(PRESETS)}.")
+    if not str(task).replace("-", "_").isidentifier():
+        raise ValueError(f"task={task!r} must be the plain name of a folder.")
+    sizes = point["dev_rows"], point["attack_rows"]
+    if not all(isinstance(size, int) and size >= 0 for size in (sizes[0] or 0, sizes[1])):
+        raise ValueError("dev_rows and attack_rows must be whole numbers.")
+    connection = None
+    if setting == "stock":
+        point |= {"placement": "all", "warm_start": 0.0}
+    else:
+        connection = replace(PRESETS[setting], **{k: point[k] for k in point.keys() & _CONNECTION})
+    training = Training(connection, **{k: point[k] for k in point.keys() & _TRAINING})
+    return Cell(str(point["model"]), task, setting, *sizes, training)

@@ -1,0 +1,124 @@
+"""Running a grid's cells. Several processes may share a folder, and each takes what is left."""
+
+import hashlib
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from filelock import FileLock, Timeout
+
+from imkern.data.attack_logs import ADVGLUE
+from imkern.data.columns import Columns
+from imkern.data.labels import Label
+from imkern.data.rows import Row, read_rows
+from imkern.files import staged
+from imkern.formats import read_record
+from imkern.models.patch import fuse_stock_layers
+from imkern.tasks.bench.meters import hardware, versions
+from imkern.tasks.diagnosis.residuals import residual_ratio
+from imkern.tasks.evaluation.attack import read_synonyms
+from imkern.tasks.evaluation.scoring import Evaluation, Outcome
+from imkern.tasks.study.grid import Cell
+from imkern.tasks.training.run import Machine, Run
+from imkern.tasks.training.schedule import subset
+from imkern.tasks.training.settings import MAX_ROWS
+from imkern.tasks.training.trainer import DivergedError
+
+FORMAT = 1
+_PROBES = 16  # dev rows on which the residual is measured
+
+
+class Task(NamedTuple):
+    train: list[Row]
+    dev: list[Row]
+    adversarial: list[Row]
+    digest: str
+
+
+def read_task(data: Path, task: str) -> Task:
+    """From TASK/train.tsv, TASK/dev.tsv and, for AdvGLUE's tasks, advglue/dev_ann.json."""
+    parts = [read_rows(data / task / f"{part}.tsv", most=MAX_ROWS) for part in ("train", "dev")]
+    attacked = []
+    if task in ADVGLUE:
+        columns = Columns(tasks=(task, f"{task}-mm"))
+        attacked = read_rows(data / "advglue" / "dev_ann.json", columns, most=MAX_ROWS)
+        names = {str(i): Label(name, i) for i, name in enumerate(ADVGLUE[task])}
+        parts = [
+            [row._replace(label=names.get(row.label.name, row.label)) for row in part if row.label]
+            for part in parts
+        ]
+    parts.append([row._replace(original=None) for row in attacked])  # those are dev rows
+    content = json.dumps([[(row.text, row.label) for row in part] for part in parts])
+    return Task(parts[0], parts[1], parts[2], hashlib.sha256(content.encode()).hexdigest())
+
+
+def result_of(folder: Path, cell: Cell) -> dict[str, Any] | None:
+    path = folder / "runs" / f"{cell.name}.json"
+    return read_record(path, FORMAT) if path.exists() else None
+
+
+def run_cells(cells: Iterable[Cell], data: Path, folder: Path, machine: Machine) -> None:
+    cells = list(dict.fromkeys(cells))
+    tasks = {name: read_task(data, name) for name in dict.fromkeys(cell.task for cell in cells)}
+    for cell in cells:
+        if (done := result_of(folder, cell)) and done["data"] != tasks[cell.task].digest:
+            raise ValueError(
+                f"{folder} holds runs of {cell.task} on other data. Choose a new --out."
+            )
+    for number, cell in enumerate(cells, 1):
+        work = folder / "unfinished" / f"{cell.name}-{tasks[cell.task].digest[:10]}"
+        work.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with FileLock(f"{work}.lock", timeout=0):
+                if result_of(folder, cell) is None:
+                    print(f"Run {number} of {len(cells)}: {cell.name}", file=sys.stderr)
+                    record = _run(cell, tasks[cell.task], machine, work)
+                    with staged(folder / "runs" / f"{cell.name}.json") as draft:
+                        draft.write_text(json.dumps(record) + "\n", encoding="utf-8")
+                work.unlink(missing_ok=True)
+        except Timeout:
+            continue
+
+
+def _run(cell: Cell, task: Task, machine: Machine, checkpoint: Path) -> dict[str, Any]:
+    run = Run(cell.model, task.train, cell.training, machine)
+    record = {
+        "format": FORMAT,
+        "cell": cell.as_json(),
+        "data": task.digest,
+        "hardware": hardware(machine.device),
+        "threads": torch.get_num_threads(),
+        "versions": versions(),
+        "learning_rate": run.settings.learning_rate,
+    }
+    try:
+        record["training"] = run.train(checkpoint)
+    except DivergedError as error:
+        return record | {"diverged": str(error)}
+
+    rows: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    dev = [task.dev[i] for i in subset(len(task.dev), cell.dev_rows, 0)]
+    numbers = {row.where: i for part in (task.dev, task.adversarial) for i, row in enumerate(part)}
+
+    def keep(outcome: Outcome) -> None:
+        source, kind = outcome.group
+        name = {"data": "dev", "sample": f"attack/{kind}"}.get(source, "advglue")
+        rows[name]["row"].append(numbers[outcome.row.where])
+        rows[name]["label"] += outcome.labels
+        rows[name]["prediction"] += outcome.predictions
+
+    evaluation = Evaluation([run.classifier], cell.attack_rows, cell.training.seed, keep)
+    with fuse_stock_layers(run.classifier.model, machine.backend):
+        evaluation.score(dev)
+        evaluation.score(task.adversarial)
+        evaluation.attack(read_synonyms())
+    probes = run.classifier.collate(run.classifier.encode([r.text for r in dev[:_PROBES]])[0])
+    return record | {
+        "diverged": None,
+        "residual": residual_ratio(run.classifier.model, probes),
+        "predictions": rows,
+    }

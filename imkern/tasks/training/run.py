@@ -1,0 +1,166 @@
+"""One run: from a pretrained model and rows to a trained classifier."""
+
+import copy
+import hashlib
+import json
+import math
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedConfig
+
+from imkern.data.labels import Classes, class_names
+from imkern.data.rows import Row
+from imkern.formats import stored
+from imkern.models.classifier import Classifier, classes_of
+from imkern.models.loading import load_tokenizer
+from imkern.models.patch import apply, fuse_stock_layers
+from imkern.models.saving import is_im_model, read_config
+from imkern.tasks.training.schedule import subset
+from imkern.tasks.training.settings import Training, default_learning_rate
+from imkern.tasks.training.trainer import Trainer, arguments
+
+_MAX_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class Machine:
+    """How a run is carried out. None of it changes what is learnt, rounding aside."""
+
+    device: torch.device
+    backend: str = "auto"
+    recompute: bool = True
+    checkpoint_seconds: float = 120
+
+
+def digest(rows: Iterable[Row], classes: Classes) -> str:
+    """The same for any file that holds the same rows."""
+    total = hashlib.sha256(json.dumps(classes.names).encode())
+    for row in rows:
+        label = row.label and classes.index(row.label, row.where)
+        total.update(json.dumps([row.text, label]).encode())
+    return total.hexdigest()
+
+
+def choose_classes(
+    config: PreTrainedConfig, rows: Sequence[Row], label_map: Mapping[str, str] | None
+) -> tuple[Classes, bool]:
+    """The classes, and whether they are those of the model's own head, which is then kept."""
+    labels = {row.label for row in rows if row.label}
+    if any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+        own = classes_of(config, label_map)
+        found = {own.find(label) for label in labels}
+        if label_map or found == set(range(len(own.names))):
+            return own, True
+    names = class_names(labels)
+    if label_map:
+        names = class_names(
+            label._replace(name=label_map.get(label.name, label.name)) for label in labels
+        )
+    if not 2 <= len(names) <= _MAX_CLASSES:
+        raise ValueError(
+            f"The data has {len(names)} different labels, starting with {names[:3]}. A classifier "
+            f"needs 2 to {_MAX_CLASSES:,}. Name the right column with --label-column."
+        )
+    return Classes(names, label_map), False
+
+
+class Run:
+    """Checks everything and loads the model. `train` then does the work."""
+
+    def __init__(
+        self,
+        name: str,
+        rows: Sequence[Row],
+        settings: Training,
+        machine: Machine,
+        label_map: Mapping[str, str] | None = None,
+    ) -> None:
+        config = read_config(name)[0] if is_im_model(name) else AutoConfig.from_pretrained(name)
+        classes, own_head = choose_classes(config, rows, label_map)
+        self._rows = [rows[i] for i in subset(len(rows), settings.rows, settings.seed)]
+        self._labels = [classes.index(row.label, row.where) for row in self._rows if row.label]
+        self._scratch = tempfile.TemporaryDirectory()
+        self.args = arguments(
+            machine.device, self._scratch.name, seed=settings.seed, bf16=settings.bf16
+        )
+        torch.manual_seed(settings.seed)
+        model = _load(name, config, classes, own_head, settings.dropout)
+        if connection := settings.placed(config.num_hidden_layers):
+            apply(model, connection, machine.backend, recompute=machine.recompute)
+        tokenizer = load_tokenizer(name, config)
+        self.classifier = Classifier(model, tokenizer, settings.max_length)
+        self.classifier.classes = classes
+        tokenizer.model_max_length = self.classifier.max_length  # so that it is saved
+        self._machine = machine
+        self._tokens, truncated = self.classifier.encode([row.text for row in self._rows])
+        self.settings = replace(
+            settings,
+            connection=connection,
+            learning_rate=settings.learning_rate or default_learning_rate(config.hidden_size),
+            micro_batches=_micro_batches(settings, self.args.world_size, machine.device),
+            max_length=self.classifier.max_length,
+        )
+        self.identity = {
+            "model": name,
+            "data": digest(rows, classes),
+            **stored(self.settings),
+        }
+        self.facts = {"labels": classes.names, "rows": len(self._rows), "truncated": sum(truncated)}
+
+    def train(self, checkpoint: Path | None = None) -> dict[str, Any]:
+        """Raises `DivergedError` if the run blows up."""
+        data = self.classifier, self._tokens, self._labels
+        seconds = self._machine.checkpoint_seconds
+        trainer = Trainer(*data, self.settings, self.args, checkpoint, seconds)
+        history = trainer.history
+        resumed = len(history.losses)
+        with self._scratch, fuse_stock_layers(self.classifier.model, self._machine.backend):
+            trainer.run()
+        trainer.accelerator.unwrap_model(self.classifier.model, keep_fp32_wrapper=False).eval()
+        last_epoch = history.losses[-trainer.schedule.steps_per_epoch :]
+        return self.facts | {
+            "steps": len(history.losses),
+            "resumed_at": resumed,
+            "seconds": history.seconds,
+            "loss": math.fsum(last_epoch) / len(last_epoch),
+            "largest_gradient_norm": max(history.gradient_norms),
+        }
+
+
+def _micro_batches(settings: Training, processes: int, device: torch.device) -> int:
+    """Two on a CPU, where that costs little, so that one process and two draw the same dropout."""
+    usual = max(processes, min(2 if device.type == "cpu" else 1, settings.batch_size))
+    parts = settings.micro_batches or usual
+    if parts % processes or parts > settings.batch_size:
+        raise ValueError(
+            f"{parts} micro-batches cannot share batches of {settings.batch_size} among "
+            f"{processes} processes. Give --micro-batches a multiple of {processes} that is no "
+            "larger than --batch-size."
+        )
+    return parts
+
+
+def _load(
+    name: str, config: PreTrainedConfig, classes: Classes, own_head: bool, dropout: float | None
+) -> Any:
+    config = copy.deepcopy(config)
+    config.id2label = dict(enumerate(classes.names))
+    config.label2id = {name: i for i, name in enumerate(classes.names)}
+    config.problem_type = "single_label_classification"
+    model = AutoModelForSequenceClassification.from_pretrained(
+        name, config=config, dtype=torch.float32, use_safetensors=True, ignore_mismatched_sizes=True
+    )
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout) and dropout is not None:
+            module.p = dropout
+    if not own_head:  # one that was trained for other classes may have had the right shape
+        last = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1]
+        torch.nn.init.normal_(last.weight, std=getattr(config, "initializer_range", 0.02))
+        if last.bias is not None:
+            torch.nn.init.zeros_(last.bias)
+    return model

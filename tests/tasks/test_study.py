@@ -1,0 +1,85 @@
+"""`imkern study`."""
+
+import json
+
+import pytest
+import torch
+
+from imkern.tasks.study.grid import SUPPLIED, read_grid
+from tests.support import command, save, tiny_model
+from tests.tasks.cases import reviews, write_csv
+
+GRID = """format = 1
+[defaults]
+model = "{model}"
+task = "sst2"
+epochs = 1
+attack_rows = 2
+[[table]]
+title = "Settings"
+seed = [0, 1]
+setting = ["stock", "anderson"]
+[[table]]
+title = "Settings"
+setting = "paper"
+lr = 1e9
+"""
+
+
+def test_a_study_saves_predictions_records_divergence_and_resumes(tmp_path, capsys):
+    data, out = tmp_path / "data", tmp_path / "out"
+    for name in "sst2", "advglue":
+        (data / name).mkdir(parents=True)
+    write_csv(data / "sst2/train.tsv", reviews(16), delimiter="\t")
+    write_csv(data / "sst2/dev.tsv", reviews(10, seed=1), delimiter="\t")
+    attacked = {"sst2": [{"sentence": "a fine film", "label": 1, "method": "T3"}]}
+    (data / "advglue/dev_ann.json").write_text(json.dumps(attacked))
+    grid = tmp_path / "grid.toml"
+    grid.write_text(GRID.format(model=save(tiny_model(dtype=torch.float32), tmp_path / "model")))
+    words = "study", grid, "--data", data, "--out", out, "--json"
+
+    first = json.loads(command(capsys, *words)[1])
+    stock, anderson, paper = first["tables"][0]["lines"]
+    assert [(line["finished"], line["diverged"]) for line in (stock, paper)] == [(2, 0), (1, 1)]
+    (path,) = out.glob("runs/sst2-anderson-1-*")
+    run = json.loads(path.read_text())
+    dev = run["predictions"]["dev"]
+    assert (dev["row"], dev["label"]) == ([*range(10)], [0, 1] * 5)
+    right = sum(a == b for a, b in zip(dev["label"], dev["prediction"], strict=True))
+    assert anderson["accuracy"]["dev"]["1"] == right / 10
+    assert 0 < run["residual"] < 1
+    assert "1 diverged" in (out / "report.md").read_text()
+
+    path.unlink()
+    _, printed, said = command(capsys, *words)
+    assert (json.loads(printed), said.count("Run ")) == (first, 1)
+    write_csv(data / "sst2/dev.tsv", reviews(10, seed=2), delimiter="\t")
+    assert "on other data" in command(capsys, *words)[2]
+
+
+@pytest.mark.parametrize("name", SUPPLIED)
+def test_the_supplied_grids_cover_the_papers_comparisons(name):
+    cells = [cell for cells in read_grid(name).values() for cell in cells]
+    runs = [cell.training for cell in cells]
+    settings = {"stock", "explicit", "paper", "equation9", "default", "anderson", "exact"}
+    assert {cell.setting for cell in cells} == settings
+    assert {run.connection.steps for run in runs if run.connection} >= {1, 5, 10, 15}
+    assert {run.rows for run in runs} >= {500, 1000}
+    assert len({(run.adversary, run.connection is None) for run in runs}) == 6
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("epochs", "epoch", r"\['epoch'\] are unknown"),
+        ('"paper"', '"Paper"', "setting='Paper'"),
+        ('"sst2"', '"../sst2"', "plain name"),
+        ("format = 1", "format = 2", "upgrade imkern"),
+        ("[0, 1]", "[0, 1", "not TOML"),
+        ("[0, 1]", "[]", "is empty"),
+    ],
+)
+def test_a_bad_grid_says_why(tmp_path, old, new, message):
+    (path := tmp_path / "grid.toml").write_text(GRID.replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        read_grid(str(path))
