@@ -17,7 +17,7 @@ from benches.machine import show
 from benches.repair_rows import MODEL, REMAIN, Rows, labels
 from imkern.models.classifier import gaps
 from imkern.warp.job import Job, Options
-from imkern.warp.search import search
+from imkern.warp.solve.search import search
 
 WARPS = {
     "whitened": Options(),
@@ -33,15 +33,15 @@ def by_warp(rows, remain, splits):
     errors = [replace(rows.attacked[i]) for i in rows.wrong.nonzero()[:, 0]]
     job = Job(rows.classifier, [*errors, *map(replace, remain)], Options())
     job.start()
-    unseen = [*rows.guards(rows.dev, "holdout"), *rows.attacked]
-    places = torch.arange(len(job.site), len(job.site) + len(unseen))
-    job.site.add(rows.tokens(unseen))
+    unseen = [*rows.requirements(rows.dev, "holdout"), *rows.attacked]
+    places = torch.arange(len(job.submodel), len(job.submodel) + len(unseen))
+    job.submodel.add(rows.tokens(unseen))
 
     def right():
-        return (gaps(job.site.logits(places), labels(unseen)) > 0).split(len(rows.dev))
+        return (gaps(job.submodel.logits(places), labels(unseen)) > 0).split(len(rows.dev))
 
     for seed, (repair, _) in splits.items():
-        job.site.reset()
+        job.submodel.reset()
         yield seed, "before", *right(), None
         wanted = set(rows.tokens(repair))
         chosen = ~job.problem.repair | torch.tensor([one in wanted for one in job.tokens])
@@ -88,7 +88,7 @@ def main():
             needed = rows.gaps(remain).clamp(max=0.3)
             for name in ("fine-tuning", "LoRA"):
                 model = by_gradients(rows, splits[seed][0], remain, name == "LoRA")
-                unseen = rows.guards(rows.dev, "holdout"), rows.attacked
+                unseen = rows.requirements(rows.dev, "holdout"), rows.attacked
                 unmet = (rows.gaps(remain, model) < needed).sum()
                 unmet += (rows.gaps(splits[seed][0], model) < 1).sum()
                 found.append((seed, name, *(rows.gaps(u, model) > 0 for u in unseen), int(unmet)))

@@ -9,7 +9,7 @@ from imkern.data.columns import Columns
 from imkern.data.rows import read_rows
 from imkern.models.classifier import Classifier, gaps
 from imkern.models.loading import find_device, load_classifier
-from imkern.warp.guards import guards_of
+from imkern.warp.requirements import requirements_of
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 REMAIN = 800
@@ -22,21 +22,23 @@ class Rows:
             read_rows(data / name, Columns(tasks=("sst2",)), most=10**5)
             for name in ("sst2/train.tsv", "sst2/dev.tsv", "advglue/dev_ann.json")
         )
-        self.attacked = self.guards(self._attacked, "repair", 1.0)
+        self.attacked = self.requirements(self._attacked, "repair", 1.0)
         self.wrong = self.gaps(self.attacked) <= 0
 
-    def guards(self, rows, role, margin=0.0):
-        return guards_of(rows, role, margin, self.classifier)
+    def requirements(self, rows, role, margin=0.0):
+        return requirements_of(rows, role, margin, self.classifier)
 
-    def tokens(self, guards):
-        return self.classifier.encode([guard.text for guard in guards])[0]
+    def tokens(self, requirements):
+        return self.classifier.encode([requirement.text for requirement in requirements])[0]
 
-    def gaps(self, guards, model=None):
-        logits = self.classifier.on(model or self.classifier.model).logits(self.tokens(guards))
-        return gaps(logits, labels(guards))
+    def gaps(self, requirements, model=None):
+        logits = self.classifier.on(model or self.classifier.model).logits(
+            self.tokens(requirements)
+        )
+        return gaps(logits, labels(requirements))
 
     def remain(self, count, seed):
-        return self.guards(random.Random(seed).sample(self._train, count), "remain", 0.3)
+        return self.requirements(random.Random(seed).sample(self._train, count), "remain", 0.3)
 
     def split(self, seed):
         """The errors made from half of the originals, and a mask of the other half's rows."""
@@ -47,9 +49,11 @@ class Rows:
         return [replace(self.attacked[i]) for i in (self.wrong & ~held).nonzero()[:, 0]], held
 
 
-def labels(guards):
-    return torch.tensor([guard.label for guard in guards])
+def labels(requirements):
+    return torch.tensor([requirement.label for requirement in requirements])
 
 
-def dicts(guards):
-    return [{"text": guard.text[0], "label": guard.label} for guard in guards]
+def dicts(requirements):
+    return [
+        {"text": requirement.text[0], "label": requirement.label} for requirement in requirements
+    ]

@@ -18,7 +18,7 @@ from benches.repair_rows import MODEL, REMAIN, Rows, dicts, labels
 from imkern.reference.warp import gap_jacobian, published_repair
 from imkern.tasks.bench.meters import timed, watch_memory
 from imkern.warp.job import Job, Options
-from imkern.warp.search import search
+from imkern.warp.solve.search import search
 
 SEED, JACOBIANS = 100, 128
 INNER = "distilbert.transformer.layer.4.ffn.lin1"
@@ -46,7 +46,7 @@ def test_solve(rows, repair, remain, race):
     job = Job(rows.classifier, repair + remain, Options())
     job.start()
     job.metric(job.problem)
-    model, head, inputs = copy.deepcopy(rows.classifier.model), job.anatomy.head, []
+    model, head, inputs = copy.deepcopy(rows.classifier.model), job.structure.head, []
     with model.get_submodule(head.entry).register_forward_pre_hook(
         lambda _, x: inputs.extend(x[0])
     ):
@@ -85,8 +85,8 @@ def test_whole(rows, repair, remain, race, benchmark):
 
 def test_jacobians(rows, repair, remain, race, benchmark):
     """The rivals start from the tokens. Ours need `cache_s` once, and their own time each round."""
-    guards = (repair[: JACOBIANS // 4] + remain)[:JACOBIANS]
-    job = Job(rows.classifier, guards, Options(INNER))
+    requirements = (repair[: JACOBIANS // 4] + remain)[:JACOBIANS]
+    job = Job(rows.classifier, requirements, Options(INNER))
     model = copy.deepcopy(rows.classifier.model).requires_grad_(False)
     runner, name = rows.classifier.on(model), f"{INNER}.weight"
     weight = model.get_parameter(name).requires_grad_()
@@ -94,7 +94,7 @@ def test_jacobians(rows, repair, remain, race, benchmark):
     probe = torch.randn_like(weight)
 
     def ours():
-        return job.site.factors(torch.arange(len(truth)), truth, 1 - truth)
+        return job.submodel.factors(torch.arange(len(truth)), truth, 1 - truth)
 
     def by_rows():
         for tokens, label in zip(job.tokens, truth.tolist(), strict=True):

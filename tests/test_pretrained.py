@@ -22,9 +22,9 @@ from imkern.models.families import encoder_layers
 from imkern.models.loading import load_classifier
 from imkern.reference.warp import gap_jacobian
 from imkern.tasks.bench.cases import BUILT_IN_TEXT
-from imkern.warp.anatomy import trace
-from imkern.warp.certificate import verify
-from imkern.warp.site import Site
+from imkern.warp.certify.certificate import verify
+from imkern.warp.linearise.submodel import Submodel
+from imkern.warp.structure import trace
 from tests.support import (
     CPU,
     MODEL,
@@ -139,9 +139,9 @@ def test_jacobian_products(layer):
     else:
         logits = [classifier.forward([row])[0] for row in tokens]
         truth = torch.stack(list(map(gap_jacobian, logits, labels.tolist(), [weight] * 3)))
-    site = Site(classifier, trace(classifier, tokens[0]), layer, "cpu")
-    site.add(tokens)
-    factors = site.factors(torch.arange(3), labels, 1 - labels)
+    submodel = Submodel(classifier, trace(classifier, tokens[0]), layer, "cpu")
+    submodel.add(tokens)
+    factors = submodel.factors(torch.arange(3), labels, 1 - labels)
     change, alpha, flat = torch.randn_like(weight), torch.randn(3).double(), truth.flatten(1)
     basis = torch.randn(len(weight), 2).double()
     got = factors.dots(change), factors.combine(alpha), factors.gram(), factors.project(basis)

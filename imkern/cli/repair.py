@@ -41,14 +41,15 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"--out {args.out} is the input model's folder, or in it.")
         check_free(args.out)
 
-    from imkern.warp import job, ranking, repair
+    from imkern.warp import job, repair
+    from imkern.warp.solve import ranking
 
     names = ("layer", "margin", "remain_margin", "rank", "metric", "preprocess", "allow_partial")
     chosen = job.Options(**{name: getattr(args, name) for name in (*names, "backend")})
     classifier = options.classifier(args.model, args)
     columns = options.columns(args, classifier.classes)
     if args.rank_layers:
-        given = job.read_guards(classifier, args.repair, args.remain, chosen, columns)
+        given = job.read_requirements(classifier, args.repair, args.remain, chosen, columns)
         scores = ranking.rank_layers(classifier, given, chosen)
         options.show(args, {"format": 1, "layers": scores}, ranking.table(scores))
         return 0

@@ -14,14 +14,14 @@ from imkern.data.columns import Columns
 from imkern.data.rows import read_rows
 from imkern.kernels import backends
 from imkern.models.classifier import Classifier, rival_gaps
-from imkern.warp import guards
-from imkern.warp.anatomy import trace
-from imkern.warp.blends import blends
-from imkern.warp.certificate import Certificate, certified_guards
-from imkern.warp.factors import Factors
-from imkern.warp.metric import Metric
-from imkern.warp.site import Site
-from imkern.warp.solver import Problem
+from imkern.warp import requirements
+from imkern.warp.certify.certificate import Certificate, certified_requirements
+from imkern.warp.linearise.factors import Factors
+from imkern.warp.linearise.submodel import Submodel
+from imkern.warp.solve.boundary_texts import boundary_texts
+from imkern.warp.solve.metric import Metric
+from imkern.warp.solve.solver import Problem
+from imkern.warp.structure import trace
 
 MAX_REPAIR_ROWS, MAX_ROWS = 5_000, 200_000
 METRICS, PREPROCESSING = ("whitened", "plain"), ("auto", "always", "never")
@@ -55,45 +55,49 @@ class Options:
         backends.check_name(self.backend)
 
 
-def read_guards(
+def read_requirements(
     classifier: Classifier,
     repair: Any,
     remain: Any,
     options: Options,
     columns: Columns | None = None,
     earlier: Certificate | None = None,
-) -> list[guards.Guard]:
+) -> list[requirements.Requirement]:
     wrong = read_rows(repair, columns, most=MAX_REPAIR_ROWS, name="repair")
     how = {"name": "remain", "labels": "optional", "empty": isinstance(remain, list | tuple)}
     kept = [] if remain is None else read_rows(remain, columns, most=MAX_ROWS, **how)
     return [
-        *guards.guards_of(wrong, "repair", float(options.margin), classifier),
-        *guards.guards_of(kept, "remain", float(options.remain_margin), classifier),
-        *(certified_guards(earlier) if earlier else []),
+        *requirements.requirements_of(wrong, "repair", float(options.margin), classifier),
+        *requirements.requirements_of(kept, "remain", float(options.remain_margin), classifier),
+        *(certified_requirements(earlier) if earlier else []),
     ]
 
 
 class Job:
-    """Row i of `problem` and of `site` is `groups[i]`. The site's later rows are blends."""
+    """Row i of `problem` and of `submodel` is `groups[i]`. Boundary texts come after them."""
 
-    def __init__(self, classifier: Classifier, given: Sequence[guards.Guard], options: Options):
-        tokens, truncated = classifier.encode([guard.text for guard in given])
+    def __init__(
+        self, classifier: Classifier, given: Sequence[requirements.Requirement], options: Options
+    ):
+        tokens, truncated = classifier.encode([requirement.text for requirement in given])
         self.classifier, self.options, self.truncated = classifier, options, sum(truncated)
-        self.given, groups = given, guards.group(given, tokens)
+        self.given, groups = given, requirements.group(given, tokens)
         self.tokens, self.groups = list(groups), list(groups.values())
-        self.anatomy = trace(classifier, min(tokens, key=lambda one: len(one.ids)))
-        self.layer = self.anatomy.choose(classifier.model, options.layer)
-        self.site = Site(classifier, self.anatomy, self.layer, options.backend)
+        self.structure = trace(classifier, min(tokens, key=lambda one: len(one.ids)))
+        self.layer = self.structure.choose(classifier.model, options.layer)
+        self.submodel = Submodel(classifier, self.structure, self.layer, options.backend)
 
     def start(self, advance: Callable[[int], object] = lambda rows: None) -> None:
         """Runs the rows through the model as it is, and settles their labels and margins."""
-        self.logits = self.site.add(self.tokens, advance)
+        self.logits = self.submodel.add(self.tokens, advance)
         if not (finite := self.logits.isfinite().all(1)).all():
             broken = self.groups[int(finite.byte().argmin())][0]
             raise ValueError(f"The model's logits are not finite on {broken}.")
         top = self.logits.topk(2).values
         gap_of = self.logits - torch.where(self.logits == top[:, :1], top[:, 1:], top[:, :1])
-        settled = map(guards.settle, self.groups, self.logits.argmax(1).tolist(), gap_of.tolist())
+        settled = map(
+            requirements.settle, self.groups, self.logits.argmax(1).tolist(), gap_of.tolist()
+        )
         labels, margins = zip(*settled, strict=True)
         self.problem = Problem(
             torch.arange(len(labels)),
@@ -105,31 +109,33 @@ class Job:
         count = int(_HELD_BACK * len(fresh)) if len(fresh) >= _FEWEST else 0
         self.held_back = torch.zeros(len(labels), dtype=torch.bool)
         self.held_back[random.Random(0).sample(fresh, count)] = True
-        self._blends: tuple[Tensor, Tensor] | None = None
+        self._boundary_texts: tuple[Tensor, Tensor] | None = None
 
     def metric(self, problem: Problem) -> Metric:
-        """For the site's present weights, from the remain rows of `problem`."""
+        """For the submodel's present weights, from the remain rows of `problem`."""
         whitened = self.options.metric == "whitened"
         ordinary = self._ordinary(problem.rows[~problem.repair]) if whitened else []
-        return Metric.of(self.site.weight, self.options.rank, ordinary)
+        return Metric.of(self.submodel.weight, self.options.rank, ordinary)
 
     def _ordinary(self, remain: Tensor) -> Iterator[Factors]:
-        if self._blends is None:  # never of rows that are held back
+        if self._boundary_texts is None:  # never of rows that are held back
             usable = self._sample((~self.problem.repair & ~self.held_back).nonzero()[:, 0])
             texts = [self.groups[i][0].text for i in usable.tolist()]
-            mixed = blends(texts, self.logits[usable].argmax(1).tolist())
-            places = len(self.site) + torch.arange(len(mixed))
-            self._blends = places, self.site.add(self.classifier.encode(mixed)[0])
+            mixed = boundary_texts(texts, self.logits[usable].argmax(1).tolist())
+            places = len(self.submodel) + torch.arange(len(mixed))
+            self._boundary_texts = places, self.submodel.add(self.classifier.encode(mixed)[0])
         remain = self._sample(remain)
-        for rows, logits in ((remain, self.logits[remain]), self._blends):
+        for rows, logits in ((remain, self.logits[remain]), self._boundary_texts):
             labels = logits.argmax(1)
             rivals = rival_gaps(logits, labels).argmin(1)
-            for part in torch.arange(len(rows)).split(_METRIC_ROWS if self.site.in_head else 32):
-                yield self.site.factors(rows[part], labels[part], rivals[part])
+            for part in torch.arange(len(rows)).split(
+                _METRIC_ROWS if self.submodel.in_head else 32
+            ):
+                yield self.submodel.factors(rows[part], labels[part], rivals[part])
 
     def _sample(self, rows: Tensor) -> Tensor:
         rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-        if self.site.in_head:
+        if self.submodel.in_head:
             return rows[:_METRIC_ROWS]
         lengths = torch.tensor([len(self.tokens[i].ids) for i in rows.tolist()])
         return rows[lengths.cumsum(0) <= _METRIC_TOKENS]

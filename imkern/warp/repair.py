@@ -13,14 +13,14 @@ from imkern.data.columns import Columns
 from imkern.data.rows import read_rows
 from imkern.models.classifier import Classifier, check_head
 from imkern.models.copies import shared_copy
-from imkern.warp import guards
-from imkern.warp.certificate import dtype_name, earlier_certificate, make_certificate
-from imkern.warp.effects import side_effects
-from imkern.warp.job import MAX_ROWS, Job, Options, read_guards
+from imkern.warp import requirements
+from imkern.warp.certify.certificate import dtype_name, earlier_certificate, make_certificate
+from imkern.warp.certify.side_effects import side_effects
+from imkern.warp.certify.status import rows_of, status_of
+from imkern.warp.job import MAX_ROWS, Job, Options, read_requirements
 from imkern.warp.patch import make_patch, write_weights
 from imkern.warp.result import FORMAT, RepairResult
-from imkern.warp.search import search
-from imkern.warp.verdict import rows_of, status_of
+from imkern.warp.solve.search import search
 
 
 def repair(
@@ -92,11 +92,11 @@ def run(
     if earlier and max_length is None:
         max_length = earlier["max_length"]
     classifier = Classifier(model, tokenizer, max_length, label_map)
-    given = read_guards(classifier, repair, remain, options, columns, earlier)
+    given = read_requirements(classifier, repair, remain, options, columns, earlier)
     unseen = []
     if holdout is not None and holdout is not False:
         rows = read_rows(holdout, columns, most=MAX_ROWS, name="holdout")
-        unseen = guards.guards_of(rows, "holdout", 0, classifier)
+        unseen = requirements.requirements_of(rows, "holdout", 0, classifier)
     # What is saved is the model in its own dtype, whatever the caller's autocast.
     with torch.autocast(model.device.type, enabled=False), tqdm(unit="row", leave=False) as bar:
 
@@ -119,8 +119,8 @@ def run(
         found = search(job, job.problem, left_unmet)
 
         stage("check", len(job.tokens))
-        repaired = classifier.on(shared_copy(model, job.site.weights))
-        write_weights(repaired.model, job.site.weights)
+        repaired = classifier.on(shared_copy(model, job.submodel.weights))
+        write_weights(repaired.model, job.submodel.weights)
         logits = repaired.logits(job.tokens, bar.update)
         if unseen:
             stage("holdout", 2 * len(unseen))
@@ -131,7 +131,7 @@ def run(
     status = status_of(job, found, logits)
     patch = certificate = None
     if status != "failed":
-        patch = make_patch(model, job.site.weights)
+        patch = make_patch(model, job.submodel.weights)
         certificate = make_certificate(classifier, patch, rows_report)
     report = {
         "format": FORMAT,
@@ -143,15 +143,17 @@ def run(
         "rounds": found.rounds,
         "preprocessing": found.preprocessing,
         "truncated": job.truncated,
-        "radius_around": job.anatomy.head and job.anatomy.head.entry,
-        "notices": notices + guards.notices(job.groups, classifier.classes.names) + _warnings(job),
+        "radius_around": job.structure.head and job.structure.head.entry,
+        "notices": notices
+        + requirements.notices(job.groups, classifier.classes.names)
+        + _warnings(job),
         "side_effects": effects,
         "seconds": clock.stop(),
         "rows": rows_report,
     }
     result = RepairResult(status == "repaired", rows_report, patch, report, certificate, classifier)
     if patch:
-        write_weights(model, job.site.weights)
+        write_weights(model, job.submodel.weights)
     return result
 
 
@@ -171,7 +173,7 @@ def _warnings(job: Job) -> list[str]:
     found = []
     if job.problem.repair.all():
         found.append("There are no remain rows, so nothing holds other predictions in place.")
-    if job.layer in job.anatomy.mixing:
+    if job.layer in job.structure.mixing:
         found.append(
             f"{job.layer} also takes inputs that a batch's rows share, so its Jacobians were taken "
             "a row at a time, which is slower."
@@ -184,13 +186,13 @@ def _estimate(job: Job, report: Any) -> dict[str, Any] | None:
         return None
     held = job.problem.only(job.held_back)
     rows = [job.groups[i][0] for i in held.rows.tolist()]
-    logits = job.logits[held.rows], job.site.logits(held.rows)
+    logits = job.logits[held.rows], job.submodel.logits(held.rows)
     effects = side_effects(rows, held.labels, *logits, job.classifier.classes.names)
     return {"source": "remain", "left_out": 0} | effects
 
 
 def _measure(
-    job: Job, repaired: Classifier, rows: list[guards.Guard], advance: Any
+    job: Job, repaired: Classifier, rows: list[requirements.Requirement], advance: Any
 ) -> dict[str, Any]:
     """Rows that are guarded too were seen, and are left out."""
     tokens, truncated = repaired.encode([row.text for row in rows])

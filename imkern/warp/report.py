@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from imkern import plots, text
-from imkern.warp.guards import ROLES
+from imkern.warp.requirements import ROLES
 
 Record = dict[str, Any]
 _LISTED = 10  # report.json has them all

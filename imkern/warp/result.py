@@ -7,7 +7,8 @@ from typing import Any
 
 from imkern.files import check_free, staged, write_json
 from imkern.models.classifier import Classifier
-from imkern.warp import certificate, patch, report
+from imkern.warp import patch, report
+from imkern.warp.certify import certificate
 
 FORMAT = 1
 

@@ -13,12 +13,12 @@ from imkern.models.classifier import Classifier, rival_gaps
 from imkern.models.families import encoder_layers
 from imkern.reference import eager_connections
 from imkern.reference.warp import gap_jacobian, solve_primal
-from imkern.warp import factors as factors_module
-from imkern.warp import qp
-from imkern.warp.anatomy import matrix, trace
-from imkern.warp.factors import Factors
-from imkern.warp.metric import Metric
-from imkern.warp.site import Site
+from imkern.warp.linearise import factors as factors_module
+from imkern.warp.linearise.factors import Factors
+from imkern.warp.linearise.submodel import Submodel
+from imkern.warp.solve import qp
+from imkern.warp.solve.metric import Metric
+from imkern.warp.structure import matrix, trace
 from tests.support import CPU, assert_exact, clone, error, sentences, tiny_classifier
 from tests.warp.cases import INNER, TOKENIZER, classifier_of, encoded, gaps_of
 
@@ -29,9 +29,9 @@ LABELS = torch.tensor([0, 1, 2, 1, 0])
 def ours(model, layer, backend="cpu"):
     classifier = Classifier(model, TOKENIZER)
     tokens = classifier.encode([(text,) for text in TEXTS])[0]
-    site = Site(classifier, trace(classifier, tokens[0]), layer, backend)
-    rivals = rival_gaps(site.add(tokens), LABELS).argmin(1)
-    return site.factors(torch.arange(len(TEXTS)), LABELS, rivals)
+    submodel = Submodel(classifier, trace(classifier, tokens[0]), layer, backend)
+    rivals = rival_gaps(submodel.add(tokens), LABELS).argmin(1)
+    return submodel.factors(torch.arange(len(TEXTS)), LABELS, rivals)
 
 
 def formed(factors):

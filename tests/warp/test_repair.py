@@ -6,9 +6,11 @@ import torch
 import imkern
 from imkern import IMConfig
 from imkern.models.classifier import Classifier
-from imkern.warp import job, qp, site
-from imkern.warp.anatomy import trace
-from imkern.warp.radius import spectral_bound
+from imkern.warp import job
+from imkern.warp.certify.radius import spectral_bound
+from imkern.warp.linearise import submodel
+from imkern.warp.solve import qp
+from imkern.warp.structure import trace
 from tests.support import clone, tiny_classifier
 from tests.warp.cases import (
     INNER,
@@ -114,7 +116,7 @@ def test_the_callers_modes_do_not_matter_and_are_kept():
 
 
 def test_without_the_cache_of_lower_layers(monkeypatch):
-    monkeypatch.setattr(site, "MAX_CACHE_BYTES", 0)
+    monkeypatch.setattr(submodel, "MAX_CACHE_BYTES", 0)
     model = tiny_classifier()
     repaired(model, *problem(model), layer=INNER)
 

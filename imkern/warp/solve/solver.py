@@ -8,9 +8,9 @@ from torch import Tensor
 
 from imkern.kernels.contract import state_dtype
 from imkern.models.classifier import rival_gaps
-from imkern.warp import qp
-from imkern.warp.metric import Metric
-from imkern.warp.site import Site
+from imkern.warp.linearise.submodel import Submodel
+from imkern.warp.solve import qp
+from imkern.warp.solve.metric import Metric
 
 MAX_ROUNDS = 300
 _CAP = 25.0  # on a repair row's α in one round: WARP's λ / ρ
@@ -25,7 +25,7 @@ _PATIENCE = 12  # rounds in which the shortfall must fall by a twentieth
 class Problem(NamedTuple):
     """One entry for each row."""
 
-    rows: Tensor  # in the site
+    rows: Tensor  # in the submodel
     labels: Tensor
     margins: Tensor
     repair: Tensor  # bool: False for a row that must remain
@@ -40,13 +40,17 @@ def cushion(dtype: torch.dtype, logits: Tensor) -> float:
 
 
 class Solver:
-    """Changes `site.weight`. A constraint is a cell of a [rows, classes] table of gaps."""
+    """Changes `submodel.weight`. A constraint is a cell of a [rows, classes] table of gaps."""
 
-    def __init__(self, site: Site, problem: Problem, metric: Metric, logits: Tensor) -> None:
-        """`logits` are the problem's rows' at the site's present weights."""
-        self._site, self._problem, self._metric = site, problem, metric
-        self._exact = site.weight.to(state_dtype(site.weight.dtype), copy=True)  # before rounding
-        self._cushion = cushion(site.weight.dtype, logits)
+    def __init__(
+        self, submodel: Submodel, problem: Problem, metric: Metric, logits: Tensor
+    ) -> None:
+        """`logits` are the problem's rows' at the submodel's present weights."""
+        self._submodel, self._problem, self._metric = submodel, problem, metric
+        self._exact = submodel.weight.to(
+            state_dtype(submodel.weight.dtype), copy=True
+        )  # before rounding
+        self._cushion = cushion(submodel.weight.dtype, logits)
         self._needed = problem.margins[:, None] + self._cushion
         self._target = self._needed + max(self._cushion, _AIM)
         self._fresh = torch.ones(len(logits), dtype=torch.bool)
@@ -64,7 +68,7 @@ class Solver:
         """Until every gap is a cushion above its margin, or there is no more progress."""
         best, waited = torch.inf, 0
         while self.rounds < MAX_ROUNDS and waited < _PATIENCE:
-            if self._site.in_head or self.rounds <= _EARLY or not self._short().any():
+            if self._submodel.in_head or self.rounds <= _EARLY or not self._short().any():
                 self._refresh()
                 if not self._short().any():
                     return
@@ -86,7 +90,9 @@ class Solver:
         return float((target - gaps).clamp(0).square().sum())
 
     def _measure(self, rows: Tensor) -> Tensor:
-        return rival_gaps(self._site.logits(self._problem.rows[rows]), self._problem.labels[rows])
+        return rival_gaps(
+            self._submodel.logits(self._problem.rows[rows]), self._problem.labels[rows]
+        )
 
     def _refresh(self) -> None:
         stale = (~self._fresh).nonzero()[:, 0]
@@ -96,7 +102,7 @@ class Solver:
         """Each row's strongest rival joins if it is too close. Says if a row is new to us."""
         slack, rival = (self.gaps - self._target).min(1)
         rows = torch.arange(len(slack))
-        if not self._site.in_head:
+        if not self._submodel.in_head:
             joining = (slack < 0) & ~self._watched[rows, rival]
             rows = slack.where(joining, torch.inf).argsort()[: min(_JOINING, int(joining.sum()))]
         new = ~self._watched[rows].any(1) & (slack[rows] < 0)
@@ -105,7 +111,7 @@ class Solver:
 
     def _round(self) -> bool:
         problem, (rows, rivals) = self._problem, self._watched.nonzero().T
-        factors = self._site.factors(problem.rows[rows], problem.labels[rows], rivals)
+        factors = self._submodel.factors(problem.rows[rows], problem.labels[rows], rivals)
         shortfall, warm = (self._target - self.gaps)[rows, rivals], self.alpha[rows, rivals]
         cap = torch.where(problem.repair[rows], _CAP, _REMAIN_CAP).double()
         step, self.alpha[rows, rivals] = qp.solve(
@@ -120,12 +126,12 @@ class Solver:
         target = self._target[rows].where(self._watched[rows], -torch.inf)
         before = self._shortfall(self.gaps[rows], target)
         for size in (0.5**n for n in range(_HALVINGS)):
-            self._site.weight.copy_(moved := self._exact + size * step)
+            self._submodel.weight.copy_(moved := self._exact + size * step)
             gaps = self._measure(rows)
             if self._shortfall(gaps, target) < before * (1 - 0.1 * size):
                 self._exact, self.gaps[rows], self._fresh = moved, gaps, self._watched.any(1)
                 return True
-        self._site.weight.copy_(self._exact)
+        self._submodel.weight.copy_(self._exact)
         return False
 
     def opponents(self, row: int, most: int = 3) -> list[int]:
@@ -134,7 +140,7 @@ class Solver:
         weights = self.alpha[rows, rivals] * (rows != row)
         rows = torch.cat([torch.tensor([row]), rows])
         rivals = torch.cat([self.gaps[row].argmin()[None], rivals])
-        factors = self._site.factors(problem.rows[rows], problem.labels[rows], rivals)
+        factors = self._submodel.factors(problem.rows[rows], problem.labels[rows], rivals)
         factors = self._metric.into(factors)
         push = factors.take(torch.tensor([0])).gram(factors)[0, 1:].cpu() * weights
         return list(dict.fromkeys(int(rows[1 + i]) for i in push.argsort()[:most] if push[i] < 0))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from imkern.kernels.contract import state_dtype
-from imkern.warp.factors import Factors
+from imkern.warp.linearise.factors import Factors
 
 # Relative to a moment's mean diagonal. docs/benchmarks.md has the measurements behind them.
 INPUT_RIDGE, OUTPUT_RIDGE = 0.05, 20.0

@@ -13,8 +13,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from imkern.warp.factors import Factors
-from imkern.warp.metric import Metric
+from imkern.warp.linearise.factors import Factors
+from imkern.warp.solve.metric import Metric
 
 _RIDGE = 1e-6  # on K's unit diagonal: K is rounded, and may be singular
 _ADDED = 256  # constraints at a time

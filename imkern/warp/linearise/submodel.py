@@ -15,36 +15,36 @@ from imkern.models.classifier import Classifier, Tokens, rival_gaps
 from imkern.models.copies import shared_copy
 from imkern.models.layer import IMLayer
 from imkern.models.patch import fuse_stock_layers
-from imkern.warp.anatomy import Anatomy, matrix
-from imkern.warp.factors import Factors
-from imkern.warp.taps import Tap
-from imkern.warp.unrolling import unrolled
+from imkern.warp.linearise.factors import Factors
+from imkern.warp.linearise.recorder import PairRecorder
+from imkern.warp.linearise.unrolling import unrolled
+from imkern.warp.structure import Structure, matrix
 
 MAX_CACHE_BYTES = 2**31  # of hidden states; past it, the lower layers run every time
 _HEAD_ROWS = 4096
 
 
-class Site:
+class Submodel:
     """It works on a copy of the model, and names rows in the order in which they were added."""
 
     def __init__(
         self,
         classifier: Classifier,
-        anatomy: Anatomy,
+        structure: Structure,
         layer: str,
         backend: str,
     ) -> None:
-        names = list(dict.fromkeys(f"{name}.weight" for name in (layer, anatomy.linears[-1])))
+        names = list(dict.fromkeys(f"{name}.weight" for name in (layer, structure.linears[-1])))
         model = shared_copy(classifier.model, names)
         self.weights = {name: model.get_parameter(name) for name in names}
         self.weight = matrix(model.get_submodule(layer))
         self.kernels = backends.load(backend, model.device)
         self._original = [classifier.model.get_parameter(name).detach() for name in names]
-        self._runner, self._anatomy = classifier.on(model), anatomy
-        head = anatomy.head
+        self._runner, self._structure = classifier.on(model), structure
+        head = structure.head
         self._head = head if head and layer in (head.first, head.last) else None
-        self._alone = layer in anatomy.mixing
-        self._below = [] if self._head else anatomy.below(layer)
+        self._alone = layer in structure.mixing
+        self._below = [] if self._head else structure.below(layer)
         self._tokens: list[Tokens] = []
         self._cache: list[Any] = []
         if model.dtype.itemsize >= 4:  # in 16 bits, the kernels round less than the real model
@@ -54,7 +54,7 @@ class Site:
                 exact = replace(block.im_setup.config, backward="unrolled")
                 connect = partial(unrolled, block.im_setup.connect)
                 block.im_setup = replace(block.im_setup, config=exact, connect=connect)
-        self._tap = Tap(model, layer)
+        self._recorder = PairRecorder(model, layer)
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -85,7 +85,7 @@ class Site:
         order = (first + i for batch in self._runner.batches(tokens) for i in batch)
 
         def keep(_: nn.Module, inputs: Any, output: Any) -> None:
-            kept = inputs[0] if self._head else output[0] if self._anatomy.tuples else output
+            kept = inputs[0] if self._head else output[0] if self._structure.tuples else output
             for row, i in zip(kept, order, strict=False):
                 self._cache[i] = (row if self._head else row[: len(self._tokens[i].ids)]).clone()
 
@@ -114,7 +114,7 @@ class Site:
         blocks = [self._runner.model.get_submodule(name) for name in self._below]
         if blocks:
             hidden = nn.utils.rnn.pad_sequence([self._cache[i] for i in rows], batch_first=True)
-            size = self._anatomy.tuples
+            size = self._structure.tuples
             output = (hidden, *[None] * (size - 1)) if size else hidden
         for block in blocks:
             block.forward = lambda *_, **__: output
@@ -138,12 +138,14 @@ class Site:
         device, dtype = self.weight.device, state_dtype(self.weight.dtype)
         e, v = (torch.empty(0, width, dtype=dtype, device=device) for width in self.weight.shape)
         terms = [(e, v, torch.empty(0, dtype=torch.int64, device=device))]
-        with self._tap.attached():
+        with self._recorder.attached():
             for batch in self._batches(rows.tolist(), 0 if self._alone else 0.5):
                 gaps = rival_gaps(self._forward(rows[batch].tolist()), labels[batch].to(device))
                 total = gaps.gather(1, rivals[batch, None].to(device)).sum()
                 place = torch.tensor(batch, device=device)
-                terms += [(e, v, place[owner]) for e, v, owner in self._tap.pull(total, len(batch))]
+                terms += [
+                    (e, v, place[owner]) for e, v, owner in self._recorder.pull(total, len(batch))
+                ]
         e, v, owner = map(torch.cat, zip(*terms, strict=True))
         del terms
         return Factors.gather(e, v, owner, len(rows), self.kernels)

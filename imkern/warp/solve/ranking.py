@@ -10,26 +10,32 @@ from tqdm import tqdm
 
 from imkern import text
 from imkern.models.classifier import Classifier, rival_gaps
-from imkern.warp import qp
-from imkern.warp.guards import Guard
 from imkern.warp.job import Job, Options
+from imkern.warp.requirements import Requirement
+from imkern.warp.solve import qp
 
 _SAMPLE = {"repair": 16, "remain": 64}
 
 
 @torch.no_grad()
 def rank_layers(
-    classifier: Classifier, given: Sequence[Guard], options: Options
+    classifier: Classifier, given: Sequence[Requirement], options: Options
 ) -> list[dict[str, Any]]:
     """Best first: the layers whose step meets the margins, by how little it moves other rows."""
     sample = []
     for role, most in _SAMPLE.items():
-        rows = [guard for guard in given if guard.role == role]
+        rows = [requirement for requirement in given if requirement.role == role]
         sample += random.Random(0).sample(rows, min(most, len(rows)))
     options = replace(options, metric="plain", layer=None)
-    layers = Job(classifier, sample, options).anatomy.linears
+    layers = Job(classifier, sample, options).structure.linears
     scores = [
-        _score(Job(classifier, [replace(guard) for guard in sample], replace(options, layer=layer)))
+        _score(
+            Job(
+                classifier,
+                [replace(requirement) for requirement in sample],
+                replace(options, layer=layer),
+            )
+        )
         for layer in tqdm(layers, desc="Ranking", unit="layer", leave=False)
     ]
     return sorted(scores, key=lambda score: (score["shortfall"] > 0.5, score["drift"]))
@@ -39,16 +45,16 @@ def _score(job: Job) -> dict[str, Any]:
     job.start()
     if not job.held_back.any():
         raise ValueError("Ranking the layers needs twenty or more different remain rows.")
-    problem, site = job.problem.only(~job.held_back), job.site
+    problem, submodel = job.problem.only(~job.held_back), job.submodel
     start = rival_gaps(job.logits, job.problem.labels)
     gaps, rivals = start[problem.rows].min(1)
-    factors, metric = site.factors(problem.rows, problem.labels, rivals), job.metric(problem)
+    factors, metric = submodel.factors(problem.rows, problem.labels, rivals), job.metric(problem)
     needed = problem.margins - gaps
     cap = torch.full_like(needed, 1e6)
     change = qp.solve(factors, metric, needed, cap, 0 * cap, 1e-3).change
-    size = float(change.norm() / site.weight.float().norm())
-    site.weight.add_(change)
-    after = rival_gaps(site.logits(job.problem.rows), job.problem.labels).amin(1)
+    size = float(change.norm() / submodel.weight.float().norm())
+    submodel.weight.add_(change)
+    after = rival_gaps(submodel.logits(job.problem.rows), job.problem.labels).amin(1)
     left = (problem.margins - after[problem.rows]).clamp(0).sum() / needed.clamp(0).sum().clamp(
         1e-9
     )

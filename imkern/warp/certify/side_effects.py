@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from imkern.statistics import mcnemar
-from imkern.warp.guards import Guard
+from imkern.warp.requirements import Requirement
 
 
 def side_effects(
-    rows: Sequence[Guard], labels: Tensor, before: Tensor, after: Tensor, names: Sequence[str]
+    rows: Sequence[Requirement], labels: Tensor, before: Tensor, after: Tensor, names: Sequence[str]
 ) -> dict[str, Any]:
     """From the rows' logits. Confidence is the probability of a row's label."""
     guesses = [logits.argmax(1) for logits in (before, after)]

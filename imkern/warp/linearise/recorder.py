@@ -15,13 +15,13 @@ from imkern.connection.weights import MODULES, Gradient
 from imkern.kernels import backends
 from imkern.kernels.contract import Sequences, state_dtype
 from imkern.models.layer import IMLayer
-from imkern.warp.anatomy import matrix
-from imkern.warp.unrolling import unrolled
+from imkern.warp.linearise.unrolling import unrolled
+from imkern.warp.structure import matrix
 
 Terms = tuple[Tensor, Tensor, Tensor]  # e, v, and the row of the batch that owns each
 
 
-class Tap:
+class PairRecorder:
     """Within `attached`, run one batch and hand the sum of its gaps to `pull`."""
 
     def __init__(self, model: nn.Module, layer: str) -> None:
@@ -64,7 +64,7 @@ class Tap:
             yield e[kept].to(dtype), v[kept].to(dtype), owner[kept]
 
     def _forward(self, x: Tensor) -> Tensor:
-        y: Tensor = _Use.apply(x, self._leaf, matrix(self._linear), self, False)
+        y: Tensor = _RecordedProduct.apply(x, self._leaf, matrix(self._linear), self, False)
         return y if self._linear.bias is None else y + self._linear.bias
 
     def _connect(
@@ -85,43 +85,49 @@ class Tap:
         grads: list[Gradient] = [recorded if i == self._slot else None for i in range(len(weights))]
         kernels = backends.load(others[-1].backend, x.device)
         solver = make_solver(kernels, x.detach(), weights, grads, *others)
-        h: Tensor = _Fused.apply(x, self._leaf, solver, recorded, self)
+        h: Tensor = _RecordedLayer.apply(x, self._leaf, solver, recorded, self)
         return h
 
 
-class _Fused(torch.autograd.Function):
+class _RecordedLayer(torch.autograd.Function):
     """A fused layer, whose own backward pass records the pairs."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, leaf: Tensor, solver: Solver, recorded: Any, tap: Tap
+        ctx: Any, x: Tensor, leaf: Tensor, solver: Solver, recorded: Any, recorder: PairRecorder
     ) -> Tensor:
         h, saved = solver.solve()
-        ctx.kept = solver, saved, recorded, tap
+        ctx.kept = solver, saved, recorded, recorder
         return h.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, dh: Tensor) -> tuple[Any, ...]:
-        (solver, saved, recorded, tap), ctx.kept = ctx.kept, None
+        (solver, saved, recorded, recorder), ctx.kept = ctx.kept, None
         dx = solver.backward(dh.to(state_dtype(dh.dtype)).contiguous(), saved)
-        tap.pairs += recorded
+        recorder.pairs += recorded
         return dx.to(dh.dtype), None, None, None, None
 
 
-class _Use(torch.autograd.Function):
+class _RecordedProduct(torch.autograd.Function):
     """x Wᵀ, or x W. An inner loop that runs by autograd uses the weight in both ways."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, leaf: Tensor, w: Tensor, tap: Tap, transposed: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, leaf: Tensor, w: Tensor, recorder: PairRecorder, transposed: bool
+    ) -> Tensor:
         ctx.save_for_backward(x, leaf, w)
-        ctx.tap, ctx.transposed = tap, transposed
+        ctx.recorder, ctx.transposed = recorder, transposed
         return x @ (w if transposed else w.T)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         x, leaf, w = ctx.saved_tensors
-        if ctx.tap.pairs is not None:
-            ctx.tap.pairs.append((x, dy) if ctx.transposed else (dy, x))
+        if ctx.recorder.pairs is not None:
+            ctx.recorder.pairs.append((x, dy) if ctx.transposed else (dy, x))
         wanted = ctx.needs_input_grad[0]
-        dx = _Use.apply(dy, leaf, w, ctx.tap, not ctx.transposed) if wanted else None
+        dx = (
+            _RecordedProduct.apply(dy, leaf, w, ctx.recorder, not ctx.transposed)
+            if wanted
+            else None
+        )
         return dx, None, None, None, None

@@ -15,12 +15,12 @@ from imkern import text
 from imkern.formats import read_record
 from imkern.models.classifier import Classifier, gaps
 from imkern.models.loading import find_device, load_classifier
-from imkern.warp.anatomy import trace
-from imkern.warp.guards import Guard
+from imkern.warp.certify.radius import radii
 from imkern.warp.patch import FILE as PATCH_FILE
 from imkern.warp.patch import Patch, fingerprints
-from imkern.warp.radius import radii
-from imkern.warp.solver import cushion
+from imkern.warp.requirements import Requirement
+from imkern.warp.solve.solver import cushion
+from imkern.warp.structure import trace
 
 FORMAT = 1
 FILE = "certificate.json"
@@ -95,9 +95,9 @@ def earlier_certificate(model: PreTrainedModel) -> tuple[Certificate | None, lis
     ]
 
 
-def certified_guards(certificate: Certificate) -> list[Guard]:
+def certified_requirements(certificate: Certificate) -> list[Requirement]:
     return [
-        Guard(
+        Requirement(
             (row["text"],) if row["text_pair"] is None else (row["text"], row["text_pair"]),
             row["label_id"],
             "inherited",
@@ -113,7 +113,7 @@ def verify(folder: str | os.PathLike[str], device: str | None = None) -> dict[st
     certificate = read_certificate(Path(folder))
     model, tokenizer = load_classifier(os.fspath(folder), find_device(device))
     classifier = Classifier(model, tokenizer, certificate["max_length"])
-    guards, names = certified_guards(certificate), classifier.classes.names
+    requirements, names = certified_requirements(certificate), classifier.classes.names
     problems = []
     if dtype_name(model) != certificate["dtype"]:
         problems.append(f"The model is in {dtype_name(model)}, not {certificate['dtype']}.")
@@ -127,19 +127,30 @@ def verify(folder: str | os.PathLike[str], device: str | None = None) -> dict[st
         problems.append(
             f"The model's labels are not the certificate's: {text.some([*map(str, renamed)])}."
         )
-        return {"format": FORMAT, "rows": len(guards), "least_slack": None, "problems": problems}
+        return {
+            "format": FORMAT,
+            "rows": len(requirements),
+            "least_slack": None,
+            "problems": problems,
+        }
 
-    tokens = classifier.encode([guard.text for guard in guards])[0]
+    tokens = classifier.encode([requirement.text for requirement in requirements])[0]
     with tqdm(desc="Verifying", total=len(tokens), unit="row", leave=False) as bar:
         logits = classifier.logits(tokens, bar.update)
-    labels = torch.tensor([guard.label for guard in guards])
-    found, reach = gaps(logits, labels).tolist(), [0.0] * len(guards)
+    labels = torch.tensor([requirement.label for requirement in requirements])
+    found, reach = gaps(logits, labels).tolist(), [0.0] * len(requirements)
     if head := trace(classifier, tokens[0]).head:
         reach = radii(model, head, logits, labels, cushion(model.dtype, logits)).tolist()
-    for guard, row, gap, radius in zip(guards, certificate["rows"], found, reach, strict=True):
-        if not gap >= guard.margin:
-            problems.append(f"{guard} has the gap {gap:.4f}, below its margin {guard.margin:.4f}.")
+    for requirement, row, gap, radius in zip(
+        requirements, certificate["rows"], found, reach, strict=True
+    ):
+        if not gap >= requirement.margin:
+            problems.append(
+                f"{requirement} has the gap {gap:.4f}, below its margin {requirement.margin:.4f}."
+            )
         elif radius < (row["radius"] or 0):
-            problems.append(f"{guard} has the radius {radius:.4g}, not {row['radius']:.4g}.")
-    slack = min(gap - guard.margin for guard, gap in zip(guards, found, strict=True))
-    return {"format": FORMAT, "rows": len(guards), "least_slack": slack, "problems": problems}
+            problems.append(f"{requirement} has the radius {radius:.4g}, not {row['radius']:.4g}.")
+    slack = min(
+        gap - requirement.margin for requirement, gap in zip(requirements, found, strict=True)
+    )
+    return {"format": FORMAT, "rows": len(requirements), "least_slack": slack, "problems": problems}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from imkern.models.classifier import rival_gaps
-from imkern.warp.anatomy import Head, matrix
+from imkern.warp.structure import Head, matrix
 
 
 def spectral_bound(weight: Tensor) -> float:

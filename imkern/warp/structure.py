@@ -52,7 +52,7 @@ class Head(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class Structure:
     calls: list[str]  # Linears as they start and blocks as they end, in order
     blocks: list[str]  # those that pass on nothing but the hidden states
     tuples: int  # how many items a block returns, or 0 for a bare tensor
@@ -85,7 +85,7 @@ class Anatomy:
         return [name for name in before if name in self.blocks]
 
 
-def trace(classifier: Classifier, sample: Tokens) -> Anatomy:
+def trace(classifier: Classifier, sample: Tokens) -> Structure:
     model = shared_copy(classifier.model)
     if any(isinstance(module, IMLayer) for module in model.modules()):
         remove(model)  # a fused layer calls none of its Linears
@@ -124,7 +124,7 @@ def trace(classifier: Classifier, sample: Tokens) -> Anatomy:
     if linears and outputs[linears[-1]].shape == logits.shape:
         head = _find_head(runner, sample, [n for n in linears[-2:] if inputs[n].dim() == 2])
     tuples = len(output) if isinstance(output, tuple) else 0
-    return Anatomy(calls, blocks, tuples, linears, mixing, head)
+    return Structure(calls, blocks, tuples, linears, mixing, head)
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """Texts near the model's decision boundary, made from the remain rows.
 
 A repair does its harm where the model is unsure, and remain rows are mostly easy. Two of them with
-different labels, run together, are not. Blends only shape the metric, so they need no label.
+different labels, run together, are not. These texts only shape the metric, so they need no label.
 """
 
 import math
@@ -14,7 +14,7 @@ from imkern.data.rows import Text
 _MOST, _SHARE = 512, 0.4  # of the texts, so that they cost under half a pass over all rows
 
 
-def blends(texts: Sequence[Text], labels: Sequence[int]) -> list[Text]:
+def boundary_texts(texts: Sequence[Text], labels: Sequence[int]) -> list[Text]:
     """Each text is used once at most."""
     order = list(range(len(texts)))
     random.Random(0).shuffle(order)

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from imkern.models.classifier import gaps
 from imkern.warp.job import Job
-from imkern.warp.sensitivity import raise_sensitivity
-from imkern.warp.solver import Problem, Solver
+from imkern.warp.solve.sensitivity import raise_sensitivity
+from imkern.warp.solve.solver import Problem, Solver
 
 _NAMED = 10  # unmet rows whose opponents are looked for
 
 
 @dataclass
-class Found:
-    """The weights are left in the job's site."""
+class SearchResult:
+    """The weights are left in the job's submodel."""
 
     solved: bool = False
     dropped: list[int] = field(default_factory=list)  # rows to repair that were left out
@@ -25,32 +25,34 @@ class Found:
     preprocessing: dict[str, float] | None = None
 
 
-def search(job: Job, problem: Problem, report: Callable[[int], object] = lambda n: None) -> Found:
+def search(
+    job: Job, problem: Problem, report: Callable[[int], object] = lambda n: None
+) -> SearchResult:
     """Starts from the model's own weights. `report` hears how many rows each round leaves unmet."""
-    found, site, options = Found(), job.site, job.options
+    found, submodel, options = SearchResult(), job.submodel, job.options
 
     def attempt(problem: Problem, preprocess: bool) -> Solver | None:
         """Returns the solver if it stalls."""
-        site.reset()
+        submodel.reset()
         logits, found.preprocessing = job.logits[problem.rows], None
         if (gaps(logits, problem.labels) >= problem.margins).all():
             return None
         metric = job.metric(problem)
         if preprocess and problem.repair.any():
-            found.preprocessing = raise_sensitivity(site, problem)
-            logits = site.logits(problem.rows)
-        solver = Solver(site, problem, metric, logits)
+            found.preprocessing = raise_sensitivity(submodel, problem)
+            logits = submodel.logits(problem.rows)
+        solver = Solver(submodel, problem, metric, logits)
         solver.run(report)
         found.rounds += solver.rounds
         return solver if solver.unmet.any() else None
 
     stalled = attempt(problem, options.preprocess == "always")
     if stalled and options.preprocess == "auto":
-        reached = [weight.clone() for weight in site.weights.values()]
+        reached = [weight.clone() for weight in submodel.weights.values()]
         if attempt(problem, True) is None:
             stalled = None
         else:  # the plain attempt shows better what is in the way
-            site.load(reached)
+            submodel.load(reached)
             found.preprocessing = None
     while stalled:
         for row in stalled.unmet.nonzero()[: max(_NAMED - len(found.opponents), 0), 0].tolist():

@@ -1,0 +1,1 @@
+"""Measuring the repaired model, and recording what it guarantees."""

@@ -1,0 +1,1 @@
+"""The Jacobians of rows' gaps with respect to the edited weight."""

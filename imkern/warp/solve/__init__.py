@@ -1,0 +1,1 @@
+"""Finding a small change of the weight that meets the margins."""
