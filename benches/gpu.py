@@ -26,8 +26,8 @@ SANITIZE = "env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitc
 PARTS = {
     "doctor.json": f"{PYTHON} -m imkern doctor --json",
     "contract.log": f"{CONTRACT} tests/kernels/test_triton.py {NO_COMPILER_REPORTS}",
-    "connection.log": f"{PYTEST} tests/connection -k 'not cpu'",
-    "models.log": f"{PYTEST} tests/models/test_masks.py tests/serving -k 'not cpu'",
+    "connection.log": f"{PYTEST} tests/solvers -k 'not cpu'",
+    "models.log": f"{PYTEST} tests/models/test_masks.py tests/runtime -k 'not cpu'",
     "properties.log": f"{PYTEST} tests/reliability/test_properties.py -k 'not cpu'",
     "repair.log": f"{PYTEST} tests/warp/test_jacobians.py -k 'not cpu'",
     "memcheck.log": f"{SANITIZE} memcheck {CONTRACT} -k 'bfloat16 and (cuda or triton)'",

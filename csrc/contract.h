@@ -48,7 +48,7 @@ struct Dropout {
 
 template <class T>
 struct Norm {
-  const T *weight, *bias;
+  const T *weight, *bias;  // the bias may be null
   T eps;
   Dropout dropout;
 };
@@ -82,6 +82,12 @@ template <class T>
 struct Polyak {
   Matrix<T> g;
   T *size, *steepness;
+};
+
+// [tokens, half of a head's width]
+template <class T>
+struct Rotary {
+  Matrix<T> cos, sin;
 };
 
 IMKERN_MATH int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

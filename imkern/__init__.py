@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from imkern.solvers.config import IMConfig
 
 if TYPE_CHECKING:
+    from imkern.models.connection import IMConnection
+    from imkern.models.optimized import optimize
     from imkern.models.patch import apply, remove
     from imkern.models.saving import from_pretrained
-    from imkern.reference import IMConnection
-    from imkern.serving.optimized import optimize
     from imkern.tasks.diagnosis.diagnose import diagnose
     from imkern.warp.patch import Patch
     from imkern.warp.repair import repair
@@ -29,12 +29,12 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without waiting for torch.
 _HOMES = {
-    "IMConnection": "reference",
+    "IMConnection": "models.connection",
     "Patch": "warp.patch",
     "repair": "warp.repair",
     "diagnose": "tasks.diagnosis.diagnose",
     "apply": "models.patch",
-    "optimize": "serving.optimized",
+    "optimize": "models.optimized",
     "remove": "models.patch",
     "from_pretrained": "models.saving",
 }

@@ -42,6 +42,22 @@ def _quick_interpreter():
     InterpretedFunction.__call__ = call
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _modernbert_in_fp64():
+    """transformers rounds q and k to fp32 as it turns them, which would spoil an fp64 truth."""
+    from transformers.models.modernbert import modeling_modernbert as stock
+
+    rounding = stock.apply_rotary_pos_emb
+
+    def rotate(q, k, cos, sin, unsqueeze_dim=1):
+        if q.dtype != torch.float64:
+            return rounding(q, k, cos, sin, unsqueeze_dim)
+        cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+        return tuple(x * cos + stock.rotate_half(x) * sin for x in (q, k))
+
+    stock.apply_rotary_pos_emb = rotate
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_poisoned():
     """In deterministic mode torch.empty is filled with NaN, which exposes unwritten outputs."""

@@ -38,6 +38,7 @@ BACKENDS = [Backend("torch", GPU), CPU, Backend("triton", GPU)]
 if GPU == "cuda" or "IMKERN_HARNESS" in os.environ:
     BACKENDS.append(Backend("cuda", GPU))
 FUSED_FAMILIES = [name for name, family in FAMILIES.items() if family.paths]
+BLOCK_FAMILIES = ["bert", "modernbert"]  # one for each block
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 FP64_TOLERANCE = 1e-9
 OPERATION, MODEL = 2, 4  # how many times eager PyTorch's own error is allowed
@@ -79,6 +80,11 @@ def tiny_model(family="bert", head="AutoModel", dtype=torch.float64, dropout=0.0
     names = ("intermediate_size", "hidden_dropout_prob", "attention_probs_dropout_prob")
     if family == "distilbert":
         names = ("hidden_dim", "dropout", "attention_dropout")
+    if family == "modernbert":
+        names = ("intermediate_size", "mlp_dropout", "attention_dropout")
+        fields |= dict.fromkeys(("bos_token_id", "cls_token_id"), 2)
+        fields |= dict.fromkeys(("eos_token_id", "sep_token_id"), 3)
+        sizes = {"pad_token_id": 0, "local_attention": 4, "global_attn_every_n_layers": 2} | sizes
     fields |= dict(zip(names, (sizes.pop("inner"), dropout, dropout), strict=True))
     if family.startswith("deberta"):
         fields |= {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}
@@ -97,6 +103,15 @@ WORDS = """a the film . good fine decent bad poor story actor music scene ending
 sound city river night morning house garden train letter friend window road market winter summer
 table paper voice crowd dance dream doctor island bridge forest kitchen mirror ticket
 """.split()  # noqa: SIM905
+
+
+def tiny_layer(family="bert", **options):
+    """A model of one layer. ModernBERT's is like its later ones: local, with both norms."""
+    if family != "modernbert":
+        return tiny_model(family, layers=1, **options)
+    model = tiny_model(family, layers=2, **options)
+    del model.layers[0]
+    return model
 
 
 def tiny_tokenizer():

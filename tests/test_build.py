@@ -91,7 +91,7 @@ from imkern.kernels.triton.ahead import build_launchers, compiling_for
 from imkern.models import dry_run, saving
 config = saving.read_config(sys.argv[1])[0]
 with compiling_for(90) as compiled:
-    dry_run.trace_layer(config, imkern.IMConfig(), torch.bfloat16, training=False, shape=(3, 5))
+    dry_run.trace_layers(config, imkern.IMConfig(), torch.bfloat16, training=False, shape=(3, 5))
     build_launchers(compiled)
 """
     run_python("-c", later, tmp_path / "model", CC="false", **variables)  # Triton's compiler

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import imkern
 from imkern import IMConfig
@@ -38,6 +39,7 @@ from tests.support import (
 pytestmark = pytest.mark.pretrained
 OUTSIDE = os.environ.get("IMKERN_ORACLE")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 REPAIRED = ["pre_classifier", "distilbert.transformer.layer.4.ffn.lin1"]
 SETTINGS = {
@@ -65,7 +67,8 @@ def judge(model, batch, config):
     if not OUTSIDE or config.solver == "anderson":  # which the outside definition lacks
         return reference(model, batch, config)
     settings = {name: value for name, value in asdict(config).items() if name != "tol"}
-    with outside_oracle().im_layers(model, batch["attention_mask"].to(model.device), **settings):
+    mask = batch["attention_mask"].to(model.device)
+    with outside_oracle().im_layers(model, mask, **settings), sdpa_kernel(SDPBackend.MATH):
         return outputs_and_gradients(model, batch)
 
 
@@ -77,9 +80,9 @@ def load(name, sentences, layers=None):
     batch = dict(tokenizer(short, padding=True, return_tensors="pt"))
     batch["attention_mask"][0, -3] = 0
     model = transformers.AutoModel.from_pretrained(
-        name, attn_implementation="eager", use_safetensors=True
-    )
-    model.embeddings.word_embeddings.requires_grad_(False)  # most of the memory, and not ours
+        name, attn_implementation="sdpa" if name == MODERNBERT else "eager", use_safetensors=True
+    )  # ModernBERT's eager softmax is always in fp32
+    model.get_input_embeddings().requires_grad_(False)  # most of the memory, and not ours
     if layers:
         del encoder_layers(model)[layers:]
     return model, batch
@@ -121,10 +124,30 @@ def test_all_of_an_ill_conditioned_setting_in_fp64(backend, config, layers):
         "google-bert/bert-base-uncased",
         "FacebookAI/roberta-base",
         SST2,
+        MODERNBERT,
     ],
 )
 def test_each_family(name):
     check(*load(name, 2, layers=2), IMConfig(), CPU, [torch.float64, torch.float32])
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "config"),
+    [
+        (MINILM, None, IMConfig.recipe()),
+        (MINILM, 1, IMConfig(steps=1)),  # more would amplify rounding
+        (MODERNBERT, 2, IMConfig(layers=[1], solver="anderson", steps=2)),
+    ],
+    ids=["recipe", "polyak", "modernbert"],
+)
+def test_long_texts(name, layers, config):
+    """Longer than a block of queries, and than ModernBERT's window."""
+    model = load(name, 1, layers)[0]
+    texts = [" ".join(text for (text,) in first_texts(BUILT_IN_TEXT, None, n)) for n in (32, 3)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    batch = tokenizer(texts, padding=True, truncation=True, max_length=200, return_tensors="pt")
+    assert batch["attention_mask"][0].sum() == 200
+    check(model, dict(batch), config, CPU, [torch.float64, torch.float32])
 
 
 @pytest.mark.parametrize("layer", REPAIRED)

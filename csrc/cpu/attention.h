@@ -1,7 +1,8 @@
 // context = dropout(p) v, with p = softmax(s) and s = q kᵀ / √width, in its four forms.
 //
-// A task is one head of one sequence. It takes a block of queries at a time against all the keys,
-// so scratch memory grows linearly with length, and no two tasks write the same element.
+// A task is one head of one sequence. It takes a block of queries at a time against the keys
+// within its reach, so scratch memory grows linearly with length, and no two tasks write the same
+// element.
 #pragma once
 
 #include <algorithm>
@@ -19,6 +20,13 @@ struct Heads {
   Sequences sequences;
   int64_t number;
   Dropout dropout;
+  const int64_t* places;  // null if every query sees its whole sequence
+  int64_t radius;
+
+  // How many rows away a key can be. Holes only bring keys nearer in rows than in places.
+  int64_t reach(int64_t length) const { return places ? std::min(radius, length) : length; }
+  // Queries in a block. With a window, fewer of them leave less of a tile outside it.
+  int64_t block() const { return places ? 48 : 96; }
 };
 
 template <class T>
@@ -29,19 +37,20 @@ struct Qkv {
 template <class T>
 class QueryBlock {
  public:
-  static constexpr int64_t kQueries = 96;
-
   QueryBlock(const Heads& heads, Matrix<T> qkv, int64_t sequence, int64_t head, int64_t skipped,
              T* scratch)
-      : dropout_(heads.dropout),
+      : heads_(heads),
         head_(head),
         width_(qkv.cols / 3 / heads.number),
-        first_key_(heads.sequences.offsets[sequence]),
-        first_query_(first_key_ + skipped),
+        start_(heads.sequences.offsets[sequence]),
+        length_(heads.sequences.length(sequence)),
+        reach_(heads.reach(length_)),
+        first_query_(start_ + skipped),
+        first_key_(std::max(start_, first_query_ - reach_)),
         scratch_(scratch),
         scale_(1 / std::sqrt(T(width_))),
-        keys(heads.sequences.length(sequence)),
-        queries(std::min(kQueries, keys - skipped)),
+        queries(std::min(heads.block(), length_ - skipped)),
+        keys(std::min(start_ + length_, first_query_ + queries + reach_) - first_key_),
         at(split(qkv)) {}
 
   // This block's part of a [tokens, hidden] matrix.
@@ -49,7 +58,7 @@ class QueryBlock {
     return all.block(first_query_, head_ * width_, queries, width_);
   }
 
-  // This block's queries, and all its sequence's keys and values, of a [tokens, 3 hidden] matrix.
+  // This block's queries, and the keys and values within reach, of a [tokens, 3 hidden] matrix.
   Qkv<T> split(Matrix<T> qkv) const {
     const int64_t hidden = qkv.cols / 3, col = head_ * width_;
     return {own(qkv), qkv.block(first_key_, hidden + col, keys, width_),
@@ -79,13 +88,17 @@ class QueryBlock {
   Matrix<T> probabilities(Matrix<T> lse = {}) {
     const Matrix<T> p = outer(at.q, at.k, scale_);
     for (int64_t row = 0; row < queries; ++row) {
-      const T top = largest(p[row], keys);
-      const T total = sum<T>(keys, [&](auto i) {
-        const Vec<T> e = exp(i.pad(i.load(p[row]), top) - top);
-        i.store(p[row], e);
+      const auto [first, last] = visible(row);
+      T* const s = p[row] + first;
+      const T top = largest(s, last - first);
+      const T total = sum<T>(last - first, [&](auto i) {
+        const Vec<T> e = exp(i.pad(i.load(s), top) - top);
+        i.store(s, e);
         return e;
       });
-      for_each<T>(keys, [&](auto i) { i.store(p[row], i.load(p[row]) * (1 / total)); });
+      for_each<T>(last - first, [&](auto i) { i.store(s, i.load(s) * (1 / total)); });
+      std::fill(p[row], s, T(0));
+      std::fill(p[row] + last, p[row] + keys, T(0));
       if (lse.data) scalar(lse, row) = top + std::log(total);
     }
     return p;
@@ -109,9 +122,11 @@ class QueryBlock {
 
   // In place.
   Matrix<T> drop(Matrix<T> tile) const {
-    for (int64_t row = 0; dropout_.threshold && row < queries; ++row) {
-      const RowMask<T> mask = row_mask<T>(dropout_, first_query_ + row, head_);
-      for_each<T>(keys, [&](auto i) { i.store(tile[row], mask(i.at, i.load(tile[row]))); });
+    for (int64_t row = 0; heads_.dropout.threshold && row < queries; ++row) {
+      const RowMask<T> mask = row_mask<T>(heads_.dropout, first_query_ + row, head_);
+      for_each<T>(keys, [&](auto i) {
+        i.store(tile[row], mask(first_key_ - start_ + i.at, i.load(tile[row])));
+      });
     }
     return tile;
   }
@@ -119,7 +134,9 @@ class QueryBlock {
   // d.q = ds of.k, d.k += dsᵀ of.q and d.v += pᵀ dcontext, the first two scaled like s.
   // A block's first call overwrites d.q, and the first block's first call d.k and d.v too.
   void pull_back(Matrix<T> ds, const Qkv<T>& of, Matrix<T> p, Matrix<T> dcontext, const Qkv<T>& d) {
-    const bool add_keys = pulled_ || first_query_ > first_key_;
+    const bool add_keys = pulled_ || first_query_ > start_;
+    for (int64_t key = keys; !add_keys && key < length_; ++key)  // later blocks add to these
+      for (const Matrix<T>& part : {d.k, d.v}) std::fill_n(part[key], width_, T(0));
     gemm(ds, of.k, d.q, {scale_, pulled_});
     gemm(ds.transposed(), of.q, d.k, {scale_, add_keys});
     gemm(p.transposed(), dcontext, d.v, {1, add_keys});
@@ -127,24 +144,38 @@ class QueryBlock {
   }
 
  private:
-  const Dropout dropout_;
-  const int64_t head_, width_, first_key_, first_query_;
+  // The tile's columns that a query sees. They include its own, whatever `places` holds.
+  std::pair<int64_t, int64_t> visible(int64_t row) const {
+    if (!heads_.places) return {0, keys};
+    const int64_t *const places = heads_.places + first_key_, own = first_query_ + row - first_key_;
+    const auto near = [&](int64_t earlier, int64_t later) {
+      return uint64_t(places[later]) - uint64_t(places[earlier]) <= uint64_t(heads_.radius);
+    };
+    int64_t first = std::max<int64_t>(0, own - reach_), last = std::min(keys - 1, own + reach_);
+    while (!near(first, own)) ++first;
+    while (!near(own, last)) --last;
+    return {first, last + 1};
+  }
+
+  const Heads& heads_;
+  const int64_t head_, width_, start_, length_, reach_, first_query_, first_key_;
   T* scratch_;
   const T scale_;
   bool pulled_ = false;
 
  public:
-  const int64_t keys, queries;
+  const int64_t queries, keys;
   const Qkv<T> at;
 };
 
 // Calls body(block) for every block of queries, with room for `tiles` tiles.
 template <class T, class Body>
 void for_query_blocks(Threads threads, const Heads& heads, Matrix<T> qkv, int tiles, Body body) {
-  constexpr int64_t step = QueryBlock<T>::kQueries;
+  const int64_t step = heads.block();
   parallel_tasks(threads, heads.sequences.count * heads.number, [&](int64_t task) {
     const int64_t sequence = task / heads.number, length = heads.sequences.length(sequence);
-    const std::unique_ptr<T[]> scratch(new T[tiles * std::min(step, length) * length]);
+    const int64_t keys = std::min(length, step + 2 * heads.reach(length));
+    const std::unique_ptr<T[]> scratch(new T[tiles * std::min(step, length) * keys]);
     for (int64_t skipped = 0; skipped < length; skipped += step)
       body(QueryBlock<T>(heads, qkv, sequence, task % heads.number, skipped, scratch.get()));
   });

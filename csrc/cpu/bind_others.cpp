@@ -16,22 +16,28 @@ Heads read_heads(const Arguments<T>& of_qkv, Object h) {
   const int64_t number = h.attr("number").cast<int64_t>(), width = of_qkv.cols;
   require(number > 0 && number <= width && width % (3 * number) == 0,
           "heads that divide the width");
-  return {of_qkv.sequences(h.attr("sequences")), number, of_qkv.dropout(h.attr("dropout"))};
+  Heads heads{of_qkv.sequences(h.attr("sequences")), number, of_qkv.dropout(h.attr("dropout")),
+              nullptr, 0};
+  if (const py::object window = h.attr("window"); !window.is_none()) {
+    heads.places = of_qkv.template view<int64_t>(window.attr("places"), 1, of_qkv.rows).data;
+    heads.radius = window.attr("radius").cast<uint32_t>();
+  }
+  return heads;
 }
 
 void bind_products(py::module_& m) {
-  // out (+)= scale * x w + bias, or with wᵀ if `transposed`.
+  // out (+)= scale * x w + bias + skip, or with wᵀ if `transposed`. `activated` gets its GELU.
   m.def("gemm", [](Object x, Object w, bool transposed, Object bias, Object scale, bool add,
-                   Object out) {
+                   Object skip, Object activated, Object out) {
     Backend::dispatch(out, [&](auto a) {
       using T = typename decltype(a)::T;
       const Matrix<T> left = a.state(x, kAny);
       require(left.cols > 0, "a product with at least one term");
       const Matrix<T> right = transposed ? a.template view<T>(w, a.cols, left.cols).transposed()
                                          : a.template view<T>(w, left.cols, a.cols);
-      Backend::run(
-          a, parallel_gemm<T>, left, right, a.state(out),
-          Epilogue<T>{a.number(scale), add, bias.is_none() ? nullptr : a.per_column(bias)});
+      Backend::run(a, parallel_gemm<T>, left, right, a.state(out),
+                   Epilogue<T>{a.number(scale), add, bias.is_none() ? nullptr : a.per_column(bias)},
+                   Finish<T>{a.optional(skip), a.optional(activated)});
     });
   });
   m.def("transpose", [](Object x, Object out) {
@@ -43,8 +49,8 @@ void bind_products(py::module_& m) {
   m.def("column_sums", [](Object into, Object dy, Object x, Object scale) {
     Backend::dispatch(dy, [&](auto a) {
       using T = typename decltype(a)::T;
-      Backend::run(a, column_sums<T>, a.per_column(into), a.state(dy),
-                   x.is_none() ? Matrix<T>{} : a.state(x), a.number(scale));
+      Backend::run(a, column_sums<T>, a.per_column(into), a.state(dy), a.optional(x),
+                   a.number(scale));
     });
   });
 }

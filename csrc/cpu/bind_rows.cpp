@@ -1,7 +1,9 @@
 // The Python module and its row kernels. The rest is a second file, to compile on a second core.
 #include "cpu/backend.h"
+#include "cpu/geglu.h"
 #include "cpu/gelu.h"
 #include "cpu/norm.h"
+#include "cpu/rotary.h"
 #include "cpu/step.h"
 #include "python/rows.h"
 

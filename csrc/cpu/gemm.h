@@ -1,4 +1,4 @@
-// C = scale * A B, plus a bias or C itself.
+// C = scale * A B, plus a bias or C itself, and then a skip or GELU.
 //
 // A is read in place. B is copied a block at a time into a buffer that stays in cache, while the
 // block after it is prefetched under the arithmetic. That hides most of what prepacking would
@@ -13,7 +13,7 @@
 
 #include "contract.h"
 #include "cpu/parallel.h"
-#include "cpu/simd.h"
+#include "cpu/special.h"
 
 namespace imkern::cpu {
 
@@ -22,6 +22,28 @@ struct Epilogue {
   T scale = 1;
   bool add = false;         // add to what C holds
   const T* bias = nullptr;  // one for each column
+};
+
+// What is done to a finished tile of C while it is in L1. A matrix without data is left out.
+template <class T>
+struct Finish {
+  Matrix<T> skip = {};       // is added to C
+  Matrix<T> activated = {};  // gets GELU of C, and may be C itself
+
+  Finish block(int64_t row, int64_t col, int64_t height, int64_t width) const {
+    const auto part = [&](Matrix<T> m) { return m.data ? m.block(row, col, height, width) : m; };
+    return {part(skip), part(activated)};
+  }
+
+  void operator()(Matrix<T> c) const {
+    for (int64_t row = 0; skip.data && row < c.rows; ++row)
+      for_each<T>(c.cols, [&](auto i) { i.store(c[row], i.load(c[row]) + i.load(skip[row])); });
+    for (int64_t row = 0; activated.data && row < c.rows; ++row)
+      for_each<T>(c.cols, [&](auto i) {
+        const Vec<T> z = i.load(c[row]);
+        i.store(activated[row], math::gelu(z, normal(z)));
+      });
+  }
 };
 
 // to = fromᵀ, where the rows of both are contiguous.
@@ -167,7 +189,8 @@ constexpr auto tile_kernels(std::index_sequence<Shape...>) {
 
 // On the calling thread. The rows of C are contiguous, and A has at least one column.
 template <class T>
-void gemm(Matrix<T> a, Matrix<T> b, Matrix<T> c, Epilogue<T> epilogue = {}) {
+void gemm(Matrix<T> a, Matrix<T> b, Matrix<T> c, Epilogue<T> epilogue = {},
+          const Finish<T>& finish = {}) {
   using namespace gemm_detail;
   static constexpr auto kernels =
       tile_kernels<T>(std::make_index_sequence<kTileRows * kTileVectors>{});
@@ -200,6 +223,8 @@ void gemm(Matrix<T> a, Matrix<T> b, Matrix<T> c, Epilogue<T> epilogue = {}) {
         kernels[(rows - 1) * kTileVectors + ceil_div(cols, kLanes<T>) - 1](
             left, packed[at / kWidth<T>], c.block(row, col, rows, cols), here, prefetcher);
       }
+      if (k + current.rows == b.rows)
+        finish.block(row, first, rows, current.cols)(c.block(row, first, rows, current.cols));
     }
   }
 }
@@ -216,7 +241,8 @@ void parallel_transpose(Threads threads, Matrix<T> from, Matrix<T> to) {
 
 // gemm, with C cut into tasks.
 template <class T>
-void parallel_gemm(Threads threads, Matrix<T> a, Matrix<T> b, Matrix<T> c, Epilogue<T> epilogue) {
+void parallel_gemm(Threads threads, Matrix<T> a, Matrix<T> b, Matrix<T> c, Epilogue<T> epilogue,
+                   Finish<T> finish) {
   using namespace gemm_detail;
   if (c.rows == 0 || c.cols == 0) return;
   constexpr int64_t kTaskRows = 512, kTaskBlocks = 6;
@@ -230,7 +256,8 @@ void parallel_gemm(Threads threads, Matrix<T> a, Matrix<T> b, Matrix<T> c, Epilo
     const int64_t rows = std::min(height, c.rows - row), cols = std::min(width, c.cols - col);
     gemm(a.block(row, 0, rows, a.cols), b.block(0, col, b.rows, cols),
          c.block(row, col, rows, cols),
-         {epilogue.scale, epilogue.add, epilogue.bias ? epilogue.bias + col : nullptr});
+         {epilogue.scale, epilogue.add, epilogue.bias ? epilogue.bias + col : nullptr},
+         finish.block(row, col, rows, cols));
   });
 }
 

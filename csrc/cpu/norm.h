@@ -1,4 +1,5 @@
 // y = LayerNorm(skip + dropout(branch)) in its four forms, and the two that turn a pass around.
+// The pre_norm family also hands the sum on, and its forward forms may have no branch.
 // A row is read from memory once; the sweeps after the first find it in L1.
 #pragma once
 
@@ -6,8 +7,8 @@
 
 #include "cpu/dropout.h"
 #include "cpu/parallel.h"
+#include "cpu/residual.h"
 #include "math/norm.h"
-#include "math/step.h"
 
 namespace imkern::cpu {
 
@@ -22,9 +23,9 @@ class NormRow {
         unit_(normed.unit[row]),
         rstd_(normed.rstd[row]) {}
 
-  // Writes the row of `normed`, and y.
-  void forward(const Split<T>& s, T* y) {
-    join(s, unit_);
+  // Writes the row of `normed`, y and any `total`.
+  void forward(const Split<T>& s, T* y, T* total = nullptr) {
+    join(s, unit_, total);
     const T centre = mean([&](auto i) { return i.load(unit_); });
     const T variance = mean([&](auto i) {
       const Vec<T> deviation = i.load(unit_) - centre;
@@ -34,20 +35,21 @@ class NormRow {
     for_each<T>(n_, [&](auto i) {
       const Vec<T> unit = (i.load(unit_) - centre) * rstd;
       i.store(unit_, unit);
-      i.store(y, unit * i.load(norm_.weight) + i.load(norm_.bias));
+      i.store(y, unit * i.load(norm_.weight) + (norm_.bias ? i.load(norm_.bias) : Vec<T>{}));
     });
   }
 
-  void vjp(const T* dy, const Split<T>& ds) const {
+  void vjp(const T* dy, const Split<T>& ds, const T* dtotal = nullptr) const {
     const auto dunit = [&](auto i) { return weighted(i, dy); };
     const math::Moments<T> of_dunit = moments(dunit);
-    split(ds, [&](auto i) { return math::project(dunit(i), i.load(unit_), rstd_, of_dunit); });
+    split(ds, dtotal,
+          [&](auto i) { return math::project(dunit(i), i.load(unit_), rstd_, of_dunit); });
   }
 
-  // Writes the row of `tnormed`, and ty.
-  void jvp(const Split<T>& ts, const Normed<T>& tnormed, T* ty) const {
+  // Writes the row of `tnormed`, ty and any `ttotal`.
+  void jvp(const Split<T>& ts, const Normed<T>& tnormed, T* ty, T* ttotal = nullptr) const {
     T* tunit = tnormed.unit[row_];
-    join(ts, tunit);
+    join(ts, tunit, ttotal);
     const math::Moments<T> of_ts = moments([&](auto i) { return i.load(tunit); });
     tnormed.rstd[row_] = math::log_rstd_tangent(rstd_, of_ts);
     for_each<T>(n_, [&](auto i) {
@@ -56,7 +58,8 @@ class NormRow {
     });
   }
 
-  void vjp_tangent(const T* dy, const Normed<T>& tnormed, const T* tdy, const Split<T>& tds) const {
+  void vjp_tangent(const T* dy, const Normed<T>& tnormed, const T* tdy, const Split<T>& tds,
+                   const T* tdtotal = nullptr) const {
     const T *tunit = tnormed.unit[row_], tlog_rstd = tnormed.rstd[row_];
     const auto w = [&](auto i) {
       return math::stretched(weighted(i, dy), weighted(i, tdy), tlog_rstd);
@@ -64,7 +67,7 @@ class NormRow {
     const math::Moments<T> of_w = moments(w);
     const T along_unit = mean([&](auto i) { return weighted(i, dy) * i.load(unit_); });
     const T along_tunit = mean([&](auto i) { return weighted(i, dy) * i.load(tunit); });
-    split(tds, [&](auto i) {
+    split(tds, tdtotal, [&](auto i) {
       return math::project(w(i), i.load(unit_), rstd_, of_w) +
              math::bend(i.load(unit_), i.load(tunit), rstd_, along_unit, along_tunit);
     });
@@ -83,15 +86,21 @@ class NormRow {
   IMKERN_INLINE math::Moments<T> moments(Term w) const {
     return {mean(w), mean([&](auto i) { return w(i) * i.load(unit_); })};
   }
-  void join(const Split<T>& s, T* total) const {
-    const T *skip = s.skip[row_], *branch = s.branch[row_];
-    for_each<T>(n_, [&](auto i) { i.store(total, i.load(skip) + mask_(i.at, i.load(branch))); });
+  void join(const Split<T>& s, T* total, T* copy) const {
+    const T* skip = s.skip[row_];
+    if (!s.branch.data) return for_each<T>(n_, [&](auto i) { i.store(total, i.load(skip)); });
+    const T* branch = s.branch[row_];
+    for_each<T>(n_, [&](auto i) {
+      const Vec<T> v = i.load(skip) + mask_(i.at, i.load(branch));
+      i.store(total, v);
+      if (copy) i.store(copy, v);
+    });
   }
   template <class Term>
-  IMKERN_INLINE void split(const Split<T>& ds, Term term) const {
+  IMKERN_INLINE void split(const Split<T>& ds, const T* dtotal, Term term) const {
     T *skip = ds.skip[row_], *branch = ds.branch[row_];
     for_each<T>(n_, [&](auto i) {
-      const Vec<T> v = term(i);
+      const Vec<T> v = dtotal ? term(i) + i.load(dtotal) : term(i);
       i.store(skip, v);
       i.store(branch, mask_(i.at, v));
     });
@@ -134,19 +143,41 @@ void add_norm_vjp_tangent(Threads threads, Normed<T> normed, Matrix<T> dy, Norme
                 [&](auto at, int64_t row) { at.vjp_tangent(dy[row], tnormed, tdy[row], tds); });
 }
 
+template <class T>
+void pre_norm(Threads threads, Split<T> s, Norm<T> norm, Split<T> y, Normed<T> normed) {
+  for_norm_rows(threads, norm, normed,
+                [&](auto at, int64_t row) { at.forward(s, y.branch[row], y.skip[row]); });
+}
+
+template <class T>
+void pre_norm_vjp(Threads threads, Normed<T> normed, Split<T> dy, Norm<T> norm, Split<T> ds) {
+  for_norm_rows(threads, norm, normed,
+                [&](auto at, int64_t row) { at.vjp(dy.branch[row], ds, dy.skip[row]); });
+}
+
+template <class T>
+void pre_norm_jvp(Threads threads, Normed<T> normed, Split<T> ts, Norm<T> norm, Split<T> ty,
+                  Normed<T> tnormed) {
+  for_norm_rows(threads, norm, normed,
+                [&](auto at, int64_t row) { at.jvp(ts, tnormed, ty.branch[row], ty.skip[row]); });
+}
+
+template <class T>
+void pre_norm_vjp_tangent(Threads threads, Normed<T> normed, Matrix<T> dy, Normed<T> tnormed,
+                          Split<T> tdy, Norm<T> norm, Split<T> tds) {
+  for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) {
+    at.vjp_tangent(dy[row], tnormed, tdy.branch[row], tds, tdy.skip[row]);
+  });
+}
+
 // r = h - x - f(h), its squared norm for each row, and the norm's VJP of r.
 template <class T>
 void residual(Threads threads, Split<T> s, Matrix<T> h, Matrix<T> x, Norm<T> norm,
               math::Field<T> field, Residual<T> out, Normed<T> normed, Split<T> ds) {
-  const Matrix<T> r = out.r;
   for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) {
-    at.forward(s, r[row]);
-    for_each<T>(r.cols, [&](auto i) {
-      const Vec<T> here = i.load(h[row]);
-      i.store(r[row], math::minus_field(here - i.load(x[row]), i.load(r[row]), here, field));
-    });
-    out.squares[row] = dot(r[row], r[row], r.cols);
-    at.vjp(r[row], ds);
+    at.forward(s, out.r[row]);
+    residual_row(out.r, h, x, field, out, row);
+    at.vjp(out.r[row], ds);
   });
 }
 
@@ -157,10 +188,7 @@ void residual_tangent(Threads threads, Normed<T> normed, Matrix<T> r, Split<T> t
                       Normed<T> tnormed, Split<T> tds) {
   for_norm_rows(threads, norm, normed, [&](auto at, int64_t row) {
     at.jvp(ts, tnormed, u[row]);
-    for_each<T>(u.cols, [&](auto i) {
-      const Vec<T> here = i.load(v[row]), base = k ? here + k[row] * i.load(r[row]) : here;
-      i.store(u[row], math::minus_field(base, i.load(u[row]), here, field));
-    });
+    residual_tangent_row(u, r, v, k, field, u, row);
     at.vjp_tangent(r[row], tnormed, u[row], tds);
   });
 }

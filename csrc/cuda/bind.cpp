@@ -45,9 +45,8 @@ PYBIND11_MODULE(IMKERN_MODULE, m) {
     Backend::dispatch(dy, [&](auto a) {
       using T = typename decltype(a)::T;
       using O = typename decltype(a)::O;
-      Backend::run(a, column_sums<T, O>, a.per_column(into), a.operand(dy),
-                   x.is_none() ? Matrix<O>{} : a.operand(x), a.number(scale),
-                   a.template view<T>(partial, kAny, a.cols));
+      Backend::run(a, column_sums<T, O>, a.per_column(into), a.operand(dy), a.optional(x),
+                   a.number(scale), a.template view<T>(partial, kAny, a.cols));
     });
   });
 }

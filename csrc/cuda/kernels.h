@@ -1,4 +1,4 @@
-// The launchers, for host code that is compiled without CUDA. csrc/cpu has the formulas' twins.
+// The launchers, for host code that is compiled without CUDA. csrc/cpu has the same formulas.
 #pragma once
 
 #include "contract.h"
@@ -24,6 +24,19 @@ void gelu_vjp(Queue, Matrix<O> z, Matrix<O> dm, Matrix<O> dz);
 template <class O>
 void gelu_vjp_tangent(Queue, Matrix<O> z, Matrix<O> dm, Matrix<O> tz, Matrix<O> tdm, Matrix<O> tdz);
 
+template <class O>
+void geglu(Queue, Matrix<O> z, Dropout, Matrix<O> m);
+template <class O>
+void geglu_jvp(Queue, Matrix<O> z, Matrix<O> tz, Dropout, Matrix<O> tm);
+template <class O>
+void geglu_vjp(Queue, Matrix<O> z, Matrix<O> dm, Dropout, Matrix<O> dz);
+template <class O>
+void geglu_vjp_tangent(Queue, Matrix<O> z, Matrix<O> dm, Matrix<O> tz, Matrix<O> tdm, Dropout,
+                       Matrix<O> tdz);
+
+template <class T, class O>
+void rotate(Queue, Matrix<O> qkv, Rotary<T>, T sign);
+
 template <class T, class O>
 void add_norm(Queue, Split<T, O> s, Norm<T>, DualPrecision<T, O> y, Normed<T>);
 template <class T, class O>
@@ -42,6 +55,25 @@ void residual_tangent(Queue, Normed<T>, Matrix<T> r, Split<T, O> ts, Matrix<T> v
                       Norm<T>, math::Field<T>, Matrix<T> u, Normed<T> tnormed, Split<T, O> tds);
 
 template <class T, class O>
+void pre_norm(Queue, Split<T, O> s, Norm<T>, Split<T, O> y, Normed<T>);
+template <class T, class O>
+void pre_norm_vjp(Queue, Normed<T>, Split<T, O> dy, Norm<T>, Split<T, O> ds);
+template <class T, class O>
+void pre_norm_jvp(Queue, Normed<T>, Split<T, O> ts, Norm<T>, Split<T, O> ty, Normed<T> tnormed);
+template <class T, class O>
+void pre_norm_vjp_tangent(Queue, Normed<T>, Matrix<O> dy, Normed<T> tnormed, Split<T, O> tdy,
+                          Norm<T>, Split<T, O> tds);
+
+template <class T, class O>
+void bare_residual(Queue, Matrix<T> y, Matrix<T> h, Matrix<T> x, math::Field<T>,
+                   DualPrecision<T, O> r, T* squares);
+template <class T, class O>
+void bare_residual_tangent(Queue, Matrix<T> ty, Matrix<T> r, Matrix<T> v, const T* k,
+                           math::Field<T>, DualPrecision<T, O> u);
+template <class T, class O>
+void explicit_step(Queue, Matrix<T> y, Matrix<T> x, math::Field<T>, DualPrecision<T, O> h);
+
+template <class T, class O>
 void fixed_step(Queue, Matrix<T> h, Matrix<T> r, Matrix<T> dh, math::Field<T>, T lr,
                 DualPrecision<T, O> next);
 template <class T, class O>
@@ -52,7 +84,7 @@ void polyak_step_vjp(Queue, Polyak<T>, Matrix<T> c, T lr, Sequences, DualPrecisi
 
 // `partial` is scratch: one row for each band of rows that is summed on its own.
 template <class T, class O>
-void column_sums(Queue, T* into, Matrix<O> dy, Matrix<O> x, T scale, Matrix<T> partial);
+void column_sums(Queue, T* into, Matrix<O> dy, Matrix<T> x, T scale, Matrix<T> partial);
 
 template <class T>
 void segment_outer(Queue, Matrix<T> e, Matrix<T> v, Sequences, Matrix<T> out);

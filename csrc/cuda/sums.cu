@@ -10,7 +10,7 @@ constexpr int kWarps = 8, kColumns = kWarp * kPack;
 // A block takes kColumns columns of one band, and its warps take turns at the rows.
 template <class T, class O>
 __global__ void __launch_bounds__(kWarps* kWarp)
-    column_sums_kernel(Matrix<T> out, bool add, Matrix<O> dy, Matrix<O> x, T scale) {
+    column_sums_kernel(Matrix<T> out, bool add, Matrix<O> dy, Matrix<T> x, T scale) {
   __shared__ T of_warp[kWarps][kPack][kWarp];  // lanes side by side, for no bank conflict
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   const Columns at(blockIdx.y * kWarp + lane, dy.cols);
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 }  // namespace
 
 template <class T, class O>
-void column_sums(Queue queue, T* into, Matrix<O> dy, Matrix<O> x, T scale, Matrix<T> partial) {
+void column_sums(Queue queue, T* into, Matrix<O> dy, Matrix<T> x, T scale, Matrix<T> partial) {
   const int64_t across = ceil_div(dy.cols, kColumns);
   launch(queue, column_sums_kernel<T, O>, partial.rows, across, kWarps * kWarp, partial, false, dy,
          x, T(1));
@@ -47,7 +47,7 @@ void column_sums(Queue queue, T* into, Matrix<O> dy, Matrix<O> x, T scale, Matri
          Matrix<T>{into, 1, dy.cols, dy.cols}, true, partial, Matrix<T>{}, scale);
 }
 
-#define INSTANTIATE(T, O) template void column_sums(Queue, T*, Matrix<O>, Matrix<O>, T, Matrix<T>);
+#define INSTANTIATE(T, O) template void column_sums(Queue, T*, Matrix<O>, Matrix<T>, T, Matrix<T>);
 IMKERN_FOR_PRECISIONS(INSTANTIATE)
 
 }  // namespace imkern::cuda

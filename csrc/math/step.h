@@ -19,6 +19,12 @@ IMKERN_MATH V minus_field(V base, V y, V h, Field<T> field) {
   return base - field.scale * (y - field.shift * h);
 }
 
+// h + f(h).
+template <class V, class T>
+IMKERN_MATH V plus_field(V y, V h, Field<T> field) {
+  return h - minus_field(V{}, y, h, field);
+}
+
 // g = 2 (r - Jᵀ r), given the layer's VJP of r.
 template <class V, class T>
 IMKERN_MATH V slope(V r, V dh, Field<T> field) {

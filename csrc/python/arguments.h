@@ -76,6 +76,12 @@ struct Arguments {
   Matrix<T> state(Object tensor) const { return view<T>(tensor, rows, cols); }
   Matrix<T> state(Object tensor, int64_t width) const { return view<T>(tensor, rows, width); }
   Matrix<O> operand(Object tensor) const { return view<O>(tensor, rows, cols); }
+  Matrix<O> operand(Object tensor, int64_t width) const { return view<O>(tensor, rows, width); }
+  // Without data for None.
+  template <class E = T>
+  Matrix<E> optional(Object tensor) const {
+    return tensor.is_none() ? Matrix<E>{} : view<E>(tensor, rows, cols);
+  }
   T* per_row(Object tensor) const { return view<T>(tensor, 1, rows).data; }
   T* per_column(Object tensor) const { return view<T>(tensor, 1, cols).data; }
   T number(Object value) const { return T(value.cast<double>()); }
@@ -84,6 +90,7 @@ struct Arguments {
     return {state(s.attr("state")), operand(s.attr("operand"))};
   }
   Split<T, O> split(Object s) const { return {state(s.attr("skip")), operand(s.attr("branch"))}; }
+  Split<T, O> split(Object skip, Object branch) const { return {state(skip), optional<O>(branch)}; }
   Normed<T> normed(Object n) const { return {state(n.attr("unit")), per_row(n.attr("rstd"))}; }
   Residual<T> residual(Object r) const { return {state(r.attr("r")), per_row(r.attr("squares"))}; }
 
@@ -102,8 +109,9 @@ struct Arguments {
   }
 
   Norm<T> norm(Object n) const {
-    return {per_column(n.attr("weight")), per_column(n.attr("bias")), number(n.attr("eps")),
-            dropout(n.attr("dropout"))};
+    const py::object bias = n.attr("bias");
+    return {per_column(n.attr("weight")), bias.is_none() ? nullptr : per_column(bias),
+            number(n.attr("eps")), dropout(n.attr("dropout"))};
   }
 
   Sequences sequences(Object s) const { return sequences(s, rows); }

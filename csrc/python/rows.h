@@ -28,6 +28,55 @@ void bind_gelu(py::module_& m) {
   });
 }
 
+template <class Arguments>
+int64_t gated_width(const Arguments& of_z) {
+  require(of_z.cols % 2 == 0, "a gate for each input");
+  return of_z.cols / 2;
+}
+
+template <class Backend>
+void bind_geglu(py::module_& m) {
+  m.def("geglu", [](Object z, Object dropout, Object out) {
+    Backend::dispatch(z, [&](auto a) {
+      Backend::run(a, IMKERN_KERNEL(geglu), a.operand(z), a.dropout(dropout),
+                   a.operand(out, gated_width(a)));
+    });
+  });
+  m.def("geglu_jvp", [](Object z, Object tz, Object dropout, Object tm) {
+    Backend::dispatch(z, [&](auto a) {
+      Backend::run(a, IMKERN_KERNEL(geglu_jvp), a.operand(z), a.operand(tz), a.dropout(dropout),
+                   a.operand(tm, gated_width(a)));
+    });
+  });
+  m.def("geglu_vjp", [](Object z, Object dm, Object dropout, Object dz) {
+    Backend::dispatch(z, [&](auto a) {
+      Backend::run(a, IMKERN_KERNEL(geglu_vjp), a.operand(z), a.operand(dm, gated_width(a)),
+                   a.dropout(dropout), a.operand(dz));
+    });
+  });
+  m.def("geglu_vjp_tangent",
+        [](Object z, Object dm, Object tz, Object tdm, Object dropout, Object tdz) {
+          Backend::dispatch(z, [&](auto a) {
+            const int64_t width = gated_width(a);
+            Backend::run(a, IMKERN_KERNEL(geglu_vjp_tangent), a.operand(z), a.operand(dm, width),
+                         a.operand(tz), a.operand(tdm, width), a.dropout(dropout), a.operand(tdz));
+          });
+        });
+}
+
+template <class Backend>
+void bind_rotary(py::module_& m) {
+  m.def("rotate", [](Object qkv, Object rotary, Object sign) {
+    Backend::dispatch(qkv, [&](auto a) {
+      using T = typename decltype(a)::T;
+      const Matrix<T> cos = a.state(rotary.attr("cos"), kAny);
+      require(cos.cols > 0 && a.cols % (6 * cos.cols) == 0, "an angle for each pair of a head");
+      Backend::run(a, IMKERN_KERNEL(rotate), a.operand(qkv),
+                   Rotary<T>{cos, a.state(rotary.attr("sin"), cos.cols)}, a.number(sign));
+    });
+  });
+}
+
 template <class Backend>
 void bind_norm(py::module_& m) {
   m.def("add_norm", [](Object s, Object norm, Object y, Object normed) {
@@ -73,6 +122,59 @@ void bind_norm(py::module_& m) {
 }
 
 template <class Backend>
+void bind_pre_norm(py::module_& m) {
+  m.def("pre_norm", [](Object skip, Object branch, Object norm, Object y, Object normed) {
+    Backend::dispatch(y.attr("branch"), [&](auto a) {
+      Backend::run(a, IMKERN_KERNEL(pre_norm), a.split(skip, branch), a.norm(norm), a.split(y),
+                   a.normed(normed));
+    });
+  });
+  m.def("pre_norm_vjp", [](Object normed, Object dy, Object norm, Object ds) {
+    Backend::dispatch(ds.attr("branch"), [&](auto a) {
+      Backend::run(a, IMKERN_KERNEL(pre_norm_vjp), a.normed(normed), a.split(dy), a.norm(norm),
+                   a.split(ds));
+    });
+  });
+  m.def("pre_norm_jvp",
+        [](Object normed, Object tskip, Object tbranch, Object norm, Object ty, Object tnormed) {
+          Backend::dispatch(ty.attr("branch"), [&](auto a) {
+            Backend::run(a, IMKERN_KERNEL(pre_norm_jvp), a.normed(normed), a.split(tskip, tbranch),
+                         a.norm(norm), a.split(ty), a.normed(tnormed));
+          });
+        });
+  m.def("pre_norm_vjp_tangent",
+        [](Object normed, Object dy, Object tnormed, Object tdy, Object norm, Object tds) {
+          Backend::dispatch(tds.attr("branch"), [&](auto a) {
+            Backend::run(a, IMKERN_KERNEL(pre_norm_vjp_tangent), a.normed(normed), a.operand(dy),
+                         a.normed(tnormed), a.split(tdy), a.norm(norm), a.split(tds));
+          });
+        });
+}
+
+template <class Backend>
+void bind_residual(py::module_& m) {
+  m.def("bare_residual", [](Object y, Object h, Object x, Object field, Object r, Object squares) {
+    Backend::dispatch(r.attr("operand"), [&](auto a) {
+      Backend::run(a, IMKERN_KERNEL(bare_residual), a.state(y), a.state(h), a.state(x),
+                   a.field(field), a.dual(r), a.per_row(squares));
+    });
+  });
+  m.def(
+      "bare_residual_tangent", [](Object ty, Object r, Object v, Object k, Object field, Object u) {
+        Backend::dispatch(u.attr("operand"), [&](auto a) {
+          Backend::run(a, IMKERN_KERNEL(bare_residual_tangent), a.state(ty), a.state(r), a.state(v),
+                       k.is_none() ? nullptr : a.per_row(k), a.field(field), a.dual(u));
+        });
+      });
+  m.def("explicit_step", [](Object y, Object x, Object field, Object h) {
+    Backend::dispatch(h.attr("operand"), [&](auto a) {
+      Backend::run(a, IMKERN_KERNEL(explicit_step), a.state(y), a.state(x), a.field(field),
+                   a.dual(h));
+    });
+  });
+}
+
+template <class Backend>
 void bind_step(py::module_& m) {
   m.def("fixed_step", [](Object h, Object r, Object dh, Object field, Object lr, Object next) {
     Backend::dispatch(next.attr("operand"), [&](auto a) {
@@ -101,7 +203,11 @@ template <class Backend>
 void bind_rows(py::module_& m) {
   import_torch();
   bind_gelu<Backend>(m);
+  bind_geglu<Backend>(m);
+  bind_rotary<Backend>(m);
   bind_norm<Backend>(m);
+  bind_pre_norm<Backend>(m);
+  bind_residual<Backend>(m);
   bind_step<Backend>(m);
 }
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from imkern.cli import options
 from imkern.data.columns import Columns
 from imkern.data.rows import first_texts
+from imkern.solvers.config import IMConfig
 
 if TYPE_CHECKING:
     from imkern.tasks.bench.cases import Workload
@@ -37,7 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = options.add_execution_options(parser)
     group.add_argument("--dtype", choices=options.DTYPES, default="fp32")
     options.add_recompute_option(group)
-    options.add_connection_options(parser)
+    start = (
+        "With none of them, a saved IM model's own or the recipe. Else from its own or IMConfig()."
+    )
+    options.add_connection_options(parser, start)
 
 
 def _workloads(args: argparse.Namespace) -> list["Workload"]:
@@ -71,11 +75,12 @@ def run(args: argparse.Namespace) -> int:
     needed = max(w.batch_size * (w.length or 1) for w in workloads)
     texts = first_texts(args.text or cases.BUILT_IN_TEXT, columns, min(needed, cases.MAX_TOKENS))
     backends.check_name(args.backend)
+    options.quieten_transformers()
     device = loading.find_device(args.device)
     model, tokenizer, saved = loading.load_encoder(
         args.model, getattr(torch, options.DTYPES[args.dtype]), device
     )
-    config = options.connection_config(args, saved)
+    config = options.connection_config(args, saved, IMConfig.recipe())
     limit = loading.max_length(model)
     batches = [cases.make_case(w, tokenizer, texts, limit, device) for w in workloads]
     settings = Settings(config, args.backend, args.recompute, args.rounds, args.seconds)

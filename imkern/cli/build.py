@@ -5,9 +5,9 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from itertools import product
 
 from imkern.cli import options
-from imkern.solvers.config import STOCK
 
 _NO_LAUNCHERS = (
     "Triton's first launch will still need a C compiler and a writable cache. To avoid that, set "
@@ -63,7 +63,7 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
     import triton
 
     from imkern.kernels.triton.ahead import build_launchers, compiling_for
-    from imkern.models.dry_run import trace_layer, trace_repair
+    from imkern.models.dry_run import trace_layers, trace_repair
     from imkern.models.saving import read_config
 
     model_config, saved = read_config(args.model)
@@ -72,9 +72,8 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
         getattr(torch, options.DTYPES[args.dtype]),
     )
     with compiling_for(architecture) as compiled:
-        trace_layer(model_config, STOCK, dtype, training=False)  # for `optimize`
-        for training in (False, True):
-            trace_layer(model_config, config, dtype, training=training)
+        for setting, training in product((None, config), (False, True)):
+            trace_layers(model_config, setting, dtype, training=training)
         trace_repair(model_config)
         if triton.knobs.nvidia.libcuda_path:
             build_launchers(compiled)

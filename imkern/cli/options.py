@@ -58,10 +58,14 @@ def add_connection_options(
         group.add_argument(f"--{name}", choices=choices)
 
 
-def connection_config(args: argparse.Namespace, saved: IMConfig | None) -> IMConfig:
-    base = PRESETS[args.preset] if args.preset else saved or IMConfig()
-    given = {name: getattr(args, name) for name in ("layers", *_NUMBERS, *CHOICES)}
-    return replace(base, **{name: value for name, value in given.items() if value is not None})
+def connection_config(
+    args: argparse.Namespace, saved: IMConfig | None, unasked: IMConfig | None = None
+) -> IMConfig:
+    """`unasked` stands if nothing was saved and no option is given."""
+    options = {name: getattr(args, name) for name in ("layers", *_NUMBERS, *CHOICES)}
+    given = {name: value for name, value in options.items() if value is not None}
+    base = PRESETS[args.preset] if args.preset else saved or (None if given else unasked)
+    return replace(base or IMConfig(), **given)
 
 
 def add_column_options(parser: argparse.ArgumentParser) -> Any:

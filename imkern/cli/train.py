@@ -8,6 +8,7 @@ from typing import Any
 from imkern import text
 from imkern.cli import options
 from imkern.data.rows import read_rows
+from imkern.solvers import SOLVERS
 from imkern.tasks.training.settings import ADVERSARIES, MAX_ROWS, PLACEMENTS, Training
 
 _NUMBERS = ("rows", "epochs", "batch_size", "micro_batches", "learning_rate", "dropout")
@@ -61,9 +62,9 @@ def _settings(args: argparse.Namespace) -> Training:
     connection = options.connection_config(args, recipe.connection)
     if args.stock and (args.preset or args.placement or connection != recipe.connection):
         raise ValueError("--stock trains without IM connections, so leave out their options.")
-    if args.lr is not None and connection.solver == "anderson":
+    if args.lr is not None and "lr" not in SOLVERS[connection.solver].reads:
         raise ValueError(
-            "--lr is the step of the inner loop, and the anderson solver has none. "
+            f"--lr is the step of the inner loop, and the {connection.solver} solver has none. "
             "The optimiser's is --learning-rate."
         )
     if args.placement and args.layers:

@@ -1,6 +1,6 @@
 """Matrix products by the BLAS behind torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,34 +10,56 @@ def _stack(blocks: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     return blocks[0].to(dtype) if len(blocks) == 1 else torch.cat(list(blocks)).to(dtype)
 
 
-def _add_product(into: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    if into.dtype == a.dtype:
-        return into.addmm_(a, b, alpha=scale)
-    if into.is_cuda:  # only there can torch write a 16-bit product straight to fp32
-        return torch.addmm(into, a, b, out_dtype=into.dtype, alpha=scale, out=into)
-    return into.add_(a @ b, alpha=scale)
+def writes_fp32(a: Tensor) -> bool:
+    """Whether torch can write a product of these 16-bit operands straight to fp32."""
+    if not a.is_cuda:
+        return False
+    if a.dtype == torch.bfloat16:
+        return torch.cuda.get_device_capability(a.device) >= (8, 0)
+    return not torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, scale: float, out: Tensor | None) -> Tensor:
+    if total.dtype == a.dtype:
+        return torch.addmm(total, a, b, alpha=scale, out=out)
+    if writes_fp32(a):
+        return torch.addmm(total, a, b, out_dtype=total.dtype, alpha=scale, out=out)
+    return torch.add(total, a @ b, alpha=scale, out=out)
 
 
 class BlasProduct:
-    """Joins the blocks into one weight in `dtype`, so that Q, K and V are one product."""
+    """Joins the blocks into one weight in `dtype`, so that Q, K and V are one product.
+
+    Its epilogues are operations of their own. `gelu` is the back end's.
+    """
 
     def __init__(
-        self, weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype
+        self,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor] | None,
+        dtype: torch.dtype,
+        gelu: Callable[[Tensor], Tensor] = torch.nn.functional.gelu,
     ) -> None:
         self._weight = _stack(weights, dtype)
-        self._bias = _stack(biases, dtype)
-        self._dtype = dtype
+        self._bias = None if biases is None else _stack(biases, dtype)
+        self._dtype, self._gelu = dtype, gelu
 
-    def apply(self, x: Tensor, *, bias: bool) -> Tensor:
-        y = torch.nn.functional.linear(
-            x.to(self._dtype), self._weight, self._bias if bias else None
+    def apply(self, x: Tensor, *, bias: bool, skip: Tensor | None = None) -> Tensor:
+        left, offset = x.to(self._dtype), self._bias if bias else None
+        if skip is None:
+            return torch.nn.functional.linear(left, self._weight, offset).to(x.dtype)
+        return _add_product(
+            skip if offset is None else skip + offset, left, self._weight.T, 1, None
         )
-        return y.to(x.dtype)
+
+    def apply_gelu(self, x: Tensor, *, keep: bool) -> tuple[Tensor, Tensor]:
+        z = self.apply(x, bias=True)
+        return z, self._gelu(z)
 
     def transpose(self, dy: Tensor, into: Tensor | None = None) -> Tensor:
         if into is None:
             return (dy.to(self._dtype) @ self._weight).to(dy.dtype)
-        return _add_product(into, dy.to(self._dtype), self._weight, 1.0)
+        return _add_product(into, dy.to(self._dtype), self._weight, 1.0, into)
 
     def accumulate(self, into: Tensor, dy: Tensor, x: Tensor, scale: float) -> None:
-        _add_product(into, dy.to(self._dtype).T, x.to(self._dtype), scale)
+        _add_product(into, dy.to(self._dtype).T, x.to(self._dtype), scale, into)

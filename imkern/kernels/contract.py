@@ -94,19 +94,34 @@ class Dropout(NamedTuple):
         return 1 / (1 - self.p) if self.p < 1 else 0.0
 
 
+class Window(NamedTuple):
+    """A query sees the keys of its sequence whose place is within `radius` of its own."""
+
+    radius: int
+    places: Tensor  # [tokens], int64: rising within a sequence, by more than 1 across a hole
+
+
+class Rotary(NamedTuple):
+    """Each token's angles, as state: [tokens, half of a head's width]."""
+
+    cos: Tensor
+    sin: Tensor
+
+
 class Heads(NamedTuple):
     """How attention splits its rows and columns."""
 
     sequences: Sequences
     number: int
     dropout: Dropout | None
+    window: Window | None = None
 
 
 class Norm(NamedTuple):
     """A LayerNorm, and the dropout on the branch that enters it."""
 
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None
     eps: float
     dropout: Dropout | None
 
@@ -126,7 +141,7 @@ class DualPrecision(NamedTuple):
 
 
 class Split(NamedTuple):
-    """The two terms of the sum that enters a LayerNorm."""
+    """A value on the path that skips a sublayer, and one on the branch through it."""
 
     skip: Tensor  # state
     branch: Tensor  # operand
@@ -168,8 +183,11 @@ class History(NamedTuple):
 class Product(Protocol):
     """The three things that can be done with a weight W, stacked from blocks of rows."""
 
-    def apply(self, x: Tensor, *, bias: bool) -> Tensor:
-        """x Wᵀ, with or without the bias."""
+    def apply(self, x: Tensor, *, bias: bool, skip: Tensor | None = None) -> Tensor:
+        """x Wᵀ, with or without the bias. With the state `skip` added, the result is state."""
+
+    def apply_gelu(self, x: Tensor, *, keep: bool) -> tuple[Tensor, Tensor]:
+        """z = x Wᵀ + bias, and gelu(z). Without `keep`, the second may have overwritten z."""
 
     def transpose(self, dy: Tensor, into: Tensor | None = None) -> Tensor:
         """dy W, added to the state `into` if there is one."""
@@ -188,11 +206,11 @@ class Kernels(Protocol):
         """The precision in which operands are stored when the products run in `dtype`."""
 
     def product(
-        self, weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype
+        self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None, dtype: torch.dtype
     ) -> Product: ...
 
     def column_sums(self, into: Tensor, dy: Tensor, x: Tensor | None, scale: float) -> None:
-        """into += scale * Σ_rows dy, or dy * x: `accumulate` for a bias or a diagonal weight."""
+        """into += scale * Σ_rows dy, or dy * x, where x is state: a bias's or a gain's gradient."""
 
     # context = dropout(softmax(q kᵀ / √width)) v, within each sequence and head.
 
@@ -215,6 +233,9 @@ class Kernels(Protocol):
         heads: Heads,
     ) -> Tensor: ...
 
+    def rotate(self, into: Tensor, rotary: Rotary, sign: float) -> Tensor:
+        """qkv with each head of q and k turned by its token's angles. The transpose has sign -1."""
+
     # m = z Φ(z). Its Jacobian is diagonal, so `gelu_vjp` is the JVP too.
 
     def gelu(self, z: Tensor) -> Tensor: ...
@@ -222,6 +243,18 @@ class Kernels(Protocol):
     def gelu_vjp(self, z: Tensor, dm: Tensor) -> Tensor: ...
 
     def gelu_vjp_tangent(self, z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor) -> Tensor: ...
+
+    # m = dropout(gelu(z's first half) * its second).
+
+    def geglu(self, z: Tensor, dropout: Dropout | None) -> Tensor: ...
+
+    def geglu_vjp(self, z: Tensor, dm: Tensor, dropout: Dropout | None) -> Tensor: ...
+
+    def geglu_jvp(self, z: Tensor, tz: Tensor, dropout: Dropout | None) -> Tensor: ...
+
+    def geglu_vjp_tangent(
+        self, z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor, dropout: Dropout | None
+    ) -> Tensor: ...
 
     # y = LayerNorm(s.skip + dropout(s.branch)).
 
@@ -245,7 +278,29 @@ class Kernels(Protocol):
         operand: torch.dtype,
     ) -> Split: ...
 
-    # The layer's last norm, where a pass turns around.
+    # y.skip = skip + dropout(branch), and y.branch = LayerNorm(y.skip). With no branch, y.skip is
+    # `skip` itself.
+
+    def pre_norm(
+        self, skip: Tensor, branch: Tensor | None, norm: Norm, operand: torch.dtype
+    ) -> tuple[Split, Normed]: ...
+
+    def pre_norm_vjp(self, normed: Normed, dy: Split, norm: Norm) -> Split: ...
+
+    def pre_norm_jvp(
+        self,
+        normed: Normed,
+        tskip: Tensor,
+        tbranch: Tensor | None,
+        norm: Norm,
+        operand: torch.dtype,
+    ) -> tuple[Split, Normed]: ...
+
+    def pre_norm_vjp_tangent(
+        self, normed: Normed, dbranch: Tensor, tnormed: Normed, tdy: Split, norm: Norm
+    ) -> Split: ...
+
+    # The turn from a forward pass to a backward one, at a layer's last norm or, bare, without one.
 
     def residual(
         self, s: Split, h: Tensor, x: Tensor, norm: Norm, field: Field
@@ -263,6 +318,21 @@ class Kernels(Protocol):
         field: Field,
     ) -> tuple[Tensor, Normed, Split]:
         """`add_norm_jvp`, then u = v - J v + k r, then `add_norm_vjp_tangent` along u."""
+
+    def bare_residual(
+        self, y: Tensor, h: Tensor, x: Tensor, field: Field, operand: torch.dtype
+    ) -> tuple[Residual, Tensor]:
+        """r = h - x - f(h), given y = Layer(h), and r as an operand, which may be r itself."""
+
+    def bare_residual_tangent(
+        self, ty: Tensor, r: Tensor, v: Tensor, k: Tensor | None, field: Field, operand: torch.dtype
+    ) -> DualPrecision:
+        """u = v - J v + k r, given ty, the layer's JVP of v."""
+
+    def explicit_step(
+        self, y: Tensor, x: Tensor, field: Field, operand: torch.dtype
+    ) -> DualPrecision:
+        """x + f(x), given y = Layer(x)."""
 
     # h - η g, with g = 2 (r - Jᵀ r). `dh` is the layer's VJP of r.
 
@@ -284,6 +354,9 @@ class Kernels(Protocol):
         self, step: Polyak, c: DualPrecision, lr: float, sequences: Sequences
     ) -> tuple[DualPrecision, Tensor]:
         """v = η (c - 2 k g) and k, which is ⟨c, g⟩ / ‖g‖² where η < lr and 0 elsewhere."""
+
+    def history(self, like: Tensor, sequences: Sequences) -> History:
+        """With nothing in it yet."""
 
     def anderson_step(
         self,

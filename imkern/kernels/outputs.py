@@ -37,6 +37,15 @@ def normed(like: Tensor) -> Normed:
     return Normed(torch.empty_like(like), per_row(like))
 
 
+def pre_normed(skip: Tensor, branch: Tensor | None, operand: torch.dtype) -> tuple[Split, Normed]:
+    total = skip if branch is None else torch.empty_like(skip)
+    return Split(total, torch.empty_like(skip, dtype=operand)), normed(skip)
+
+
+def gated(z: Tensor) -> Tensor:
+    return z.new_empty(z.shape[0], z.shape[1] // 2)
+
+
 def residual(like: Tensor) -> Residual:
     return Residual(torch.empty_like(like), per_row(like))
 

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from imkern.kernels import outputs
 from imkern.kernels.contract import (
+    Dropout,
     DualPrecision,
     Field,
     Norm,
     Normed,
     Polyak,
     Residual,
+    Rotary,
     Sequences,
     Split,
 )
@@ -34,6 +36,28 @@ class NativeRows:
     def gelu_vjp_tangent(self, z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor) -> Tensor:
         self._on(z.device).gelu_vjp_tangent(z, dm, tz, tdm, tdz := torch.empty_like(z))
         return tdz
+
+    def geglu(self, z: Tensor, dropout: Dropout | None) -> Tensor:
+        self._on(z.device).geglu(z, dropout, m := outputs.gated(z))
+        return m
+
+    def geglu_vjp(self, z: Tensor, dm: Tensor, dropout: Dropout | None) -> Tensor:
+        self._on(z.device).geglu_vjp(z, dm, dropout, dz := torch.empty_like(z))
+        return dz
+
+    def geglu_jvp(self, z: Tensor, tz: Tensor, dropout: Dropout | None) -> Tensor:
+        self._on(z.device).geglu_jvp(z, tz, dropout, tm := outputs.gated(z))
+        return tm
+
+    def geglu_vjp_tangent(
+        self, z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor, dropout: Dropout | None
+    ) -> Tensor:
+        self._on(z.device).geglu_vjp_tangent(z, dm, tz, tdm, dropout, tdz := torch.empty_like(z))
+        return tdz
+
+    def rotate(self, into: Tensor, rotary: Rotary, sign: float) -> Tensor:
+        self._on(into.device).rotate(into, rotary, sign)
+        return into
 
     def add_norm(self, s: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
         results = outputs.dual(s.skip, s.branch.dtype), outputs.normed(s.skip)
@@ -62,6 +86,37 @@ class NativeRows:
         self._on(dy.device).add_norm_vjp_tangent(normed, dy, tnormed, tdy, norm, tds)
         return tds
 
+    def pre_norm(
+        self, skip: Tensor, branch: Tensor | None, norm: Norm, operand: torch.dtype
+    ) -> tuple[Split, Normed]:
+        results = outputs.pre_normed(skip, branch, operand)
+        self._on(skip.device).pre_norm(skip, branch, norm, *results)
+        return results
+
+    def pre_norm_vjp(self, normed: Normed, dy: Split, norm: Norm) -> Split:
+        ds = outputs.split(dy.skip, dy.branch.dtype)
+        self._on(dy.skip.device).pre_norm_vjp(normed, dy, norm, ds)
+        return ds
+
+    def pre_norm_jvp(
+        self,
+        normed: Normed,
+        tskip: Tensor,
+        tbranch: Tensor | None,
+        norm: Norm,
+        operand: torch.dtype,
+    ) -> tuple[Split, Normed]:
+        results = outputs.pre_normed(tskip, tbranch, operand)
+        self._on(tskip.device).pre_norm_jvp(normed, tskip, tbranch, norm, *results)
+        return results
+
+    def pre_norm_vjp_tangent(
+        self, normed: Normed, dbranch: Tensor, tnormed: Normed, tdy: Split, norm: Norm
+    ) -> Split:
+        tds = outputs.split(tdy.skip, dbranch.dtype)
+        self._on(dbranch.device).pre_norm_vjp_tangent(normed, dbranch, tnormed, tdy, norm, tds)
+        return tds
+
     def residual(
         self, s: Split, h: Tensor, x: Tensor, norm: Norm, field: Field
     ) -> tuple[Residual, Normed, Split]:
@@ -82,6 +137,25 @@ class NativeRows:
         results = torch.empty_like(r), outputs.normed(r), outputs.split(r, ts.branch.dtype)
         self._on(r.device).residual_tangent(normed, r, ts, v, k, norm, field, *results)
         return results
+
+    def bare_residual(
+        self, y: Tensor, h: Tensor, x: Tensor, field: Field, operand: torch.dtype
+    ) -> tuple[Residual, Tensor]:
+        r, squares = outputs.dual(h, operand), outputs.per_row(h)
+        self._on(h.device).bare_residual(y, h, x, field, r, squares)
+        return Residual(r.state, squares), r.operand
+
+    def bare_residual_tangent(
+        self, ty: Tensor, r: Tensor, v: Tensor, k: Tensor | None, field: Field, operand: torch.dtype
+    ) -> DualPrecision:
+        self._on(v.device).bare_residual_tangent(ty, r, v, k, field, u := outputs.dual(v, operand))
+        return u
+
+    def explicit_step(
+        self, y: Tensor, x: Tensor, field: Field, operand: torch.dtype
+    ) -> DualPrecision:
+        self._on(x.device).explicit_step(y, x, field, h := outputs.dual(x, operand))
+        return h
 
     def fixed_step(
         self, h: DualPrecision, r: Tensor, dh: Tensor, field: Field, lr: float

@@ -1,42 +1,60 @@
 """Running a model's schedules on meta tensors, to compile or count what they would launch."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import torch
+from torch import Tensor
 from transformers import AutoModel, PreTrainedConfig
 
-from imkern.connection.op import make_solver
+from imkern.blocks.block import Packing
 from imkern.kernels import backends
 from imkern.kernels.contract import Sequences, state_dtype
-from imkern.models.families import FAMILIES, encoder_layers, family_name
-from imkern.models.layer import Setup
-from imkern.models.parts import read_parts
-from imkern.solvers.config import IMConfig
+from imkern.models.packed import read_encoder
+from imkern.runtime.buffers import empty_packing
+from imkern.runtime.encoder import Layer
+from imkern.solvers.config import IMConfig, solver_for
+from imkern.solvers.solver import ITERATES, NOTHING
 
 
-def trace_layer(
+def meta_layers(
+    model_config: PreTrainedConfig, dtype: torch.dtype, training: bool, shape: tuple[int, int]
+) -> Iterator[tuple[Layer, Tensor, Packing]]:
+    """One of each kind of layer that the model has, with an input."""
+    count, length = shape
+    with torch.device("meta"):
+        model = AutoModel.from_config(model_config, dtype=dtype).train(training)
+        x = torch.empty(count * length, model_config.hidden_size, dtype=dtype)
+    encoder = read_encoder(model, "triton")
+    packing = empty_packing(encoder, x, len(x), count)
+    packing = packing._replace(sequences=replace(packing.sequences, max_length=length))
+    for layer in {layer.settings: layer for layer in encoder.layers}.values():
+        yield layer, x, packing
+
+
+@torch.no_grad()
+def trace(layer: Layer, x: Tensor, packing: Packing, *, training: bool) -> None:
+    """On the `triton` back end: the forward pass or, with dropout, a training step."""
+    state, save = state_dtype(layer.dtype), ITERATES if training else NOTHING
+    grads = [t if t is None else torch.empty_like(t, dtype=state) for t in layer.tensors]
+    weights = layer.bind(backends.module("triton"), grads)
+    equation = layer.equation(x, packing, x.new_empty(1, dtype=torch.int64), weights)
+    h, saved = layer.solver.solve(equation, save)
+    if training:
+        layer.solver.backward(equation, h, saved, save)
+
+
+def trace_layers(
     model_config: PreTrainedConfig,
-    config: IMConfig,
+    config: IMConfig | None,
     dtype: torch.dtype,
     *,
     training: bool,
     shape: tuple[int, int] = (8, 128),
 ) -> None:
-    """One layer on the `triton` back end: its forward pass or, with dropout, a training step."""
-    with torch.device("meta"):
-        model = AutoModel.from_config(model_config, dtype=dtype).train(training)
-        count, length = shape
-        x = torch.empty(count * length, model_config.hidden_size, dtype=dtype)
-        offsets, seed = (torch.empty(size, dtype=torch.int64) for size in (count + 1, 1))
-    paths = FAMILIES[family_name(model)].paths
-    parts = read_parts(encoder_layers(model)[0], paths)
-    with torch.set_grad_enabled(training):
-        plan = Setup(config, "triton", True, paths, model_config.num_attention_heads).plan(parts, x)
-    with torch.no_grad():
-        grads = [torch.empty_like(weight, dtype=state_dtype(dtype)) for weight in parts.weights]
-        kernels = backends.module("triton")
-        solver = make_solver(kernels, x, parts.weights, grads, offsets, seed, length, plan)
-        h, saved = solver.solve()
-        if training:
-            solver.backward(h, saved)
+    """With `config` in each kind of layer, where None is the stock layer."""
+    for layer, x, packing in meta_layers(model_config, dtype, training, shape):
+        trace(replace(layer, solver=solver_for(config)), x, packing, training=training)
 
 
 def trace_repair(model_config: PreTrainedConfig, shape: tuple[int, int] = (8, 128)) -> None:

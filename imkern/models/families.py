@@ -2,20 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from torch import nn
 from transformers import PreTrainedModel
+
+from imkern.blocks import Block, PostNorm, PreNorm
 
 
 @dataclass(frozen=True)
 class Paths:
     """Dotted, from a layer."""
 
-    modules: Mapping[str, str]  # keyed by `connection.weights.MODULES`
+    block: type[Block[Any, Any]]
+    modules: Mapping[str, str]  # keyed by the block's `MODULES`
     activation: str
-    # On attention's probabilities, on its output and on the feed-forward output.
-    dropouts: tuple[str, str | None, str]
+    # On attention's output, in the feed-forward part, and on attention's probabilities. Each names
+    # a Dropout, an Identity or a number.
+    dropouts: tuple[str | None, str, str]
+    # Names the layer's kind of attention, by which transformers picks its mask and rotary angles.
+    attention_type: str | None = None
 
 
 @dataclass(frozen=True)
@@ -31,32 +37,48 @@ class Family:
 
 
 _BERT = Paths(
+    PostNorm,
     modules={
         "query": "attention.self.query",
         "key": "attention.self.key",
         "value": "attention.self.value",
         "project": "attention.output.dense",
-        "expand": "intermediate.dense",
-        "contract": "output.dense",
+        "up": "intermediate.dense",
+        "down": "output.dense",
         "attention_norm": "attention.output.LayerNorm",
         "output_norm": "output.LayerNorm",
     },
     activation="intermediate.intermediate_act_fn",
-    dropouts=("attention.self.dropout", "attention.output.dropout", "output.dropout"),
+    dropouts=("attention.output.dropout", "output.dropout", "attention.self.dropout"),
 )
 _DISTILBERT = Paths(
+    PostNorm,
     modules={
         "query": "attention.q_lin",
         "key": "attention.k_lin",
         "value": "attention.v_lin",
         "project": "attention.out_lin",
-        "expand": "ffn.lin1",
-        "contract": "ffn.lin2",
+        "up": "ffn.lin1",
+        "down": "ffn.lin2",
         "attention_norm": "sa_layer_norm",
         "output_norm": "output_layer_norm",
     },
     activation="ffn.activation",
-    dropouts=("attention.dropout", None, "ffn.dropout"),
+    dropouts=(None, "ffn.dropout", "attention.dropout"),
+)
+_MODERNBERT = Paths(
+    PreNorm,
+    modules={
+        "qkv": "attn.Wqkv",
+        "project": "attn.Wo",
+        "up": "mlp.Wi",
+        "down": "mlp.Wo",
+        "attention_norm": "attn_norm",
+        "feed_forward_norm": "mlp_norm",
+    },
+    activation="mlp.act",
+    dropouts=("attn.out_drop", "mlp.drop", "attn.attention_dropout"),
+    attention_type="attention_type",
 )
 
 FAMILIES = {
@@ -66,6 +88,7 @@ FAMILIES = {
     "camembert": Family("CamembertLayer", _BERT),
     "electra": Family("ElectraLayer", _BERT),
     "distilbert": Family("TransformerBlock", _DISTILBERT, stack="transformer.layer"),
+    "modernbert": Family("ModernBertEncoderLayer", _MODERNBERT, stack="layers"),
     "mpnet": Family("MPNetLayer", None),
     "deberta": Family("DebertaLayer", None),
     "deberta-v2": Family("DebertaV2Layer", None),
@@ -85,15 +108,23 @@ def supported_family(model_type: str, subject: str) -> str:
     return name
 
 
-def family_name(model: PreTrainedModel) -> str:
+def check_model(model: object) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
             f"imkern needs a transformers model, such as BertModel, not a {type(model).__name__}. "
             "If yours wraps one, pass the model inside."
         )
+
+
+def family_name(model: PreTrainedModel) -> str:
+    check_model(model)
     return supported_family(model.config.model_type, type(model).__name__)
 
 
 def encoder_layers(model: PreTrainedModel) -> Sequence[nn.Module]:
-    stack = model.base_model.get_submodule(FAMILIES[family_name(model)].stack)
+    stack = model.base_model.get_submodule(family_of(model).stack)
     return cast(Sequence[nn.Module], stack)
+
+
+def family_of(model: PreTrainedModel) -> Family:
+    return FAMILIES[family_name(model)]

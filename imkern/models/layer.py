@@ -1,4 +1,4 @@
-"""A stock layer whose forward pass is an IM connection."""
+"""A transformers layer whose forward pass runs on the kernels, as an IM connection or as it was."""
 
 import warnings
 from collections.abc import Callable
@@ -8,32 +8,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from imkern.connection.op import connect
-from imkern.connection.padded import connect_padded
-from imkern.connection.plan import Plan
 from imkern.models.families import Paths
 from imkern.models.layout import Layout, layout_for_layer
-from imkern.models.parts import Parts, UnfusableError, read_parts
+from imkern.models.masks import stock_mask
+from imkern.models.parts import UnfusableError, attention_type, read_layer, window
 from imkern.models.variants import Variant
 from imkern.reference import call_connected
-from imkern.solvers.config import IMConfig
+from imkern.runtime import format1, ops  # noqa: F401
+from imkern.runtime.encoder import Layer
+from imkern.runtime.padded import run_padded
+from imkern.solvers.solver import Solver
 
 
 @dataclass(frozen=True)
 class Setup:
     """What `apply` was told, and what it read from the model's config."""
 
-    config: IMConfig
+    solver: Solver
     backend: str
     recompute: bool
     paths: Paths | None
     heads: int
-    connect: Callable[..., Tensor] = connect  # WARP puts in one that records
+    run: Callable[..., Tensor] = ops.run
 
-    def fusable_parts(self, layer: nn.Module) -> Parts | None:
+    def read(self, layer: nn.Module) -> Layer:
+        return read_layer(layer, self.paths, self.heads, self.solver, self.backend)
+
+    def read_or_warn(self, layer: nn.Module) -> Layer | None:
         """None, with a warning, if the layer has to run by autograd instead."""
         try:
-            return read_parts(layer, self.paths)
+            return self.read(layer)
         except UnfusableError as error:
             problem = f"imkern cannot fuse a {type(layer).__name__}: {error}."
         if self.backend != "auto":
@@ -43,36 +47,8 @@ class Setup:
         )
         return None
 
-    def plan(self, parts: Parts, x: Tensor) -> Plan:
-        config, save = self.config, "nothing"
-        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *parts.weights)):
-            save = "iterates" if self.recompute else "everything"
-        autocast = (
-            not x.is_meta
-            and torch.is_autocast_enabled(x.device.type)
-            and parts.dtype != torch.float64
-        )
-        return Plan(
-            steps=config.steps,
-            solver=config.solver,
-            lr=config.lr,
-            step_size=config.step_size,
-            phi=config.phi,
-            backward=config.backward,
-            tol=config.tol or 0.0,
-            heads=self.heads,
-            attention_eps=parts.eps[0],
-            output_eps=parts.eps[1],
-            probability_dropout=parts.dropouts[0],
-            attention_dropout=parts.dropouts[1],
-            output_dropout=parts.dropouts[2],
-            backend=self.backend,
-            dtype=torch.get_autocast_dtype(x.device.type) if autocast else parts.dtype,
-            save=save,
-        )
 
-
-class IMLayer(Variant, nn.Module):
+class FusedLayer(Variant, nn.Module):
     """Mixed into the class of a stock layer, so its parameters, hooks and state_dict stay."""
 
     im_setup: Setup
@@ -86,20 +62,24 @@ class IMLayer(Variant, nn.Module):
         **kwargs: Any,
     ) -> Any:
         setup, x = self.im_setup, hidden_states
-        layout = layout_for_layer(x, attention_mask, imkern_layout, kwargs)
-        parts = setup.fusable_parts(self)
-        if parts is None:
-            stock = super().forward
-            return call_connected(
-                stock, layout.real, setup.config, x, attention_mask, *args, **kwargs
-            )
-        plan = setup.plan(parts, x)
+        radius, kind = window(self, setup.paths), attention_type(self, setup.paths)
+        layout = layout_for_layer(x, attention_mask, imkern_layout, kwargs, radius)
+        layer = setup.read_or_warn(self)
+        if layer is None:
+            if kind and attention_mask is None and imkern_layout is not None:
+                attention_mask = stock_mask(self.config, kind, x, layout.real)
+            stock, config = super().forward, setup.solver.config
+            if config is None:
+                return stock(x, attention_mask, *args, **kwargs)
+            return call_connected(stock, layout.real, config, x, attention_mask, *args, **kwargs)
+        angles = {kind: args[0] if args else kwargs["position_embeddings"]} if kind else {}
+        packing = layout.packing(x, angles)
         if torch.onnx.is_in_onnx_export():
-            return connect_padded(x, parts.weights, layout.real, plan)
-        seed = torch.randint(2**63 - 1, (1,), device=x.device) if max(parts.dropouts) > 0 else None
-        h = setup.connect(layout.pack(x), parts.weights, layout.offsets(x), seed, x.shape[1], plan)
+            return run_padded(layer, x, layout.real, packing)
+        h = setup.run(layer, layout.pack(x), packing, recompute=setup.recompute)
         return layout.unpack(h, x.shape)
 
     def extra_repr(self) -> str:
-        config = self.im_setup.config
+        if (config := self.im_setup.solver.config) is None:
+            return "fused"
         return f"IM connection: {config.solver}, {config.steps} steps, phi={config.phi}"

@@ -7,6 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from imkern.blocks.block import Packing
+from imkern.kernels.contract import Rotary, Sequences, state_dtype
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -25,10 +28,24 @@ class Layout:
         ends = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
         return cls(real, real.flatten().nonzero()[:, 0], ends)
 
-    def offsets(self, padded: Tensor) -> Tensor:
-        if self.ends is None:
-            return torch.arange(padded.shape[0] + 1, device=padded.device) * padded.shape[1]
-        return self.ends.to(padded.device)
+    def packing(self, padded: Tensor, angles: Mapping[str, tuple[Tensor, Tensor]]) -> Packing:
+        """`angles` has transformers' cos and sin for each kind of rotary attention."""
+        (batch, length, _), device = padded.shape, padded.device
+        tokens = batch * length if self.index is None else self.index.shape[0]
+        ends = torch.arange(batch + 1, device=device) * length if self.ends is None else self.ends
+        sequences = Sequences(ends.to(device), tokens, length)
+        if not angles:
+            return Packing(sequences)
+
+        def half(both: Tensor) -> Tensor:
+            first = both[..., : both.shape[-1] // 2].expand(batch, length, -1)
+            return self.pack(first).to(state_dtype(padded.dtype)).contiguous()
+
+        rotaries = {kind: Rotary(half(cos), half(sin)) for kind, (cos, sin) in angles.items()}
+        places = (
+            torch.arange(tokens, device=device) if self.index is None else self.index.to(device)
+        )
+        return Packing(sequences, places, rotaries)
 
     def pack(self, padded: Tensor) -> Tensor:
         rows = padded.flatten(0, 1)
@@ -42,12 +59,16 @@ class Layout:
 
 
 def layout_for_layer(
-    padded: Tensor, mask: object, known: Layout | None, keywords: Mapping[str, object]
+    padded: Tensor,
+    mask: object,
+    known: Layout | None,
+    keywords: Mapping[str, object],
+    window: int | None = None,
 ) -> Layout:
     """From a layer's arguments. `known` is what the base model's hook found, if it could."""
     if keywords.get("cu_seq_lens_q") is not None:
         raise ValueError("IM layers need one sequence in each row, not cu_seq_lens_q.")
-    layout = _read_mask(padded.shape[0], mask) if known is None else known
+    layout = _read_mask(padded.shape[0], mask, window) if known is None else known
     if layout.real is not None and layout.real.shape != padded.shape[:2]:
         raise ValueError(
             f"attention_mask has the shape {tuple(layout.real.shape)}, but the tokens have "
@@ -56,7 +77,7 @@ def layout_for_layer(
     return layout
 
 
-def _read_mask(batch: int, mask: object) -> Layout:
+def _read_mask(batch: int, mask: object, window: int | None) -> Layout:
     """From the mask that a layer is handed, whose form depends on the attention setting."""
     if mask is None:
         return Layout()
@@ -73,7 +94,8 @@ def _read_mask(batch: int, mask: object) -> Layout:
     seen = mask == 0 if additive else mask == 1
     hidden = mask <= -1e4 if additive else mask == 0
     real = seen.any(2, keepdim=True).any(1, keepdim=True)
-    if not bool((seen | hidden).all() & ((seen == real) | ~real.mT).all()):
+    expected = real if window is None else real.expand_as(seen).triu(-window).tril(window)
+    if not bool((seen | hidden).all() & ((seen == expected) | ~real.mT).all()):
         raise ValueError(
             "This attention mask does more than mark padding: it holds a bias, or differs between "
             "queries or heads, as a causal mask or packed documents do. IM layers need one "

@@ -1,21 +1,18 @@
 """Reading a stock layer's parts, and noticing a layer that the kernels would not reproduce."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import GELUActivation
 
-from imkern.connection.weights import MODULES, NORMS
+from imkern.blocks.block import Settings
 from imkern.models import lora
 from imkern.models.families import Paths
+from imkern.runtime.encoder import Layer
+from imkern.solvers.solver import Solver
 
-
-class Parts(NamedTuple):
-    weights: list[Tensor]
-    dtype: torch.dtype  # of the base weights
-    eps: list[float]  # of the two norms
-    dropouts: list[float]  # in the order of `Paths.dropouts`; 0 where one is off
+LOCAL = "sliding_attention"
 
 
 class UnfusableError(ValueError):
@@ -51,29 +48,61 @@ def _unwrap(module: Any, path: str, kind: type[nn.Module]) -> tuple[Any, Tensor]
         raise UnfusableError(f"its {path} {obstacle}")
     base = _plain(module.base_layer if adapted else module, path, kind)
     for name, tensor in (("weight", base.weight), ("bias", base.bias)):
-        if tensor is None or not tensor.is_floating_point():
+        if name == "weight" if tensor is None else not tensor.is_floating_point():
             raise UnfusableError(f"its {path} has no floating-point {name}")
     return base, lora.adapted_weight(module) if adapted else base.weight
 
 
-def read_parts(layer: nn.Module, paths: Paths | None) -> Parts:
-    """Called for every forward pass, since modules can be swapped or hooked at any time."""
+def _dropout(found: dict[str, nn.Module], path: str | None) -> float:
+    if path is None or type(found.get(path)) is nn.Identity:
+        return 0.0
+    owner, _, name = path.rpartition(".")
+    if path not in found and isinstance(p := getattr(found.get(owner), name, None), int | float):
+        return float(p) if found[owner].training else 0.0
+    dropout = _plain(found.get(path), path, nn.Dropout)
+    return float(dropout.p) if dropout.training else 0.0
+
+
+def attention_type(layer: nn.Module, paths: Paths | None) -> str | None:
+    return getattr(layer, paths.attention_type) if paths and paths.attention_type else None
+
+
+def window(layer: Any, paths: Paths | None) -> int | None:
+    """The radius of the layer's attention, if that is local."""
+    return layer.config.sliding_window if attention_type(layer, paths) == LOCAL else None
+
+
+def read_layer(
+    layer: nn.Module, paths: Paths | None, heads: int, solver: Solver, backend: str
+) -> Layer:
+    """Called for every forward pass, since modules can be swapped or hooked at any time.
+
+    It copies no weight, but adds any LoRA adapter to its base. The products follow autocast.
+    """
     if paths is None:
         raise UnfusableError("its attention uses relative positions")
-    found = dict(layer.named_modules(remove_duplicate=False))
+    found, block = dict(layer.named_modules(remove_duplicate=False)), paths.block
     for path, module in found.items():
         if path:
             check_unhooked(path, module)
     _plain(found.get(paths.activation), paths.activation, GELUActivation)
-    weights, bases = [], {}
-    for name in MODULES:
-        path, kind = paths.modules[name], nn.LayerNorm if name in NORMS else nn.Linear
-        bases[name], weight = _unwrap(found.get(path), path, kind)
-        weights += [weight, bases[name].bias]
-    dropouts = [_plain(found.get(p), p, nn.Dropout) if p else None for p in paths.dropouts]
-    return Parts(
-        weights,
-        bases["query"].weight.dtype,
-        [bases[name].eps for name in NORMS],
-        [d.p if d is not None and d.training else 0.0 for d in dropouts],
-    )
+    tensors: list[Tensor | None] = []
+    bases = {}
+    for name in block.MODULES:
+        path, kind = paths.modules[name], nn.LayerNorm if name in block.NORMS else nn.Linear
+        if name in block.OPTIONAL and type(found.get(path)) is nn.Identity:
+            tensors += [None, None]
+        else:
+            bases[name], weight = _unwrap(found.get(path), path, kind)
+            tensors += [weight, bases[name].bias]
+    eps = tuple(bases[name].eps if name in bases else 0.0 for name in block.NORMS)
+    dropouts = tuple(_dropout(found, path) for path in paths.dropouts)
+    settings = Settings(heads, eps, dropouts, window(layer, paths), attention_type(layer, paths))
+    return Layer(block, settings, tensors, solver, backend, _product_dtype(bases["down"].weight))
+
+
+def _product_dtype(weight: Tensor) -> torch.dtype:
+    device = weight.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return weight.dtype

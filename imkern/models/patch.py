@@ -1,20 +1,23 @@
 """Putting IM connections into a model, and taking them out."""
 
 import warnings
+from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from imkern.kernels import backends
 from imkern.models import lora, record
-from imkern.models.families import FAMILIES, Family, encoder_layers, family_name
-from imkern.models.layer import IMLayer, Setup
-from imkern.models.layout import Layout
-from imkern.models.parts import read_parts
+from imkern.models.families import encoder_layers, family_of
+from imkern.models.layer import FusedLayer, Setup
+from imkern.models.masks import pass_layout
+from imkern.models.packed import obstacle, read_encoder
+from imkern.models.parts import UnfusableError
 from imkern.models.variants import variant_of
-from imkern.solvers.config import STOCK, IMConfig, config_or_default
+from imkern.solvers.config import IMConfig, config_or_default, solver_for
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -29,7 +32,7 @@ def apply(
 
     Args:
         model: An encoder of a family in `models.families`, under any head or peft wrapper.
-        config: The settings; `IMConfig()` by default.
+        config: The settings. `IMConfig.recipe()` is recommended; None means `IMConfig()`.
         backend: "cpu", "triton", "cuda" or "torch" runs or raises. "auto" takes the fastest for the
             device that the model is on when it is called, and warns once if that is "torch",
             or if a layer cannot be fused and runs by eager autograd.
@@ -38,11 +41,10 @@ def apply(
     """
     config, target = config_or_default(config), _unwrapped(model)
     backends.check_name(backend)
-    family = FAMILIES[family_name(target)]
-    layers = _choose_layers(target, config, family)
-    setup = Setup(config, backend, recompute, family.paths, target.config.num_attention_heads)
+    config = config.placed(len(encoder_layers(target)))
+    layers, setup = _choose_layers(target, config), _setup(target, config, backend, recompute)
     for layer in layers:
-        setup.fusable_parts(layer)
+        setup.read_or_warn(layer)
     model_config = record.im_config(target.config, config)
 
     remove(target)
@@ -51,7 +53,7 @@ def apply(
     _replace_config(target, model_config)
     base: Any = target.base_model
     base.im_hooks = [
-        base.register_forward_pre_hook(_pass_layout, with_kwargs=True),
+        base.register_forward_pre_hook(pass_layout, with_kwargs=True),
         target.register_state_dict_pre_hook(lora.mark_adapters),
     ]
     if base is target:
@@ -63,7 +65,7 @@ def remove(model: Model) -> Model:
     """Make the model a stock one again, in place and with its present weights, and return it."""
     target = _unwrapped(model)
     for layer in encoder_layers(target):
-        if isinstance(layer, IMLayer):
+        if isinstance(layer, FusedLayer):
             _disconnect(layer)
     for hook in vars(target.base_model).pop("im_hooks", []):
         hook.remove()
@@ -80,23 +82,39 @@ def fuse_stock_layers(model: PreTrainedModel, backend: str = "auto") -> ExitStac
     """
     undo = ExitStack()
     try:
-        family = FAMILIES[family_name(model)]
-        layers = [x for x in _choose_layers(model, STOCK, family) if not isinstance(x, IMLayer)]
-        for layer in layers:
-            read_parts(layer, family.paths)
-    except ValueError:
+        read_encoder(model, backend)
+    except UnfusableError:
         return undo
-    setup = Setup(STOCK, backend, False, family.paths, model.config.num_attention_heads)
-    for layer in layers:
-        _connect(layer, setup)
-        undo.callback(_disconnect, layer)
-    if not hasattr(base := model.base_model, "im_hooks"):
-        undo.enter_context(base.register_forward_pre_hook(_pass_layout, with_kwargs=True))
+    for layer in encoder_layers(model):
+        if not isinstance(layer, FusedLayer):
+            _connect(layer, _setup(model, None, backend, recompute=False))
+            undo.callback(_disconnect, layer)
+    base: Any = model.base_model
+    if not hasattr(base, "im_hooks"):
+        base.im_hooks = [
+            undo.enter_context(base.register_forward_pre_hook(pass_layout, with_kwargs=True))
+        ]
+        undo.callback(vars(base).pop, "im_hooks", None)
     return undo
 
 
+def overriding(modules: Iterable[nn.Module], **changes: Any) -> ExitStack:
+    """Change fields of the `Setup` of those that are fused layers. Leaving the result undoes it."""
+    undo = ExitStack()
+    for layer in modules:
+        if isinstance(layer, FusedLayer):
+            undo.callback(setattr, layer, "im_setup", layer.im_setup)
+            layer.im_setup = replace(layer.im_setup, **changes)
+    return undo
+
+
+def _setup(model: PreTrainedModel, config: IMConfig | None, backend: str, recompute: bool) -> Setup:
+    paths, heads = family_of(model).paths, model.config.num_attention_heads
+    return Setup(solver_for(config), backend, recompute, paths, heads)
+
+
 def _connect(layer: nn.Module, setup: Setup) -> None:
-    layer.__class__ = variant_of(IMLayer, type(layer))
+    layer.__class__ = variant_of(FusedLayer, type(layer))
     vars(layer)["im_setup"] = setup
 
 
@@ -111,26 +129,12 @@ def _unwrapped(model: Any) -> PreTrainedModel:
     return inner
 
 
-def _choose_layers(model: PreTrainedModel, config: IMConfig, family: Family) -> list[nn.Module]:
+def _choose_layers(model: PreTrainedModel, config: IMConfig) -> list[nn.Module]:
     """The layers to change, once it is certain that all of them can be."""
-    if getattr(model.config, "is_decoder", False):
-        raise ValueError(
-            f"This {type(model).__name__} is a decoder (is_decoder=True). IM connections need an "
-            "encoder: their steps mix all of a sequence's tokens, which would leak the future."
-        )
-    positions = getattr(model.config, "position_embedding_type", "absolute")
-    if positions != "absolute":
-        raise ValueError(
-            f"This model has position_embedding_type={positions!r}. "
-            "imkern's attention supports absolute positions only."
-        )
-    stack = encoder_layers(model)
-    numbers = range(len(stack)) if config.layers is None else config.layers
-    if beyond := [number for number in numbers if number >= len(stack)]:
-        raise ValueError(
-            f"layers {beyond} are out of range: this model has layers 0 to {len(stack) - 1}."
-        )
-    layers = list(dict.fromkeys(stack[number] for number in numbers))
+    if problem := obstacle(model):
+        raise ValueError(f"This {type(model).__name__} takes no IM connections: {problem}.")
+    family, stack = family_of(model), encoder_layers(model)
+    layers = list(dict.fromkeys(stack[number] for number in config.numbers(len(stack))))
     for layer in layers:
         if not family.has_class_of(layer):
             raise ValueError(
@@ -151,23 +155,6 @@ def _replace_config(model: PreTrainedModel, config: PreTrainedConfig) -> None:
     for module in model.modules():
         if any(vars(module).get("config") is one for one in old):
             vars(module)["config"] = config
-
-
-def _pass_layout(
-    base: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Find the real tokens once for all layers. transformers forwards the keyword to each."""
-    if kwargs.get("output_attentions", base.config.output_attentions):
-        raise ValueError(
-            "output_attentions is not available with IM connections: a layer attends once for "
-            "each step, and the kernels never store the probabilities."
-        )
-    mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
-    if isinstance(mask, Tensor) and mask.dim() == 2:
-        kwargs = {**kwargs, "imkern_layout": Layout.of(mask)}
-    elif mask is None and len(args) <= 2 and kwargs.get("position_ids") is None:
-        kwargs = {**kwargs, "imkern_layout": Layout()}  # positions could mark packed documents
-    return args, kwargs
 
 
 def _warn_if_saved_by_a_head(base: PreTrainedModel, prefix: str, keep_vars: bool) -> None:

@@ -1,11 +1,11 @@
 """The IM settings as they are kept in a model's config, and so in its config.json."""
 
 import copy
-from dataclasses import asdict
 from typing import Any
 
 from transformers import PreTrainedConfig
 
+from imkern.formats import check_format, restored, stored
 from imkern.models.families import IM_PREFIX
 from imkern.models.variants import Variant, variant_of
 from imkern.solvers.config import IMConfig
@@ -37,17 +37,14 @@ def im_config(config: PreTrainedConfig, settings: IMConfig) -> PreTrainedConfig:
     """A copy that records `settings`."""
     config = stock_config(config)
     config.__class__ = variant_of(IMModelConfig, type(config))
-    setattr(config, KEY, {"format": FORMAT, **asdict(settings)})
+    setattr(config, KEY, {"format": FORMAT, **stored(settings)})
     return config
 
 
 def read_settings(record: object) -> IMConfig:
-    if not isinstance(record, dict) or record.get("format") != FORMAT:
-        raise ValueError(
-            f"The config's {KEY!r} entry is {record!r}, and this imkern reads format {FORMAT}. "
-            "If a later release saved the model, upgrade imkern."
-        )
-    fields = {name: value for name, value in record.items() if name != "format"}
-    if odd := sorted(fields.keys() ^ asdict(IMConfig()).keys()):
-        raise ValueError(f"The config's {KEY!r} entry has missing or unknown settings: {odd}.")
-    return IMConfig(**fields)
+    what = f"The config's {KEY!r} entry"
+    if not isinstance(record, dict):
+        raise ValueError(f"{what} is {record!r}, where an IM model has its settings.")
+    fields = dict(record)
+    check_format(fields.pop("format", None), FORMAT, what)
+    return restored(IMConfig, fields, what)

@@ -1,4 +1,4 @@
-"""Loading a model that was saved with IM connections."""
+"""Loading a saved model, with its IM connections if it has any."""
 
 import json
 import os
@@ -13,7 +13,9 @@ from transformers.utils import cached_file
 from imkern.kernels import backends
 from imkern.models import lora, record
 from imkern.models.families import IM_PREFIX, supported_family
-from imkern.models.patch import apply
+from imkern.models.packed import read_encoder
+from imkern.models.parts import UnfusableError
+from imkern.models.patch import apply, fuse_stock_layers
 from imkern.solvers.config import IMConfig
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -22,34 +24,46 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "
 def from_pretrained(
     path: str | os.PathLike[str], backend: str = "auto", *, recompute: bool = True, **kwargs: Any
 ) -> Any:
-    """Load an IM model, with the head and the settings that `save_pretrained` recorded.
+    """Load a model with the head, and any IM settings, that `save_pretrained` recorded.
 
     A saved peft adapter comes back as a PeftModel, on the base model that it names.
 
     Args:
         path: A folder or a hub name.
-        backend: As in `apply`.
+        backend: As in `apply`. A model with no IM connections stays transformers' own, unless a
+            back end is named: its layers then run on that.
         recompute: As in `apply`.
         **kwargs: For transformers' `from_pretrained`, such as `dtype` or `revision`.
     """
     backends.check_name(backend)
     hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
     adapter = _read_adapter_config(path, **hub)
+    shared = {name: value for name, value in hub.items() if name not in ("revision", "subfolder")}
     if adapter is None:
         config, settings = read_config(path, **hub)
-    elif lora.ADAPTER_KEY in adapter:
-        config, settings = _parse_config(path, adapter[lora.ADAPTER_KEY])
     else:
-        settings = None
-    if settings is None:
-        raise ValueError(
-            f"{path} was saved without IM connections. "
-            "Load it with transformers, then call imkern.apply."
+        shared["revision"] = adapter.get("revision") or "main"
+        fields = adapter.get(lora.ADAPTER_KEY) or _config_fields(
+            adapter["base_model_name_or_path"], **shared
         )
+        config, settings = _parse_config(path, fields)
+
+    def connected(model: Any) -> Any:
+        if settings is not None:
+            return apply(model, settings, backend, recompute=recompute)
+        if backend != "auto":
+            inner = model if adapter is None else model.get_base_model()
+            try:
+                read_encoder(inner)
+            except UnfusableError as error:
+                raise ValueError(f"backend={backend!r} cannot run {path}: {error}.") from error
+            fuse_stock_layers(inner, backend)
+        return model
+
     config, kwargs = config.from_dict(config.to_dict(), return_unused_kwargs=True, **kwargs)
     load = partial(_model_class(path, config).from_pretrained, config=config, use_safetensors=True)
     if adapter is None:
-        return apply(load(path, **hub, **kwargs), settings, backend, recompute=recompute)
+        return connected(load(path, **hub, **kwargs))
 
     from peft import PeftModel
 
@@ -57,17 +71,11 @@ def from_pretrained(
         raise FileNotFoundError(
             f"{path} has no adapter_model.safetensors. imkern loads no pickles."
         )
-    shared = {name: value for name, value in hub.items() if name not in ("revision", "subfolder")}
-    base = load(
-        adapter["base_model_name_or_path"],
-        revision=adapter.get("revision") or "main",
-        **shared,
-        **kwargs,
-    )
+    base = load(adapter["base_model_name_or_path"], **shared, **kwargs)
     adapted = PeftModel.from_pretrained(
         base, path, config=lora.stock_adapter_config(adapter), **hub
     )
-    return apply(adapted, settings, backend, recompute=recompute)
+    return connected(adapted)
 
 
 def is_im_model(path: str | os.PathLike[str]) -> bool:
@@ -106,9 +114,12 @@ def _read_adapter_config(path: str | os.PathLike[str], **hub: Any) -> dict[str, 
 
 def _parse_config(path: object, fields: dict[str, Any]) -> tuple[PreTrainedConfig, IMConfig | None]:
     model_type = str(fields.pop("model_type", None))
-    family = supported_family(model_type, str(path))
-    is_im = record.KEY in fields or model_type != family
-    settings = record.read_settings(fields.pop(record.KEY, None)) if is_im else None
+    family, settings = model_type.removeprefix(IM_PREFIX), None
+    if record.KEY in fields or model_type != family:
+        supported_family(model_type, str(path))
+        settings = record.read_settings(fields.pop(record.KEY, None))
+    elif family not in CONFIG_MAPPING:
+        raise ValueError(f"{path} has the model type {family!r}, which transformers does not know.")
     return CONFIG_MAPPING[family].from_dict(fields), settings
 
 

@@ -1,15 +1,31 @@
 """The connection around any function of a padded batch."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from imkern.kernels.contract import STEEPNESS_FLOOR
 from imkern.reference.anderson import Function, accelerate, with_implicit_gradient
+from imkern.reference.descent import gradient, polyak
 from imkern.solvers.config import IMConfig
+
+
+class Definition(NamedTuple):
+    """A solver by autograd."""
+
+    # (f, x, h, padding, config): improves h. With gradients on, it has that of the steps as taken.
+    steps: Callable[[Function, Tensor, Tensor, Tensor, IMConfig], Tensor]
+    implicit: bool  # whether training uses the gradient of the exact solution instead
+
+
+DEFINITIONS = {
+    "gradient": Definition(gradient, implicit=False),
+    "polyak": Definition(polyak, implicit=False),
+    "anderson": Definition(accelerate, implicit=True),
+}
 
 
 def connection(layer: Function, x: Tensor, real: Tensor | None, config: IMConfig) -> Tensor:
@@ -29,19 +45,19 @@ def connection(layer: Function, x: Tensor, real: Tensor | None, config: IMConfig
     def f(h: Tensor) -> Tensor:
         return config.step_size * (layer(h) - h if config.phi == "increment" else layer(h))
 
-    if config.solver == "anderson":
+    steps, implicit = DEFINITIONS[config.solver]
+    if exact and not implicit:
+        with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
+            h = steps(f, x, x + f(x), padding, config)
+    else:
         with torch.no_grad() if exact else nullcontext():
             start = x + f(x)
         with torch.no_grad():
-            h = accelerate(f, x, start.detach(), padding, config)
+            h = steps(f, x, start.detach(), padding, config)
         if exact:
             h = with_implicit_gradient(f, x, h, padding, config)
-        else:
+        elif start.requires_grad:
             h = h + (start - start.detach())
-    else:
-        # Fused attention has no second derivative.
-        with sdpa_kernel(SDPBackend.MATH) if exact else nullcontext():
-            h = _descend(f, x, padding, config, unrolled=exact)
     return h.masked_fill(padding, 0)
 
 
@@ -57,22 +73,3 @@ def _with_fixed_dropout(layer: Function, device: torch.device) -> Function:
         return layer(h)
 
     return replay
-
-
-def _descend(f: Function, x: Tensor, padding: Tensor, config: IMConfig, unrolled: bool) -> Tensor:
-    def squared_norm(t: Tensor) -> Tensor:
-        return t.square().sum(tuple(range(1, t.dim())), keepdim=True)
-
-    h = x + f(x)
-    for _ in range(config.steps):
-        with torch.inference_mode(False), torch.enable_grad():
-            point = h if unrolled and h.requires_grad else h.detach().clone().requires_grad_()
-            objective = squared_norm((point - x - f(point)).masked_fill(padding.clone(), 0))
-            (g,) = torch.autograd.grad(objective.sum(), point, create_graph=unrolled)
-        with torch.set_grad_enabled(unrolled):
-            size: Tensor | float = config.lr
-            if config.solver == "polyak":
-                size = (objective / squared_norm(g).clamp(min=STEEPNESS_FLOOR)).clamp(max=config.lr)
-            move = size * g
-        h = h - move
-    return h

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from imkern.reference.connection import connection
-from imkern.solvers.config import IMConfig, config_or_default
+from imkern.solvers.config import IMConfig
 
 
 def call_connected(
@@ -50,7 +50,7 @@ def eager_connections(
     stack: Sequence[nn.Module], attention_mask: Tensor, config: IMConfig
 ) -> Iterator[None]:
     """Within the block, the chosen layers of `stack` are IM connections for this mask's batch."""
-    chosen = list(stack) if config.layers is None else [stack[i] for i in config.layers]
+    chosen = [stack[i] for i in config.numbers(len(stack))]
     for module in chosen:
         module.forward = partial(call_connected, module.forward, attention_mask, config)
     try:
@@ -58,34 +58,3 @@ def eager_connections(
     finally:
         for module in chosen:
             del module.forward
-
-
-class IMConnection(nn.Module):
-    """An IM connection around any module that keeps its input's shape.
-
-    It runs by autograd, not on the fused kernels, and calls `module` once for each step: buffers
-    that a call updates, such as BatchNorm's, are updated that often.
-
-    Args:
-        module: Takes [batch, ...] as its first argument. Each entry of a batch is solved alone.
-        config: The settings, with `layers` left as None.
-    """
-
-    def __init__(self, module: nn.Module, config: IMConfig | None = None) -> None:
-        super().__init__()
-        self.module, self.config = module, config_or_default(config)
-        if self.config.layers is not None:
-            raise ValueError("IMConnection wraps one module, so config.layers must be None.")
-
-    def forward(
-        self, x: Tensor, *args: Any, token_mask: Tensor | None = None, **kwargs: Any
-    ) -> Any:
-        """`token_mask` is [batch, length], nonzero on real tokens. The rest goes to the module."""
-        if x.dim() < 2:
-            raise ValueError(f"x must be [batch, ...], not {tuple(x.shape)}.")
-        if token_mask is not None and token_mask.shape != x.shape[: token_mask.dim()]:
-            raise ValueError(
-                f"token_mask has the shape {tuple(token_mask.shape)}, "
-                f"which is not the start of x's, {tuple(x.shape)}."
-            )
-        return call_connected(self.module, token_mask, self.config, x, *args, **kwargs)

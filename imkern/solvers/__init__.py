@@ -1,1 +1,10 @@
-"""The settings of a connection, and the solvers of its equation."""
+"""The settings of a connection, and its solvers. docs/mathematics.md derives them.
+
+The command line reads these as it starts, so only `equation` imports torch.
+"""
+
+from imkern.solvers.anderson import Anderson
+from imkern.solvers.descent import Gradient, Polyak
+from imkern.solvers.solver import Iterative
+
+SOLVERS: dict[str, type[Iterative]] = {kind.name: kind for kind in (Gradient, Polyak, Anderson)}

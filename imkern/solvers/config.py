@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Self
 
+from imkern.solvers import SOLVERS
+from imkern.solvers.solver import STOCK, Solver
+
 MAX_STEPS = 1000
+THIRDS = ("lower", "middle", "upper")
 CHOICES = {
-    "solver": ("gradient", "polyak", "anderson"),
+    "solver": tuple(SOLVERS),
     "phi": ("increment", "layer"),
     "backward": ("unrolled", "first_order"),
 }
@@ -24,12 +28,14 @@ def _positive(name: str, value: object) -> float:
     return float(value)
 
 
-def _layers(given: object) -> tuple[int, ...]:
+def _layers(given: object) -> tuple[int, ...] | str:
+    if isinstance(given, str) and given in THIRDS:
+        return given
     layers = list(given) if isinstance(given, Iterable) else []
     if not layers or not all(map(_is_count, layers)):
         raise ValueError(
             f"layers={given!r} must list one or more layer numbers, counting from 0, "
-            "such as [0, 1] or range(6, 12). None means all layers."
+            f"such as [0, 1] or range(6, 12), or be one of {THIRDS}. None means all layers."
         )
     if len(set(layers)) < len(layers):
         raise ValueError(f"layers={given!r} names a layer twice.")
@@ -41,7 +47,8 @@ class IMConfig:
     """Which layers solve h = x + step_size * φ(h), and how.
 
     Attributes:
-        layers: The layers to change, counting from 0. None means all.
+        layers: The layers to change, counting from 0, or the "lower", "middle" or "upper" third of
+            any model. None means all.
         steps: Steps on the residual r = h - x - f(h), after the explicit start h = x + f(x).
         solver: "gradient" steps by `lr`; "polyak" by min(lr, ‖r‖² / ‖g‖²), for each sequence;
             "anderson" mixes the last five iterates, and needs no gradient g.
@@ -53,7 +60,7 @@ class IMConfig:
         tol: For "anderson": a sequence stops early once ‖r‖ ≤ tol ‖h‖.
     """
 
-    layers: Sequence[int] | None = None
+    layers: Sequence[int] | str | None = None
     steps: int = 5
     solver: str = "polyak"
     lr: float = 0.005
@@ -68,7 +75,7 @@ class IMConfig:
                 raise ValueError(f"{name}={getattr(self, name)!r} must be one of {choices}.")
         if not _is_count(self.steps) or self.steps > MAX_STEPS:
             raise ValueError(f"steps={self.steps!r} must be a whole number from 0 to {MAX_STEPS}.")
-        if self.tol is not None and self.solver != "anderson":
+        if self.tol is not None and "tol" not in SOLVERS[self.solver].reads:
             raise ValueError(
                 f"tol={self.tol!r} has no effect with solver={self.solver!r}, which always takes "
                 "`steps` steps. Leave tol as None, or use solver='anderson'."
@@ -84,9 +91,30 @@ class IMConfig:
         for name, value in plain.items():
             object.__setattr__(self, name, value)
 
+    def numbers(self, depth: int) -> Sequence[int]:
+        """The layers to change in a model that has `depth`."""
+        if isinstance(self.layers, str):
+            start = THIRDS.index(self.layers) * depth
+            return range(start // 3, -(-(start + depth) // 3))
+        numbers = range(depth) if self.layers is None else self.layers
+        if beyond := [number for number in numbers if number >= depth]:
+            raise ValueError(
+                f"layers {beyond} are out of range: this model has layers 0 to {depth - 1}."
+            )
+        return numbers
+
+    def placed(self, depth: int) -> Self:
+        """With a third named by its numbers, which is how a model stores it."""
+        return replace(self, layers=self.numbers(depth)) if isinstance(self.layers, str) else self
+
+    @classmethod
+    def recipe(cls, **overrides: Any) -> Self:
+        """The recommended setting: Anderson's method, in the lower third of the layers."""
+        return cls(**{"solver": "anderson", "layers": "lower", **overrides})
+
     @classmethod
     def paper(cls, **overrides: Any) -> Self:
-        """IM-BERT's Algorithm 1, exactly. It diverges on pretrained BERT."""
+        """IM-BERT's Algorithm 1, as we read it. It diverges on pretrained BERT."""
         preset = {"solver": "gradient", "phi": "layer", "step_size": 1.0, "lr": 0.1, "steps": 5}
         return cls(**{**preset, **overrides})
 
@@ -102,6 +130,7 @@ class IMConfig:
 
 
 PRESETS = {
+    "recipe": IMConfig.recipe(),
     "default": IMConfig(),
     "anderson": IMConfig(solver="anderson"),
     "exact": IMConfig(solver="anderson", steps=30, tol=1e-3),
@@ -111,8 +140,10 @@ PRESETS = {
 }
 """By the names that commands and studies use."""
 
-STOCK = IMConfig(steps=0, phi="increment", step_size=1.0)
-"""x + (Layer(x) - x): how a stock layer runs on the kernels."""
+
+def solver_for(config: IMConfig | None) -> Solver:
+    """None is the stock layer."""
+    return STOCK if config is None else SOLVERS[config.solver](config)
 
 
 def config_or_default(config: object) -> IMConfig:

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from imkern.models.classifier import Classifier, Tokens
 from imkern.models.copies import shared_copy
-from imkern.models.layer import IMLayer
+from imkern.models.layer import FusedLayer
 from imkern.models.patch import remove
 
 _SOME = 5  # rows of the traced batch, a number that no other dimension is likely to have
@@ -87,7 +87,7 @@ class Structure:
 
 def trace(classifier: Classifier, sample: Tokens) -> Structure:
     model = shared_copy(classifier.model)
-    if any(isinstance(module, IMLayer) for module in model.modules()):
+    if any(isinstance(module, FusedLayer) for module in model.modules()):
         remove(model)  # a fused layer calls none of its Linears
     runner, calls, inputs, outputs, mixing = classifier.on(model), [], {}, {}, set()
     count = _SOME + (len(sample.ids) == _SOME)

@@ -8,11 +8,11 @@ import json
 import re
 
 import torch
-from transformers import BertConfig
+from transformers import BertConfig, ModernBertConfig
 
 from imkern import IMConfig
 from imkern.kernels.triton.ahead import compiling_for, resources
-from imkern.models.dry_run import trace_layer, trace_repair
+from imkern.models.dry_run import trace_layers, trace_repair
 
 WIDE_OFFSET = r"tt\.addptr.*!tt\.ptr<\w*f\d+>>?, (tensor<[\dx]+)?i64"
 
@@ -38,7 +38,12 @@ def main():
                 attention_probs_dropout_prob=p,
             )
             config, dtype = IMConfig(solver=solver, steps=2), getattr(torch, args.dtype)
-            trace_layer(model, config, dtype, training=True, shape=shape)
+            trace_layers(model, config, dtype, training=True, shape=shape)
+        sizes = {"hidden_size": args.hidden, "num_attention_heads": args.heads}
+        rates = {"attention_dropout": 0.1, "mlp_dropout": 0.1}
+        modern = ModernBertConfig(num_hidden_layers=2, **sizes, **rates)
+        modern.layer_types[0] = "sliding_attention"  # BERT has compiled the global kind
+        trace_layers(modern, IMConfig(steps=1), dtype, training=True, shape=shape)
         trace_repair(model, shape)
 
     with compiling_for(args.architecture) as compiled:

@@ -8,6 +8,7 @@ from torch.func import jvp, vjp
 from torch.nn import functional as nnf
 from torch.utils._pytree import tree_map_only
 
+from imkern import IMConfig
 from imkern.kernels import backends
 from imkern.kernels.contract import (
     Dropout,
@@ -16,11 +17,15 @@ from imkern.kernels.contract import (
     Heads,
     Norm,
     Residual,
+    Rotary,
     Sequences,
     Split,
+    Window,
     state_dtype,
 )
 from imkern.kernels.torch.dropout import mask as dropout_mask
+from imkern.reference.anderson import accelerate
+from tests.portable import PlainProducts
 from tests.support import DTYPES, OPERATION, assert_as_accurate
 
 SEED = torch.tensor([0x7ED5_5D16_C761_C23C])
@@ -64,7 +69,8 @@ class Bench:
         return Dropout(p, SEED.to(self.device), site) if p else None
 
     def judge(self, got, definition, *inputs):
-        eager = definition(*tree_map_only(torch.Tensor, lambda t: t.to(self.dtype), inputs))
+        with PlainProducts():
+            eager = definition(*tree_map_only(torch.Tensor, lambda t: t.to(self.dtype), inputs))
         assert_as_accurate(got, eager, definition(*inputs), OPERATION)
 
 
@@ -95,23 +101,67 @@ def test_gelu_far_from_zero(bench):
     torch.testing.assert_close(bench.kernels.gelu_vjp_tangent(z, one, one, one), slope)
 
 
+@pytest.mark.parametrize(("shape", "p"), [((7, 1152), 0.0), ((45, 13), 0.3)])
+def test_geglu(bench, shape, p):
+    (rows, width), dropout = shape, bench.dropout(p, 1)
+
+    def geglu(z):
+        m = nnf.gelu(z[:, :width]) * z[:, width:]
+        numbers = torch.arange(rows, device=z.device)
+        return m * dropout_mask(dropout, numbers, width, z.dtype) if p else m
+
+    inputs = [bench.random(rows, parts * width, scale=2) for parts in (2, 1, 2, 1)]
+    (z, dm, tz, tdm), k = map(bench.operand, inputs), bench.kernels
+    got = {"y": k.geglu(z, dropout), "dx": k.geglu_vjp(z, dm, dropout)}
+    got |= {"ty": k.geglu_jvp(z, tz, dropout), "tdx": k.geglu_vjp_tangent(z, dm, tz, tdm, dropout)}
+    bench.judge(got, lambda *given: four_forms(geglu, *given), *inputs)
+
+
+@pytest.mark.parametrize(("count", "width"), [(12, 64), (3, 26)])
+def test_rotate(bench, count, width):
+    qkv, dy = bench.random(2, 5, 3 * count * width)
+    cos, sin = bench.random(2, 5, width // 2)
+
+    def definition(qkv, dy, cos, sin):
+        def turn(qkv):
+            qk, v = qkv.unflatten(1, (3 * count, width)).split([2 * count, count], 1)
+            first, second = qk.chunk(2, 2)
+            across = torch.cat([-second, first], 2) * sin.repeat(1, 2)[:, None]
+            return torch.cat([qk * cos.repeat(1, 2)[:, None] + across, v], 1).flatten(1)
+
+        y, pull = vjp(turn, qkv)
+        return {"y": y, "dx": pull(dy)[0]}
+
+    rotary, rotate = Rotary(bench.state(cos), bench.state(sin)), bench.kernels.rotate
+    got = {"y": rotate(bench.operand(qkv), rotary, 1), "dx": rotate(bench.operand(dy), rotary, -1)}
+    bench.judge(got, definition, qkv, dy, cos, sin)
+
+
 @pytest.mark.parametrize(
-    ("lengths", "count", "width", "p"),
+    ("lengths", "count", "width", "p", "radius"),
     [
-        ((1, 2, 3, 4, 0, 5, 6, 7, 8), 2, 26, 0.0),
-        ((33, 17), 2, 32, 0.3),
-        ((101,), 1, 64, 0.1),
+        ((1, 2, 3, 4, 0, 5, 6, 7, 8), 1, 26, 0.0, None),
+        ((33, 17), 2, 32, 0.3, None),
+        ((101,), 1, 64, 0.1, None),
+        ((9,), 12, 64, 0.0, None),
+        ((2, 0, 107), 1, 16, 0.2, 7),
     ],
 )
-def test_attention(bench, lengths, count, width, p):
+def test_attention(bench, lengths, count, width, p, radius):
     tokens, hidden = sum(lengths), count * width
-    heads = Heads(bench.sequences(lengths), count, bench.dropout(p, 2))
+    places = torch.multinomial(torch.tensor([0, 8.0, 1, 1]), tokens, True).cumsum(0)  # with holes
+    window = radius and Window(radius, places.to(bench.device))
+    heads = Heads(bench.sequences(lengths), count, bench.dropout(p, 2), window)
 
     def attend(qkv):
         contexts = []
         for first, last in pairwise([0, *accumulate(lengths)]):
             q, k, v = qkv[first:last].unflatten(1, (3, count, width)).permute(1, 2, 0, 3)
-            probabilities = (q @ k.mT * width**-0.5).softmax(-1)
+            scores = q @ k.mT * width**-0.5
+            if window:
+                own = window.places[first:last]
+                scores = scores.masked_fill((own - own[:, None]).abs() > radius, -torch.inf)
+            probabilities = scores.softmax(-1)
             if p:
                 rows = torch.arange(first, last, device=qkv.device)
                 head = torch.arange(count, device=qkv.device)[:, None]
@@ -130,24 +180,46 @@ def test_attention(bench, lengths, count, width, p):
     bench.judge(got, lambda *given: four_forms(attend, *given), *inputs)
 
 
+def test_local_attention_reads_nothing_far_outside_its_window(bench):
+    if bench.kernels is backends.module("torch"):
+        pytest.skip("it spells out the formula, with a mask")
+    window = Window(3, torch.arange(130, device=bench.device))
+    heads, k = Heads(bench.sequences([130]), 1, None, window), bench.kernels
+    qkv, dcontext = bench.operand(bench.random(130, 48)), bench.operand(bench.random(130, 16))
+    qkv[-1] = dcontext[-1] = torch.nan  # a product with a masked zero would spread it
+    out = k.attention(qkv, heads)
+    assert out.context[:32].isfinite().all()
+    assert out.context[-4:].isnan().all()
+    assert k.attention_vjp(qkv, out, dcontext, heads)[:32].isfinite().all()
+
+
 class NormCase:
     EPS = 1e-5
 
-    def __init__(self, bench, width, p):
+    def __init__(self, bench, width, p, biased=True):
         self.shape = (12, width)
-        self.weight, self.bias = bench.random(width, scale=0.3, centre=1), bench.random(width)
+        self.weight, self.bias = (
+            bench.random(width, scale=0.3, centre=1),
+            biased * bench.random(width),
+        )
         self.norm = Norm(
-            bench.state(self.weight), bench.state(self.bias), self.EPS, bench.dropout(p, 1)
+            bench.state(self.weight),
+            bench.state(self.bias) if biased else None,
+            self.EPS,
+            bench.dropout(p, 1),
         )
         self.s, self.ts = bench.random(2, *self.shape, centre=0.5), bench.random(2, *self.shape)
 
-    def __call__(self, s):
+    def total(self, s):
         skip, branch = s
         if self.norm.dropout:
             rows = torch.arange(len(skip), device=s.device)
             branch = branch * dropout_mask(self.norm.dropout, rows, self.shape[1], s.dtype)
+        return skip + branch
+
+    def __call__(self, s):
         weight, bias = self.weight.to(s.dtype), self.bias.to(s.dtype)
-        return nnf.layer_norm(skip + branch, self.shape[1:], weight, bias, self.EPS)
+        return nnf.layer_norm(self.total(s), self.shape[1:], weight, bias, self.EPS)
 
 
 def stacked(split):
@@ -195,6 +267,82 @@ def test_residual(bench, width, p):
     got = {"r": out.r, "u": u, "ds": stacked(ds), "tds": stacked(tds)}
     bench.judge(got, definition, case.s, case.ts, h, x, v, k)
     torch.testing.assert_close(out.squares, out.r.square().sum(1))
+
+
+@pytest.mark.parametrize(("width", "p", "branched"), [(768, 0.0, False), (37, 0.4, True)])
+def test_pre_norm(bench, width, p, branched):
+    case, k = NormCase(bench, width, p, biased=branched), bench.kernels
+    dy, tdy = bench.random(2, 2, *case.shape)
+    s, ts = (t * torch.tensor([1, branched]).to(t)[:, None, None] for t in (case.s, case.ts))
+
+    def given(s):
+        return bench.state(s[0]), bench.operand(s[1]) if branched else None
+
+    def both(s):
+        return torch.stack([case.total(s), case(s)])
+
+    y, normed = k.pre_norm(*given(s), case.norm, bench.operand_dtype)
+    ty, tnormed = k.pre_norm_jvp(normed, *given(ts), case.norm, bench.operand_dtype)
+    ds = k.pre_norm_vjp(normed, bench.split(*dy), case.norm)
+    tds = k.pre_norm_vjp_tangent(
+        normed, bench.operand(dy[1]), tnormed, bench.split(*tdy), case.norm
+    )
+    got = dict(zip(("y", "dx", "ty", "tdx"), map(stacked, (y, ds, ty, tds)), strict=True))
+    bench.judge(got, lambda *inputs: four_forms(both, *inputs), s, dy, ts, tdy)
+
+
+def test_bare_residual_and_explicit_step(bench):
+    inputs, kernels = (*bench.random(5, 9, 312), bench.random(9)), bench.kernels
+
+    def definition(y, h, x, ty, v, k):
+        r = h - x - FIELD.scale * (y - h)
+        u = v - FIELD.scale * (ty - v)
+        return {"r": r, "u": u, "u + k r": u + k[:, None] * r, "h": x + FIELD.scale * (y - x)}
+
+    (y, h, x, ty, v, k), operand = map(bench.state, inputs), bench.operand_dtype
+    out, rounded = kernels.bare_residual(y, h, x, FIELD, operand)
+    duals = {
+        "r": DualPrecision(out.r, rounded),
+        "u": kernels.bare_residual_tangent(ty, out.r, v, None, FIELD, operand),
+        "u + k r": kernels.bare_residual_tangent(ty, out.r, v, k, FIELD, operand),
+        "h": kernels.explicit_step(y, x, FIELD, operand),
+    }
+    bench.judge({name: dual.state for name, dual in duals.items()}, definition, *inputs)
+    assert all(torch.equal(dual.operand, dual.state.to(operand)) for dual in duals.values())
+    torch.testing.assert_close(out.squares, out.r.square().sum(1))
+
+
+def test_anderson_step(bench):
+    """More steps than it remembers, on given outputs. One sequence starts at its solution."""
+    lengths, tol = (2, 0, 3, 1), 1e-2
+    config, sequences = (
+        IMConfig(solver="anderson", steps=7, step_size=FIELD.scale, tol=tol),
+        bench.sequences(lengths),
+    )
+    h, x = bench.random(2, sum(lengths), 130)
+    ys = bench.random(config.steps, *h.shape)
+    x[-1] = ys[:, -1] = h[-1]
+
+    def definition(h, x, ys):
+        outputs, pad = iter(ys), sequences.pad
+
+        def f(h):
+            return FIELD.scale * (pad(next(outputs)) - h)
+
+        return {
+            "h": sequences.pack(
+                accelerate(f, pad(x), pad(h), sequences.padding()[..., None], config)
+            )
+        }
+
+    after, history = bench.dual(h), bench.kernels.history(bench.state(x), sequences)
+    for number, y in enumerate(bench.state(ys)):
+        arguments = bench.state(x), y, FIELD, history, number, tol, sequences
+        after, all_stopped = bench.kernels.anderson_step(after, *arguments)
+        assert not all_stopped
+    bench.judge({"h": after.state}, definition, h, x, ys)
+    assert torch.equal(after.state[-1], bench.state(h)[-1])
+    assert torch.equal(after.operand, after.state.to(bench.operand_dtype))
 
 
 def slope(r, dh):
@@ -259,6 +407,10 @@ def test_product(bench, tokens, inputs, heights):
         return {
             "y": nnf.linear(x, weight, bias),
             "ty": nnf.linear(x, weight),
+            "y + skip": nnf.linear(x, weight, bias) + dy,
+            "z": nnf.linear(x, weight, bias),
+            "m": nnf.gelu(nnf.linear(x, weight, bias)),
+            "m alone": nnf.gelu(nnf.linear(x, weight, bias)),
             "dx": dy @ weight,
             "dx added": dx + dy @ weight,
             "dweight": dweight + 2 * dy[:, -heights[0] :].T @ x,
@@ -271,6 +423,9 @@ def test_product(bench, tokens, inputs, heights):
     got = {
         "y": product.apply(right, bias=True),
         "ty": product.apply(right, bias=False),
+        "y + skip": product.apply(right, bias=True, skip=bench.state(dy)),
+        **dict(zip("zm", product.apply_gelu(right, keep=True), strict=True)),
+        "m alone": product.apply_gelu(right, keep=False)[1],
         "dx": product.transpose(left),
         "dx added": product.transpose(left, into=bench.state(dx)),
         "dweight": total,
@@ -284,7 +439,7 @@ def test_column_sums(bench, tokens):
     got = {"bias": bench.state(start), "gain": bench.state(start)}
     wide = bench.operand(torch.cat([x, dy], dim=1))
     bench.kernels.column_sums(got["bias"], wide[:, 312:], None, 2.0)
-    bench.kernels.column_sums(got["gain"], bench.state(dy), bench.state(x), 2.0)
+    bench.kernels.column_sums(got["gain"], bench.operand(dy), bench.state(x), 2.0)
 
     def definition(dy, x, start):
         return {"bias": start + 2 * dy.sum(0), "gain": start + 2 * (dy * x).sum(0)}

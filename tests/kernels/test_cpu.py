@@ -42,14 +42,17 @@ def test_compiles_to_vector_instructions(compiler, flags, instruction):
     source = """
         #include "cpu/anderson.h"
         #include "cpu/attention.h"
+        #include "cpu/geglu.h"
         #include "cpu/gelu.h"
         #include "cpu/norm.h"
+        #include "cpu/rotary.h"
         #include "cpu/step.h"
         #include "cpu/sums.h"
         using namespace imkern::cpu;
         auto a = attention_vjp_tangent<float>; auto b = gelu_vjp_tangent<float>;
         auto c = residual<float>; auto d = residual_tangent<float>; auto e = polyak_step<float>;
         auto f = column_sums<float>; auto g = parallel_gemm<float>; auto h = anderson_step<float>;
+        auto i = geglu_vjp_tangent<float>; auto j = rotate<float>; auto k = pre_norm<float>;
     """
     command = [tool(compiler), *FLAGS, *flags, f"-I{native.CSRC}", "-Wall", "-Wextra", "-Werror"]
     assembly = subprocess.check_output(
@@ -77,7 +80,7 @@ def test_offsets_past_2_to_the_31():
     torch.use_deterministic_algorithms(False)  # or all 8 GB would be touched
     z = torch.empty(2**31 + 64).as_strided((3, 32), (2**30, 1)).normal_()
     weight = torch.randn(5, 32)
-    y = cpu.product([weight], [weight[:, 0]], torch.float32).apply(z, bias=False)
+    y = cpu.product([weight], None, torch.float32).apply(z, bias=False)
     torch.testing.assert_close(y, z @ weight.T)
     torch.testing.assert_close(cpu.gelu(z), torch.nn.functional.gelu(z))
 

@@ -47,6 +47,7 @@ def test_every_kernel_compiles_once_and_fits(options):
         *("forward", "jvp", "vjp_queries", "vjp_keys", "_gelu", "_forward", "_vjp", "_jvp"),
         *("_fixed_step", "_polyak_slope", "_polyak_update", "_row_dots", "_polyak_direction"),
         *("_anderson_record", "_anderson_solve", "_anderson_mix", "_column_sums"),
+        *("_geglu", "_rotate", "_bare_residual", "_explicit_step"),
         *("_segment_outer", "_segment_products", "_segment_scale"),
     }
     assert not [kernel for kernel in report["kernels"] if kernel["spilled"]]

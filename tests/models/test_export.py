@@ -7,6 +7,7 @@ import torch
 import imkern
 from imkern import IMConfig
 from tests.support import (
+    BLOCK_FAMILIES,
     MODEL,
     assert_as_accurate,
     assert_exact,
@@ -34,7 +35,7 @@ def compiled(model, **options):
 
 
 @pytest.mark.parametrize("recompute", [True, False], ids=["recompute", "keep"])
-@pytest.mark.parametrize("family", ["bert", "distilbert"])
+@pytest.mark.parametrize("family", ["bert", "distilbert", "modernbert"])
 def test_the_whole_model_compiles_as_one_graph(family, recompute):
     model = imkern.apply(tiny_model(family, CLASSIFIER, layers=1), CONFIG, recompute=recompute)
     fast = compiled(model, backend="aot_eager", fullgraph=True)
@@ -57,26 +58,27 @@ def test_compiled_dropout_draws_new_masks_and_new_lengths_compile_nothing():
     count = len(graphs)
     fast(**batch_of(9, 5, 2, 6))
     assert len(graphs) == count
-    assert sum(graph.code.count("imkern.connection.default") for graph in graphs) == 2
+    assert sum(graph.code.count("imkern.layer.default") for graph in graphs) == 2
 
 
-def test_an_exported_program_takes_other_shapes():
-    model = imkern.apply(tiny_model(head=CLASSIFIER), CONFIG)
+@pytest.mark.parametrize("family", BLOCK_FAMILIES)
+def test_an_exported_program_takes_other_shapes(family):
+    model = imkern.apply(tiny_model(family, head=CLASSIFIER), CONFIG)
     program = torch.export.export(model, (), batch_of(4, 2, 3), dynamic_shapes=DYNAMIC)
     batch = batch_of(7, 1)
     assert_exact(program.module()(**batch), model(**batch))
 
 
 @pytest.mark.parametrize(
-    "config",
+    ("family", "config"),
     [
-        IMConfig(layers=[1], steps=2, lr=0.1),
-        IMConfig(layers=[0], solver="anderson", steps=2, tol=1e-3),
+        ("bert", IMConfig(layers=[1], steps=2, lr=0.1)),
+        ("modernbert", IMConfig(layers=[1], solver="anderson", steps=2, tol=1e-3)),
     ],
     ids=["polyak", "anderson"],
 )
-def test_onnxruntime_agrees_on_other_shapes_and_masks(config, tmp_path):
-    model = imkern.apply(tiny_model(head=CLASSIFIER, dtype=torch.float32, num_labels=30), config)
+def test_onnxruntime_agrees_on_other_shapes_and_masks(family, config, tmp_path):
+    model = imkern.apply(tiny_model(family, CLASSIFIER, torch.float32, num_labels=30), config)
     path = tmp_path / "model.onnx"
     torch.onnx.export(
         model, (), path, kwargs=batch_of(4, 2, 3), dynamic_shapes=DYNAMIC, dynamo=True

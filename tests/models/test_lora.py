@@ -75,8 +75,7 @@ def test_an_adapter_is_saved_with_the_im_settings(tmp_path):
         peft.PeftModel.from_pretrained(base, tmp_path / "im")
 
     imkern.remove(model).save_pretrained(tmp_path / "stock")
-    with pytest.raises(ValueError, match="without IM connections"):
-        imkern.from_pretrained(tmp_path / "stock")
+    assert_exact(imkern.from_pretrained(tmp_path / "stock")(**batch), model(**batch))
     (tmp_path / "im" / "adapter_model.safetensors").rename(tmp_path / "im" / "adapter_model.bin")
     with pytest.raises(FileNotFoundError, match="no pickles"):
         imkern.from_pretrained(tmp_path / "im")

@@ -11,6 +11,7 @@ from tests.support import (
     clone,
     outputs_and_gradients,
     reference,
+    tiny_layer,
     tiny_model,
 )
 
@@ -91,3 +92,22 @@ def test_any_other_mask_is_refused(mask, message):
     layer = imkern.apply(tiny_model(), CONFIG).encoder.layer[0]
     with pytest.raises(ValueError, match=message):
         layer(torch.randn(1, 4, 24, dtype=torch.float64), mask)
+
+
+def test_windows_and_angles_count_padding_and_holes(backend):
+    model, mask = (
+        tiny_layer("modernbert"),
+        torch.tensor([[0, 1, 1, 0, 0, 1, 1], [1, 0, 1, 1, 0, 0, 0]]),
+    )
+    batch = {"input_ids": torch.randint(3, 50, mask.shape), "attention_mask": mask}
+    batch["position_ids"] = torch.randint(99, mask.shape)
+    fused = imkern.apply(clone(model, backend.device), CONFIG, backend.name)
+    assert_exact(outputs_and_gradients(fused, batch), reference(model, batch, CONFIG))
+
+
+def test_a_local_layers_own_mask_is_read_and_no_other():
+    model, ids = imkern.apply(tiny_model("modernbert"), CONFIG), batch_of(7)["input_ids"]
+    assert torch.equal(model(ids, position_ids=torch.arange(7)[None])[0], model(ids)[0])
+    wider = torch.ones(1, 1, 7, 7, dtype=torch.bool).triu(-3).tril(3)
+    with pytest.raises(ValueError, match="more than mark padding"):
+        model(ids, {"full_attention": None, "sliding_attention": wider})

@@ -151,3 +151,12 @@ def test_a_plain_module_is_refused():
 def test_output_attentions_is_refused():
     with pytest.raises(ValueError, match="output_attentions"):
         imkern.apply(tiny_model())(**batch_of(3), output_attentions=True)
+
+
+@pytest.mark.parametrize(("depth", "lower"), [(1, 1), (6, 2), (12, 4), (22, 8)])
+def test_the_recipe_fits_any_depth(depth, lower):
+    model = imkern.apply(tiny_model(layers=depth), IMConfig.recipe(steps=3))
+    assert (model.config.imkern["layers"], model.config.imkern["steps"]) == ([*range(lower)], 3)
+    assert ["anderson" in repr(one) for one in model.encoder.layer] == [
+        i < lower for i in range(depth)
+    ]

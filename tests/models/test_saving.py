@@ -80,8 +80,25 @@ def test_options_reach_transformers(folder):
 def test_after_remove_a_stock_model_is_saved(folder):
     imkern.remove(imkern.from_pretrained(folder)).save_pretrained(folder / "stock")
     assert not hasattr(transformers.AutoConfig.from_pretrained(folder / "stock"), "imkern")
-    with pytest.raises(ValueError, match="saved without IM connections"):
-        imkern.from_pretrained(folder / "stock")
+    assert "IM connection" not in repr(imkern.from_pretrained(folder / "stock"))
+
+
+def test_a_plain_model_loads_as_it_was_saved(tmp_path):
+    model, batch = classifier("distilbert"), batch_of(4, 2)
+    model.save_pretrained(tmp_path)
+    loaded, fused = imkern.from_pretrained(tmp_path), imkern.from_pretrained(tmp_path, "torch")
+    assert ("fused" in repr(loaded), "fused" in repr(fused)) == (False, True)
+    for one in (loaded, fused, imkern.optimize(loaded), imkern.remove(fused)):
+        assert_exact(one(**batch), model(**batch))
+
+
+def test_a_plain_model_of_any_family_loads_but_not_on_a_named_back_end(tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=50)
+    (model := transformers.GPT2Model(config).eval()).save_pretrained(tmp_path)
+    ids = torch.tensor(IDS)
+    assert torch.equal(imkern.from_pretrained(tmp_path)(ids)[0], model(ids)[0])
+    with pytest.raises(ValueError, match="no kernels for the family 'gpt2'"):
+        imkern.from_pretrained(tmp_path, "cpu")
 
 
 def test_saving_a_head_around_a_patched_encoder_warns(tmp_path):

@@ -34,8 +34,8 @@ def swap_forward(layer):
     layer.intermediate.forward = lambda x: layer.intermediate.dense(x).tanh()
 
 
-def drop_bias(layer):
-    layer.output.dense.bias = None
+def drop_gain(layer):
+    layer.output.LayerNorm.weight = None
 
 
 def swap_activation(layer):
@@ -46,7 +46,7 @@ CHANGES = {
     swap_class: "output.dense is a .*Doubled",
     add_hook: "attention.self.query has a hook",
     swap_forward: "intermediate has its forward method replaced",
-    drop_bias: "output.dense has no floating-point bias",
+    drop_gain: "output.LayerNorm has no floating-point weight",
     swap_activation: "intermediate_act_fn is a .*Tanh",
 }
 
@@ -85,3 +85,12 @@ def test_under_gradient_checkpointing(reentrant):
     patched = imkern.apply(clone(model), CONFIG)
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_exact(outputs_and_gradients(patched, batch), reference(model, batch, CONFIG))
+
+
+def test_a_local_layer_that_falls_back_gets_its_mask():
+    model, batch = tiny_model("modernbert"), batch_of(7, 4)
+    patched = imkern.apply(clone(model), CONFIG)
+    for one in (model, patched):
+        one.layers[1].mlp.Wo.register_forward_hook(lambda module, args, y: 2 * y)
+    with pytest.warns(RuntimeWarning, match="mlp.Wo has a hook"):
+        assert_exact(outputs_and_gradients(patched, batch), reference(model, batch, CONFIG))

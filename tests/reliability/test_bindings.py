@@ -12,7 +12,7 @@ from imkern import IMConfig
 from imkern.kernels import cpu
 from imkern.kernels.contract import Sequences
 from imkern.kernels.cpu import compiled
-from tests.support import batch_of, outputs_and_gradients, tiny_model
+from tests.support import batch_of, outputs_and_gradients, tiny_layer
 
 
 @functools.cache
@@ -28,8 +28,8 @@ def real_calls():
     with pytest.MonkeyPatch.context() as patch:
         for name in names:
             patch.setattr(library, name, functools.partial(record, name, getattr(library, name)))
-        for solver in ("polyak", "anderson"):
-            model = tiny_model(dtype=torch.float32, dropout=0.1)
+        for family, solver in (("modernbert", "polyak"), ("bert", "polyak"), ("bert", "anderson")):
+            model = tiny_layer(family, dtype=torch.float32, dropout=0.1)
             imkern.apply(model, IMConfig(steps=1, solver=solver), "cpu")
             outputs_and_gradients(model.train(), batch_of(5, 2))
         e, segments = torch.randn(7, 3), Sequences(torch.tensor([0, 5, 7]), 7, 5)

@@ -7,21 +7,24 @@ from hypothesis import strategies as st
 
 import imkern
 from imkern import IMConfig
+from imkern.models.families import encoder_layers
+from imkern.solvers import SOLVERS
 from tests.support import (
     BACKENDS,
+    BLOCK_FAMILIES,
     DTYPES,
     MODEL,
     assert_as_accurate,
     clone,
     outputs_and_gradients,
     reference,
-    tiny_model,
+    tiny_layer,
 )
 
 CONFIGS = st.builds(
     IMConfig,
     steps=st.integers(0, 3),
-    solver=st.sampled_from(["polyak", "gradient", "anderson"]),
+    solver=st.sampled_from(list(SOLVERS)),
     lr=st.sampled_from([0.005, 0.02]),
     step_size=st.sampled_from([0.1, 0.5]),
     phi=st.sampled_from(["increment", "layer"]),
@@ -36,7 +39,7 @@ LAYOUTS = {
 
 
 def laid_out(model, layout):
-    layer = model.encoder.layer[0]
+    layer = encoder_layers(model)[0]
     for weight in layer.parameters():
         weight.data = layout(weight.data)
     layer.register_forward_pre_hook(lambda _, args: (layout(args[0]), *args[1:]))
@@ -66,10 +69,12 @@ def test_any_problem(backend, dtype):
         config=CONFIGS,
         layout=st.sampled_from(sorted(LAYOUTS)),
         recompute=st.booleans(),
+        family=st.sampled_from(BLOCK_FAMILIES),
     )
-    def check(heads, width, inner, shape, config, layout, recompute):
+    def check(heads, width, inner, shape, config, layout, recompute, family):
         torch.manual_seed(0)
-        model = tiny_model(dtype=dtype, layers=1, hidden=heads * width, heads=heads, inner=inner)
+        width += width % 2 * (family == "modernbert")  # rotary positions turn pairs
+        model = tiny_layer(family, dtype=dtype, hidden=heads * width, heads=heads, inner=inner)
         ids, mask = torch.randint(3, 50, shape), torch.randint(2, shape)
         mask[0, :2] = 1
         model, batch = model.to(backend.device), {"input_ids": ids, "attention_mask": mask}

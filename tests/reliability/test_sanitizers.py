@@ -7,7 +7,7 @@ from tests.support import run_python
 
 
 def test_the_cpu_kernels_run_clean():
-    tests = ("tests/kernels/test_contract.py", "tests/connection/test_anderson.py")
+    tests = ("tests/kernels/test_contract.py", "tests/solvers/test_anderson.py")
     # Unoptimised, it fuses no multiply-add, so a Polyak size in fp32 rounds otherwise.
     chosen = "(cpu and not float16 and not test_polyak_step[float32) or spoilt"
     tests += ("tests/reliability/test_bindings.py", "-k", chosen)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
 import imkern
@@ -33,3 +34,30 @@ def test_an_interrupted_run_resumes(capsys):
     line = "train base rows.csv --out interrupted --batch-size 4 --epochs 2 --device cpu --json"
     (run,) = json.loads(command(capsys, *line.split())[1])["runs"]
     assert (run["resumed_at"], run["steps"]) == (2, 4)
+
+
+def assert_answers(name, logits_of):
+    answers = load_file("answers.safetensors")
+    logits = logits_of(answers["input_ids"], answers["attention_mask"])
+    torch.testing.assert_close(logits, answers[name])
+    return logits
+
+
+@pytest.mark.parametrize("folder", ["connected", "adapter"])
+def test_an_im_model_gives_its_answers(folder):
+    assert_answers(folder, lambda *batch: imkern.from_pretrained(folder)(*batch).logits)
+
+
+@pytest.mark.parametrize("solver", ["polyak", "anderson"])
+def test_an_exported_program_gives_its_answers_and_gradients(solver):
+    model = imkern.apply(
+        imkern.from_pretrained("base"), imkern.IMConfig(solver=solver, steps=2, lr=0.1)
+    )
+    program = torch.export.load(f"{solver}.pt2").module()
+    assert "imkern.connection.default" in program.code
+    assert_answers(solver, program).sum().backward()
+    assert_answers(solver, lambda *batch: model(*batch).logits).sum().backward()
+    name = "bert.encoder.layer.0.output.dense.weight"
+    torch.testing.assert_close(
+        program.get_parameter(f"model.{name}").grad, model.get_parameter(name).grad
+    )

@@ -57,6 +57,14 @@ def test_a_grid_as_json(bench):
             assert result["tokens_per_s"] == case["tokens"] / result["median_s"]
 
 
+def test_the_recipe_is_timed_unless_an_option_asks_for_a_setting(bench):
+    def setting(*options):
+        config = bench("--batch-sizes", "1", "--mode", "inference", *options)["config"]
+        return config["solver"], config["layers"]
+
+    assert (setting(), setting("--steps", "5")) == (("anderson", [0]), ("polyak", None))
+
+
 def test_the_users_own_text(bench, tmp_path):
     (path := tmp_path / "mine.csv").write_text("id;review\n1;the film\n2;" + "a " * 500)
     (case,) = bench(*SMALL, "--mode", "inference", "--text", str(path), "--column", "review")[
@@ -90,7 +98,7 @@ def test_16_bits_are_judged_against_fp64(bench):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "kind"), [("gelu", "outputs"), ("gelu_vjp_tangent", "gradients")]
+    ("kernel", "kind"), [("gelu_vjp", "outputs"), ("gelu_vjp_tangent", "gradients")]
 )
 def test_a_wrong_kernel_is_never_timed(folder, capsys, monkeypatch, kernel, kind):
     right = getattr(cpu, kernel)

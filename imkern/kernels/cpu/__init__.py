@@ -19,12 +19,19 @@ from imkern.kernels.contract import (
 )
 from imkern.kernels.cpu.compiled import library
 from imkern.kernels.cpu.products import product as product
+from imkern.kernels.outputs import history
 from imkern.kernels.rows import NativeRows
 
 _rows = NativeRows(lambda device: library())
 gelu, gelu_vjp, gelu_vjp_tangent = _rows.gelu, _rows.gelu_vjp, _rows.gelu_vjp_tangent
 add_norm, add_norm_vjp, add_norm_jvp = _rows.add_norm, _rows.add_norm_vjp, _rows.add_norm_jvp
 add_norm_vjp_tangent = _rows.add_norm_vjp_tangent
+geglu, geglu_vjp, geglu_jvp = _rows.geglu, _rows.geglu_vjp, _rows.geglu_jvp
+geglu_vjp_tangent, rotate = _rows.geglu_vjp_tangent, _rows.rotate
+pre_norm, pre_norm_vjp, pre_norm_jvp = _rows.pre_norm, _rows.pre_norm_vjp, _rows.pre_norm_jvp
+pre_norm_vjp_tangent = _rows.pre_norm_vjp_tangent
+bare_residual, bare_residual_tangent = _rows.bare_residual, _rows.bare_residual_tangent
+explicit_step = _rows.explicit_step
 residual, residual_tangent = _rows.residual, _rows.residual_tangent
 fixed_step, polyak_step, polyak_step_vjp = (
     _rows.fixed_step,
@@ -88,9 +95,9 @@ def anderson_step(
     tol: float,
     sequences: Sequences,
 ) -> tuple[DualPrecision, bool]:
-    after, history = (
+    after, slots = (
         torch.empty_like(x),
         (into.r.flatten(0, 1), into.z.flatten(0, 1), into.gram.flatten(1)),
     )
-    stopped = library().anderson_step(h.state, x, y, field, *history, number, tol, sequences, after)
+    stopped = library().anderson_step(h.state, x, y, field, *slots, number, tol, sequences, after)
     return DualPrecision(after, after), stopped

@@ -8,32 +8,46 @@ from torch import Tensor
 from imkern.kernels.blas import BlasProduct
 from imkern.kernels.contract import Product
 from imkern.kernels.cpu.compiled import library
+from imkern.kernels.rows import NativeRows
 
 
 class _NativeProduct:
     """Takes the blocks one by one: joining them would cost as much as a short product."""
 
     def __init__(
-        self, weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype
+        self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None, dtype: torch.dtype
     ) -> None:
         self._weights = [weight.to(dtype) for weight in weights]
-        self._biases = [bias.to(dtype) for bias in biases]
+        self._biases = [bias.to(dtype) for bias in biases] if biases else [None] * len(weights)
         self._heights = [weight.shape[0] for weight in weights]
         self._gemm = library().gemm
 
-    def _blocks(self, y: Tensor) -> Sequence[Tensor]:
-        return y.split_with_sizes(self._heights, dim=1) if len(self._heights) > 1 else [y]
+    def _blocks(self, y: Tensor | None) -> Sequence[Tensor | None]:
+        if y is None or len(self._heights) == 1:
+            return [y] * len(self._heights)
+        return y.split_with_sizes(self._heights, dim=1)
 
-    def apply(self, x: Tensor, *, bias: bool) -> Tensor:
-        y = x.new_empty(x.shape[0], sum(self._heights))
-        for weight, offset, block in zip(self._weights, self._biases, self._blocks(y), strict=True):
-            self._gemm(x, weight, True, offset if bias else None, 1.0, False, block)
+    def _rows_for(self, x: Tensor) -> Tensor:
+        return x.new_empty(x.shape[0], sum(self._heights))
+
+    def _apply(self, x: Tensor, bias: bool, *outputs: Tensor | None) -> None:
+        blocks = map(self._blocks, outputs)
+        for weight, offset, *block in zip(self._weights, self._biases, *blocks, strict=True):
+            self._gemm(x, weight, True, offset if bias else None, 1.0, False, *block)
+
+    def apply(self, x: Tensor, *, bias: bool, skip: Tensor | None = None) -> Tensor:
+        self._apply(x, bias, skip, None, y := self._rows_for(x))
         return y
+
+    def apply_gelu(self, x: Tensor, *, keep: bool) -> tuple[Tensor, Tensor]:
+        m = self._rows_for(x)
+        self._apply(x, True, None, m, z := self._rows_for(x) if keep else m)
+        return z, m
 
     def transpose(self, dy: Tensor, into: Tensor | None = None) -> Tensor:
         dx = dy.new_empty(dy.shape[0], self._weights[0].shape[1]) if into is None else into
         for i, (weight, block) in enumerate(zip(self._weights, self._blocks(dy), strict=True)):
-            self._gemm(block, weight, False, None, 1.0, i > 0 or into is not None, dx)
+            self._gemm(block, weight, False, None, 1.0, i > 0 or into is not None, None, None, dx)
         return dx
 
     def accumulate(self, into: Tensor, dy: Tensor, x: Tensor, scale: float) -> None:
@@ -41,10 +55,13 @@ class _NativeProduct:
             # The product reads its left side in place, and by columns it would miss the cache.
             left = dy.new_empty(dy.shape[1], dy.shape[0])
             library().transpose(dy, left)
-            self._gemm(left, x, False, None, scale, True, into)
+            self._gemm(left, x, False, None, scale, True, None, None, into)
 
 
-def product(weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype) -> Product:
+def product(
+    weights: Sequence[Tensor], biases: Sequence[Tensor] | None, dtype: torch.dtype
+) -> Product:
     """16-bit products go to torch, which knows the processor's instructions for them."""
-    kind = BlasProduct if dtype.itemsize == 2 else _NativeProduct
-    return kind(weights, biases, dtype)
+    if dtype.itemsize == 2:
+        return BlasProduct(weights, biases, dtype, NativeRows(lambda device: library()).gelu)
+    return _NativeProduct(weights, biases, dtype)

@@ -6,9 +6,9 @@ from types import ModuleType
 import torch
 
 from imkern.kernels.contract import UnavailableError
-from imkern.kernels.native import HOST_FLAGS, OLDEST_GPU, Command, Extension, cxx, nvcc
+from imkern.kernels.native import CSRC, HOST_FLAGS, OLDEST_GPU, Command, Extension, cxx, nvcc
 
-KERNELS = ("cuda/norm.cu", "cuda/step.cu", "cuda/gelu.cu", "cuda/sums.cu", "cuda/segments.cu")
+KERNELS = tuple(sorted(f"cuda/{file.name}" for file in CSRC.glob("cuda/*.cu")))
 BINDINGS = "cuda/bind.cpp"
 
 

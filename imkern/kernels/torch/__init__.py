@@ -3,16 +3,30 @@
 import torch
 
 from imkern.kernels.blas import BlasProduct as product  # noqa: N813
-from imkern.kernels.torch.activation import gelu, gelu_vjp, gelu_vjp_tangent
+from imkern.kernels.outputs import history
+from imkern.kernels.torch.activation import (
+    geglu,
+    geglu_jvp,
+    geglu_vjp,
+    geglu_vjp_tangent,
+    gelu,
+    gelu_vjp,
+    gelu_vjp_tangent,
+)
 from imkern.kernels.torch.anderson import anderson_step
 from imkern.kernels.torch.norm import (
     add_norm,
     add_norm_jvp,
     add_norm_vjp,
     add_norm_vjp_tangent,
+    pre_norm,
+    pre_norm_jvp,
+    pre_norm_vjp,
+    pre_norm_vjp_tangent,
     residual,
     residual_tangent,
 )
+from imkern.kernels.torch.rotary import rotate
 from imkern.kernels.torch.segments import segment_dots, segment_gram, segment_outer, segment_scale
 from imkern.kernels.torch.self_attention import (
     attention,
@@ -20,7 +34,14 @@ from imkern.kernels.torch.self_attention import (
     attention_vjp,
     attention_vjp_tangent,
 )
-from imkern.kernels.torch.step import fixed_step, polyak_step, polyak_step_vjp
+from imkern.kernels.torch.step import (
+    bare_residual,
+    bare_residual_tangent,
+    explicit_step,
+    fixed_step,
+    polyak_step,
+    polyak_step_vjp,
+)
 from imkern.kernels.torch.sums import column_sums
 
 

@@ -5,15 +5,15 @@ from torch import Tensor
 
 from imkern.kernels.contract import DualPrecision, Field, Norm, Normed, Residual, Split
 from imkern.kernels.torch.dropout import drop
-from imkern.kernels.torch.step import minus_field
+from imkern.kernels.torch.step import bare_residual, bare_residual_tangent
 
 
 def _mean(x: Tensor) -> Tensor:
     return x.mean(1, keepdim=True)
 
 
-def _join(s: Split, norm: Norm) -> Tensor:
-    return s.skip + drop(s.branch.to(s.skip.dtype), norm.dropout)
+def _join(skip: Tensor, branch: Tensor | None, norm: Norm) -> Tensor:
+    return skip if branch is None else skip + drop(branch.to(skip.dtype), norm.dropout)
 
 
 def _split(ds: Tensor, norm: Norm, operand: torch.dtype) -> Split:
@@ -25,11 +25,29 @@ def _project(normed: Normed, w: Tensor) -> Tensor:
     return normed.rstd[:, None] * (w - _mean(w) - normed.unit * _mean(w * normed.unit))
 
 
-def add_norm(s: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
-    total = _join(s, norm)
+def _forward(total: Tensor, norm: Norm) -> tuple[Tensor, Normed]:
     unit, _, rstd = torch.native_layer_norm(total, total.shape[1:], None, None, norm.eps)
-    y = torch.addcmul(norm.bias, unit, norm.weight)
-    return DualPrecision(y, y.to(s.branch.dtype)), Normed(unit, rstd[:, 0])
+    y = unit * norm.weight if norm.bias is None else torch.addcmul(norm.bias, unit, norm.weight)
+    return y, Normed(unit, rstd[:, 0])
+
+
+def _jvp(normed: Normed, ttotal: Tensor, norm: Norm) -> tuple[Tensor, Normed]:
+    tunit = _project(normed, ttotal)
+    tlog_rstd = -normed.rstd * (ttotal * normed.unit).mean(1)
+    return norm.weight * tunit, Normed(tunit, tlog_rstd)
+
+
+def _vjp_tangent(normed: Normed, dy: Tensor, tnormed: Normed, tdy: Tensor, norm: Norm) -> Tensor:
+    (unit, rstd), (tunit, tlog_rstd) = normed, tnormed
+    dunit = norm.weight * dy
+    linear = _project(normed, norm.weight * tdy + tlog_rstd[:, None] * dunit)
+    bend = tunit * _mean(dunit * unit) + unit * _mean(dunit * tunit)
+    return linear - rstd[:, None] * bend
+
+
+def add_norm(s: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
+    y, normed = _forward(_join(*s, norm), norm)
+    return DualPrecision(y, y.to(s.branch.dtype)), normed
 
 
 def add_norm_vjp(normed: Normed, dy: Tensor, norm: Norm, operand: torch.dtype) -> Split:
@@ -37,34 +55,52 @@ def add_norm_vjp(normed: Normed, dy: Tensor, norm: Norm, operand: torch.dtype) -
 
 
 def add_norm_jvp(normed: Normed, ts: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
-    ttotal = _join(ts, norm)
-    tunit = _project(normed, ttotal)
-    tlog_rstd = -normed.rstd * (ttotal * normed.unit).mean(1)
-    ty = norm.weight * tunit
-    return DualPrecision(ty, ty.to(ts.branch.dtype)), Normed(tunit, tlog_rstd)
+    ty, tnormed = _jvp(normed, _join(*ts, norm), norm)
+    return DualPrecision(ty, ty.to(ts.branch.dtype)), tnormed
 
 
 def add_norm_vjp_tangent(
     normed: Normed, dy: Tensor, tnormed: Normed, tdy: Tensor, norm: Norm, operand: torch.dtype
 ) -> Split:
-    (unit, rstd), (tunit, tlog_rstd) = normed, tnormed
-    dunit = norm.weight * dy
-    linear = _project(normed, norm.weight * tdy + tlog_rstd[:, None] * dunit)
-    bend = tunit * _mean(dunit * unit) + unit * _mean(dunit * tunit)
-    return _split(linear - rstd[:, None] * bend, norm, operand)
+    return _split(_vjp_tangent(normed, dy, tnormed, tdy, norm), norm, operand)
+
+
+def pre_norm(
+    skip: Tensor, branch: Tensor | None, norm: Norm, operand: torch.dtype
+) -> tuple[Split, Normed]:
+    y, normed = _forward(total := _join(skip, branch, norm), norm)
+    return Split(total, y.to(operand)), normed
+
+
+def pre_norm_vjp(normed: Normed, dy: Split, norm: Norm) -> Split:
+    return _split(dy.skip + _project(normed, norm.weight * dy.branch), norm, dy.branch.dtype)
+
+
+def pre_norm_jvp(
+    normed: Normed, tskip: Tensor, tbranch: Tensor | None, norm: Norm, operand: torch.dtype
+) -> tuple[Split, Normed]:
+    ty, tnormed = _jvp(normed, ttotal := _join(tskip, tbranch, norm), norm)
+    return Split(ttotal, ty.to(operand)), tnormed
+
+
+def pre_norm_vjp_tangent(
+    normed: Normed, dbranch: Tensor, tnormed: Normed, tdy: Split, norm: Norm
+) -> Split:
+    tds = tdy.skip + _vjp_tangent(normed, dbranch, tnormed, tdy.branch, norm)
+    return _split(tds, norm, dbranch.dtype)
 
 
 def residual(
     s: Split, h: Tensor, x: Tensor, norm: Norm, field: Field
 ) -> tuple[Residual, Normed, Split]:
     y, normed = add_norm(s, norm)
-    r = minus_field(h - x, y.state, h, field)
-    return Residual(r, r.square().sum(1)), normed, add_norm_vjp(normed, r, norm, s.branch.dtype)
+    out = bare_residual(y.state, h, x, field, h.dtype)[0]
+    return out, normed, add_norm_vjp(normed, out.r, norm, s.branch.dtype)
 
 
 def residual_tangent(
     normed: Normed, r: Tensor, ts: Split, v: Tensor, k: Tensor | None, norm: Norm, field: Field
 ) -> tuple[Tensor, Normed, Split]:
     ty, tnormed = add_norm_jvp(normed, ts, norm)
-    u = minus_field(v if k is None else v + k[:, None] * r, ty.state, v, field)
+    u = bare_residual_tangent(ty.state, r, v, k, field, v.dtype).state
     return u, tnormed, add_norm_vjp_tangent(normed, r, tnormed, u, norm, ts.branch.dtype)

@@ -22,10 +22,11 @@ class _Padded:
         self.q, self.k, self.v = self.pad_qkv(qkv)
         self.scale: float = self.q.shape[-1] ** -0.5
         # A finite fill keeps an empty sequence free of NaN.
-        padding = heads.sequences.padding()[:, None, None]
-        self.s = (self.q @ self.k.mT * self.scale).masked_fill(
-            padding, torch.finfo(self._state).min
-        )
+        unseen = heads.sequences.padding()[:, None, None]
+        if heads.window is not None:
+            places = heads.sequences.pad(heads.window.places)[:, None]
+            unseen = unseen | ((places[..., None] - places[:, :, None]).abs() > heads.window.radius)
+        self.s = (self.q @ self.k.mT * self.scale).masked_fill(unseen, torch.finfo(self._state).min)
         self.p = self.s.softmax(-1)
         self._mask = None
         if heads.dropout is not None:

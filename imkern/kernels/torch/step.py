@@ -1,4 +1,4 @@
-"""The solvers' update of h."""
+"""The residual, and the solvers' update of h."""
 
 import torch
 from torch import Tensor
@@ -16,6 +16,25 @@ from imkern.kernels.contract import (
 def minus_field(base: Tensor, y: Tensor, h: Tensor, field: Field) -> Tensor:
     """base - f(h), given y = Layer(h). f is linear in (y, h), so this serves J and Jᵀ too."""
     return torch.sub(base, torch.sub(y, h, alpha=field.shift), alpha=field.scale)
+
+
+def bare_residual(
+    y: Tensor, h: Tensor, x: Tensor, field: Field, operand: torch.dtype
+) -> tuple[Residual, Tensor]:
+    r = minus_field(h - x, y, h, field)
+    return Residual(r, r.square().sum(1)), r.to(operand)
+
+
+def bare_residual_tangent(
+    ty: Tensor, r: Tensor, v: Tensor, k: Tensor | None, field: Field, operand: torch.dtype
+) -> DualPrecision:
+    u = minus_field(v if k is None else v + k[:, None] * r, ty, v, field)
+    return DualPrecision(u, u.to(operand))
+
+
+def explicit_step(y: Tensor, x: Tensor, field: Field, operand: torch.dtype) -> DualPrecision:
+    h = torch.add(x, torch.sub(y, x, alpha=field.shift), alpha=field.scale)
+    return DualPrecision(h, h.to(operand))
 
 
 def _slope(r: Tensor, dh: Tensor, field: Field) -> Tensor:

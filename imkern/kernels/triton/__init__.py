@@ -1,10 +1,21 @@
 """The `triton` back end. Products go to cuBLAS; everything between them is a Triton kernel."""
 
+from functools import partial
+
 import torch
 
-from imkern.kernels.blas import BlasProduct as product  # noqa: N813
+from imkern.kernels.blas import BlasProduct
 from imkern.kernels.contract import UnavailableError
-from imkern.kernels.triton.activation import gelu, gelu_vjp, gelu_vjp_tangent
+from imkern.kernels.outputs import history
+from imkern.kernels.triton.activation import (
+    geglu,
+    geglu_jvp,
+    geglu_vjp,
+    geglu_vjp_tangent,
+    gelu,
+    gelu_vjp,
+    gelu_vjp_tangent,
+)
 from imkern.kernels.triton.anderson import anderson_step
 from imkern.kernels.triton.launch import INTERPRETED
 from imkern.kernels.triton.norm import (
@@ -12,9 +23,14 @@ from imkern.kernels.triton.norm import (
     add_norm_jvp,
     add_norm_vjp,
     add_norm_vjp_tangent,
+    pre_norm,
+    pre_norm_jvp,
+    pre_norm_vjp,
+    pre_norm_vjp_tangent,
     residual,
     residual_tangent,
 )
+from imkern.kernels.triton.rotary import rotate
 from imkern.kernels.triton.segments import segment_dots, segment_gram, segment_outer, segment_scale
 from imkern.kernels.triton.self_attention import (
     attention,
@@ -22,8 +38,17 @@ from imkern.kernels.triton.self_attention import (
     attention_vjp,
     attention_vjp_tangent,
 )
-from imkern.kernels.triton.step import fixed_step, polyak_step, polyak_step_vjp
+from imkern.kernels.triton.step import (
+    bare_residual,
+    bare_residual_tangent,
+    explicit_step,
+    fixed_step,
+    polyak_step,
+    polyak_step_vjp,
+)
 from imkern.kernels.triton.sums import column_sums
+
+product = partial(BlasProduct, gelu=gelu)
 
 
 def check(device: torch.device) -> None:

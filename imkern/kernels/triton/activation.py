@@ -1,14 +1,24 @@
-"""GELU, m = z Φ(z), where Φ is the normal distribution and φ its density."""
+"""GELU, m = z Φ(z), where Φ is the normal distribution and φ its density, and gated GELU."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from imkern.kernels.triton.device import Pointer, load, store
-from imkern.kernels.triton.launch import launch
+from imkern.kernels import outputs
+from imkern.kernels.contract import Dropout
+from imkern.kernels.triton.device import Pointer, Value, dropout_mask, load, store
+from imkern.kernels.triton.launch import dropout_args, launch
 
 _BLOCK = 1024
+
+
+@triton.jit
+def _derivatives(z: Value) -> tuple[Value, ...]:
+    """z Φ, its slope Φ + z φ, and its curvature (2 - z²) φ."""
+    cdf = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+    density = tl.exp(-0.5 * z * z) * 0.3989422804014327
+    return z * cdf, cdf + z * density, (2 - z * z) * density
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -16,24 +26,54 @@ def _gelu(
     Z: Pointer, DM: Pointer, TZ: Pointer, TDM: Pointer, Out: Pointer, rows: tl.int64,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """z Φ; with dm, (Φ + z φ) dm; with tangents, (Φ + z φ) tdm + (2 - z²) φ tz dm.
+    """GELU; with dm, its VJP; with tangents too, the VJP's tangent.
 
     All are [rows, WIDTH]. The size is a product here so that loads stay wide for any `rows`.
     """
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < rows * WIDTH
-    z = load(Z, at, inside)
-    cdf = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
-    if DM is None:
-        out = z * cdf
-    else:
-        dm, density = load(DM, at, inside), tl.exp(-0.5 * z * z) * 0.3989422804014327
-        slope = cdf + z * density
-        if TZ is None:
-            out = slope * dm
-        else:
-            out = slope * load(TDM, at, inside) + (2 - z * z) * density * load(TZ, at, inside) * dm
+    out, slope, curvature = _derivatives(load(Z, at, inside))
+    if TZ is not None:
+        out = slope * load(TDM, at, inside) + curvature * load(TZ, at, inside) * load(
+            DM, at, inside
+        )
+    elif DM is not None:
+        out = slope * load(DM, at, inside)
     store(Out, at, inside, out)
+
+
+@triton.jit(do_not_specialize=["rows", "site", "threshold"])
+def _geglu(
+    Z: Pointer, DM: Pointer, TZ: Pointer, TDM: Pointer, Out: Pointer, rows: tl.int64, Seed: Pointer,
+    site: tl.int32, threshold: tl.int32, boost: tl.float64, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """m = dropout(gelu(z) gate); with tz, its JVP; with dm, its VJP; with both, the VJP's tangent.
+
+    m is [rows, WIDTH], and a row of Z holds z and then the gate.
+    """
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside, row = at < rows * WIDTH, at // WIDTH
+    first = at + row * WIDTH
+    second = first + WIDTH
+    gate = load(Z, second, inside)
+    value, slope, curvature = _derivatives(load(Z, first, inside))
+    mask = dropout_mask(Seed, site, threshold, boost, row, at % WIDTH, gate)
+    if TZ is not None:
+        tz, tgate = load(TZ, first, inside), load(TZ, second, inside)
+    if DM is None:
+        m = value * gate if TZ is None else slope * tz * gate + value * tgate
+        store(Out, at, inside, mask * m)
+    else:
+        dm = mask * load(DM, at, inside)
+        if TZ is None:
+            dz, dgate = slope * gate * dm, value * dm
+        else:
+            tdm = mask * load(TDM, at, inside)
+            dz = slope * (tgate * dm + gate * tdm) + curvature * tz * gate * dm
+            dgate = slope * tz * dm + value * tdm
+        store(Out, first, inside, dz)
+        store(Out, second, inside, dgate)
 
 
 def _run(z: Tensor, dm: Tensor | None, tz: Tensor | None, tdm: Tensor | None) -> Tensor:
@@ -52,3 +92,33 @@ def gelu_vjp(z: Tensor, dm: Tensor) -> Tensor:
 
 def gelu_vjp_tangent(z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor) -> Tensor:
     return _run(z, dm, tz, tdm)
+
+
+def _run_gated(
+    z: Tensor, dm: Tensor | None, tz: Tensor | None, tdm: Tensor | None, dropout: Dropout | None
+) -> Tensor:
+    out, (rows, width) = outputs.gated(z) if dm is None else torch.empty_like(z), z.shape
+    block = _BLOCK // 2  # of m, so that a program reads as much of z as `_gelu` does
+    arguments = (z, dm, tz, tdm, out, rows, *dropout_args(dropout))
+    launch(
+        _geglu, (-(-z.numel() // _BLOCK),), *arguments, WIDTH=width // 2, BLOCK=block, num_warps=2
+    )
+    return out
+
+
+def geglu(z: Tensor, dropout: Dropout | None) -> Tensor:
+    return _run_gated(z, None, None, None, dropout)
+
+
+def geglu_vjp(z: Tensor, dm: Tensor, dropout: Dropout | None) -> Tensor:
+    return _run_gated(z, dm, None, None, dropout)
+
+
+def geglu_jvp(z: Tensor, tz: Tensor, dropout: Dropout | None) -> Tensor:
+    return _run_gated(z, None, tz, None, dropout)
+
+
+def geglu_vjp_tangent(
+    z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor, dropout: Dropout | None
+) -> Tensor:
+    return _run_gated(z, dm, tz, tdm, dropout)

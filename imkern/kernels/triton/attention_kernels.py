@@ -3,7 +3,8 @@
 QKV is [tokens, 3 heads width], a context [tokens, heads width], and a statistic [tokens, heads].
 A program owns OWN tokens of one head of one sequence, and streams over that sequence STREAM
 tokens at a time, so no length x length matrix is stored. No two programs write the same element:
-the VJP has one kernel that owns queries, and one that owns keys.
+the VJP has one kernel that owns queries, and one that owns keys. With Places, attention is local,
+and a program streams over the tiles within `radius` of its own only.
 
 SHAPE is (heads, width, width rounded up to a power of two, columns at a time in `_outer`).
 """
@@ -25,7 +26,10 @@ from imkern.kernels.triton.device import (
 # Which vectors of a row: a third of QKV, or all of a context.
 Q, K, V, ALL = map(tl.constexpr, range(4))
 
-_jit = triton.jit(do_not_specialize=["tiles", "site", "threshold"])
+# A finite start for the running maximum, since a query may see no key of its first tiles.
+_LOWEST = tl.constexpr(-3e38)
+
+_jit = triton.jit(do_not_specialize=["tiles", "radius", "site", "threshold"])
 
 
 @triton.jit
@@ -35,6 +39,31 @@ def _locate(Offsets: Pointer, tiles: Value, OWN: tl.constexpr) -> tuple[Value, .
     start = tl.load(Offsets + sequence)
     length = (tl.load(Offsets + sequence + 1) - start).to(tl.int32)
     return start, length, (tl.program_id(0) % tiles).to(tl.int32) * OWN
+
+
+@triton.jit
+def _reach(
+    Places: Pointer, radius: Value, length: Value, first: Value, OWN: tl.constexpr
+) -> tuple[Value, ...]:
+    """The tokens to stream over. Holes only bring tokens nearer in rows than in places."""
+    if Places is None:
+        return 0, length
+    else:
+        return tl.maximum(first - radius, 0), tl.minimum(first + OWN + radius, length)
+
+
+@triton.jit
+def _seen(
+    s: Value, Places: Pointer, radius: Value, start: Value, length: Value, queries: Value,
+    keys: Value,
+) -> Value:  # fmt: skip
+    """s, and -inf where a query does not see a key. The two are broadcast to its shape."""
+    seen = keys < length
+    if Places is not None:
+        query_places = tl.load(Places + start + queries, mask=queries < length, other=0)
+        key_places = tl.load(Places + start + keys, mask=seen, other=0)
+        seen &= tl.abs(query_places.to(tl.int32) - key_places.to(tl.int32)) <= radius
+    return tl.where(seen, s, float("-inf"))
 
 
 @triton.jit
@@ -115,28 +144,31 @@ def _outer(
 
 @_jit
 def forward(
-    QKV: Pointer, Context: Pointer, Lse: Pointer, Offsets: Pointer, tiles: tl.int32, Seed: Pointer,
-    site: tl.int32, threshold: tl.int32, boost: tl.float64, SHAPE: tl.constexpr,
-    SCALE: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr, PRECISION: tl.constexpr,
+    QKV: Pointer, Context: Pointer, Lse: Pointer, Offsets: Pointer, tiles: tl.int32,
+    Places: Pointer, radius: tl.int32, Seed: Pointer, site: tl.int32, threshold: tl.int32,
+    boost: tl.float64, SHAPE: tl.constexpr, SCALE: tl.constexpr, OWN: tl.constexpr,
+    STREAM: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """The context and the log of softmax's denominator, by a running maximum."""
     start, length, first = _locate(Offsets, tiles, OWN)
     if first >= length:
         return
+    begin, end = _reach(Places, radius, length, first, OWN)
     queries, site = first + tl.arange(0, OWN), site + tl.program_id(1)
-    top = tl.full((OWN,), float("-inf"), Lse.dtype.element_ty)
+    top = tl.full((OWN,), _LOWEST, Lse.dtype.element_ty)
     total = tl.zeros((OWN,), top.dtype)
     context = _zeros(OWN, SHAPE[2], top.dtype)
-    for streamed in range(0, length, STREAM):
+    for streamed in range(begin, end, STREAM):
         keys = streamed + tl.arange(0, STREAM)
         s = _outer(QKV, None, Q, queries, QKV, None, K, keys, start, length, SHAPE, PRECISION)[0]
-        s = tl.where((keys < length)[None, :], s * SCALE, float("-inf"))
+        s = _seen(s * SCALE, Places, radius, start, length, queries[:, None], keys[None, :])
         new_top = tl.maximum(top, tl.max(s, 1))
         p, shrink = tl.exp(s - new_top[:, None]), tl.exp(top - new_top)
         top, total = new_top, total * shrink + tl.sum(p, 1)
         p *= dropout_mask(Seed, site, threshold, boost, start + queries[:, None], keys[None, :], p)
         v = _read(QKV, V, start, length, keys, SHAPE)
         context = context * shrink[:, None] + dot(p, v, PRECISION)
+    total = tl.where(queries < length, total, 1.0)
     _write(Context, ALL, start, length, queries, SHAPE, context / total[:, None])
     store(Lse, _statistic(start, queries, SHAPE), queries < length, top + tl.log(total))
 
@@ -144,9 +176,9 @@ def forward(
 @_jit
 def jvp(
     QKV: Pointer, Lse: Pointer, TQKV: Pointer, TContext: Pointer, TLse: Pointer, Offsets: Pointer,
-    tiles: tl.int32, Seed: Pointer, site: tl.int32, threshold: tl.int32, boost: tl.float64,
-    SHAPE: tl.constexpr, SCALE: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr,
-    PRECISION: tl.constexpr,
+    tiles: tl.int32, Places: Pointer, radius: tl.int32, Seed: Pointer, site: tl.int32,
+    threshold: tl.int32, boost: tl.float64, SHAPE: tl.constexpr, SCALE: tl.constexpr,
+    OWN: tl.constexpr, STREAM: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """tlse = Σ p ts, and tcontext = (m p (ts - tlse)) v + (m p) tv.
 
@@ -156,18 +188,20 @@ def jvp(
     start, length, first = _locate(Offsets, tiles, OWN)
     if first >= length:
         return
+    begin, end = _reach(Places, radius, length, first, OWN)
     queries, site = first + tl.arange(0, OWN), site + tl.program_id(1)
     statistic = _statistic(start, queries, SHAPE)
     lse = load(Lse, statistic, queries < length)[:, None]
     tlse = tl.zeros((OWN,), lse.dtype)
     tcontext = _zeros(OWN, SHAPE[2], lse.dtype)
     for sweep in tl.static_range(2):
-        for streamed in range(0, length, STREAM):
+        for streamed in range(begin, end, STREAM):
             keys = streamed + tl.arange(0, STREAM)
             s, ts = _outer(
                 QKV, TQKV, Q, queries, QKV, TQKV, K, keys, start, length, SHAPE, PRECISION
             )
-            p = tl.exp(tl.where((keys < length)[None, :], s * SCALE - lse, float("-inf")))
+            s = s * SCALE - lse
+            p = tl.exp(_seen(s, Places, radius, start, length, queries[:, None], keys[None, :]))
             if sweep == 0:
                 tlse += tl.sum(p * ts, 1) * SCALE
             else:
@@ -184,9 +218,9 @@ def jvp(
 def vjp_queries(
     QKV: Pointer, Context: Pointer, Lse: Pointer, DContext: Pointer, Mean: Pointer, TQKV: Pointer,
     TContext: Pointer, TLse: Pointer, TDContext: Pointer, TMean: Pointer, Out: Pointer,
-    Offsets: Pointer, tiles: tl.int32, Seed: Pointer, site: tl.int32, threshold: tl.int32,
-    boost: tl.float64, SHAPE: tl.constexpr, SCALE: tl.constexpr, OWN: tl.constexpr,
-    STREAM: tl.constexpr, PRECISION: tl.constexpr,
+    Offsets: Pointer, tiles: tl.int32, Places: Pointer, radius: tl.int32, Seed: Pointer,
+    site: tl.int32, threshold: tl.int32, boost: tl.float64, SHAPE: tl.constexpr,
+    SCALE: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """dq = ds k / √width or, given tangents, its tangent. ds = p (m dp - mean), dp = dcontext vᵀ.
 
@@ -195,6 +229,7 @@ def vjp_queries(
     start, length, first = _locate(Offsets, tiles, OWN)
     if first >= length:
         return
+    begin, end = _reach(Places, radius, length, first, OWN)
     queries, site = first + tl.arange(0, OWN), site + tl.program_id(1)
     statistic, real = _statistic(start, queries, SHAPE), queries < length
     lse = load(Lse, statistic, real)[:, None]
@@ -209,13 +244,14 @@ def vjp_queries(
         tmean = tl.sum(tdcontext * context + dcontext * tcontext, 1)
         store(TMean, statistic, real, tmean)
     dq = _zeros(OWN, SHAPE[2], lse.dtype)
-    for streamed in range(0, length, STREAM):
+    for streamed in range(begin, end, STREAM):
         keys = streamed + tl.arange(0, STREAM)
         s, ts = _outer(QKV, TQKV, Q, queries, QKV, TQKV, K, keys, start, length, SHAPE, PRECISION)
         dp, tdp = _outer(
             DContext, TDContext, ALL, queries, QKV, TQKV, V, keys, start, length, SHAPE, PRECISION
         )
-        p = tl.exp(tl.where((keys < length)[None, :], s * SCALE - lse, float("-inf")))
+        s = s * SCALE - lse
+        p = tl.exp(_seen(s, Places, radius, start, length, queries[:, None], keys[None, :]))
         m = dropout_mask(Seed, site, threshold, boost, start + queries[:, None], keys[None, :], p)
         ds = p * (m * dp - mean[:, None])
         if TQKV is not None:
@@ -229,8 +265,9 @@ def vjp_queries(
 def vjp_keys(
     QKV: Pointer, Lse: Pointer, DContext: Pointer, Mean: Pointer, TQKV: Pointer, TLse: Pointer,
     TDContext: Pointer, TMean: Pointer, Out: Pointer, Offsets: Pointer, tiles: tl.int32,
-    Seed: Pointer, site: tl.int32, threshold: tl.int32, boost: tl.float64, SHAPE: tl.constexpr,
-    SCALE: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr, PRECISION: tl.constexpr,
+    Places: Pointer, radius: tl.int32, Seed: Pointer, site: tl.int32, threshold: tl.int32,
+    boost: tl.float64, SHAPE: tl.constexpr, SCALE: tl.constexpr, OWN: tl.constexpr,
+    STREAM: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """dk = dsᵀ q / √width and dv = (m p)ᵀ dcontext or, given tangents, theirs.
 
@@ -239,10 +276,11 @@ def vjp_keys(
     start, length, first = _locate(Offsets, tiles, OWN)
     if first >= length:
         return
+    begin, end = _reach(Places, radius, length, first, OWN)
     keys, site = first + tl.arange(0, OWN), site + tl.program_id(1)
     dk = _zeros(OWN, SHAPE[2], Lse.dtype.element_ty)
     dv = _zeros(OWN, SHAPE[2], dk.dtype)
-    for streamed in range(0, length, STREAM):
+    for streamed in range(begin, end, STREAM):
         queries = streamed + tl.arange(0, STREAM)
         statistic, real = _statistic(start, queries, SHAPE)[None, :], (queries < length)[None, :]
         s, ts = _outer(QKV, TQKV, K, keys, QKV, TQKV, Q, queries, start, length, SHAPE, PRECISION)
@@ -251,7 +289,7 @@ def vjp_keys(
         )
         # Past the end, q and dcontext are 0, so those queries add nothing.
         s = s * SCALE - load(Lse, statistic, real)
-        p = tl.exp(tl.where((keys < length)[:, None], s, float("-inf")))
+        p = tl.exp(_seen(s, Places, radius, start, length, queries[None, :], keys[:, None]))
         m = dropout_mask(Seed, site, threshold, boost, start + queries[None, :], keys[:, None], p)
         ds = p * (m * dp - load(Mean, statistic, real))
         if TQKV is not None:

@@ -1,8 +1,11 @@
 """y = LayerNorm(skip + dropout(branch)) in its four forms, and the two that turn a pass around.
 
+As a pre-norm, it also hands the sum on, as Total, and may have no branch.
 Matrices are [tokens, WIDTH], and a program holds one row. Columns past WIDTH load as 0, and
 every mean is over a product with such a column, so they never reach a result.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -37,20 +40,21 @@ def _forward(
     Skip: Pointer, Branch: Pointer, Weight: Pointer, Bias: Pointer, eps: tl.float64, Unit: Pointer,
     Rstd: Pointer, Y: Pointer, YOperand: Pointer, H: Pointer, X: Pointer, scale: tl.float64,
     shift: tl.float64, Squares: Pointer, DSkip: Pointer, DBranch: Pointer, Seed: Pointer,
-    site: tl.int32, threshold: tl.int32, boost: tl.float64, WIDTH: tl.constexpr,
+    site: tl.int32, threshold: tl.int32, boost: tl.float64, Total: Pointer, WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The norm. Given h and x, Y gets r = h - x - f(h) instead, and its VJP follows."""
     row, columns, at, inside = own_row(WIDTH, BLOCK)
     skip, weight = load(Skip, at, inside), load(Weight, columns, inside)
     mask = dropout_mask(Seed, site, threshold, boost, row, columns, skip)
-    total = skip + mask * load(Branch, at, inside)
+    total = skip if Branch is None else skip + mask * load(Branch, at, inside)
+    store(Total, at, inside, total)
     centred = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
     rstd = 1 / tl.sqrt(tl.sum(centred * centred) / WIDTH + number(eps, skip))
     unit = centred * rstd
     store(Unit, at, inside, unit)
     tl.store(Rstd + row, rstd)
-    y = unit * weight + load(Bias, columns, inside)
+    y = unit * weight if Bias is None else unit * weight + load(Bias, columns, inside)
     if H is not None:
         h = load(H, at, inside)
         y = minus_field(h - load(X, at, inside), y, h, scale, shift)
@@ -76,9 +80,10 @@ def _project_tangent(
 def _vjp(
     Unit: Pointer, Rstd: Pointer, DY: Pointer, Weight: Pointer, TUnit: Pointer, TLogRstd: Pointer,
     TDY: Pointer, DSkip: Pointer, DBranch: Pointer, Seed: Pointer, site: tl.int32,
-    threshold: tl.int32, boost: tl.float64, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    threshold: tl.int32, boost: tl.float64, Total: Pointer, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The VJP of dy or, given tangents, its tangent."""
+    """The VJP of dy or, given tangents, its tangent. Total is what comes back to the sum itself."""
     row, columns, at, inside = own_row(WIDTH, BLOCK)
     unit, rstd, weight = load(Unit, at, inside), tl.load(Rstd + row), load(Weight, columns, inside)
     dunit = weight * load(DY, at, inside)
@@ -87,6 +92,8 @@ def _vjp(
     else:
         tdunit, tunit = weight * load(TDY, at, inside), load(TUnit, at, inside)
         ds = _project_tangent(dunit, tdunit, unit, rstd, tunit, tl.load(TLogRstd + row), WIDTH)
+    if Total is not None:
+        ds += load(Total, at, inside)
     store(DSkip, at, inside, ds)
     mask = dropout_mask(Seed, site, threshold, boost, row, columns, ds)
     store(DBranch, at, inside, mask * ds)
@@ -97,14 +104,17 @@ def _jvp(
     Unit: Pointer, Rstd: Pointer, TSkip: Pointer, TBranch: Pointer, Weight: Pointer, TUnit: Pointer,
     TLogRstd: Pointer, TY: Pointer, TYOperand: Pointer, R: Pointer, V: Pointer, K: Pointer,
     scale: tl.float64, shift: tl.float64, TDSkip: Pointer, TDBranch: Pointer, Seed: Pointer,
-    site: tl.int32, threshold: tl.int32, boost: tl.float64, WIDTH: tl.constexpr,
+    site: tl.int32, threshold: tl.int32, boost: tl.float64, Total: Pointer, WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The JVP. Given r and v, TY gets u = v - J v + k r instead, and the VJP's tangent follows."""
     row, columns, at, inside = own_row(WIDTH, BLOCK)
     unit, rstd, weight = load(Unit, at, inside), tl.load(Rstd + row), load(Weight, columns, inside)
     mask = dropout_mask(Seed, site, threshold, boost, row, columns, unit)
-    ttotal = load(TSkip, at, inside) + mask * load(TBranch, at, inside)
+    ttotal = load(TSkip, at, inside)
+    if TBranch is not None:
+        ttotal += mask * load(TBranch, at, inside)
+    store(Total, at, inside, ttotal)
     tunit = _project(ttotal, unit, rstd, WIDTH)
     tlog_rstd = -rstd * (tl.sum(ttotal * unit) / WIDTH)
     store(TUnit, at, inside, tunit)
@@ -122,49 +132,83 @@ def _jvp(
     store(TYOperand, at, inside, ty)
 
 
+_NO_RESIDUAL = (None, None, 0.0, 0.0, None, None, None)
+_NO_RESIDUAL_TANGENT = (None, None, None, 0.0, 0.0, None, None)
+
+
+def _launch(kernel: Any, norm: Norm, *arguments: Any, total: Tensor | None = None) -> None:
+    launch_rows(kernel, *arguments, *dropout_args(norm.dropout), total)
+
+
 def add_norm(s: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
     y, normed = outputs.dual(s.skip, s.branch.dtype), outputs.normed(s.skip)
-    plain = (*s, norm.weight, norm.bias, norm.eps, *normed, *dual_args(y))
-    launch_rows(
-        _forward, *plain, None, None, 0.0, 0.0, None, None, None, *dropout_args(norm.dropout)
-    )
+    _launch(_forward, norm, *s, *norm[:3], *normed, *dual_args(y), *_NO_RESIDUAL)
     return y, normed
-
-
-def residual(
-    s: Split, h: Tensor, x: Tensor, norm: Norm, field: Field
-) -> tuple[Residual, Normed, Split]:
-    out, normed, ds = outputs.residual(h), outputs.normed(h), outputs.split(h, s.branch.dtype)
-    plain = (*s, norm.weight, norm.bias, norm.eps, *normed, out.r, None)
-    launch_rows(_forward, *plain, h, x, *field, out.squares, *ds, *dropout_args(norm.dropout))
-    return out, normed, ds
 
 
 def add_norm_vjp(normed: Normed, dy: Tensor, norm: Norm, operand: torch.dtype) -> Split:
     ds = outputs.split(dy, operand)
-    launch_rows(_vjp, *normed, dy, norm.weight, None, None, None, *ds, *dropout_args(norm.dropout))
+    _launch(_vjp, norm, *normed, dy, norm.weight, None, None, None, *ds)
     return ds
+
+
+def add_norm_jvp(normed: Normed, ts: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
+    ty, tnormed = outputs.dual(ts.skip, ts.branch.dtype), outputs.normed(ts.skip)
+    _launch(_jvp, norm, *normed, *ts, norm.weight, *tnormed, *dual_args(ty), *_NO_RESIDUAL_TANGENT)
+    return ty, tnormed
 
 
 def add_norm_vjp_tangent(
     normed: Normed, dy: Tensor, tnormed: Normed, tdy: Tensor, norm: Norm, operand: torch.dtype
 ) -> Split:
     tds = outputs.split(dy, operand)
-    launch_rows(_vjp, *normed, dy, norm.weight, *tnormed, tdy, *tds, *dropout_args(norm.dropout))
+    _launch(_vjp, norm, *normed, dy, norm.weight, *tnormed, tdy, *tds)
     return tds
 
 
-def add_norm_jvp(normed: Normed, ts: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
-    ty, tnormed = outputs.dual(ts.skip, ts.branch.dtype), outputs.normed(ts.skip)
-    plain = (*normed, *ts, norm.weight, *tnormed, *dual_args(ty))
-    launch_rows(_jvp, *plain, None, None, None, 0.0, 0.0, None, None, *dropout_args(norm.dropout))
+def pre_norm(
+    skip: Tensor, branch: Tensor | None, norm: Norm, operand: torch.dtype
+) -> tuple[Split, Normed]:
+    y, normed = outputs.pre_normed(skip, branch, operand)
+    plain = (skip, branch, *norm[:3], *normed, None, y.branch)
+    _launch(_forward, norm, *plain, *_NO_RESIDUAL, total=None if branch is None else y.skip)
+    return y, normed
+
+
+def pre_norm_vjp(normed: Normed, dy: Split, norm: Norm) -> Split:
+    ds = outputs.split(dy.skip, dy.branch.dtype)
+    _launch(_vjp, norm, *normed, dy.branch, norm.weight, None, None, None, *ds, total=dy.skip)
+    return ds
+
+
+def pre_norm_jvp(
+    normed: Normed, tskip: Tensor, tbranch: Tensor | None, norm: Norm, operand: torch.dtype
+) -> tuple[Split, Normed]:
+    ty, tnormed = outputs.pre_normed(tskip, tbranch, operand)
+    plain = (*normed, tskip, tbranch, norm.weight, *tnormed, None, ty.branch)
+    _launch(_jvp, norm, *plain, *_NO_RESIDUAL_TANGENT, total=None if tbranch is None else ty.skip)
     return ty, tnormed
+
+
+def pre_norm_vjp_tangent(
+    normed: Normed, dbranch: Tensor, tnormed: Normed, tdy: Split, norm: Norm
+) -> Split:
+    tds = outputs.split(tdy.skip, dbranch.dtype)
+    _launch(_vjp, norm, *normed, dbranch, norm.weight, *tnormed, tdy.branch, *tds, total=tdy.skip)
+    return tds
+
+
+def residual(
+    s: Split, h: Tensor, x: Tensor, norm: Norm, field: Field
+) -> tuple[Residual, Normed, Split]:
+    out, normed, ds = outputs.residual(h), outputs.normed(h), outputs.split(h, s.branch.dtype)
+    _launch(_forward, norm, *s, *norm[:3], *normed, out.r, None, h, x, *field, out.squares, *ds)
+    return out, normed, ds
 
 
 def residual_tangent(
     normed: Normed, r: Tensor, ts: Split, v: Tensor, k: Tensor | None, norm: Norm, field: Field
 ) -> tuple[Tensor, Normed, Split]:
     u, tnormed, tds = torch.empty_like(r), outputs.normed(r), outputs.split(r, ts.branch.dtype)
-    plain = (*normed, *ts, norm.weight, *tnormed, u, None)
-    launch_rows(_jvp, *plain, r, v, k, *field, *tds, *dropout_args(norm.dropout))
+    _launch(_jvp, norm, *normed, *ts, norm.weight, *tnormed, u, None, r, v, k, *field, *tds)
     return u, tnormed, tds

@@ -49,10 +49,12 @@ def _launch(kernel: Any, form: str, heads: Heads, qkv: Tensor, *tensors: Tensor 
     tf32 = qkv.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     tiling = _tiling(form, qkv, padded, tf32)
     tiles = -(-heads.sequences.max_length // tiling.own)
+    radius, places = heads.window or (0, None)
     launch(
         kernel,
         (heads.sequences.count * tiles, heads.number),
-        *(qkv, *tensors, heads.sequences.offsets, tiles, *dropout_args(heads.dropout)),
+        *(qkv, *tensors, heads.sequences.offsets, tiles, places, min(radius, 2**30)),
+        *dropout_args(heads.dropout),
         SHAPE=(heads.number, width, padded, tiling.columns),
         SCALE=width**-0.5,
         OWN=tiling.own,

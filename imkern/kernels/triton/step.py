@@ -1,9 +1,10 @@
-"""The solvers' update of h. Matrices are [tokens, WIDTH], and a program holds one row.
+"""The residual, and the solvers' update of h. A program holds one row of [tokens, WIDTH].
 
 A sum over a sequence takes two launches and no atomics: the first leaves each row's share, and
 in the second each row adds up its own sequence's shares.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -41,6 +42,38 @@ def _total(
         rows = first + tl.arange(0, BLOCK).to(tl.int64)
         sums += load(Shares, rows, rows < end)
     return tl.sum(sums)
+
+
+@triton.jit
+def _bare_residual(
+    Y: Pointer, H: Pointer, X: Pointer, R: Pointer, K: Pointer, scale: tl.float64,
+    shift: tl.float64, Squares: Pointer, Out: Pointer, OutOperand: Pointer, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """With x, r = h - x - f(h) and its share of ‖r‖². Without, h - f(h) + k r: that is u, for v."""
+    row, _, at, inside = own_row(WIDTH, BLOCK)
+    h = load(H, at, inside)
+    base = h if X is None else h - load(X, at, inside)
+    if K is not None:
+        base += tl.load(K + row) * load(R, at, inside)
+    out = minus_field(base, load(Y, at, inside), h, scale, shift)
+    if X is not None:
+        tl.store(Squares + row, tl.sum(out * out))
+    store(Out, at, inside, out)
+    store(OutOperand, at, inside, out)
+
+
+@triton.jit
+def _explicit_step(
+    Y: Pointer, X: Pointer, scale: tl.float64, shift: tl.float64, H: Pointer, HOperand: Pointer,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """x + f(x)."""
+    _, _, at, inside = own_row(WIDTH, BLOCK)
+    x = load(X, at, inside)
+    h = x - minus_field(0.0, load(Y, at, inside), x, scale, shift)
+    store(H, at, inside, h)
+    store(HOperand, at, inside, h)
 
 
 @triton.jit
@@ -110,6 +143,27 @@ def _polyak_direction(
     v = size * (c - tl.where(steepness < number(_FLOOR, c), 0.0, 2 * k) * load(G, at, inside))
     store(V, at, inside, v)
     store(VOperand, at, inside, v)
+
+
+def bare_residual(
+    y: Tensor, h: Tensor, x: Tensor, field: Field, operand: torch.dtype
+) -> tuple[Residual, Tensor]:
+    r, squares = outputs.dual(h, operand), outputs.per_row(h)
+    launch_rows(_bare_residual, y, h, x, None, None, *field, squares, *dual_args(r))
+    return Residual(r.state, squares), r.operand
+
+
+def bare_residual_tangent(
+    ty: Tensor, r: Tensor, v: Tensor, k: Tensor | None, field: Field, operand: torch.dtype
+) -> DualPrecision:
+    u = outputs.dual(v, operand)
+    launch_rows(_bare_residual, ty, v, None, r, k, *field, None, *dual_args(u))
+    return u
+
+
+def explicit_step(y: Tensor, x: Tensor, field: Field, operand: torch.dtype) -> DualPrecision:
+    launch_rows(_explicit_step, y, x, *field, *dual_args(h := outputs.dual(x, operand)))
+    return h
 
 
 def fixed_step(h: DualPrecision, r: Tensor, dh: Tensor, field: Field, lr: float) -> DualPrecision:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from imkern.models.families import encoder_layers
 from imkern.tasks.bench.cases import Case
 from imkern.tasks.bench.contenders import Contender, Results, Settings, make_contenders
 
@@ -45,11 +46,15 @@ def judge_one_step(model: PreTrainedModel, settings: Settings, case: Case) -> No
     then it is luck which ends nearer. One step of one layer runs the same kernels without that.
     """
     config = settings.config
-    config = replace(config, layers=(config.layers or [0])[:1], steps=min(config.steps, 1))
+    config = replace(
+        config, layers=config.numbers(len(encoder_layers(model)))[:1], steps=min(config.steps, 1)
+    )
     contenders = make_contenders(model, replace(settings, config=config))
     batch = {name: value[:_JUDGED_SEQUENCES] for name, value in case.batch.items()}
     truth = Contender(copy.deepcopy(model).double(), config)(batch, case.workload.training)
-    results = [contenders[name](batch, case.workload.training) for name in ("imkern", "eager")]
+    results = [
+        contenders[name].ready_for(batch, case.workload.training)() for name in ("imkern", "eager")
+    ]
     for kind, expected in truth.items():
         ours, theirs = (_difference(result[kind], expected) for result in results)
         if not ours <= ERROR_FACTOR * theirs:

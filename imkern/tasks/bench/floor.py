@@ -13,7 +13,8 @@ from torch import Tensor
 
 from imkern.kernels.blas import BlasProduct
 from imkern.kernels.contract import Kernels, Product, state_dtype
-from imkern.solvers.config import IMConfig
+from imkern.solvers.config import IMConfig, solver_for
+from imkern.solvers.solver import EVERYTHING, ITERATES, NOTHING, STOCK
 from imkern.tasks.bench.meters import timed
 
 _REPEATS = 3
@@ -22,20 +23,10 @@ Call = Callable[[], object]
 
 def count_passes(config: IMConfig, layers: int, *, training: bool, recompute: bool) -> Counter[str]:
     """How many times all of a layer's weights are applied, transposed and accumulated into."""
-    anderson = config.solver == "anderson"
-    stock = Counter(apply=1)
-    connection = Counter(apply=1 + config.steps, transpose=0 if anderson else config.steps)
-    if training:
-        steps = config.steps if config.backward == "unrolled" else 0
-        stock.update(transpose=1, accumulate=1)
-        if anderson and steps:
-            connection.update(apply=1, transpose=2 + steps, accumulate=1)
-        else:
-            connection.update(apply=steps, transpose=1 + steps, accumulate=1 + 2 * steps)
-            if recompute:
-                connection.update(apply=1 + steps, transpose=steps)
-    changed = layers if config.layers is None else len(config.layers)
-    return sum([connection] * changed + [stock] * (layers - changed), Counter())
+    kept = EVERYTHING if training else NOTHING
+    connection = solver_for(config).passes(ITERATES if training and recompute else kept)
+    changed = len(config.numbers(layers))
+    return sum([connection] * changed + [STOCK.passes(kept)] * (layers - changed), Counter())
 
 
 def verbs(product: Product, x: Tensor, dy: Tensor, grad: Tensor) -> dict[str, Call]:
@@ -54,8 +45,8 @@ def _prepacked(weight: Tensor, x: Tensor) -> Call:
 def _routines(kernels: Kernels, weight: Tensor, tokens: int) -> dict[str, dict[str, Call]]:
     x, dy = (weight.new_empty(tokens, width).normal_() for width in reversed(weight.shape))
     grad, dtype = torch.zeros_like(weight, dtype=state_dtype(weight.dtype)), weight.dtype
-    routines = {"torch": verbs(BlasProduct([weight], [weight[:, 0]], dtype), x, dy, grad)}
-    own = kernels.product([weight], [weight[:, 0]], dtype)
+    routines = {"torch": verbs(BlasProduct([weight], None, dtype), x, dy, grad)}
+    own = kernels.product([weight], None, dtype)
     if not isinstance(own, BlasProduct):
         routines["imkern"] = verbs(own, x, dy, grad)
     if weight.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():

@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -12,8 +11,9 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from imkern.kernels import backends
-from imkern.models.families import FAMILIES, encoder_layers, family_name
-from imkern.models.parts import UnfusableError, read_parts
+from imkern.models.families import encoder_layers
+from imkern.models.packed import read_encoder
+from imkern.models.parts import UnfusableError
 from imkern.tasks.bench.agreement import CLOSE_ENOUGH, differences, judge_one_step
 from imkern.tasks.bench.cases import Case
 from imkern.tasks.bench.contenders import Contender, Settings, make_contenders
@@ -27,6 +27,7 @@ _MAX_ROUNDS = 1000
 def run_cases(model: PreTrainedModel, cases: Sequence[Case], settings: Settings) -> dict[str, Any]:
     """Time a stock `model`, with and without IM connections, on each case."""
     _weights(model)  # fails at once if it is going to
+    settings = replace(settings, config=settings.config.placed(len(encoder_layers(model))))
     contenders = make_contenders(model.eval(), settings)
     results = []
     with tqdm(cases, unit="case", leave=False) as progress:
@@ -50,7 +51,7 @@ def run_cases(model: PreTrainedModel, cases: Sequence[Case], settings: Settings)
 
 def _run_case(contenders: dict[str, Contender], case: Case, settings: Settings) -> dict[str, Any]:
     model, training = contenders["stock"].model, case.workload.training
-    calls = {name: partial(one, case.batch, training) for name, one in contenders.items()}
+    calls = {name: one.ready_for(case.batch, training) for name, one in contenders.items()}
     first, results = {}, {}
     for name, call in calls.items():
         peak = watch_memory(model.device)
@@ -86,19 +87,21 @@ def _run_case(contenders: dict[str, Contender], case: Case, settings: Settings) 
 
 
 def _weights(model: PreTrainedModel) -> list[Tensor]:
+    """Those of a layer's products, joined."""
     try:
-        return read_parts(encoder_layers(model)[0], FAMILIES[family_name(model)].paths).weights
+        layer = read_encoder(model).layers[0]
     except UnfusableError as error:
         raise ValueError(
             f"There is nothing to compare: no layer can be fused, since {error}."
         ) from error
+    weights: dict[str, Any] = dict(zip(layer.block.MODULES, layer.tensors[::2], strict=True))
+    return [torch.cat([weights[name] for name in names]) for names in layer.block.PRODUCTS.values()]
 
 
 def floor_of(model: PreTrainedModel, case: Case, settings: Settings) -> Floor:
     stack = encoder_layers(model)
-    q, k, v, *others = (weight.detach() for weight in _weights(model) if weight.dim() == 2)
     kernels = backends.load(settings.backend, model.device)
     passes = count_passes(
         settings.config, len(stack), training=case.workload.training, recompute=settings.recompute
     )
-    return Floor(kernels, [torch.cat([q, k, v]), *others], case.tokens, passes)
+    return Floor(kernels, _weights(model), case.tokens, passes)

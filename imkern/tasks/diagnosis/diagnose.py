@@ -14,10 +14,11 @@ from imkern.data.rows import Text, first_texts
 from imkern.kernels import backends
 from imkern.models.families import family_name
 from imkern.models.loading import max_length as position_limit
+from imkern.runtime.encoder import Layer
 from imkern.solvers.config import PRESETS, IMConfig, config_or_default
 from imkern.tasks.bench.cases import BUILT_IN_TEXT
 from imkern.tasks.diagnosis import report
-from imkern.tasks.diagnosis.probe import Probe, Tokens, embed, inputs, probes
+from imkern.tasks.diagnosis.probe import Tokens, embed, inputs, read_layers
 from imkern.tasks.diagnosis.residuals import residual_curve
 from imkern.tasks.diagnosis.spectra import spectrum
 
@@ -85,10 +86,10 @@ def examine(
 ) -> Diagnosis:
     family_name(model)
     backends.check_name(backend)
-    stack = probes(model, backend)
-    config = config_or_default(config or next((probe.own for probe in stack if probe.own), None))
-    if config.layers and config.layers[-1] >= len(stack):
-        raise ValueError(f"layers={config.layers} is past this model's {len(stack)} layers.")
+    stack = read_layers(model, backend)
+    own = next(filter(None, (layer.solver.config for layer in stack)), None)
+    config = config_or_default(config or own).placed(len(stack))
+    config.numbers(len(stack))  # refuses layers that the model lacks
     batch = tokenizer(
         [text if len(text) > 1 else text[0] for text in texts],
         padding=True,
@@ -106,7 +107,7 @@ def examine(
         "rows": len(texts),
         "tokens": len(first.x),
         "settings": {name: asdict(setting) for name, setting in settings.items()},
-        "layers": [_layer(probe, at, settings) for probe, at in walk],
+        "layers": [_layer(layer, at, settings) for layer, at in walk],
         "growth": {
             name: _growth(stack, first, setting)
             for name, setting in {
@@ -119,34 +120,34 @@ def examine(
     return Diagnosis(record | {"recommendation": report.recommend(record)})
 
 
-def _layer(probe: Probe, at: Tokens, settings: dict[str, IMConfig]) -> dict[str, Any]:
+def _layer(layer: Layer, at: Tokens, settings: dict[str, IMConfig]) -> dict[str, Any]:
     """Settings with one field share an equation, and so its spectrum and its solution."""
     equations: dict[tuple[str, float], tuple[dict[str, float], torch.Tensor | None]] = {}
     found = {}
     for name, config in settings.items():
         if (key := (config.phi, config.step_size)) not in equations:
-            solver = probe.solver(at, replace(config, **_EXACT))  # type: ignore[arg-type]
-            h = solver.solve()[0]
-            solved = bool((at.norms(solver.residual(h)) <= _SOLVED * at.norms(h)).all())
-            start = next(solver.iterates())
-            equations[key] = spectrum(*solver.linearise(start), at), h if solved else None
+            h = at.through(layer, replace(config, **_EXACT)).x  # type: ignore[arg-type]
+            equation = at.equation(layer, config)
+            solved = bool((at.norms(equation.residual(h)) <= _SOLVED * at.norms(h)).all())
+            start = equation.start(keep=False)[0].state
+            equations[key] = spectrum(*equation.linearise(start), at), h if solved else None
         measures, exact = equations[key]
         distance = None
         if exact is not None:
-            distance = _median(at.norms(probe(at, config).x - exact) / at.norms(exact))
-        curve = [_finite(ratio) for ratio in residual_curve(probe, at, config)]
+            distance = _median(at.norms(at.through(layer, config).x - exact) / at.norms(exact))
+        curve = [_finite(ratio) for ratio in residual_curve(layer, at, config)]
         found[name] = measures | {"residuals": curve, "distance": distance}
     return found
 
 
-def _growth(stack: Sequence[Probe], first: Tokens, config: IMConfig | None) -> list[float]:
+def _growth(stack: Sequence[Layer], first: Tokens, config: IMConfig | None) -> list[float]:
     """A random change of the embeddings after each layer, relative to the state and the start."""
     noise = torch.randn(first.x.shape, generator=torch.Generator().manual_seed(1)).to(first.x)
     nudge = first.scaled(noise, _NUDGE * first.norms(first.x) / first.norms(noise))
     clean, moved, found = first, first._replace(x=first.x + nudge), []
-    for number, probe in enumerate(stack):
-        here = config if config and (config.layers is None or number in config.layers) else None
-        clean, moved = probe(clean, here), probe(moved, here)
+    for number, layer in enumerate(stack):
+        here = config if config and number in config.numbers(len(stack)) else None
+        clean, moved = clean.through(layer, here), moved.through(layer, here)
         found.append(_median(first.norms(moved.x - clean.x) / first.norms(clean.x) / _NUDGE))
     return found
 

@@ -1,28 +1,29 @@
-"""A layer on packed tokens: its values, its connections and its Jacobian products."""
+"""A model's layers and their inputs, as packed tokens in the state's precision."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from imkern.connection.op import make_solver
-from imkern.connection.solver import Solver
-from imkern.kernels import backends
+from imkern.blocks.block import Packing
 from imkern.kernels.contract import Sequences, state_dtype
-from imkern.models.families import FAMILIES, encoder_layers, family_name
-from imkern.models.layer import IMLayer, Setup
-from imkern.models.layout import Layout
-from imkern.models.parts import UnfusableError, read_parts
-from imkern.solvers.config import STOCK, IMConfig
-
-Linear = Callable[[Tensor], Tensor]
+from imkern.models.copies import shared_copy
+from imkern.models.packed import read_encoder, with_encoder
+from imkern.models.parts import UnfusableError
+from imkern.runtime.encoder import Layer
+from imkern.solvers.config import IMConfig, solver_for
+from imkern.solvers.equation import Equation
 
 
 class Tokens(NamedTuple):
     x: Tensor
-    sequences: Sequences
+    packing: Packing
+
+    @property
+    def sequences(self) -> Sequences:
+        return self.packing.sequences
 
     def dots(self, a: Tensor, b: Tensor) -> Tensor:
         """⟨a, b⟩ for each sequence."""
@@ -34,65 +35,37 @@ class Tokens(NamedTuple):
     def scaled(self, a: Tensor, factors: Tensor) -> Tensor:
         return a * factors[self.sequences.owner, None]
 
+    def through(self, layer: Layer, config: IMConfig | None) -> "Tokens":
+        """The layer's output under `config`, where None is the stock layer."""
+        return self._replace(x=replace(layer, solver=solver_for(config))(self.x, self.packing))
 
-class Probe:
-    """It runs without dropout, and leaves the layer as it is."""
-
-    def __init__(self, layer: nn.Module, setup: Setup) -> None:
-        try:
-            parts = read_parts(layer, setup.paths)
-        except UnfusableError as error:
-            raise ValueError(f"The kernels cannot run this model's layers: {error}.") from error
-        self._parts = parts._replace(dropouts=[0.0] * 3, dtype=state_dtype(parts.dtype))
-        self._setup = setup
-        self.own = layer.im_setup.config if isinstance(layer, IMLayer) else None
-
-    def solver(self, at: Tokens, config: IMConfig) -> Solver:
-        plan = replace(self._setup, config=config).plan(self._parts, at.x)
-        kernels, weights = backends.load(plan.backend, at.x.device), self._parts.weights
-        offsets, length = at.sequences.offsets, at.sequences.max_length
-        return make_solver(
-            kernels, at.x, weights, [None] * len(weights), offsets, None, length, plan
-        )
-
-    def __call__(self, at: Tokens, config: IMConfig | None) -> Tokens:
-        """The output under `config`, where None is the stock layer."""
-        return at._replace(x=self.solver(at, config or STOCK).solve()[0])
+    def equation(self, layer: Layer, config: IMConfig) -> Equation:
+        return replace(layer, solver=solver_for(config)).equation(self.x, self.packing)
 
 
-def probes(model: PreTrainedModel, backend: str = "auto") -> list[Probe]:
-    paths, heads = FAMILIES[family_name(model)].paths, model.config.num_attention_heads
-    setup = Setup(STOCK, backend, True, paths, heads)
-    return [Probe(layer, setup) for layer in encoder_layers(model)]
-
-
-class _ReachedError(Exception):
-    """Ends a forward pass at the first layer."""
+def read_layers(model: PreTrainedModel, backend: str = "auto") -> list[Layer]:
+    """They run without dropout."""
+    try:
+        layers = read_encoder(shared_copy(model), backend).layers
+    except UnfusableError as error:
+        raise ValueError(f"The kernels cannot run this model's layers: {error}.") from error
+    return [replace(layer, dtype=state_dtype(layer.dtype)) for layer in layers]
 
 
 def embed(model: PreTrainedModel, batch: dict[str, Tensor]) -> Tokens:
     """The first layer's input."""
+    found = []
 
-    def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        raise _ReachedError(args[0] if args else kwargs["hidden_states"])
+    def keep(x: Tensor, packing: Packing) -> Tensor:
+        found.append(Tokens(x.to(state_dtype(x.dtype)), packing))
+        return x
 
-    hook = encoder_layers(model)[0].register_forward_pre_hook(stop, with_kwargs=True)
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()(**batch)
-    except _ReachedError as reached:
-        padded = reached.args[0]
-    finally:
-        hook.remove()
-        for module, training in modes:
-            module.training = training
-    layout = Layout.of(batch["attention_mask"])
-    x = layout.pack(padded).to(state_dtype(padded.dtype))
-    return Tokens(x, Sequences(layout.offsets(padded), len(x), padded.shape[1]))
+    with_encoder(shared_copy(model), keep).base_model(**batch)
+    return found[0]
 
 
-def inputs(stack: Sequence[Probe], first: Tokens) -> Iterator[tuple[Probe, Tokens]]:
+def inputs(stack: Sequence[Layer], first: Tokens) -> Iterator[tuple[Layer, Tokens]]:
     """Each layer, with what the model as it stands gives it."""
-    for probe in stack:
-        yield probe, first
-        first = probe(first, probe.own)
+    for layer in stack:
+        yield layer, first
+        first = first.through(layer, layer.solver.config)

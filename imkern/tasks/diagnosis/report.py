@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from imkern import plots, text
+from imkern.solvers import SOLVERS
 
 Record = dict[str, Any]
 RIVALS = {"paper": "Algorithm 1", "equation9": "Equation 9", "anderson": "Anderson"}
@@ -41,14 +42,15 @@ def recommend(record: Record) -> str:
         )
     else:
         words.append(f"Your setting leaves {typical:.2g} of the residual in its median layer.")
-    if config["steps"] and config["solver"] != "anderson" and config["lr"] >= stable:
+    if config["steps"] and "lr" in SOLVERS[config["solver"]].reads and config["lr"] >= stable:
         words.append(f"Its lr of {config['lr']:g} is past the largest stable one, {stable:.2g}.")
     if config["steps"] and typical <= _ENOUGH and max(left) <= 1:
         words.append("It solves its equation well enough: keep it.")
     elif statistics.median(rival) <= _ENOUGH and max(rival) <= 1:
         words.append(
             f"Use solver='anderson' with phi='increment', which leaves "
-            f"{statistics.median(rival):.2g} here (--preset anderson), and fine-tune with it."
+            f"{statistics.median(rival):.2g} here "
+            "(--preset anderson), or `IMConfig.recipe()`, and fine-tune with it."
         )
     else:
         words.append(

@@ -6,14 +6,18 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from imkern.models.layer import FusedLayer
+from imkern.runtime.encoder import Layer
+from imkern.solvers import SOLVERS
 from imkern.solvers.config import IMConfig
-from imkern.tasks.diagnosis.probe import Probe, Tokens, embed, inputs, probes
+from imkern.tasks.diagnosis.probe import Tokens, embed, inputs, read_layers
 
 
-def residual_curve(probe: Probe, at: Tokens, config: IMConfig) -> list[float]:
+def residual_curve(layer: Layer, at: Tokens, config: IMConfig) -> list[float]:
     """‖r‖ at the start and after each step, over ‖r‖ at the start, for the median sequence."""
-    solver = probe.solver(at, config)
-    norms = torch.stack([at.norms(solver.residual(h)) for h in solver.iterates()])
+    equation = at.equation(layer, config)
+    iterates = SOLVERS[config.solver](config).steps(equation, equation.start(keep=False)[0])
+    norms = torch.stack([at.norms(equation.residual(h.state)) for h in iterates])
     ratios = (norms / norms[0].clamp_min(1e-30)).nan_to_num(torch.inf, torch.inf)
     curve: list[float] = ratios.median(1).values.tolist()
     return curve
@@ -22,8 +26,10 @@ def residual_curve(probe: Probe, at: Tokens, config: IMConfig) -> list[float]:
 @torch.no_grad()
 def residual_ratio(model: PreTrainedModel, batch: dict[str, Tensor]) -> float | None:
     """What the model's own steps leave of the residual, in its median IM layer."""
-    stack = probes(model)
-    if not any(probe.own and probe.own.steps for probe in stack):
+    configs = [one.im_setup.solver.config for one in model.modules() if isinstance(one, FusedLayer)]
+    if not any(config and config.steps for config in configs):
         return None
-    walk = inputs(stack, embed(model, batch))
-    return statistics.median(residual_curve(p, at, p.own)[-1] for p, at in walk if p.own)
+    walk = inputs(read_layers(model), embed(model, batch))
+    return statistics.median(
+        residual_curve(layer, at, own)[-1] for layer, at in walk if (own := layer.solver.config)
+    )

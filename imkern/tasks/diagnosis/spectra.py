@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from imkern.tasks.diagnosis.probe import Linear, Tokens
+from imkern.solvers.equation import Operator
+from imkern.tasks.diagnosis.probe import Tokens
 
 STEPS = 12
 
 
-def largest_eigenvalues(symmetric: Linear, at: Tokens, steps: int = STEPS) -> Tensor:
+def largest_eigenvalues(symmetric: Operator, at: Tokens, steps: int = STEPS) -> Tensor:
     """One for each sequence. They approach the true ones from below."""
     generator = torch.Generator().manual_seed(0)
     q = torch.randn(at.x.shape, generator=generator).to(at.x)
@@ -25,7 +26,7 @@ def largest_eigenvalues(symmetric: Linear, at: Tokens, steps: int = STEPS) -> Te
 
 
 def spectrum(
-    forwards: Linear, backwards: Linear, at: Tokens, steps: int = STEPS
+    forwards: Operator, backwards: Operator, at: Tokens, steps: int = STEPS
 ) -> dict[str, float]:
     """Of the J whose products are given, in the worst sequence."""
 
@@ -33,7 +34,7 @@ def spectrum(
         w = v - forwards(v)
         return w - backwards(w)
 
-    def largest(symmetric: Linear) -> float:
+    def largest(symmetric: Operator) -> float:
         return float(largest_eigenvalues(symmetric, at, steps).max())
 
     squared = largest(normal)

@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 
-from imkern.solvers.config import PRESETS, IMConfig
+from imkern.solvers.config import THIRDS, IMConfig
 
 ADVERSARIES = ("freelb", "smart")
-PLACEMENTS = ("lower", "middle", "upper", "all")
+PLACEMENTS = (*THIRDS, "all")
+_UNPLACED = IMConfig.recipe(layers=None)
 MAX_ROWS = 5_000_000  # they are held in memory
 
 
@@ -14,8 +15,10 @@ MAX_ROWS = 5_000_000  # they are held in memory
 class Training:
     """The defaults are the recipe. docs/study.md has the measurements behind it."""
 
-    connection: IMConfig | None = PRESETS["anderson"]  # None for the stock model
-    placement: str = "lower"  # a third of the layers or all, if `connection.layers` is None
+    connection: IMConfig | None = _UNPLACED  # None for the stock model
+    placement: str = str(
+        IMConfig.recipe().layers
+    )  # a third of the layers or all, if `connection.layers` is None
     warm_start: float = 0.0  # the share of the steps that are taken as a stock model
     adversary: str | None = None
     rows: int | None = None  # a subset, drawn by the seed
@@ -48,10 +51,10 @@ class Training:
 
     def placed(self, depth: int) -> IMConfig | None:
         """The connection, for a model with this many layers."""
-        if self.connection is None or self.connection.layers or self.placement == "all":
-            return self.connection
-        start = PLACEMENTS.index(self.placement) * depth
-        return replace(self.connection, layers=range(start // 3, -(-(start + depth) // 3)))
+        connection = self.connection
+        if connection and not connection.layers and self.placement != "all":
+            connection = replace(connection, layers=self.placement)
+        return connection and connection.placed(depth)
 
 
 def default_learning_rate(hidden_size: int) -> float:

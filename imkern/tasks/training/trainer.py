@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from tqdm import tqdm
 
 from imkern.models.classifier import Classifier, Tokens
-from imkern.models.layer import IMLayer
-from imkern.solvers.config import STOCK
+from imkern.models.patch import overriding
+from imkern.solvers.solver import STOCK
 from imkern.tasks.training import checkpoint
 from imkern.tasks.training.objectives import OBJECTIVES, Pass
 from imkern.tasks.training.schedule import Schedule
@@ -149,12 +148,8 @@ class Trainer(transformers.Trainer):
         return DataLoader(self._feed, batch_size=None)
 
     def _as_stock(self, wanted: bool) -> ExitStack:
-        undo = ExitStack()
-        for layer in self._classifier.model.modules() if wanted else ():
-            if isinstance(layer, IMLayer):
-                undo.callback(setattr, layer, "im_setup", layer.im_setup)
-                layer.im_setup = replace(layer.im_setup, config=STOCK, recompute=False)
-        return undo
+        layers = self._classifier.model.modules() if wanted else ()
+        return overriding(layers, solver=STOCK, recompute=False)
 
     def training_step(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
         step, rows, share, seed = inputs["micro"]

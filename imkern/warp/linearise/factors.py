@@ -49,7 +49,7 @@ class Factors:
         return replace(self, e=e, v=v, segments=_segments(terms))
 
     def _product(self, matrix: Tensor) -> Product:
-        return self.kernels.product([matrix.contiguous()], [matrix[:, 0]], self.v.dtype)
+        return self.kernels.product([matrix.contiguous()], None, self.v.dtype)
 
     def times(self, a: Tensor, b: Tensor) -> Tensor:
         """a bᵀ, by the back end's product."""

@@ -1,20 +1,22 @@
 """Recording a weight's (cotangent, input) pairs in one backward pass over a batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from imkern.connection.op import make_solver
-from imkern.connection.plan import Plan
-from imkern.connection.solver import Solver
-from imkern.connection.weights import MODULES, Gradient
+from imkern.blocks.block import Packing
+from imkern.blocks.weights import Gradient
 from imkern.kernels import backends
-from imkern.kernels.contract import Sequences, state_dtype
-from imkern.models.layer import IMLayer
+from imkern.kernels.contract import state_dtype
+from imkern.models.layer import FusedLayer
+from imkern.models.patch import overriding
+from imkern.runtime.encoder import Layer
+from imkern.solvers.equation import Equation
+from imkern.solvers.solver import EVERYTHING, ITERATES, Solver
 from imkern.warp.linearise.unrolling import unrolled
 from imkern.warp.structure import matrix
 
@@ -26,29 +28,25 @@ class PairRecorder:
 
     def __init__(self, model: nn.Module, layer: str) -> None:
         self._linear: Any = model.get_submodule(layer)
-        self._block: IMLayer | None = None
-        for name, block in model.named_modules():
-            inside = isinstance(block, IMLayer) and layer.startswith(f"{name}.")
-            if inside and block.im_setup.fusable_parts(block):
-                paths = [block.im_setup.paths.modules[part] for part in MODULES]
-                self._block, self._slot = block, 2 * paths.index(layer.removeprefix(f"{name}."))
+        self._fused: list[
+            nn.Module
+        ] = []  # the layer that holds the Linear, if it is on the kernels
+        for name, module in model.named_modules():
+            inside = isinstance(module, FusedLayer) and layer.startswith(f"{name}.")
+            if inside and (prepared := module.im_setup.read_or_warn(module)):
+                paths = [module.im_setup.paths.modules[part] for part in prepared.block.MODULES]
+                self._fused, self._slot = [module], 2 * paths.index(layer.removeprefix(f"{name}."))
         self._leaf = torch.zeros((), requires_grad=True)
         self._owner: Tensor | None = None
         self.pairs: list[tuple[Tensor, Tensor]] | None = None  # a list only during `pull`
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        if (block := self._block) is None:
-            self._linear.forward = self._forward
-        else:
-            setup, block.im_setup = block.im_setup, replace(block.im_setup, connect=self._connect)
-        try:
+        with overriding(self._fused, run=self._run) as undo:
+            if not self._fused:
+                self._linear.forward = self._forward
+                undo.callback(delattr, self._linear, "forward")
             yield
-        finally:
-            if block is None:
-                del self._linear.forward
-            else:
-                block.im_setup = setup
 
     def pull(self, total: Tensor, rows: int) -> Iterator[Terms]:
         """Terms whose cotangent is zero, as on padding, are left out."""
@@ -67,26 +65,18 @@ class PairRecorder:
         y: Tensor = _RecordedProduct.apply(x, self._leaf, matrix(self._linear), self, False)
         return y if self._linear.bias is None else y + self._linear.bias
 
-    def _connect(
-        self,
-        x: Tensor,
-        weights: Sequence[Tensor],
-        offsets: Tensor,
-        seed: Tensor | None,
-        max_length: int,
-        plan: Plan,
-    ) -> Tensor:
-        plan = plan._replace(save="iterates" if plan.steps else "everything")
-        self._owner = Sequences(offsets, len(x), max_length).owner
-        return unrolled(self._record, x, weights, offsets, seed, max_length, plan)
+    def _run(self, layer: Layer, x: Tensor, packing: Packing, *, recompute: bool) -> Tensor:
+        def recording(layer: Layer, x: Tensor) -> Tensor:
+            recorded: list[tuple[Tensor, Tensor]] = []
+            grads: list[Gradient] = [None] * len(layer.tensors)
+            grads[self._slot] = recorded
+            weights = layer.bind(backends.load(layer.backend, x.device), grads)
+            equation = layer.equation(x.detach(), packing, None, weights)
+            h: Tensor = _RecordedLayer.apply(x, self._leaf, layer.solver, equation, recorded, self)
+            return h
 
-    def _record(self, x: Tensor, weights: Sequence[Tensor], *others: Any) -> Tensor:
-        recorded: list[tuple[Tensor, Tensor]] = []
-        grads: list[Gradient] = [recorded if i == self._slot else None for i in range(len(weights))]
-        kernels = backends.load(others[-1].backend, x.device)
-        solver = make_solver(kernels, x.detach(), weights, grads, *others)
-        h: Tensor = _RecordedLayer.apply(x, self._leaf, solver, recorded, self)
-        return h
+        self._owner = packing.sequences.owner
+        return unrolled(recording, layer, x, packing)
 
 
 class _RecordedLayer(torch.autograd.Function):
@@ -94,18 +84,25 @@ class _RecordedLayer(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, leaf: Tensor, solver: Solver, recorded: Any, recorder: PairRecorder
+        ctx: Any,
+        x: Tensor,
+        leaf: Tensor,
+        solver: Solver,
+        equation: Equation,
+        recorded: Any,
+        recorder: PairRecorder,
     ) -> Tensor:
-        h, saved = solver.solve()
-        ctx.kept = solver, saved, recorded, recorder
-        return h.to(x.dtype)
+        save = EVERYTHING if solver.config is None else ITERATES
+        h, saved = solver.solve(equation, save)
+        ctx.kept = partial(solver.backward, equation, saved=saved, save=save), recorded, recorder
+        return h.to(x.dtype, copy=True)  # h itself may be among what is saved
 
     @staticmethod
     def backward(ctx: Any, dh: Tensor) -> tuple[Any, ...]:
-        (solver, saved, recorded, recorder), ctx.kept = ctx.kept, None
-        dx = solver.backward(dh.to(state_dtype(dh.dtype)).contiguous(), saved)
+        (backward, recorded, recorder), ctx.kept = ctx.kept, None
+        dx = backward(dh.to(state_dtype(dh.dtype)).contiguous())
         recorder.pairs += recorded
-        return dx.to(dh.dtype), None, None, None, None
+        return dx.to(dh.dtype), None, None, None, None, None
 
 
 class _RecordedProduct(torch.autograd.Function):

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +12,12 @@ from imkern.kernels import backends
 from imkern.kernels.contract import state_dtype
 from imkern.models.classifier import Classifier, Tokens, rival_gaps
 from imkern.models.copies import shared_copy
-from imkern.models.layer import IMLayer
-from imkern.models.patch import fuse_stock_layers
+from imkern.models.layer import FusedLayer
+from imkern.models.patch import fuse_stock_layers, overriding
+from imkern.solvers.config import solver_for
 from imkern.warp.linearise.factors import Factors
 from imkern.warp.linearise.recorder import PairRecorder
-from imkern.warp.linearise.unrolling import unrolled
+from imkern.warp.linearise.unrolling import run_unrolled
 from imkern.warp.structure import Structure, matrix
 
 MAX_CACHE_BYTES = 2**31  # of hidden states; past it, the lower layers run every time
@@ -49,11 +49,10 @@ class Submodel:
         self._cache: list[Any] = []
         if model.dtype.itemsize >= 4:  # in 16 bits, the kernels round less than the real model
             fuse_stock_layers(model, backend)
-        for block in model.modules():
-            if isinstance(block, IMLayer):  # however it was trained, we need its true derivative
-                exact = replace(block.im_setup.config, backward="unrolled")
-                connect = partial(unrolled, block.im_setup.connect)
-                block.im_setup = replace(block.im_setup, config=exact, connect=connect)
+        for module in model.modules():  # however a layer was trained, we need its true derivative
+            if isinstance(module, FusedLayer) and (config := module.im_setup.solver.config):
+                exact = solver_for(replace(config, backward="unrolled"))
+                overriding([module], solver=exact, run=run_unrolled)
         self._recorder = PairRecorder(model, layer)
 
     def __len__(self) -> int:

@@ -1,40 +1,55 @@
-"""The derivative of Anderson's steps as they are taken.
+"""The derivative of an implicit solver's steps as they are taken.
 
 Training uses that of the exact solution. A repair needs the model's own: after a few steps the two
 differ, more so as the edit grows, and the solve would stall.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
-from imkern.connection.plan import Plan
-from imkern.kernels.contract import Sequences, state_dtype
-from imkern.reference.anderson import accelerate
-from imkern.solvers.config import IMConfig
+from imkern.blocks.block import Packing
+from imkern.kernels.contract import state_dtype
+from imkern.reference.connection import DEFINITIONS
+from imkern.runtime import ops
+from imkern.runtime.encoder import Layer
+from imkern.solvers.solver import STOCK
 
 _MOST_STEPS = 15  # with more, or with a tolerance, the loop is taken to converge
 
 
 def unrolled(
-    connect: Callable[..., Tensor],
-    x: Tensor,
-    weights: Sequence[Tensor],
-    offsets: Tensor,
-    seed: Tensor | None,
-    max_length: int,
-    plan: Plan,
+    run: Callable[[Layer, Tensor], Tensor], layer: Layer, x: Tensor, packing: Packing
 ) -> Tensor:
-    """`connect` runs each pass of the layer, and autograd differentiates the mixing."""
-    if plan.save == "nothing" or not plan.implicit or plan.tol or plan.steps > _MOST_STEPS:
-        return connect(x, weights, offsets, seed, max_length, plan)
-    sequences, explicit = Sequences(offsets, len(x), max_length), plan._replace(steps=0)
+    """`run` makes each pass of the layer, and autograd differentiates the steps between them."""
+    config = layer.solver.config
+    if config is None or layer.solver.stops_early or not 0 < config.steps <= _MOST_STEPS:
+        return run(layer, x)
+    steps, implicit = DEFINITIONS[config.solver]
+    if not implicit:
+        return run(layer, x)
+    sequences, stock, (scale, shift) = (
+        packing.sequences,
+        replace(layer, solver=STOCK),
+        layer.solver.field,
+    )
 
     def field(padded: Tensor) -> Tensor:
         h = sequences.pack(padded)
-        return sequences.pad(connect(h, weights, offsets, seed, max_length, explicit) - h)
+        return sequences.pad(scale * (run(stock, h) - shift * h))
 
-    config = IMConfig(solver="anderson", steps=plan.steps, step_size=plan.step_size, phi=plan.phi)
     padded, padding = sequences.pad(x.to(state_dtype(x.dtype))), sequences.padding()[..., None]
-    h = accelerate(field, padded, padded + field(padded), padding, config)
-    return sequences.pack(h).to(x.dtype)
+    return sequences.pack(steps(field, padded, padded + field(padded), padding, config)).to(x.dtype)
+
+
+def run_unrolled(layer: Layer, x: Tensor, packing: Packing, *, recompute: bool) -> Tensor:
+    """In place of `ops.run`."""
+
+    def run(layer: Layer, x: Tensor) -> Tensor:
+        return ops.run(layer, x, packing, recompute=recompute)
+
+    inputs = (x, *(t for t in layer.tensors if t is not None))
+    wanted = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    return unrolled(run, layer, x, packing) if wanted else run(layer, x)

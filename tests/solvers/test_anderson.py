@@ -7,9 +7,8 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.connection import op
-from imkern.connection.layer import Layer
-from tests.connection.test_op import arguments
+from imkern.blocks import PostNorm
+from tests.runtime.test_ops import arguments
 from tests.support import (
     assert_exact,
     batch_of,
@@ -40,20 +39,18 @@ def test_each_sequence_stops_at_the_tolerance_on_its_own(backend):
 
 @pytest.mark.parametrize("name", ["torch", "cpu"])
 def test_on_the_cpu_the_loop_ends_when_all_have_stopped(name, monkeypatch):
-    passes, forward = [], Layer.forward
-    monkeypatch.setattr(Layer, "forward", lambda *args: passes.append(1) or forward(*args))
+    passes, forward = [], PostNorm.forward
+    monkeypatch.setattr(PostNorm, "forward", lambda *a, **k: passes.append(1) or forward(*a, **k))
     config = IMConfig(solver="anderson", steps=1000, tol=1e-3, step_size=0.3)
     imkern.apply(tiny_model(layers=1), config, name)(**batch_of(5, 2))
-    assert len(passes) < 20
+    assert 2 < len(passes) < 20
 
 
 def test_the_implicit_gradient_passes_gradcheck(backend):
     if backend.interpreted:
         pytest.skip("too many steps for the interpreter: test_gradients.py compares its gradients")
-    x, weights, *rest = arguments(backend, solver="anderson", steps=200, tol=1e-13, step_size=0.2)
-    assert torch.autograd.gradcheck(
-        lambda x, *weights: op.connect(x, weights, *rest), (x, *weights), fast_mode=True
-    )
+    call, x, weights = arguments(backend, solver="anderson", steps=200, tol=1e-13, step_size=0.2)
+    assert torch.autograd.gradcheck(call, (x, *weights), fast_mode=True)
 
 
 def test_at_convergence_it_equals_unrolled_descent():
@@ -66,9 +63,9 @@ def test_at_convergence_it_equals_unrolled_descent():
 
 def test_steps_past_convergence_and_zero_cotangents_stay_finite(backend):
     steps = 7 if backend.interpreted else 60
-    x, weights, *rest = arguments(
+    call, x, weights = arguments(
         backend, torch.float32, solver="anderson", steps=steps, step_size=1e-3
     )
-    h = op.connect(x, weights, *rest)
+    h = call(x, *weights)
     assert h.isfinite().all()
     assert not any(g.any() for g in torch.autograd.grad(h, [x, *weights], torch.zeros_like(h)))

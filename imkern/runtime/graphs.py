@@ -1,4 +1,4 @@
-"""A program as CUDA graphs, one for each capacity of tokens and of sequences."""
+"""An encoder as CUDA graphs, one for each capacity of tokens and of sequences."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imkern.serving.program import Program
+from imkern.blocks.block import Packing
+from imkern.kernels.contract import Rotary, Sequences
+from imkern.runtime.buffers import copy_positions, empty_packing
+from imkern.runtime.encoder import Encoder
 
 MAX_TOKENS = 16384
 """Bounds the graphs' memory. Past it, a request's launches are long hidden by its arithmetic."""
@@ -42,17 +45,18 @@ class Graphs:
 
     def __init__(
         self,
-        program: Program,
+        encoder: Encoder,
         like: Tensor,
         max_batch: int,
         max_length: int,
         record: Callable[[Callable[[], None]], Replay],
     ) -> None:
-        self.program, self._max_length = program, max_length
+        self.encoder, self._max_length = encoder, max_length
         self._devices: Any = torch.get_device_module(like.device)
         self._lock, self._stream = threading.Lock(), self._new_stream(like.device)
         limit = min(max_batch * max_length, MAX_TOKENS)
         self._x, self._h = (like.new_zeros(limit, like.shape[1]) for _ in range(2))
+        self._packing = empty_packing(encoder, like, limit)
         slots = max_batch + self._spare_sequences(limit) + 1
         self._offsets = torch.zeros(slots, dtype=torch.int64, device=like.device)
         self._steps = torch.arange(1, slots + 1, device=like.device) * max_length
@@ -74,9 +78,9 @@ class Graphs:
                 self._replays[bucket] = record(work)
         current.wait_stream(self._stream)
 
-    def __call__(self, x: Tensor, offsets: Tensor, length: int) -> Tensor | None:
-        """The program's result in a new tensor, or None if no graph can take this request."""
-        tokens, count = x.shape[0], offsets.shape[0] - 1
+    def __call__(self, x: Tensor, packing: Packing) -> Tensor | None:
+        """The encoder's result in a new tensor, or None if no graph can take this request."""
+        tokens, count, length = x.shape[0], packing.sequences.count, packing.sequences.max_length
         bucket = min((b for b in self._replays if b[0] >= tokens and b[1] >= count), default=None)
         alike = (x.dtype, x.device, x.shape[1]) == (self._x.dtype, self._x.device, self._x.shape[1])
         if bucket is None or length > self._max_length or not alike:
@@ -88,7 +92,8 @@ class Graphs:
             self._stream.wait_stream(current)
             with self._devices.stream(self._stream):
                 self._x[:tokens] = x
-                self._write_offsets(offsets, tokens, bucket)
+                self._write_offsets(packing.sequences.offsets, tokens, bucket)
+                copy_positions(packing, self._packing)
                 self._replays[bucket]()
                 h.copy_(self._h[:tokens])
             current.wait_stream(self._stream)
@@ -110,9 +115,14 @@ class Graphs:
 
     def _work(self, tokens: int, count: int) -> Callable[[], None]:
         offsets = self._offsets[: count + self._spare_sequences(tokens) + 1]
-        length = min(tokens, self._max_length)
+        places, rotaries = self._packing.places, self._packing.rotaries
 
         def work() -> None:
-            self._h[:tokens] = self.program(self._x[:tokens], offsets, length)
+            packing = Packing(
+                Sequences(offsets, tokens, min(tokens, self._max_length)),
+                None if places is None else places[:tokens],
+                {kind: Rotary(cos[:tokens], sin[:tokens]) for kind, (cos, sin) in rotaries.items()},
+            )
+            self._h[:tokens] = self.encoder(self._x[:tokens], packing)
 
         return work

@@ -1,6 +1,5 @@
 """`optimize`, and what it returns."""
 
-import copy
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from imkern.models.families import encoder_layers, family_name
-from imkern.models.layout import Layout, layout_for_layer
+from imkern.blocks.block import Packing
+from imkern.models.families import check_model
 from imkern.models.loading import max_length as position_limit
+from imkern.models.packed import named_backend, read_encoder, with_encoder
 from imkern.models.parts import UnfusableError
-from imkern.serving.graphs import Graphs, cuda_recorder
-from imkern.serving.int8 import Int8Program
-from imkern.serving.program import Program
+from imkern.runtime import ops
+from imkern.runtime.graphs import Graphs, cuda_recorder
+from imkern.runtime.int8 import Int8Encoder
 
 
 def optimize(
@@ -30,32 +30,29 @@ def optimize(
     It reads the model's own weights, so it follows later changes to them. It takes no gradients.
 
     Args:
-        model: In eval mode, on its final device and dtype, after `imkern.apply`.
+        model: In eval mode, on its final device and dtype, with IM connections or without. One
+            that the kernels do not cover is served as it is, with a warning.
         max_batch: On a GPU, requests of up to this many texts replay a CUDA graph. All graphs are
             captured before this returns. A larger request runs without one.
         max_length: Likewise, in padded tokens. By default, all the model's positions.
         int8: Run the products with weights in int8, on a CPU with AVX-512 VNNI. It is faster, and
             changes a few predictions.
     """
-    family_name(model)  # refuses any other kind of model
+    check_model(model)
     limit = position_limit(model)
     max_length = limit if max_length is None else max_length
     for name, value, most in (("max_batch", max_batch, 65536), ("max_length", max_length, limit)):
         if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
             raise ValueError(f"{name}={value!r} must be a whole number from 1 to {most}.")
     _check_eval(model)
-    like = torch.empty(0, model.config.hidden_size, dtype=model.dtype, device=model.device)
-    with torch.inference_mode(False), torch.no_grad():
-        try:
-            program = Program.read(model, like)
-        except UnfusableError as error:
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            return Optimized(model, _LiveEncoder(model, max_batch, max_length, int8))
+    except UnfusableError as error:
+        if int8 or named_backend(model) != "auto":
             raise ValueError(f"optimize cannot fuse this model: {error}.") from error
-        if not program.reads_the_same_memory(Program.read(model, like)):
-            raise ValueError("This model has a LoRA adapter. Merge it first, with merge_adapter().")
-        record = _recorder(like.device)
-        quantized = Int8Program(program, like.device) if int8 else None
-        graphs = record and Graphs(program, like, max_batch, max_length, record)
-        return Optimized(model, _PackedEncoder(model, graphs, quantized))
+        _warn(f"optimize cannot fuse this model, and calls it as it is: {error}")
+        return Optimized(model, None)
 
 
 def _recorder(device: torch.device) -> Callable[..., Any] | None:
@@ -69,45 +66,35 @@ def _check_eval(model: nn.Module) -> None:
         )
 
 
-def _with_submodule(module: nn.Module, path: list[str], replacement: nn.Module) -> nn.Module:
-    """A shallow copy that differs at `path`. The original is shared with other threads."""
-    if not path:
-        return replacement
-    child = _with_submodule(module.get_submodule(path[0]), path[1:], replacement)
-    module = copy.copy(module)
-    module._modules = {**module._modules, path[0]: child}
-    return module
+class _LiveEncoder:
+    """The model's layers as they are at each call."""
 
+    def __init__(self, model: PreTrainedModel, max_batch: int, max_length: int, int8: bool) -> None:
+        encoder, self._model = read_encoder(model), model
+        if not encoder.reads_the_same_memory(read_encoder(model)):
+            raise ValueError("This model has a LoRA adapter. Merge it first, with merge_adapter().")
+        like = torch.empty(0, model.config.hidden_size, dtype=model.dtype, device=model.device)
+        for layer in encoder.layers:
+            layer.block.check(like, layer.tensors)
+        record = _recorder(like.device)
+        self._int8 = Int8Encoder(encoder, like.device) if int8 else None
+        self._graphs = record and Graphs(encoder, like, max_batch, max_length, record)
 
-class _PackedEncoder(nn.Module):
-    """Stands in for all of the encoder's layers."""
-
-    def __init__(
-        self, model: PreTrainedModel, graphs: Graphs | None, int8: Int8Program | None
-    ) -> None:
-        super().__init__()
-        self._model, self._graphs, self._int8 = model, graphs, int8
-
-    def forward(
-        self,
-        padded: Tensor,
-        mask: object = None,
-        *_: Any,
-        imkern_layout: Layout | None = None,
-        **kwargs: Any,
-    ) -> Tensor:
-        layout = layout_for_layer(padded, mask, imkern_layout, kwargs)
-        request = layout.pack(padded), layout.offsets(padded), padded.shape[1]
-        h = self._graphs(*request) if self._graphs else None
-        program = Program.read(self._model, request[0])  # while the device replays
-        if self._graphs and not self._graphs.program.reads_the_same_memory(program):
+    def __call__(self, x: Tensor, packing: Packing) -> Tensor:
+        h = self._graphs(x, packing) if self._graphs else None
+        encoder = read_encoder(self._model)  # while the device replays
+        if self._graphs and not self._graphs.encoder.reads_the_same_memory(encoder):
             _warn("The model was moved, cast or changed after optimize, so its graphs are not used")
             h = None
         if int8 := self._int8:
-            if not int8.stands_for(program):
-                self._int8 = int8 = Int8Program(program, padded.device)
-            h = int8(*request)
-        return layout.unpack(program(*request) if h is None else h, padded.shape)
+            if not int8.stands_for(encoder):
+                self._int8 = int8 = Int8Encoder(encoder, x.device)
+            return int8(x, packing)
+        if h is not None:
+            return h
+        for layer in encoder.layers:
+            x = ops.run(layer, x, packing)
+        return x
 
 
 def _warn(problem: str) -> None:
@@ -115,12 +102,9 @@ def _warn(problem: str) -> None:
 
 
 class Optimized(nn.Module):
-    def __init__(self, model: PreTrainedModel, encoder: _PackedEncoder) -> None:
+    def __init__(self, model: PreTrainedModel, encoder: _LiveEncoder | None) -> None:
         super().__init__()
-        self.model, self.training = model, False
-        self._encoder = [nn.ModuleList([encoder])]  # kept out of state_dict
-        stack = encoder_layers(model)
-        self._path = next(n for n, module in model.named_modules() if module is stack).split(".")
+        self.model, self.training, self._encoder = model, False, encoder
 
     @property
     def config(self) -> Any:
@@ -138,10 +122,11 @@ class Optimized(nn.Module):
             args[0] if args else kwargs.get("input_ids"), kwargs.get("inputs_embeds")
         )
         wanted = kwargs.get("output_hidden_states")
-        if (model.config.output_hidden_states if wanted is None else wanted) is not False:
+        wanted = model.config.output_hidden_states if wanted is None else wanted
+        if self._encoder is None or wanted is not False:
             return model(*args, **kwargs)  # which unpacks after each layer
         try:
-            return _with_submodule(model, self._path, self._encoder[0])(*args, **kwargs)
+            return with_encoder(model, self._encoder)(*args, **kwargs)
         except UnfusableError as error:
             _warn(f"The model was changed after optimize: {error}")
             return model(*args, **kwargs)

@@ -1,18 +1,21 @@
 """The hand-written passes against the eager definition, on small models."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.connection.layer import ATTENTION_SITE, OUTPUT_SITE, PROBABILITY_SITE
+from imkern.blocks.block import ATTENTION_SITE, FEED_FORWARD_SITE, PROBABILITY_SITE
 from imkern.kernels.contract import Dropout
 from imkern.kernels.torch.dropout import mask as dropout_mask
 from imkern.models.families import encoder_layers
+from imkern.models.patch import fuse_stock_layers
 from imkern.reference import eager_connections
 from tests.support import (
+    BLOCK_FAMILIES,
     MODEL,
     assert_as_accurate,
     assert_exact,
@@ -20,6 +23,7 @@ from tests.support import (
     clone,
     outputs_and_gradients,
     reference,
+    tiny_layer,
     tiny_model,
 )
 
@@ -50,9 +54,30 @@ def test_outputs_and_gradients_in_fp64(backend, config, recompute):
     assert_exact(got, reference(model, batch, config))
 
 
+@pytest.mark.parametrize(
+    ("name", "recompute"),
+    [("polyak", True), ("paper", False), ("anderson_first_order", False), ("anderson", True)],
+)
+def test_the_pre_norm_block_in_fp64(backend, name, recompute):
+    """The first layer is global and lacks a norm. The second is local, and this one has biases."""
+    biases = dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias"), recompute)
+    model, batch, config = tiny_model("modernbert", **biases), batch_of(5, 1), SETTINGS[name]
+    config = replace(config, steps=1) if backend.interpreted else config
+    got = fused(model, batch, config, backend, recompute=recompute)
+    assert_exact(got, reference(model, batch, config))
+
+
+def test_any_bias_may_be_missing(backend):
+    model, batch, config = tiny_model(layers=1), batch_of(3), IMConfig(steps=1, lr=0.1)
+    layer = model.encoder.layer[0]
+    layer.attention.self.key.bias = layer.output.dense.bias = layer.output.LayerNorm.bias = None
+    assert_exact(fused(model, batch, config, backend), reference(model, batch, config))
+
+
+@pytest.mark.parametrize("family", BLOCK_FAMILIES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_low_precision_is_as_accurate_as_eager(backend, dtype):
-    model = tiny_model(dtype=dtype, layers=1, hidden=64, inner=128).to(backend.device)
+def test_low_precision_is_as_accurate_as_eager(backend, dtype, family):
+    model = tiny_layer(family, dtype=dtype, hidden=64, inner=128).to(backend.device)
     batch, config = batch_of(9, 5), IMConfig(steps=2, lr=0.1)
     got = fused(model, batch, config, backend)
     assert all(tensor.dtype == dtype for tensor in got.values())
@@ -72,24 +97,41 @@ def test_autocast_with_fp32_weights(backend, dtype):
     assert not torch.allclose(got["output"], fused(model, batch, config, backend)["output"])
 
 
+@pytest.mark.parametrize("family", BLOCK_FAMILIES)
+def test_a_stock_layer_runs_as_a_block(backend, family):
+    model, batch = tiny_model(family).to(backend.device), batch_of(5, 2)
+    expected = outputs_and_gradients(clone(model), batch)
+    with fuse_stock_layers(model, backend.name):
+        assert "fused" in repr(model)
+        assert_exact(outputs_and_gradients(model, batch), expected)
+    assert "fused" not in repr(model)
+
+
 def test_without_steps_the_increment_is_the_stock_model(backend):
     model, batch = tiny_model(), batch_of(4, 2)
     got = fused(model, batch, IMConfig(steps=0), backend)
     assert_exact(got, outputs_and_gradients(model, batch))
 
 
-@pytest.mark.parametrize("recompute", [True, False], ids=["recompute", "keep"])
-def test_dropout_matches_the_reference_given_the_same_masks(backend, recompute, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "recompute"), [("bert", True), ("bert", False), ("modernbert", True)]
+)
+def test_dropout_matches_the_reference_given_the_same_masks(
+    backend, family, recompute, monkeypatch
+):
     lengths, p, seed = (5, 3), 0.25, torch.tensor([(1 << 62) + 12345])
-    model = tiny_model(layers=1, dropout=p).train()
+    model = tiny_layer(family, dropout=p).train()
     model.set_attn_implementation("eager")
-    model.embeddings.dropout.eval()
+    model.embeddings.eval()
+    monkeypatch.setattr(
+        torch.nn.functional, "softmax", lambda x, dim, **_: x.softmax(dim)
+    )  # not fp32
     batch, config = batch_of(*lengths), IMConfig(steps=2, lr=0.1)
     monkeypatch.setattr(torch, "randint", lambda *_, device: seed.to(device))
     got = fused(model, batch, config, backend, recompute=recompute)
 
     rows = torch.tensor([0, lengths[0]])[:, None] + torch.arange(max(lengths))
-    sites = itertools.cycle([PROBABILITY_SITE, ATTENTION_SITE, OUTPUT_SITE])
+    sites = itertools.cycle([PROBABILITY_SITE, ATTENTION_SITE, FEED_FORWARD_SITE])
 
     def dropout(x, p, training, inplace=False):
         if not training:

@@ -1,23 +1,31 @@
 """The `torch.library` op, and the ways that autograd gets used."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import pytest
 import torch
 from torch.autograd import forward_ad
 
 import imkern
 from imkern import IMConfig
-from imkern.connection import op
-from imkern.connection.plan import Plan
+from imkern.blocks.block import Packing
 from imkern.kernels.blas import BlasProduct
-from imkern.models.families import FAMILIES
-from imkern.models.parts import read_parts
+from imkern.kernels.contract import Rotary, Sequences
+from imkern.models.families import FAMILIES, encoder_layers
+from imkern.models.parts import read_layer
+from imkern.runtime import ops
+from imkern.runtime.encoder import Layer
+from imkern.solvers.config import solver_for
 from imkern.tasks.bench.floor import count_passes
 from tests.support import (
+    BLOCK_FAMILIES,
     assert_exact,
     batch_of,
     clone,
     outputs_and_gradients,
     reference,
+    tiny_layer,
     tiny_model,
 )
 
@@ -25,36 +33,63 @@ CONFIG = IMConfig(steps=2, lr=0.1)
 SAVES = ["iterates", "everything"]
 
 
-def arguments(backend, dtype=torch.float64, *, hidden=8, offsets=(0, 2, 2, 3), **changes):
-    model = tiny_model(dtype=dtype, layers=1, hidden=hidden, heads=1, inner=12).to(backend.device)
-    weights = read_parts(model.encoder.layer[0], FAMILIES["bert"].paths).weights
-    x = torch.randn(offsets[-1], hidden, dtype=dtype, device=backend.device, requires_grad=True)
-    settings = (1, "polyak", 1.0, 1.0, "increment", "unrolled", 0.0, 1, 1e-5, 1e-5, 0.2, 0.2, 0.2)
-    plan = Plan(*settings, backend.name, dtype, "iterates")._replace(**changes)
-    return x, weights, *backend.put((torch.tensor(offsets), torch.tensor([77]))), 4, plan
+class Call(NamedTuple):
+    layer: Layer
+    packing: Packing
+    seed: torch.Tensor | None
+    save: str
+
+    def __call__(self, x, *weights):
+        each = iter(weights)
+        layer = replace(
+            self.layer, tensors=[t if t is None else next(each) for t in self.layer.tensors]
+        )
+        return ops.run(layer, x, self.packing, recompute=self.save == "iterates", seed=self.seed)
+
+
+def arguments(
+    backend, dtype=torch.float64, *, family="bert", offsets=(0, 2, 2, 3), save="iterates", **config
+):
+    """A layer with dropout, as a function of x and its weights, and those."""
+    model = tiny_layer(family, dtype=dtype, hidden=8, heads=1, inner=12, dropout=0.2)
+    module, tokens = encoder_layers(model.to(backend.device).train())[0], offsets[-1]
+    solver = solver_for(IMConfig(**{"steps": 1, "lr": 1.0} | config))
+    layer = read_layer(module, FAMILIES[family].paths, 1, solver, backend.name)
+    x = torch.randn(tokens, 8, dtype=dtype, device=backend.device, requires_grad=True)
+    angles = torch.randn(tokens, 4, dtype=torch.promote_types(dtype, torch.float32)).to(x.device)
+    packing = Packing(
+        Sequences(backend.put(torch.tensor(offsets)), tokens, 4),
+        torch.arange(tokens, device=x.device),
+        {layer.settings.rotary: Rotary(angles.cos(), angles.sin())},
+    )
+    call = Call(layer, packing, backend.put(torch.tensor([77])), save)
+    return call, x, [t for t in layer.tensors if t is not None]
 
 
 @pytest.mark.parametrize("save", SAVES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_opcheck(backend, save, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "family"),
+    [(torch.float32, "bert"), (torch.bfloat16, "bert"), (torch.bfloat16, "modernbert")],
+    ids=str,
+)
+def test_opcheck(backend, save, dtype, family):
     solver = "polyak" if dtype == torch.bfloat16 or save == "everything" else "anderson"
-    x, weights, offsets, seed, length, plan = arguments(backend, dtype, save=save, solver=solver)
+    (layer, packing, seed, _), x, weights = arguments(backend, dtype, family=family, solver=solver)
     checks = {"test_utils": ("test_schema", "test_faketensor")} if backend.interpreted else {}
-    torch.library.opcheck(op.connection, (x, weights, offsets, seed, length, *plan), **checks)
-    given = (x.detach(), [w.detach() for w in weights], offsets, seed, length, *plan)
-    h, saved = op.connection(*given)
-    torch.library.opcheck(op.connection_backward, (h, saved, [True, False] * 8, *given), **checks)
+    given = ops.Arguments(*ops.arguments(layer, x, packing, seed, save))
+    torch.library.opcheck(ops.forward, tuple(given), **checks)
+    given = given._replace(x=x.detach(), weights=[w.detach() for w in weights])
+    (h, saved), trainable = ops.forward(*given), [True, False] * (len(weights) // 2)
+    torch.library.opcheck(ops.backward, (h, saved, trainable, *given), **checks)
 
 
-@pytest.mark.parametrize("solver", ["polyak", "gradient"])
-def test_gradcheck(backend, solver):
+@pytest.mark.parametrize(
+    ("solver", "family"), [("polyak", "bert"), ("gradient", "bert"), ("polyak", "modernbert")]
+)
+def test_gradcheck(backend, solver, family):
     steps, lr = 1 if backend.interpreted else 2, 1.0 if solver == "polyak" else 0.01
-    x, weights, *rest = arguments(backend, solver=solver, steps=steps, lr=lr)
-    assert torch.autograd.gradcheck(
-        lambda x, *weights: op.connect(x, weights, *rest),
-        (x, *weights),
-        fast_mode=backend.interpreted,
-    )
+    call, x, weights = arguments(backend, family=family, solver=solver, steps=steps, lr=lr)
+    assert torch.autograd.gradcheck(call, (x, *weights), fast_mode=backend.name != "cpu")
 
 
 def test_inference_mode_and_no_grad_give_the_same_output(backend):
@@ -182,10 +217,11 @@ def test_gradient_checkpointing_redraws_the_same_dropout(reentrant):
     assert_exact(*results)
 
 
+@pytest.mark.parametrize("family", BLOCK_FAMILIES)
 @pytest.mark.parametrize("save", SAVES)
-def test_backward_twice_overwrites_nothing(backend, save):
-    x, weights, *rest = arguments(backend, save=save)
-    h = op.connect(x, weights, *rest)
+def test_backward_twice_overwrites_nothing(backend, save, family):
+    call, x, weights = arguments(backend, family=family, save=save)
+    h = call(x, *weights)
     dh = torch.randn_like(h)
     before = [t.detach().clone() for t in (x, h, dh, *weights)]
     first, second = (torch.autograd.grad(h, [x, *weights], dh, retain_graph=True) for _ in range(2))
@@ -207,11 +243,11 @@ def column_major(t):
 
 @pytest.mark.parametrize("disguise", [misaligned, strided, column_major])
 def test_memory_layout_makes_no_difference(backend, disguise):
-    x, weights, *rest = arguments(backend)
+    call, x, weights = arguments(backend)
     dh = torch.randn_like(x[0]).expand_as(x)
 
     def results(x, weights, dh):
-        h = op.connect(x, weights, *rest)
+        h = call(x, *weights)
         dx, *dweights = torch.autograd.grad(h, [x, *weights], dh)
         return {"h": h, "dx": dx, "dweights": torch.cat([grad.flatten() for grad in dweights])}
 
@@ -222,21 +258,24 @@ def test_memory_layout_makes_no_difference(backend, disguise):
 def test_more_than_65535_sequences(backend):
     if backend.interpreted:
         pytest.skip("too many programs for the interpreter: test_triton.py checks the grids")
-    x, weights, offsets, _, length, plan = arguments(backend, offsets=range(0, 140_001, 2))
-    h = op.connect(x, weights, offsets, None, length, plan)
-    last = op.connect(x[-2:], weights, offsets[:2], None, length, plan)
+    (layer, packing, *_), x, _ = arguments(backend, offsets=range(0, 140_001, 2))
+    layer = replace(layer, settings=layer.settings._replace(dropouts=(0.0,) * 3))
+    h = ops.run(layer, x, packing)
+    last = ops.run(layer, x[-2:], Packing(Sequences(packing.sequences.offsets[:2], 2, 4)))
     assert_exact({"h": h[-2:]}, {"h": last})
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda a: {1: a[1][:-1]}, "16 tensors"),
-        (lambda a: {0: a[0][:, :4]}, "query.weight has the shape"),
-        (lambda a: {1: [*a[1][:-1], a[1][-1].to("meta")]}, "output_norm.bias is on meta"),
+        (lambda x, tensors: (x, tensors[:-1]), "16 tensors"),
+        (lambda x, tensors: (x, [None, *tensors[1:]]), "query.weight is missing"),
+        (lambda x, tensors: (x[:, :4], tensors), "query.weight has the shape"),
+        (lambda x, t: (x, [*t[:-1], t[-1].to("meta")]), "output_norm.bias is on meta"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused(backend, change, message):
-    given = arguments(backend)
+    call, x, _ = arguments(backend)
+    x, tensors = change(x, call.layer.tensors)
     with pytest.raises(ValueError, match=message):
-        op.connect(*(dict(enumerate(given)) | change(given)).values())
+        ops.run(replace(call.layer, tensors=tensors), x, call.packing)

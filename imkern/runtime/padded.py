@@ -1,18 +1,16 @@
-"""A connection as plain operations on a padded batch: the form that ONNX can hold."""
+"""A layer as plain operations on a padded batch: the form that ONNX can hold."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from imkern.connection.layer import Layer
-from imkern.connection.plan import Plan
-from imkern.connection.solver import Solver
-from imkern.connection.weights import Parameter
+from imkern.blocks.block import Packing
 from imkern.kernels import backends
-from imkern.kernels.contract import Sequences, state_dtype
+from imkern.kernels.contract import Sequences
+from imkern.runtime.encoder import Layer
+from imkern.solvers.solver import NOTHING
 
 
 @dataclass(frozen=True)
@@ -41,14 +39,16 @@ class _PaddedSequences(Sequences):
 
 
 @torch.no_grad()
-def connect_padded(x: Tensor, weights: Sequence[Tensor], real: Tensor | None, plan: Plan) -> Tensor:
-    """Inference only. x is [batch, length, hidden], and `real` [batch, length] or None for all."""
+def run_padded(layer: Layer, x: Tensor, real: Tensor | None, packing: Packing) -> Tensor:
+    """Inference only. x is [batch, length, hidden], and `real` [batch, length] or None for all.
+
+    `packing` has a row for every position, padding included.
+    """
     batch, length, _ = x.shape
     real = x.new_ones(batch, length, dtype=torch.bool) if real is None else real
-    offsets = torch.arange(batch + 1, device=x.device) * length
-    sequences = _PaddedSequences(offsets, batch * length, length, real)
-    parameters = [Parameter(weight, None) for weight in weights]
-    layer = Layer(backends.module("torch"), parameters, sequences, None, plan)
-    rows = sequences.pack(x).to(state_dtype(plan.dtype))
-    h, _ = Solver(layer, rows, plan._replace(save="nothing")).solve()
-    return sequences.pad(h).to(x.dtype)
+    sequences = _PaddedSequences(packing.sequences.offsets, batch * length, length, real)
+    weights = layer.bind(backends.module("torch"))
+    equation = layer.equation(
+        sequences.pack(x), packing._replace(sequences=sequences), None, weights
+    )
+    return sequences.pad(layer.solver.solve(equation, NOTHING)[0]).to(x.dtype)

@@ -5,7 +5,7 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.serving import int8
+from imkern.runtime import int8
 from tests.support import batch_of, clone, error, tiny_model
 
 

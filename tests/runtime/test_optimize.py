@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 
 import imkern
 from imkern import IMConfig
-from imkern.serving import optimized
-from imkern.serving.graphs import cuda_recorder
+from imkern.models import optimized
+from imkern.runtime.graphs import cuda_recorder
 from tests.support import FUSED_FAMILIES, GPU, assert_exact, batch_of, tiny_model
 
 CONFIG = IMConfig(layers=[2], steps=2, lr=0.1)
@@ -60,10 +61,13 @@ def test_it_is_called_as_the_model_is(family):
     assert len(fast(**batch, output_hidden_states=True).hidden_states) == 4
 
 
-@pytest.mark.parametrize("config", [CONFIG, IMConfig(solver="anderson", steps=2, tol=1e-3)])
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("bert", CONFIG), ("modernbert", IMConfig(solver="anderson", steps=2, tol=1e-3))],
+)
 @pytest.mark.parametrize("name", ["auto", "torch"])
-def test_every_request_within_the_limits_replays_a_graph(recorder, config, name):
-    model = im_model(config=config, backend=name)
+def test_every_request_within_the_limits_replays_a_graph(recorder, family, config, name):
+    model = im_model(family, config, name)
     fast, captures = imkern.optimize(model, max_batch=10, max_length=12), recorder.captures
     shapes = [(1,), (12,), (12, 5), (1,) * 10, (12,) * 8, (12,) * 9, (12,) * 10, (3, 0, 11)]
     for lengths in shapes:
@@ -122,9 +126,9 @@ def test_it_never_serves_stale_weights(recorder, change, recwarn):
 
 @pytest.mark.skipif(GPU == "cuda", reason="graphs cannot be copied")
 def test_a_copy_serves_its_own_weights():
-    twin, batch = copy.deepcopy(imkern.optimize(im_model())), request(5, 2)
-    edit_in_place(twin.model)
-    assert_exact(twin(**batch), twin.model(**batch))
+    copied, batch = copy.deepcopy(imkern.optimize(im_model())), request(5, 2)
+    edit_in_place(copied.model)
+    assert_exact(copied(**batch), copied.model(**batch))
 
 
 def test_a_text_past_the_models_positions_is_refused():
@@ -132,6 +136,25 @@ def test_a_text_past_the_models_positions_is_refused():
     assert fast(**request(158)).logits.isfinite().all()
     with pytest.raises(ValueError, match="159 tokens long, and this model has 158"):
         fast(**request(159))
+
+
+def gpt2():
+    return transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1)).eval()
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: tiny_model("mpnet"), "relative positions"),
+        (lambda: tiny_model(is_decoder=True), "is a decoder"),
+        (gpt2, "family 'gpt2'"),
+    ],
+)
+def test_a_model_that_is_not_fused_is_served_with_a_warning(make, reason):
+    model, batch = make().to(GPU), request(5, 2)
+    with pytest.warns(RuntimeWarning, match=reason):
+        fast = imkern.optimize(model)
+    assert torch.equal(fast(**batch)[0], model(**batch)[0])
 
 
 def with_lora():
@@ -142,7 +165,6 @@ def with_lora():
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (tiny_model, {}, "Call imkern.apply first"),
         (lambda: im_model().train(), {}, "training mode"),
         (im_model, {"max_batch": 0}, "max_batch=0"),
         (im_model, {"max_length": 161}, "from 1 to 160"),

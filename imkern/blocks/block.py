@@ -1,0 +1,149 @@
+"""What a solver may know of a layer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from imkern.blocks.weights import Weights
+from imkern.kernels.contract import (
+    Dropout,
+    DualPrecision,
+    Field,
+    Heads,
+    Residual,
+    Rotary,
+    Sequences,
+    Window,
+)
+
+# Flat named tuples of tensors, so that an op can return them. What the forward pass leaves for the
+# others, and what the VJP does. The JVP and the VJP's tangent fill them with tangents.
+Values = TypeVar("Values", bound=tuple[Tensor, ...])
+Cotangents = TypeVar("Cotangents", bound=tuple[Tensor, ...])
+Rows = Callable[[Tensor], Tensor]
+
+ATTENTION_SITE, FEED_FORWARD_SITE, PROBABILITY_SITE = range(3)
+
+
+def all_rows(x: Tensor) -> Tensor:
+    return x
+
+
+class Settings(NamedTuple):
+    """All of a layer that is not a weight."""
+
+    heads: int
+    eps: tuple[float, ...]  # in the order of `Block.NORMS`
+    dropouts: tuple[float, ...]  # by site, and 0 where one is off
+    window: int | None = None  # the radius of local attention
+    rotary: str | None = None  # which of the packing's angles turn q and k
+
+
+class Packing(NamedTuple):
+    """Where a call's packed tokens stand."""
+
+    sequences: Sequences
+    places: Tensor | None = None  # for local attention: see `Window`
+    rotaries: Mapping[str, Rotary] = {}
+
+
+class Block(ABC, Generic[Values, Cotangents]):
+    """A layer's weights, bound to one call's sequences and dropout masks."""
+
+    name: ClassVar[str]
+    PRODUCTS: ClassVar[Mapping[str, tuple[str, ...]]]  # each with the modules that it joins
+    NORMS: ClassVar[tuple[str, ...]]
+    OPTIONAL: ClassVar[tuple[str, ...]] = ()  # modules that a layer may lack, as it may any bias
+    MODULES: ClassVar[tuple[str, ...]]
+    """A list of weights holds the weight and then the bias of each of these, in this order."""
+    values: type[Values]
+    cotangents: type[Cotangents]
+
+    def __init_subclass__(cls) -> None:
+        cls.MODULES = (*(name for names in cls.PRODUCTS.values() for name in names), *cls.NORMS)
+
+    def __init__(
+        self, weights: Weights, settings: Settings, packing: Packing, seed: Tensor | None
+    ) -> None:
+        self.kernels, self.operand = weights.kernels, weights.operand
+        self.input_dtype = self.operand  # in which a pass wants h, beside the state's
+        self.sequences = packing.sequences
+        self._dropouts = [
+            Dropout(p, seed, site) if seed is not None and p > 0 else None
+            for site, p in enumerate(settings.dropouts)
+        ]
+        window = None
+        if settings.window is not None:
+            assert packing.places is not None
+            window = Window(settings.window, packing.places)
+        self._heads = Heads(
+            self.sequences, settings.heads, self._dropouts[PROBABILITY_SITE], window
+        )
+
+    @staticmethod
+    @abstractmethod
+    def shapes(hidden: int, inner: int) -> Mapping[str, tuple[int, int]]:
+        """Of the Linears that are not square. `inner` is the width that `down` takes."""
+
+    @classmethod
+    def check(cls, x: Tensor, weights: Sequence[Tensor | None]) -> None:
+        """Kernels trust shapes and devices, so they are checked here, once for a call."""
+        if len(weights) != 2 * len(cls.MODULES):
+            raise ValueError(f"A layer has {2 * len(cls.MODULES)} tensors, not {len(weights)}.")
+        hidden, down = x.shape[1], weights[2 * cls.MODULES.index("down")]
+        shapes = cls.shapes(hidden, 0 if down is None else down.shape[-1])
+        for name, weight, bias in zip(cls.MODULES, weights[::2], weights[1::2], strict=True):
+            if weight is None and name not in cls.OPTIONAL:
+                raise ValueError(f"{name}.weight is missing.")
+            shape = (hidden,) if name in cls.NORMS else shapes.get(name, (hidden, hidden))
+            for kind, tensor, needed in (("weight", weight, shape), ("bias", bias, shape[:1])):
+                if tensor is not None and tensor.shape != needed:
+                    raise ValueError(
+                        f"{name}.{kind} has the shape {tuple(tensor.shape)}, "
+                        f"but tokens of width {hidden} need {needed}."
+                    )
+                if tensor is not None and tensor.device != x.device:
+                    raise ValueError(
+                        f"{name}.{kind} is on {tensor.device}, the tokens on {x.device}."
+                    )
+
+    def dual(self, state: Tensor) -> DualPrecision:
+        return DualPrecision(state, state.to(self.input_dtype))
+
+    @abstractmethod
+    def forward(
+        self, h: DualPrecision, *, keep: bool, rows: Rows = all_rows
+    ) -> tuple[Tensor, Values]:
+        """y = Layer(h). The values serve other passes only with `keep`.
+
+        `rows` picks the tokens that go on after attention, and so those that y has.
+        """
+
+    @abstractmethod
+    def vjp(self, at: Values, dy: Tensor) -> tuple[Tensor, Cotangents]:
+        """Returns dh."""
+
+    @abstractmethod
+    def jvp(self, at: Values, th: DualPrecision) -> Tensor:
+        """Returns ty."""
+
+    @abstractmethod
+    def residual_vjp(
+        self, h: DualPrecision, x: Tensor, field: Field
+    ) -> tuple[Residual, Tensor, Values, Cotangents]:
+        """The forward pass, the turn to r = h - x - f(h), and dh, the VJP of r."""
+
+    @abstractmethod
+    def residual_vjp_tangent(
+        self, at: Values, d: Cotangents, v: DualPrecision, k: Tensor | None, field: Field
+    ) -> tuple[Tensor, Tensor, Values, Cotangents]:
+        """The JVP of v, the turn to u = v - J v + k r, and tdh, along v for h and u for r."""
+
+    @abstractmethod
+    def accumulate(self, d: Cotangents, at: Values, scale: float, *, bias: bool) -> None:
+        """Add each weight's (cotangent, input) pair to its gradient.
+
+        A bias has the constant input 1, whose tangent is 0: pass `bias=False` with tangents.
+        """

@@ -1,0 +1,71 @@
+"""A layer's parameters. Schedules apply them, apply their transposes and accumulate pairs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from imkern.kernels.contract import Dropout, Kernels, Norm, Product, state_dtype
+
+Gradient = Tensor | list[tuple[Tensor, Tensor]] | None
+"""The sum so far in the state's precision, a list that records the pairs, or None if frozen."""
+
+
+class Gradients(NamedTuple):
+    """Of one module."""
+
+    weight: Gradient = None
+    bias: Gradient = None
+
+
+class Linear:
+    """One product, for one or more modules that share an input."""
+
+    def __init__(self, kernels: Kernels, product: Product, grads: Sequence[Gradients]) -> None:
+        self._kernels, self._product, self._grads = kernels, product, grads
+        self.apply, self.apply_gelu = product.apply, product.apply_gelu
+        self.transpose = product.transpose
+
+    def accumulate(self, dy: Tensor, x: Tensor, scale: float, *, bias: bool) -> None:
+        for grads, block in zip(self._grads, dy.chunk(len(self._grads), dim=1), strict=True):
+            if isinstance(grads.weight, list):
+                grads.weight.append((scale * block, x))
+            elif grads.weight is not None:
+                self._product.accumulate(grads.weight, block, x, scale)
+            if bias and isinstance(grads.bias, Tensor):
+                self._kernels.column_sums(grads.bias, block, None, scale)
+
+
+class LayerNorm:
+    """The kernels apply a norm's diagonal weight themselves, so only its gradient is here."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        weight: Tensor,
+        bias: Tensor | None,
+        grads: Gradients,
+        dtype: torch.dtype,
+    ) -> None:
+        state = state_dtype(dtype)
+        self._kernels, self._grads = kernels, grads
+        self._values = weight.to(state), None if bias is None else bias.to(state)
+
+    def with_settings(self, eps: float, dropout: Dropout | None) -> Norm:
+        return Norm(*self._values, eps, dropout)
+
+    def accumulate(self, dy: Tensor, unit: Tensor, scale: float, *, bias: bool) -> None:
+        if isinstance(self._grads.weight, Tensor):
+            self._kernels.column_sums(self._grads.weight, dy, unit, scale)
+        if bias and isinstance(self._grads.bias, Tensor):
+            self._kernels.column_sums(self._grads.bias, dy, None, scale)
+
+
+class Weights(NamedTuple):
+    """A block's, ready for one back end. They can outlive a call."""
+
+    kernels: Kernels
+    operand: torch.dtype
+    linears: dict[str, Linear]
+    norms: dict[str, LayerNorm]

@@ -1,0 +1,1 @@
+"""Blocks, solvers and weights put together, and the ways to run them."""

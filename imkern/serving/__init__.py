@@ -1,1 +1,0 @@
-"""Inference with one packing for the whole encoder and, on a GPU, CUDA graphs."""
