@@ -1,48 +1,102 @@
 """Writing files so that a failure or a kill leaves the old state."""
 
-import json
 import os
-import shutil
-import uuid
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
+
+from imkern import drafts, text
+
+_VOLUME_OWN = "lost+found"  # a new volume is empty but for this
 
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A hidden name beside `path`. The file or folder made there takes its place on success."""
+    """A hidden name. The file or folder made there becomes `path` on success.
+
+    A file that is replaced keeps its mode. An empty folder is filled, and never replaced.
+    """
+    if path.is_fifo() or path.is_char_device():  # it has no state to keep, and must stay what it is
+        yield path
+        return
     path = path.resolve()
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
-        for file in [draft] if draft.is_file() else filter(Path.is_file, draft.rglob("*")):
-            with file.open("rb+") as written:
-                os.fsync(written.fileno())
-        draft.replace(path)
+        drafts.sweep_unlocked(path)
+        # From within, since the folder may be a volume of its own, or its parent closed to us.
+        in_place = path.is_dir() and all(map(drafts.is_draft, _entries(path)))
+        with drafts.scratch(path if in_place else path.parent) as work:
+            usual_mode = work.stat().st_mode & 0o666  # what the umask allows
+            yield (draft := work / (path.name or "root"))
+            for file in filter(Path.is_file, work.rglob("*")):
+                with file.open("rb+") as written:
+                    os.fsync(written.fileno())
+                _set_mode(file, usual_mode)  # safetensors gives its files to their owner alone
+            if in_place and draft.is_dir():
+                _fill(path, draft)
+            else:
+                _inherit(draft, path)
+                draft.replace(path)
     except Exception as error:
         # safetensors and tokenizers report a full disk as errors of their own.
         if isinstance(error, OSError) or "os error" in str(error):
             raise OSError(f"{path} could not be written, and is as it was: {error}") from error
         raise
-    finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        elif draft.exists():
-            draft.unlink()
+
+
+def _entries(folder: Path) -> list[Path]:
+    return [entry for entry in folder.iterdir() if entry.name != _VOLUME_OWN]
+
+
+def _set_mode(file: Path, mode: int) -> None:
+    with suppress(PermissionError):  # a file system that has no modes
+        file.chmod(mode)
+
+
+def _inherit(draft: Path, old: Path) -> None:
+    if not old.is_file():
+        return
+    status = old.stat()
+    for owner in (-1, status.st_gid), (status.st_uid, -1):
+        with suppress(OSError, AttributeError):  # not ours to give, or a system without owners
+            os.chown(draft, *owner)
+    _set_mode(draft, stat.S_IMODE(status.st_mode))
+
+
+def _fill(folder: Path, draft: Path) -> None:
+    """config.json comes last, since nothing loads a folder that lacks it."""
+    if others := [entry.name for entry in _entries(folder) if entry not in draft.parents]:
+        raise FileExistsError(f"something else has put {others[0]} there")
+    with ExitStack() as undo:
+        for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == "config.json"):
+            undo.callback(entry.replace(folder / entry.name).replace, entry)
+        undo.pop_all()
 
 
 def check_free(folder: Path) -> None:
     """Fail before long work if `folder` cannot take new results."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.is_dir():
+        drafts.sweep(folder)
+    if folder.exists() and (not folder.is_dir() or _entries(folder)):
         raise FileExistsError(f"{folder} exists and is not empty. Choose a new folder.")
-    parent = next(parent for parent in folder.resolve().parents if parent.exists())
-    if not (parent.is_dir() and os.access(parent, os.W_OK)):
-        raise PermissionError(f"{folder} cannot be made: {parent} is not a folder open to writing.")
+    nearest = next(one for one in (folder.resolve(), *folder.resolve().parents) if one.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise PermissionError(
+            f"{folder} cannot be written: {nearest} is not a folder open to writing."
+        )
+
+
+@contextmanager
+def staged_text(path: Path) -> Iterator[TextIO]:
+    """`staged`, as a file that is open for text."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
+    with staged(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        yield file
 
 
 def write_json(path: Path, record: Any) -> None:
-    with staged(path) as draft:
-        draft.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+    with staged_text(path) as file:
+        file.write(text.as_json(record, indent=1) + "\n")

@@ -1,11 +1,22 @@
-"""Tables for a terminal or a page, in which users' text stays text."""
+"""Tables for a terminal or a page, in which users' text stays text, and strict JSON."""
 
+import json
 from collections.abc import Iterable, Sequence
 
 
 def printable(text: object, keep: str = "") -> str:
     """With control characters spelt out, so that they cannot drive a terminal."""
-    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in str(text))
+    if (text := str(text)).isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
+
+
+def as_json(record: object, indent: int | None = None) -> str:
+    """JSON has no NaN and no infinity, so they become null."""
+    loose = json.dumps(record, indent=indent)
+    if "NaN" not in loose and "Infinity" not in loose:
+        return loose
+    return json.dumps(json.loads(loose, parse_constant=lambda name: None), indent=indent)
 
 
 def quoted(texts: Sequence[str], width: int = 60) -> str:
