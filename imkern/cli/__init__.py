@@ -34,6 +34,13 @@ _COMMANDS = {
 }
 
 
+def _is_expected(error: Exception) -> bool:
+    """A RuntimeError is a bug, unless its class is one of ours or says that a GPU is full."""
+    kind = type(error)
+    ours = kind.__module__.startswith("imkern.")
+    return not isinstance(error, RuntimeError) or ours or kind.__name__ == "OutOfMemoryError"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="imkern", description=imkern.__doc__)
     parser.add_argument("--version", action="version", version=f"imkern {imkern.__version__}")
@@ -51,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (OSError, RuntimeError, ValueError) as error:
+        if not _is_expected(error):
+            raise
         print("imkern:", text.printable(error, keep="\n"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

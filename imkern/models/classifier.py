@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from imkern.data.labels import Classes
 from imkern.data.rows import Text
 from imkern.models.loading import max_length as position_limit
+from imkern.text import quoted
 
 Batch = dict[str, Tensor]
 _BATCH_TOKENS = {"cpu": 1024}  # enough for the products, and little padding
@@ -75,24 +76,22 @@ class Classifier:
         most = _MOST_CHARACTERS * self.max_length
         left = self.tokenizer.truncation_side == "left"
         inputs = [tuple(part[-most:] if left else part[:most] for part in text) for text in texts]
-        tokens = self._tokens(inputs, truncation=False)
-        truncated = [len(one.ids) > self.max_length for one in tokens]
-        long = [i for i, cut in enumerate(truncated) if cut]
-        shortened = self._tokens([inputs[i] for i in long], True, max_length=self.max_length)
-        for i, one in zip(long, shortened, strict=True):
-            tokens[i] = one
-        return tokens, truncated
+        if not inputs:
+            return [], []
+        encoded = self._tokenize(inputs, truncation=True, max_length=self.max_length)
+        ids, types = encoded["input_ids"], encoded.get("token_type_ids") or [None] * len(texts)
+        truncated = [kept != tuple(text) for kept, text in zip(inputs, texts, strict=True)]
+        for i in (i for i, row in enumerate(ids) if len(row) == self.max_length):
+            if encoded.encodings:
+                truncated[i] |= bool(encoded.encodings[i].overflowing)
+            else:  # a tokenizer in Python keeps no record of what it cut
+                truncated[i] |= len(self._tokenize([inputs[i]])["input_ids"][0]) > self.max_length
+        pairs = zip(ids, types, strict=True)
+        return [Tokens(tuple(row), kinds and tuple(kinds)) for row, kinds in pairs], truncated
 
-    def _tokens(self, texts: Sequence[Text], truncation: bool, **options: int) -> list[Tokens]:
-        if not texts:
-            return []
+    def _tokenize(self, texts: Sequence[Text], **options: int) -> Any:
         inputs = [text if len(text) > 1 else text[0] for text in texts]
-        encoded = self.tokenizer(inputs, truncation=truncation, verbose=False, **options)
-        types = encoded.get("token_type_ids") or [None] * len(texts)
-        return [
-            Tokens(tuple(ids), kinds and tuple(kinds))
-            for ids, kinds in zip(encoded["input_ids"], types, strict=True)
-        ]
+        return self.tokenizer(inputs, return_attention_mask=False, verbose=False, **options)
 
     def collate(self, tokens: Sequence[Tokens]) -> Batch:
         length = max(len(one.ids) for one in tokens)
@@ -146,11 +145,25 @@ class Classifier:
             logits: Tensor = self.model(**self.collate(tokens), return_dict=True).logits
         return logits
 
-    @torch.no_grad()
     def logits(
         self, tokens: Sequence[Tokens], advance: Callable[[int], object] = lambda rows: None
     ) -> Tensor:
         """[rows, classes], as fp64 on the CPU. `advance` is told of each batch's rows."""
+        logits = self.unchecked_logits(tokens, advance)
+        if not (finite := logits.isfinite().all(1)).all():
+            ids = list(tokens[int(finite.byte().argmin())].ids)
+            words = quoted([self.tokenizer.decode(ids, skip_special_tokens=True)])
+            raise ValueError(
+                f"The logits of {self.model.name_or_path or 'the model'} are not finite on "
+                f"{words}. Its weights are damaged, or it overflows in this precision."
+            )
+        return logits
+
+    @torch.no_grad()
+    def unchecked_logits(
+        self, tokens: Sequence[Tokens], advance: Callable[[int], object] = lambda rows: None
+    ) -> Tensor:
+        """The same, for a caller that deals with NaN and infinity itself."""
         logits = torch.empty(len(tokens), len(self.classes.names), dtype=torch.float64)
         for batch in self.batches(tokens):
             logits[batch] = self.forward([tokens[i] for i in batch]).cpu().double()

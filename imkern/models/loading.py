@@ -1,5 +1,6 @@
 """What a command loads for its MODEL argument."""
 
+import re
 from typing import Any
 
 import torch
@@ -18,10 +19,18 @@ from imkern.models.saving import from_pretrained, is_im_model, read_config
 from imkern.solvers.config import IMConfig
 
 _NO_LIMIT = 2**20
+# Early classifiers still name the head that they were pretrained with. Their weights decide.
+_OTHER_HEAD = re.compile(r"For(?!MaskedLM|CausalLM|PreTraining)[A-Z]")
 
 
 def find_device(name: str | None) -> torch.device:
-    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError as error:
+        raise ValueError(f"{name!r} is not a device. Give one such as cpu or cuda:1.") from error
+    accelerator = torch.accelerator.current_accelerator()
+    if device.type not in ("cpu", "cuda", accelerator and accelerator.type):
+        raise ValueError(f"There is no {device}: this build of torch does not support it.")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"There is no {device}: torch sees {torch.cuda.device_count()} GPUs.")
     return device
@@ -51,6 +60,17 @@ def load_encoder(
     return _placed(model, device), tokenizer, settings
 
 
+def _other_head(model: PreTrainedModel) -> str | None:
+    """A tagger's weights fit a sequence classifier, which then loads and answers nonsense."""
+    for adapter in getattr(model, "peft_config", {}).values():  # it may bring a head of its own
+        if (task := getattr(adapter.task_type, "value", adapter.task_type)) is not None:
+            return None if task == "SEQ_CLS" else f"a {task} adapter"
+    saved = model.config.architectures or ()
+    if any("SequenceClassification" in kind for kind in saved):
+        return None
+    return next(filter(_OTHER_HEAD.search, saved), None)
+
+
 def load_classifier(
     name: str, device: torch.device, backend: str = "auto"
 ) -> tuple[PreTrainedModel, Any]:
@@ -62,11 +82,16 @@ def load_classifier(
             model = model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
         else:
             model, report = AutoModelForSequenceClassification.from_pretrained(
-                name, use_safetensors=True, output_loading_info=True
+                name, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True
             )
-            missing = sorted(report["missing_keys"])
+            missing = sorted([*report["missing_keys"], *(k for k, *_ in report["mismatched_keys"])])
     except SafetensorError as error:
         raise ValueError(f"The weights of {name} are damaged: {error}") from error
+    if head := _other_head(model):
+        raise ValueError(
+            f"{name} was saved with the head of {head}, and imkern needs one that classifies whole "
+            "texts. Choose a sequence classifier, or run `imkern train` first."
+        )
     if missing or not type(model).__name__.endswith("ForSequenceClassification"):
         lacking = f"weights for {', '.join(missing[:4])}" if missing else "classification head"
         raise ValueError(

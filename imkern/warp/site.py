@@ -92,7 +92,7 @@ class Site:
         with ExitStack() as hooks:
             for name in [self._head.entry] if self._head else self._below[-1:]:
                 hooks.enter_context(model.get_submodule(name).register_forward_hook(keep))
-            return self._runner.logits(tokens, advance)
+            return self._runner.unchecked_logits(tokens, advance)
 
     def _batches(self, rows: list[int], share: float = 1) -> Iterator[list[int]]:
         """Indices into `rows`."""
