@@ -2,12 +2,12 @@
 
 import argparse
 import math
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from imkern.cli import options
-from imkern.data.columns import Columns
 from imkern.data.rows import first_texts
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--column", "--text-column", help="the column of --text, if it has an unusual name")
     add("--rounds", type=options.count, default=1, help="least timed runs of a case (default: 1)")
     add("--seconds", type=float, default=8, help="time more runs for this long (default: 8)")
+
+    options.add_skip_option(parser)
 
     group = options.add_execution_options(parser)
     group.add_argument("--dtype", choices=options.DTYPES, default="fp32")
@@ -67,7 +69,9 @@ def run(args: argparse.Namespace) -> int:
     if not 0 <= args.seconds < math.inf:
         raise ValueError(f"--seconds {args.seconds} must be a finite number, 0 or more.")
     workloads = _workloads(args)
-    columns = Columns(text=(args.column,) if args.column else (), tasks=("all",))
+    columns = replace(
+        options.skipping(args), text=(args.column,) if args.column else (), tasks=("all",)
+    )
     needed = max(w.batch_size * (w.length or 1) for w in workloads)
     texts = first_texts(args.text or cases.BUILT_IN_TEXT, columns, min(needed, cases.MAX_TOKENS))
     backends.check_name(args.backend)

@@ -1,18 +1,14 @@
 """Compare models on clean and attacked texts, with intervals and a paired test."""
 
 import argparse
-import json
+from collections import Counter
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from imkern.cli import options
 from imkern.data.rows import stream_rows
-from imkern.files import staged
-
-if TYPE_CHECKING:
-    from imkern.tasks.evaluation.scoring import Outcome
+from imkern.files import staged_text
 
 _MAX_ATTACKED = 100_000
 
@@ -26,44 +22,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--synonyms", type=Path, metavar="FILE", help="your own, a group on each line")
     add("--seed", type=int, default=0, help="for choosing the rows to attack")
     add("--predictions", type=Path, metavar="FILE", help="write each row's as JSON Lines")
+    add("--mistakes", type=Path, metavar="FILE", help="write the wrong rows, as a .jsonl to repair")
+    options.add_keep_option(parser)
     options.add_data_options(parser)
     options.add_execution_options(parser)
 
 
-def _line(outcome: "Outcome", names: list[list[str]]) -> str:
-    fields: dict[str, Any] = {"format": 1, **outcome.group._asdict(), "where": outcome.row.where}
-    for key, values in (("labels", outcome.labels), ("predictions", outcome.predictions)):
-        fields[key] = [of[value] for of, value in zip(names, values, strict=True)]
-    return json.dumps(fields | {"texts": outcome.texts}) + "\n"
+def _check(args: argparse.Namespace) -> None:
+    if not 0 <= args.attack <= _MAX_ATTACKED:
+        raise ValueError(f"--attack {args.attack} must be from 0 to {_MAX_ATTACKED:,}.")
+    for output in args.predictions, args.mistakes:
+        options.check_not_input(output, args.data, args.adversarial, args.synonyms)
+    if args.mistakes and args.mistakes.suffix.lower() != ".jsonl":
+        raise ValueError(f"--mistakes {args.mistakes} must end in .jsonl.")
+    if args.mistakes and args.predictions and args.mistakes.resolve() == args.predictions.resolve():
+        raise ValueError(f"--mistakes and --predictions are both {args.mistakes}. Give two files.")
+    if args.keep_columns and not (args.predictions or args.mistakes):
+        raise ValueError("--keep-columns is for --predictions or --mistakes. Add one of them.")
 
 
 def run(args: argparse.Namespace) -> int:
-    if not 0 <= args.attack <= _MAX_ATTACKED:
-        raise ValueError(f"--attack {args.attack} must be from 0 to {_MAX_ATTACKED:,}.")
-    options.check_not_input(args.predictions, args.data, args.adversarial, args.synonyms)
+    _check(args)
 
     from imkern.tasks.evaluation import attack, report
-    from imkern.tasks.evaluation.scoring import Evaluation
+    from imkern.tasks.evaluation.lines import Lines
+    from imkern.tasks.evaluation.scoring import Evaluation, count_rows
 
     synonyms = attack.read_synonyms(args.synonyms or attack.SYNONYMS)
     classifiers = [options.classifier(name, args) for name in args.models]
-    names = [one.classes.names for one in classifiers]
-    rows = partial(stream_rows, columns=options.columns(args, classifiers[0].classes))
+    columns = options.columns(args, classifiers[0].classes)
+    # An attack's file seldom has the columns of the data, and its rows then get null for them.
+    sources = [(args.data, columns)]
+    if args.adversarial:
+        sources.append((args.adversarial, replace(columns, must_keep=False)))
+    left_out: list[Counter[str]] = [Counter() for _ in sources]
+    totals = [
+        count_rows(stream_rows(*source, left_out=counter), classifiers)
+        for source, counter in zip(sources, left_out, strict=True)
+    ]
+    columns = replace(options.quietly(columns), must_keep=False)
     with ExitStack() as stack:
-        file = None
-        if args.predictions:
-            draft = stack.enter_context(staged(args.predictions))
-            file = stack.enter_context(draft.open("w", encoding="utf-8"))
-        evaluation = Evaluation(
-            classifiers, args.attack, args.seed, lambda one: file and file.write(_line(one, names))
-        )
-        sources = [args.data, *filter(None, [args.adversarial])]
-        totals = [evaluation.check(rows(source)) for source in sources]
-        evaluation.score(rows(args.data), totals[0])
+        paths = args.predictions, args.mistakes
+        files = [path and stack.enter_context(staged_text(path)) for path in paths]
+        lines = Lines([one.classes.names for one in classifiers], columns.keep, *files)
+        evaluation = Evaluation(classifiers, args.attack, args.seed, lines)
+        evaluation.score(stream_rows(args.data, columns), totals[0])
         if args.adversarial:
-            attacked = (r._replace(attack=r.attack or "given") for r in rows(args.adversarial))
+            attacked = (
+                row if row.attack or row.task else row._replace(attack="given")
+                for row in stream_rows(args.adversarial, columns)
+            )
             evaluation.score(attacked, totals[1], sample=False)
         evaluation.attack(synonyms)
-    record = evaluation.record(args.models)
+        record = evaluation.record(args.models) | {"left_out": dict(sum(left_out, Counter()))}
     options.show(args, record, report.table(record))
+    if args.mistakes:
+        options.notify(f"Wrote {args.mistakes}. Mistakes: {lines.mistakes:,}.")
     return 0

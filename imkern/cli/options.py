@@ -1,7 +1,7 @@
 """Options that commands share."""
 
 import argparse
-import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from imkern.data.attack_logs import tasks_for
 from imkern.data.columns import Columns
 from imkern.data.labels import Classes
 from imkern.solvers.config import CHOICES, PRESETS, IMConfig
+from imkern.text import as_json, printable
 
 if TYPE_CHECKING:
     from imkern.models.classifier import Classifier
@@ -73,7 +74,39 @@ def add_column_options(parser: argparse.ArgumentParser) -> Any:
     add(
         "--task", type=names, default=(), help="of AdvGLUE (default: those with the model's labels)"
     )
+    add_skip_option(group)
     return group
+
+
+def add_skip_option(group: Any) -> None:
+    group.add_argument(
+        "--skip-bad-rows", action="store_true", help="list and count them, instead of stopping"
+    )
+
+
+def add_keep_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--keep-columns",
+        type=names,
+        action="extend",
+        default=[],
+        metavar="NAME,NAME",
+        help="copy these into each row that is written",
+    )
+
+
+def notify(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def skipping(args: argparse.Namespace) -> Columns:
+    """The usual columns, with rows that are left out reported on standard error."""
+    return Columns(skip_bad_rows=args.skip_bad_rows, notify=notify)
+
+
+def quietly(columns: Columns) -> Columns:
+    """For a second pass over the same rows."""
+    return replace(columns, notify=lambda message: None)
 
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:
@@ -85,8 +118,17 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
 def columns(args: argparse.Namespace, classes: Classes | None = None) -> Columns:
     tasks = tuple(task.lower().replace("sst-2", "sst2") for task in args.task)
     tasks = tasks or (tasks_for(classes) if classes else ())
-    texts, pairs, labels = map(tuple, (args.text_column, args.pair_column, args.label_column))
-    return Columns(texts, pairs, labels, args.header, tasks)
+    mapped = getattr(args, "label_map", None) or {}
+    return replace(
+        skipping(args),
+        text=tuple(args.text_column),
+        pair=tuple(args.pair_column),
+        label=tuple(args.label_column),
+        header=args.header,
+        tasks=tasks,
+        keep=tuple(dict.fromkeys(getattr(args, "keep_columns", ()))),
+        classes=(*(classes.names if classes else ()), *mapped, *mapped.values()),
+    )
 
 
 def add_device_option(parser: Any) -> None:
@@ -148,4 +190,4 @@ def check_not_input(output: Path | None, *inputs: Path | str | None) -> None:
 
 
 def show(args: argparse.Namespace, record: object, words: str) -> None:
-    print(json.dumps(record, indent=1) if args.json else words)
+    print(as_json(record, indent=1) if args.json else words)

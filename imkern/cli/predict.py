@@ -2,24 +2,26 @@
 
 import argparse
 import csv
-import json
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from imkern import text
+from imkern import drafts, text
 from imkern.cli import options
+from imkern.data.results import TEXTS, kept_names
 from imkern.data.rows import Row, stream_rows
-from imkern.files import staged
+from imkern.files import staged_text
 
 if TYPE_CHECKING:
     from imkern.models.classifier import Classifier
 
 Prediction = dict[str, Any]
+_OWN = "label", "confidence", *TEXTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a hub name or a folder")
     add("data", nargs="?", default="-", metavar="DATA", help="(default: standard input)")
     add("--out", type=Path, metavar="FILE", help="write a .csv or a .jsonl instead of printing")
+    options.add_keep_option(parser)
     options.add_data_options(parser)
     options.add_execution_options(parser)
 
 
-def _predictions(classifier: "Classifier", rows: Iterable[Row], total: int) -> Iterator[Prediction]:
+def _predictions(
+    classifier: "Classifier", rows: Iterable[Row], total: int, kept: Sequence[str]
+) -> Iterator[Prediction]:
     from tqdm import tqdm
 
     from imkern.tasks.evaluation.scoring import windows
@@ -45,34 +50,40 @@ def _predictions(classifier: "Classifier", rows: Iterable[Row], total: int) -> I
             bar.clear()
             for row, label, confidence in zip(window, labels.tolist(), sure.tolist(), strict=True):
                 found = {"label": classifier.classes.names[label], "confidence": confidence}
-                yield found | dict(zip(("text", "text_pair"), row.text, strict=False))
+                found.update(zip(TEXTS, row.text, strict=False))
+                found.update(zip(kept, row.kept, strict=True))
+                yield found
     if cut:
         print(f"Texts truncated to {classifier.max_length} tokens: {cut}.", file=sys.stderr)
 
 
-def _as_table(predictions: Iterable[Prediction], file: TextIO, pairs: bool) -> None:
-    print("label\tconfidence\ttext" + "\ttext_pair" * pairs, file=file)
+def _cells(prediction: Prediction, names: Sequence[str]) -> list[Any]:
+    """With JSON for a list or an object."""
+    cells = ("" if (cell := prediction.get(name)) is None else cell for name in names)
+    return [text.as_json(cell) if isinstance(cell, list | dict) else cell for cell in cells]
+
+
+def _as_table(predictions: Iterable[Prediction], file: TextIO, names: Sequence[str]) -> None:
+    print("\t".join(map(text.printable, names)), file=file)
     for one in predictions:
-        cells = one | {"confidence": f"{one['confidence']:.4f}"}
-        print("\t".join(map(text.printable, cells.values())), file=file)
+        cells = _cells(one | {"confidence": f"{one['confidence']:.4f}"}, names)
+        file.write("\t".join(map(text.printable, cells)) + "\n")
 
 
-def _as_json(predictions: Iterable[Prediction], file: TextIO, pairs: bool) -> None:
+def _as_json(predictions: Iterable[Prediction], file: TextIO, names: Sequence[str]) -> None:
     file.write('{"format": 1, "predictions": [')
     for number, one in enumerate(predictions):
-        file.write(f"{',' if number else ''}\n {json.dumps(one)}")
+        file.write(f"{',' if number else ''}\n {text.as_json(one)}")
     file.write("\n]}\n")
 
 
-def _as_json_lines(predictions: Iterable[Prediction], file: TextIO, pairs: bool) -> None:
-    file.writelines(json.dumps(one) + "\n" for one in predictions)
+def _as_json_lines(predictions: Iterable[Prediction], file: TextIO, names: Sequence[str]) -> None:
+    file.writelines(text.as_json(one) + "\n" for one in predictions)
 
 
-def _as_csv(predictions: Iterable[Prediction], file: TextIO, pairs: bool) -> None:
-    writer = csv.DictWriter(file, ["label", "confidence", "text", "text_pair"][: 3 + pairs])
-    writer.writeheader()
-    for one in predictions:
-        writer.writerow({name: text.spreadsheet_cell(value) for name, value in one.items()})
+def _as_csv(predictions: Iterable[Prediction], file: TextIO, names: Sequence[str]) -> None:
+    rows = chain([names], (_cells(one, names) for one in predictions))
+    csv.writer(file).writerows(map(text.spreadsheet_cell, cells) for cells in rows)
 
 
 _WRITERS = {".csv": _as_csv, ".jsonl": _as_json_lines, ".json": _as_json}
@@ -89,16 +100,19 @@ def run(args: argparse.Namespace) -> int:
     columns = options.columns(args, classifier.classes)
     with ExitStack() as stack:
         source, file = args.data, sys.stdout
+        alias = "standard input" if source == "-" else None
         if source == "-":  # it is read twice, so that a bad row is found before any is labelled
-            source = Path(stack.enter_context(tempfile.TemporaryDirectory()), "stdin.txt")
+            source = stack.enter_context(drafts.scratch(Path(tempfile.gettempdir()))) / "stdin.txt"
             with source.open("wb") as copy:
                 shutil.copyfileobj(sys.stdin.buffer, copy)
         total, pairs = 0, False
-        for row in stream_rows(source, columns, labels="ignored"):
+        for row in stream_rows(source, columns, alias=alias, labels="ignored"):
             total, pairs = total + 1, pairs or len(row.text) > 1
         if args.out:
-            draft = stack.enter_context(staged(args.out))
-            file = stack.enter_context(draft.open("w", encoding="utf-8", newline=""))
-        rows = stream_rows(source, columns, labels="ignored")
-        write(_predictions(classifier, rows, total), file, pairs)
+            file = stack.enter_context(staged_text(args.out))
+        kept = kept_names(columns.keep, _OWN)
+        rows = stream_rows(source, options.quietly(columns), labels="ignored")
+        predictions = _predictions(classifier, rows, total, kept)
+        first = next(predictions)  # so that nothing is printed for a model that has no answer
+        write(chain([first], predictions), file, [*_OWN[: 3 + pairs], *kept])
     return 0

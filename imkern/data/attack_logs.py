@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from imkern.data.columns import USUAL_TEXTS
 from imkern.data.labels import Classes, Label
+from imkern.data.records import Record, record_of
 
 _THREE_WAY = ("entailment", "neutral", "contradiction")
 ADVGLUE = {
@@ -18,8 +20,14 @@ ADVGLUE = {
 """Each task's classes, in the order of AdvGLUE's numbers."""
 
 TEXTATTACK = "perturbed_text"  # the column by which a log is known
-_FIELD = re.compile(r"^\[\[\[\[\w+\]\]\]\]: |^\[\[\w+\]\]: ")
-_MARK = re.compile(r"\[\[([^\[\]]*)\]\]")
+_SPLIT = re.compile(r"<SPLIT>|>>>>|\n")  # for a line break, by TextAttack's version
+_MARKS = (  # around a word, in a file, a page and a terminal
+    re.compile(r"\[\[([^\[\]]*)\]\]"),
+    re.compile(r"<font color = \w+>((?:(?!<font ).)*?)</font>"),
+    re.compile(r"\x1b\[\d+m([^\x1b]*)\x1b\[0m"),
+)
+_KEY = re.compile(r"((?:\[\[|<font color = \w+>|\x1b\[\d+m)*)(\w+)(?:]]|</font>|\x1b\[0m)*: ")
+_KEY_STYLE = re.compile(r"\[{4}|bold|underline|\x1b\[[14]m")  # which no changed word has
 
 
 def is_advglue(document: object) -> bool:
@@ -38,8 +46,7 @@ def tasks_for(classes: Classes) -> tuple[str, ...]:
 
 def advglue_records(
     document: Mapping[str, Any], tasks: Sequence[str], source: str
-) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each row's place, its task and its fields."""
+) -> Iterator[Record]:
     chosen = [task for task in document if task in tasks or "all" in tasks or len(document) == 1]
     if not chosen:
         raise ValueError(
@@ -50,21 +57,36 @@ def advglue_records(
         if not isinstance(document[task], list):
             raise ValueError(f"{source}: {task!r} must be a list of rows.")
         for number, record in enumerate(document[task], 1):
-            where = f"{source}, {task} row {number}"
-            if not isinstance(record, dict):
-                raise ValueError(f"{where} must be a JSON object.")
-            if (label := record.get("label", -1)) in range(len(ADVGLUE[task])):
-                record = record | {"label": Label(ADVGLUE[task][int(label)], int(label))}
-            yield where, task, record
+            if isinstance(record, dict):
+                label, names = record.get("label", -1), ADVGLUE[task]
+                if label in range(-1, len(names)):  # -1 in a test set without its answers
+                    named = Label(names[int(label)], int(label)) if label >= 0 else None
+                    record = record | {"label": named}
+            yield record_of(record, f"{source}, {task} row {number}")._replace(task=task)
 
 
-def from_textattack(record: Mapping[str, Any]) -> dict[str, Any]:
-    """With the usual columns, and without the marks on changed words."""
-    fields = {"label": record.get("ground_truth_output"), "method": "TextAttack"}
-    for prefix, column in (("", TEXTATTACK), ("original_", "original_text")):
-        parts = re.split(">>>>|<SPLIT>", record.get(column) or "", maxsplit=1)
-        for name, part in zip(("text", "text_pair"), parts, strict=False):
-            if len(parts) > 1:
-                part = re.sub(r"^\w+: ", "", part) if "[[" not in part[:2] else _FIELD.sub("", part)
-            fields[prefix + name] = _MARK.sub(r"\1", part)
-    return fields
+def advglue_attack(fields: Mapping[str, Any]) -> str | None:
+    """None for the rows of a test set that are GLUE's own."""
+    method = str(fields.get("method") or "AdvGLUE")
+    return None if "glue" in (method.lower(), fields.get("data_construction")) else method
+
+
+def textattack_texts(cell: str) -> tuple[str, ...]:
+    """The text or the pair in a log's cell, without the marks on changed words."""
+    if first := _KEY.match(cell):
+        for split in _SPLIT.finditer(cell):
+            if (second := _KEY.match(cell, split.end())) and _are_keys(first, second):
+                return _unmarked(cell[first.end() : split.start()]), _unmarked(cell[second.end() :])
+    return (_unmarked(cell),)
+
+
+def _are_keys(*keys: re.Match[str]) -> bool:
+    """Only a pair's parts have names, but a single text's lines may begin with "Word: " too."""
+    styled = all(_KEY_STYLE.search(key[1]) for key in keys)
+    return styled or tuple(key[2].lower() for key in keys) in USUAL_TEXTS
+
+
+def _unmarked(text: str) -> str:
+    for mark in _MARKS:
+        text = mark.sub(r"\1", text)
+    return text.replace("<SPLIT>" if "<SPLIT>" in text else ">>>>", "\n")

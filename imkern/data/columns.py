@@ -1,9 +1,8 @@
 """Which columns hold a row's texts and its label."""
 
-from collections.abc import Collection
+import warnings
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-
-from imkern.data.delimited import column_name
 
 # The first entry whose columns are all present is used.
 USUAL_TEXTS = (
@@ -21,6 +20,10 @@ USUAL_LABELS = (
 )
 
 
+def column_name(cell: object) -> str:
+    return "_".join(str(cell).lower().split())
+
+
 @dataclass(frozen=True)
 class Columns:
     """What the user said about a command's files. Each file needs one of the names given."""
@@ -30,6 +33,11 @@ class Columns:
     label: tuple[str, ...] = ()
     header: tuple[str, ...] = ()  # for a file that has none
     tasks: tuple[str, ...] = ()  # of AdvGLUE
+    keep: tuple[str, ...] = ()  # columns that each row carries along
+    must_keep: bool = True  # whether a source that lacks one of them is refused
+    classes: tuple[str, ...] | None = None  # the model's and the label map's, where they are known
+    skip_bad_rows: bool = False
+    notify: Callable[[str], object] = warnings.warn  # of the rows that are left out
 
     @property
     def wanted(self) -> list[str]:

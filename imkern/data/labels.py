@@ -2,12 +2,21 @@
 
 import math
 import re
+import shlex
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from imkern.data.records import BadRowError
 
 _PLACEHOLDER = re.compile(r"label_\d+")
 _WHOLE = re.compile(r"([+-]?\d{1,18})([.,]0*)?")
+_SCORE = re.compile(r"[+-]?(\d*[.,]\d+(e[+-]?\d+)?%?|\d+e-\d+)")
+_NUMERALS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+# What spreadsheets, pandas and databases write for no value.
+_MISSING = re.compile(r"#(N/A|NULL!|NUM!|REF!|DIV/0!|NAME\?|VALUE!)|NaN|<NA>|\\N")
+_DOUBTFUL = ("na", "n/a", "nan", "null")  # no value, unless a class is known to have that name
+_NO_NUMBER = (*_DOUBTFUL, "none", "nil", "missing", "?", "-", ".")  # no value, beside numbers
 
 
 class Label(NamedTuple):
@@ -17,20 +26,26 @@ class Label(NamedTuple):
     number: int | None = None
 
 
-def label_of(cell: object, where: str) -> Label | None:
+def label_of(cell: object, where: str, known: Collection[str] | None = None) -> Label | None:
+    """None if the cell has no value. `known` holds the names that are surely of classes."""
     if isinstance(cell, Label):
         return cell
-    if isinstance(cell, Mapping):  # spaCy's scores
+    if isinstance(cell, Mapping):  # spaCy's
+        if not all(score in (0, 1, None) for score in cell.values()):
+            raise BadRowError(f"{where} has the scores {cell!r:.80}. A label is needed: 1 or 0.")
         cell = [name for name, score in cell.items() if score]
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
     if isinstance(cell, list | tuple):
-        if len(cell) != 1:
-            raise ValueError(f"{where} has the labels {cell}. imkern needs one label for a row.")
-        cell = cell[0]
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)) or not str(cell).strip():
+        if len(cell) > 1:
+            raise BadRowError(f"{where} has the labels {cell}. imkern needs one label for a row.")
+        cell = cell[0] if cell else None
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return None
-    return Label(str(cell).strip())
+    name = str(cell).strip()
+    if _MISSING.fullmatch(name) or (known is not None and name.casefold() in _DOUBTFUL):
+        return Label(name) if _key(name) in map(_key, known or ()) else None
+    return Label(name) if name else None
 
 
 def _key(name: str) -> str:
@@ -40,8 +55,42 @@ def _key(name: str) -> str:
     return re.sub(r"(?<=\w)[\s-]+", "_", name.casefold().rstrip(".") or name)
 
 
+def is_placeholder(name: str) -> bool:
+    return _PLACEHOLDER.fullmatch(_key(name)) is not None
+
+
 def _is_number(key: str) -> bool:
     return _WHOLE.fullmatch(key) is not None
+
+
+def _numbers_in(key: str) -> list[int]:
+    parts = re.findall(r"\d{1,18}|[^\W\d_]+", key)
+    spelt = [_NUMERALS.index(part) for part in parts if part in _NUMERALS]
+    return [int(part) for part in parts if part.isdecimal()] + spelt
+
+
+def _flag(pairs: Iterable[tuple[object, str]]) -> str:
+    return "--label-map " + shlex.quote(",".join(f"{theirs}={ours}" for theirs, ours in pairs))
+
+
+def _check_are_classes(names: Mapping[str, str]) -> None:
+    """A column of numbers may hold measurements, and marks for the missing ones."""
+    odd = [n for key, n in names.items() if not _is_number(key) and key not in ("true", "false")]
+    scores = [name for name in odd if _SCORE.fullmatch(name.lower())]
+    gaps = [name for name in odd if name.lower() in _NO_NUMBER]
+    if len(scores) + len(gaps) < len(odd):  # beside words, they are names like any other
+        return
+    if scores:
+        raise ValueError(
+            f"The labels are scores, such as {', '.join(scores[:3])}, and a classifier needs "
+            "classes. Choose another column with --label-column, or give each value a class, as in "
+            f"{_flag([(scores[0], 'CLASS')])}."
+        )
+    if 0 < len(gaps) < len(names):
+        raise ValueError(
+            f"The label {gaps[0]!r} stands among numbers, and looks like a missing one. Empty its "
+            f"cells and add --skip-bad-rows, or name its class: {_flag([(gaps[0], 'CLASS')])}."
+        )
 
 
 def class_names(labels: Iterable[Label]) -> list[str]:
@@ -50,6 +99,7 @@ def class_names(labels: Iterable[Label]) -> list[str]:
     for label in sorted(set(labels), key=lambda label: label.name):
         key = _key(label.name)
         found[key] = Label(key, int(key)) if _is_number(key) else label  # lower case sorts last
+    _check_are_classes({key: label.name for key, label in found.items()})
     order = sorted(found, key=lambda key: (found[key].number is None, found[key].number, key))
     return [found[key].name for key in order]
 
@@ -61,7 +111,15 @@ class Classes:
         self.names = [str(name) for name in names]
         self._keys = [_key(name) for name in self.names]
         self._numbered = all(map(_is_number, self._keys))
-        self.nameless = self._numbered or all(map(_PLACEHOLDER.fullmatch, self._keys))
+        self.nameless = self._numbered or all(map(is_placeholder, self.names))
+        # Beside "1 star" to "5 stars", a 3 may be a rating or a place in the list.
+        self._numbers = [_numbers_in(key) for key in self._keys]
+        misplaced = [
+            any(number <= len(names) for number in numbers) and place not in numbers
+            for place, numbers in enumerate(self._numbers)
+        ]
+        self._ambiguous = 2 * sum(misplaced) >= len(names)
+        self._found: dict[Label, int | None] = {}
         self._map: dict[str, int] = {}
         for entry in (label_map or {}).items():
             theirs, ours = map(str, entry)
@@ -77,27 +135,54 @@ class Classes:
         more = f" and {len(self.names) - 8} more" if len(self.names) > 8 else ""
         return f"the model's labels, {', '.join(map(repr, self.names[:8]))}{more}"
 
-    def _find(self, name: str) -> int | None:
+    def _by_name(self, name: str) -> int | None:
         if self.names.count(name) == 1:
             return self.names.index(name)
-        if self._keys.count(key := _key(name)) == 1:
-            return self._keys.index(key)
-        # Classes named 1 to 5 have no class 0.
-        if _is_number(key) and not self._numbered and 0 <= int(key) < len(self.names):
-            return int(key)
-        return None
+        return self._keys.index(key) if self._keys.count(key := _key(name)) == 1 else None
+
+    def _by_place(self, name: str) -> int | None:
+        if self._ambiguous or not _is_number(key := _key(name)):
+            return None
+        if self._numbered and self._keys != [str(i) for i in range(len(self.names))]:
+            return None  # classes named 1 to 5 have no class 0
+        return int(key) if 0 <= int(key) < len(self.names) else None
+
+    def _find(self, name: str) -> int | None:
+        return self._by_place(name) if (index := self._by_name(name)) is None else index
 
     def find(self, label: Label) -> int | None:
-        spellings = [label.name] if label.number is None else [label.name, str(label.number)]
-        for key in map(_key, spellings):
-            if key in self._map:
+        for spelling in label:
+            if spelling is not None and (key := _key(str(spelling))) in self._map:
                 return self._map[key]
-        return self._find(spellings[-1] if self.nameless else label.name)
+        if label.number is None:
+            return self._find(label.name)
+        # A source that names its classes "1" and "2" still numbers them from 0.
+        place = self._by_place(str(label.number))
+        if self.nameless and place is not None:
+            return place
+        if (index := self._by_name(label.name)) is None and _key(label.name) == str(label.number):
+            return place
+        return index
 
     def index(self, label: Label, where: str) -> int:
-        if (index := self.find(label)) is None:
-            raise ValueError(
-                f"{where} has the label {label.name!r}, which is not among {self._listed()}. If it "
-                f"means one of them, say which, as in --label-map {label.name}={self.names[0]}."
-            )
+        if label not in self._found:
+            self._found[label] = self.find(label)
+        if (index := self._found[label]) is None:
+            raise ValueError(f"{where} has the label {label.name!r}, {self._advice(label)}")
         return index
+
+    def _advice(self, label: Label) -> str:
+        """It never guesses which class is meant."""
+        rated = all(len(numbers) == 1 for numbers in self._numbers) and len(self.names) <= 11
+        if not (self._ambiguous and _is_number(_key(label.name))) or self._numbered:
+            return (
+                f"which is not among {self._listed()}. If it means one of them, put that one for "
+                f"CLASS in {_flag([(label.name, 'CLASS')])}."
+            )
+        doubt = f"which may be a number in one of {self._listed()}, or a place among them from 0."
+        if not rated:
+            return f"{doubt} Say what each number means, as in {_flag([(label.name, 'CLASS')])}."
+        by_name = _flag((n, name) for (n,), name in zip(self._numbers, self.names, strict=True))
+        return (
+            f"{doubt} For the first, add {by_name}. For the second, {_flag(enumerate(self.names))}."
+        )

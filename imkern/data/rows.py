@@ -1,25 +1,17 @@
 """Rows of texts and labels, from any source."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Generator
+from contextlib import closing
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-from imkern.data import attack_logs, sources
+from imkern.data import sources
 from imkern.data.columns import Columns
-from imkern.data.delimited import column_name
-from imkern.data.labels import Label, label_of
+from imkern.data.fields import Reader, Row, Text
+from imkern.data.records import BadRowError, LeftOutError
 
-Text = tuple[str, ...]  # one text, or a pair
-
-
-class Row(NamedTuple):
-    text: Text
-    label: Label | None
-    where: str  # for messages, such as "reviews.csv, line 7"
-    # For a row that an attack made:
-    task: str | None = None  # of AdvGLUE
-    attack: str | None = None
-    original: Text | None = None
+__all__ = ["Row", "Text", "first_texts", "read_rows", "stream_rows"]
 
 
 def stream_rows(
@@ -27,65 +19,60 @@ def stream_rows(
     columns: Columns | None = None,
     *,
     name: str = "rows",
+    alias: str | None = None,
     labels: str = "needed",
     empty: bool = False,
-) -> Iterator[Row]:
+    left_out: Counter[str] | None = None,
+) -> Generator[Row, None, None]:
     """Every row of `source`, or an error that names the first one at fault.
 
     Args:
         source: A path, a data set's name, a Dataset, a DataFrame or dicts.
         columns: By default, they are found by their usual names.
         name: What messages call a source that is in memory.
+        alias: What they call a file, in place of its path.
         labels: "needed", "optional" or "ignored".
         empty: Whether the source may have no rows.
+        left_out: An empty counter, for the rows that are left out, by their kind.
     """
-    columns, name = columns or Columns(), sources.name_of(source, name)
-    wanted = set(columns.wanted)
-    for record in sources.records(source, columns, name):
-        fields: dict[str, Any] = {}
-        for cell, value in record.cells:
-            if (column := column_name(cell)) in fields and column in wanted:
-                raise ValueError(f"{record.where}: two columns are named {column!r}. Rename one.")
-            fields[column] = value
-        if attack_logs.TEXTATTACK in fields and not columns.text:
-            fields = attack_logs.from_textattack(fields)
-        yield _row(record, fields, columns, labels)
-        empty = True
-    if not empty:
-        raise ValueError(f"{name} holds no text.")
-
-
-def _row(record: sources.Record, fields: dict[str, Any], columns: Columns, labels: str) -> Row:
-    where = record.where
-    names = columns.find_texts(fields, where)
-    if names[-1] == "text_pair" and fields["text_pair"] in (None, ""):
-        names = names[:1]
-    for name in names:
-        if not isinstance(fields[name], str) or not fields[name].strip():
-            raise ValueError(f"{where}: {name!r} is {fields[name]!r:.60}, not text.")
-    label = None
-    if labels != "ignored":
-        column = columns.find_label(fields, where)
-        label = label_of(fields[column], where) if column else None
-        if label is None and labels == "needed":
-            hint = "" if column else f" among {list(fields)}. Name its column with --label-column"
-            raise ValueError(f"{where} has no label{hint}.")
-    text = tuple(fields[name] for name in names)
-    originals = [fields.get(f"original_{name}") for name in names]
-    if record.task is None and fields.get("method") != "TextAttack":
-        return Row(text, label, where)
-    original = tuple(before or now for before, now in zip(originals, text, strict=True))
-    attack = str(fields.get("method") or "AdvGLUE")
-    return Row(text, label, where, record.task, attack, original if any(originals) else None)
+    columns, name = columns or Columns(), alias or sources.name_of(source, name)
+    reader, count = Reader(columns, labels), 0
+    left_out = Counter() if left_out is None else left_out
+    try:
+        for record in sources.records(source, columns, name):
+            try:
+                rows = reader.rows(record)
+            except LeftOutError as kind:
+                left_out[str(kind)] += 1
+            except BadRowError as error:
+                if not columns.skip_bad_rows:
+                    raise ValueError(f"{error} --skip-bad-rows leaves such rows out.") from error
+                left_out["bad rows"] += 1
+                columns.notify(f"Skipped: {error}")
+            else:
+                count += len(rows)
+                yield from rows
+    finally:
+        for what, number in left_out.items():
+            columns.notify(f"Left out of {name}, {what}: {number:,}.")
+    if not (count or empty):
+        raise ValueError(f"{name} holds no text{' that can be used' if left_out else ''}.")
+    if count and columns.must_keep and reader.never_seen:
+        raise ValueError(
+            f"{name} has the columns {reader.columns_seen}, so --keep-columns cannot keep "
+            f"{', '.join(map(repr, sorted(reader.never_seen)))}."
+        )
 
 
 def read_rows(source: Any, columns: Columns | None = None, *, most: int, **how: Any) -> list[Row]:
     """`stream_rows` as a list. More than `most` rows are refused."""
-    rows = list(islice(stream_rows(source, columns, **how), most + 1))
+    with closing(stream_rows(source, columns, **how)) as stream:
+        rows = list(islice(stream, most + 1))
     if len(rows) > most:
         raise ValueError(f"{rows[-1].where} is past the limit of {most:,} rows. Pass fewer.")
     return rows
 
 
 def first_texts(source: Any, columns: Columns | None, count: int) -> list[Text]:
-    return [row.text for row in islice(stream_rows(source, columns, labels="ignored"), count)]
+    with closing(stream_rows(source, columns, labels="ignored")) as stream:
+        return [row.text for row in islice(stream, count)]

@@ -1,24 +1,21 @@
-"""Files, data sets and collections in memory, as records with lower-case column names."""
+"""Files, data sets and collections in memory, as records."""
 
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from imkern.data import attack_logs, delimited
-from imkern.data.columns import USUAL_TEXTS, Columns
+from imkern.data import attack_logs, delimited, folders, workbooks
+from imkern.data.columns import USUAL_TEXTS, Columns, column_name
 from imkern.data.labels import Label
+from imkern.data.records import Record, record_of, undecodable
 
 MAX_JSON_BYTES = 2**28  # a .json file is the one kind that is read whole
 _HUB_NAME = re.compile(r"([\w-][\w.-]*/)?[\w-]+(:[\w.-]+)?:[\w.\[\]%:+-]+")
-
-
-class Record(NamedTuple):
-    where: str
-    cells: Iterable[tuple[Any, Any]]
-    task: str | None = None
+_SHEET = re.compile(r"(.+\.xls[xm]):(.+)", re.IGNORECASE)
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)(?: , )?")
 
 
 def name_of(source: object, otherwise: str) -> str:
@@ -30,8 +27,12 @@ def records(source: Any, columns: Columns, name: str) -> Iterator[Record]:
         return _in_memory(source, name)
     path = Path(source).expanduser()
     if path.is_dir():
-        return _in_memory(_saved_dataset(path), name)
+        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+            return _in_memory(_saved_dataset(path), name)
+        return folders.records(path, name)
     if not path.exists():
+        if sheet := _SHEET.fullmatch(name):
+            return workbooks.records(Path(sheet[1]).expanduser(), columns, name, sheet[2])
         if _HUB_NAME.fullmatch(name):
             return _in_memory(_hub_dataset(name), name)
         raise FileNotFoundError(
@@ -43,45 +44,41 @@ def records(source: Any, columns: Columns, name: str) -> Iterator[Record]:
     return reader(path, columns, name)
 
 
-def _table(path: Path, columns: Columns, name: str) -> Iterator[Record]:
-    wanted = [*columns.wanted, attack_logs.TEXTATTACK]
-    for line, cells in delimited.records(path, wanted, columns.header):
-        yield Record(f"{name}, line {line}", cells)
-
-
 def _plain(path: Path, columns: Columns, name: str) -> Iterator[Record]:
     """A text on each line, unless the first line shows a table or JSON Lines."""
     top = delimited.first_line(path)
+    if top.startswith('{"') and top.endswith("}"):
+        return _json_lines(path, columns, name)
     headed = any(
-        set(map(delimited.column_name, cells)) >= set(names)
+        set(map(column_name, cells)) >= set(names)
         for separator, cells in delimited.splits(top).items()
         if separator == "\t" or f"{separator} " not in top  # which would be prose
         for names in USUAL_TEXTS
     )
-    if top.startswith('{"') and top.endswith("}"):
-        yield from _json_lines(path, columns, name)
-    elif headed or columns.text or columns.header:
-        yield from _table(path, columns, name)
-    else:
-        for number, line in enumerate(delimited.lines(path), 1):
-            if line.strip():
-                yield Record(f"{name}, line {number}", [("text", line.strip())])
+    if (headed or columns.text or columns.header) and not _FASTTEXT_LABEL.search(top):
+        return delimited.records(path, columns, name)
+    return _texts(path, name)
 
 
-def _object(value: object, where: str) -> Record:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"{where} must be an object with a text and a label, not {value!r:.60}.")
-    return Record(where, value.items())
+def _texts(path: Path, name: str) -> Iterator[Record]:
+    """With any labels that are written as fastText's."""
+    for number, line in enumerate(delimited.unchecked_lines(path), 1):
+        if labels := _FASTTEXT_LABEL.findall(line) if "__label__" in line else []:
+            line = _FASTTEXT_LABEL.sub("", line)
+        if labels or line.strip():
+            label = labels[0] if len(labels) == 1 else labels or None
+            yield Record(f"{name}, line {number}", ("text", "label"), (line.strip(), label), True)
 
 
 def _json_lines(path: Path, columns: Columns, name: str) -> Iterator[Record]:
-    for number, line in enumerate(delimited.lines(path), 1):
+    for number, line in enumerate(delimited.unchecked_lines(path), 1):
         if line.strip():
+            where = f"{name}, line {number}"
             try:
-                value = json.loads(line)
+                yield record_of(json.loads(line), where)
             except json.JSONDecodeError as error:
-                raise ValueError(f"{name}, line {number}, is not JSON: {error.msg}.") from error
-            yield _object(value, f"{name}, line {number}")
+                fault = undecodable(line, where) or f"{where}, is not JSON: {error.msg}."
+                yield Record(where, fault=fault)
 
 
 def _json(path: Path, columns: Columns, name: str) -> Iterator[Record]:
@@ -97,33 +94,44 @@ def _json(path: Path, columns: Columns, name: str) -> Iterator[Record]:
         yield from _json_lines(path, columns, name)  # as `datasets` saves a .json
         return
     if attack_logs.is_advglue(document):
-        for where, task, record in attack_logs.advglue_records(document, columns.tasks, name):
-            yield Record(where, record.items(), task)
-    elif isinstance(document, dict) and isinstance(document.get("data"), list):
-        yield from _in_memory(document["data"], name)
-    else:
-        yield from _in_memory(document if isinstance(document, list | dict) else [document], name)
+        yield from attack_logs.advglue_records(document, columns.tasks, name)
+        return
+    if isinstance(document, dict):  # the rows may be wrapped, as those of `predict` are
+        lists = [
+            rows for key in ("data", "predictions") if isinstance(rows := document.get(key), list)
+        ]
+        if lists and not document.keys() & {"texts", *columns.wanted}:
+            document = lists[0]
+    yield from _in_memory(document if isinstance(document, list | dict) else [document], name)
 
 
 def _parquet(path: Path, columns: Columns, name: str) -> Iterator[Record]:
-    from datasets import Features
     from pyarrow import ArrowException, parquet
 
     try:
         with parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
-            yield from _numbered(rows, Features.from_arrow_schema(file.schema_arrow), name)
+            yield from _numbered(rows, _parquet_features(file.schema_arrow), name)
     except ArrowException as error:
         raise ValueError(f"{name} cannot be read as Parquet: {error}") from error
+
+
+def _parquet_features(schema: Any) -> Any:
+    """Of the columns that can hold class numbers. `datasets` knows no maps and no UUIDs."""
+    import pyarrow
+
+    if b"huggingface" not in (schema.metadata or {}):
+        return {}
+    from datasets import Features
+
+    whole = [field for field in schema if pyarrow.types.is_integer(field.type)]
+    return Features.from_arrow_schema(pyarrow.schema(whole, schema.metadata))
 
 
 def _saved_dataset(path: Path) -> Any:
     import datasets
 
-    loaded = datasets.load_from_disk(str(path))
-    if isinstance(loaded, datasets.DatasetDict):
-        raise ValueError(f"{path} has the splits {list(loaded)}. Pass the folder of one.")
-    return loaded
+    return datasets.load_from_disk(str(path))
 
 
 def _hub_dataset(name: str) -> Any:
@@ -140,6 +148,13 @@ def _hub_dataset(name: str) -> Any:
 def _in_memory(rows: Any, name: str) -> Iterator[Record]:
     if hasattr(rows, "notna"):  # a DataFrame
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    elif hasattr(
+        rows, "with_format"
+    ):  # one of `datasets`, whose rows may come as frames or tensors
+        if isinstance(rows, Mapping):
+            raise ValueError(f"{name} has the splits {list(rows)}. Pass one, or the folder of one.")
+        if getattr(rows, "format", {}).get("type") != "custom":
+            rows = rows.with_format(None)
     elif isinstance(rows, Mapping):
         if rows and all(isinstance(column, list) for column in rows.values()):
             if len(set(map(len, rows.values()))) > 1:
@@ -159,15 +174,18 @@ def _numbered(rows: Iterable[Any], features: Mapping[str, Any], name: str) -> It
         for column, names in named.items():
             index = -1 if row[column] is None else int(row[column])
             row[column] = Label(names[index], index) if index >= 0 else None
-        yield _object(row, f"{name}, row {number}")
+        yield record_of(row, f"{name}, row {number}")
 
 
 _READERS = {
     ".txt": _plain,
-    ".csv": _table,
-    ".tsv": _table,
+    ".csv": delimited.records,
+    ".tsv": delimited.records,
+    ".xlsx": workbooks.records,
+    ".xlsm": workbooks.records,
     ".json": _json,
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".parquet": _parquet,
+    **dict.fromkeys((".train", ".valid", ".test"), _plain),  # as fastText's files are named
 }

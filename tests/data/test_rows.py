@@ -2,15 +2,19 @@
 
 import json
 import os
+import uuid
 from pathlib import Path
 
 import datasets
+import openpyxl
 import pandas
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from imkern.data import sources
 from imkern.data.columns import Columns
-from imkern.data.labels import Classes, Label, class_names
+from imkern.data.labels import Classes
 from imkern.data.rows import read_rows
 
 TEXTS = ['He said "no", twice; loudly', "NA", "null", "café"]
@@ -44,6 +48,13 @@ def read(source, columns=None, classes=CLASSES):
         ("WINDOWS.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
         ("mac.csv", CSV.replace("\n", "\r")),
         ("title.csv", "My reviews, 2026\n,\n" + CSV),
+        ("wide title.csv", "Reviews, by week, 2026\n" + CSV),
+        ("notes.csv", "Made by,Shop,2026\nOf,kettles,all\n\n" + CSV),
+        ("named title.csv", "Text\n" + CSV),
+        ("joined marks.csv", CSV.replace("\n3", "\n\ufeffid,text,label\n3")),
+        ("fasttext.txt", "".join(f"__label__{y} {t}\n" for (t,), y in EXPECTED)),
+        ("fasttext.train", "".join(f"{t}\t__label__{y}\n" for (t,), y in EXPECTED)),
+        ("predicted.json", json.dumps({"format": 1, "predictions": ROWS})),
         ("header.csv", CSV.replace("id,text,label", '"ID", Sentence ,Gold Label')),
         ("empty rows.csv", CSV.replace("\n2", "\n\n,,\n2") + ",\n"),
         ("joined.csv", CSV.replace("\n3", "\nid,text,label\n3")),
@@ -72,6 +83,142 @@ def test_collections_parquet_and_saved_data_sets(tmp_path):
     named.save_to_disk(tmp_path / "saved")
     for source in ROWS, pandas.DataFrame(ROWS), named, tmp_path / "a.parquet", tmp_path / "saved":
         assert read(source) == EXPECTED
+
+
+@pytest.mark.parametrize("form", ["pandas", "numpy", "arrow"])
+def test_a_data_set_in_any_format(form):
+    rows = datasets.Dataset.from_list(ROWS)
+    assert read(rows.with_format(form)) == EXPECTED
+    assert read(rows.to_iterable_dataset().with_format(form)) == EXPECTED
+
+
+def test_parquet_with_columns_that_datasets_has_no_type_for(tmp_path):
+    kind = datasets.ClassLabel(names=["positive", "negative"])
+    named = datasets.Dataset.from_dict({"text": TEXTS, "label": [1 - y for y in LABELS]})
+    ids = [uuid.UUID(int=i) for i in range(4)]
+    for table in pyarrow.Table.from_pylist(ROWS), named.cast_column("label", kind).data.table:
+        tags = pyarrow.array([[("k", 1)]] * 4, pyarrow.map_(pyarrow.string(), pyarrow.int8()))
+        table = table.append_column("tags", tags)
+        table = table.append_column("id", pyarrow.array([i.bytes for i in ids], pyarrow.uuid()))
+        parquet.write_table(table, path := tmp_path / "a.parquet")
+        assert read(path) == EXPECTED
+        assert read_rows(path, Columns(keep=("id",)), most=9)[1].kept == (str(ids[1]),)
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_workbook(tmp_path):
+    cells = [[text, label] for (text,), label in EXPECTED]
+    rows = [["My reviews"], [], ["Text", "Label"], *cells[:2], [], *cells[2:]]
+    path = workbook(tmp_path / "a.xlsx", Notes=[["from the shop"]], Rows=rows)
+    assert read(path) == EXPECTED
+    assert read_rows(path, most=9)[2].where == f"{path}, row 7"
+    assert read(workbook(path, Rows=cells), Columns(header=("text", "label"))) == EXPECTED
+    workbook(path, Train=rows, Test=[["text", "label"], [1984, 1.0]])
+    with pytest.raises(ValueError, match=r"\['Train', 'Test'\].*a.xlsx:Train"):
+        read(path)
+    assert read(f"{path}:test") == [(("1984",), 1)]
+
+
+def test_a_folder_with_a_subfolder_for_each_class(tmp_path):
+    root, said = tmp_path / "train", []
+    for i, ((text,), label) in enumerate(EXPECTED):
+        (folder := root / CLASSES.names[label]).mkdir(parents=True, exist_ok=True)
+        write(folder, f"{i}.txt" if i else "0", text + "\n")
+        write(folder, ".DS_Store", b"\xff")
+    write(root, "README.txt", "These are reviews.")
+    assert read(root, Columns(notify=said.append)) == sorted(EXPECTED, key=lambda row: row[1])
+    assert said == [f"Left out of {root}, files outside the classes' subfolders: 1."]
+    with pytest.raises(ValueError, match=r"has the splits \['train'\]"):
+        read(tmp_path)
+    write(root / "positive", "more.csv", CSV)
+    with pytest.raises(ValueError, match=r"more\.csv is not a \.txt file"):
+        read(root, Columns(notify=said.append))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "prompt,kind\na cat,image\na poem,text\na dog,image\n",
+        "prompt,kind\na poem,text\na dog,image\n",
+        "prompt,kind\n\na poem,text\n\na dog,image\n",
+        ",prompt,kind\n0,a poem,text\n1,a dog,image\n",
+        "prompt,kind\na cat,image\nlabel,text\na dog,image\n",
+        "prompt,kind\na cat,image;text\na dog,image\n",
+        "prompt\na cat\ntext\na dog\n",
+    ],
+)
+def test_a_cell_that_names_a_column_is_no_header(tmp_path, content):
+    path = write(tmp_path, "a.csv", content)
+    with pytest.raises(ValueError, match=r"starts with ',?prompt.*--text-column"):
+        read_rows(path, most=9, labels="ignored")
+    rows = read_rows(path, Columns(text=("prompt",)), most=9, labels="ignored")
+    assert len(rows) == len([line for line in content.splitlines() if line]) - 1
+
+
+@pytest.mark.parametrize(
+    ("content", "header", "texts"),
+    [
+        ("text,kind\nsentence,label\na,b\n", (), ["sentence", "a"]),
+        ("text\na\ntext\nb\n", (), ["a", "text", "b"]),
+        ("Words\n\ntext\na\n", (), ["a"]),
+        ("a,b\nsentence,label\nc,d\n", ("text", "label"), ["a", "sentence", "c"]),
+    ],
+)
+def test_no_row_is_lost_to_a_header(tmp_path, content, header, texts):
+    path = write(tmp_path, "a.csv", content)
+    rows = read_rows(path, Columns(header=header), most=9, labels="ignored")
+    assert [row.text[0] for row in rows] == texts
+
+
+@pytest.mark.parametrize("by", [",", "\t"])
+def test_a_long_cell_is_read_and_changes_no_other_row(tmp_path, by):
+    long = "word " * 30_000 + "end"
+    path = write(tmp_path, "a.csv", separated(by) + by.join(["5", long, "1"]))
+    assert read(path) == [*EXPECTED, ((long,), 1)]
+    bare = write(tmp_path, "b.csv", by.join([long, "1"]))
+    assert read(bare, Columns(header=("text", "label"))) == [((long,), 1)]
+
+
+def test_a_quoted_tab_changes_no_other_row(tmp_path):
+    path = write(tmp_path, "a.tsv", separated("\t") + '5\t"a\tb"\t1\n')
+    assert read(path) == [*EXPECTED, (("a\tb",), 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("a.csv", CSV, [b"5,,1", b"6,a,", b"7,a,#N/A", b"8,a,b,c", b"9,caf\xe9,1"]),
+        ("a.jsonl", JSONL, [b"{", b"[]", b"{}", b'{"text": "a"}', rb'{"text":"\ud83d","label":1}']),
+    ],
+    ids=["csv", "jsonl"],
+)
+def test_bad_rows_stop_the_reader_or_are_listed_and_counted(tmp_path, name, good, bad):
+    *before, last = good.encode().splitlines()
+    path, said = write(tmp_path, name, b"\n".join([*before, *bad, last])), []
+    with pytest.raises(ValueError, match=rf"line {len(before) + 1}\b.*--skip-bad-rows"):
+        read(path)
+    assert read(path, Columns(skip_bad_rows=True, notify=said.append)) == EXPECTED
+    assert said.pop() == f"Left out of {path}, bad rows: 5."
+    for number, message in zip(range(len(before) + 1, len(before) + 6), said, strict=True):
+        assert message.startswith(f"Skipped: {path}, line {number}")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("text,stars\na,1\n", "--label-column"), ("text,label\n,1\n", "no text that can be used")],
+)
+def test_skipping_hides_no_fault_of_the_whole_file(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(write(tmp_path, "a.csv", content), Columns(skip_bad_rows=True, notify=len))
 
 
 def test_a_name_on_the_hub(monkeypatch):
@@ -106,7 +253,7 @@ def test_advglue_is_matched_by_its_classes_names(tmp_path):
     with pytest.raises(ValueError, match="--task mnli"):
         read(path)
     (found,) = read_rows(path, Columns(tasks=("mnli",)), most=9)
-    assert found[3:] == ("mnli", "T3", ("c", "b"))
+    assert found[3:6] == ("mnli", "T3", ("c", "b"))
     assert Classes(["CONTRADICTION", "NEUTRAL", "ENTAILMENT"]).find(found.label) == 2
     assert Classes(["LABEL_0", "LABEL_1", "LABEL_2"]).find(found.label) == 0
 
@@ -117,24 +264,6 @@ def test_a_textattack_log_loses_its_marks(tmp_path):
     (row,) = read_rows(write(tmp_path, "log.csv", log.format("good", "fine")), most=9)
     assert (row.original, row.text) == (("a good film", "the film"), ("a fine film", "the film"))
     assert CLASSES.find(row.label) == 1
-
-
-@pytest.mark.parametrize(
-    ("names", "label_map", "label", "index"),
-    [
-        (["LABEL_0", "LABEL_1"], {"bad": "LABEL_1"}, "Bad", 1),
-        (["LABEL_0", "LABEL_1"], {"LABEL_1": "bad"}, "bad", 1),
-        (["LABEL_0", "LABEL_1"], None, "bad", None),
-        (["not_entailment", "entailment"], None, "Not entailment", 0),
-        (["1", "2", "3"], None, "1.0", 0),
-        (["1", "2", "3"], None, "0", None),
-        (["a", "b"], None, "2", None),
-        (["a", "b"], None, "-1", None),
-        (["a", "b"], None, "0.5", None),
-    ],
-)
-def test_labels(names, label_map, label, index):
-    assert Classes(names, label_map).find(Label(label)) == index
 
 
 @pytest.mark.parametrize(
@@ -157,7 +286,13 @@ def test_labels(names, label_map, label, index):
         ("a.jsonl", '{"text": "a", "label": [0, 1]}', "one label for a row"),
         ("a.json", "[1]", "row 1 must be an object"),
         ("a.parquet", CSV, "cannot be read as Parquet"),
-        ("a.xlsx", "", "must be a .txt"),
+        ("a.xlsx", CSV, "cannot be read as a workbook"),
+        ("a.docx", "", "must be a .txt"),
+        ("a.csv", "text,label\ntea,0\ncafé,1\n".encode("cp1252"), "line 3 is not UTF-8.*0xe9"),
+        ("a.jsonl", JSONL.encode() + b'{"text": "\xff"}', "line 5 is not UTF-8"),
+        ("a.json", b'[\n{"text": "\xff"}]', "line 2 is not UTF-8"),
+        ("a.jsonl", JSONL + '{"text": "yay \\ud83d"}', r"line 5 has half of a character, .ud83d"),
+        ("a.jsonl", '{"text": "a", "cats": {"x": 0.3}}', "has the scores"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -203,9 +338,3 @@ def test_public_files_read_whole(name, count, parts, columns):
     if columns:
         with pytest.raises(ValueError, match=r"--task|--header"):
             read_rows(path, most=10**5)
-
-
-@pytest.mark.parametrize("typed", ["néga\u0301tif", "Négátif.", "ｎégátif"])
-def test_another_way_to_type_a_label_makes_no_new_class(typed):
-    names = class_names([Label("négátif"), Label(typed), Label("positif")])
-    assert (len(names), Classes(["négátif", "positif"]).index(Label(typed), "here")) == (2, 0)

@@ -7,12 +7,13 @@ import tracemalloc
 
 import pytest
 import torch
+import transformers
 from scipy import stats
 
 from imkern.models.classifier import Classifier
 from imkern.statistics import mcnemar, wilson
 from imkern.tasks.evaluation.attack import MAX_CHANGES, Attack, read_synonyms
-from tests.support import clone, command, save, sentences, tiny_classifier, write_rows
+from tests.support import clone, command, save, sentences, tiny_classifier, tiny_model, write_rows
 from tests.tasks.cases import reviews, write_csv
 from tests.warp.cases import TOKENIZER, logits_of
 
@@ -114,6 +115,147 @@ def test_predicted_text_stays_text(model, tmp_path, capsys):
     command(capsys, *words, "--out", out := tmp_path / "out.csv")
     assert next(csv.DictReader(out.read_text().splitlines()))["text"] == "'=1+1"
     assert "is an input" in command(capsys, *words, "--out", data)[2]
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_glues_own_rows_in_advglue_are_clean(model, tmp_path, capsys):
+    rows = [{"sentence": "a", "label": 1, "method": method} for method in ("glue", "glue", "T3")]
+    (path := tmp_path / "test_ann.json").write_text(json.dumps({"sst2": rows}))
+    folder, data = save(model, tmp_path / "model"), write_csv(tmp_path / "a.csv", reviews(2))
+    for sources in [path], [data, "--adversarial", path]:
+        found = groups(capsys, folder, *sources, "--attack", "0")
+        counts = {kind: one["rows"] for (task, kind), one in found.items() if task == "sst2"}
+        assert counts == {"clean": 2, "adversarial": 1, "T3": 1}
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_give_no_answer(value, model, tmp_path, capsys):
+    """Only rows with one word are spoilt."""
+    model.bert.embeddings.word_embeddings.weight.data[TOKENIZER.vocab["bad"]] = value
+    folder, data = save(model, tmp_path / "m"), write_csv(tmp_path / "a.csv", reviews(4)[::-1])
+    out = tmp_path / "out.jsonl"
+    for name, *words in (
+        ["predict", "--json"],
+        ["predict", "--out", out],
+        ["eval", "--mistakes", out],
+    ):
+        status, printed, said = command(capsys, name, folder, data, *words)
+        assert (status, printed, out.exists()) == (1, "", False)
+        assert f"not finite on {reviews(4)[2]['text']!r}" in said
+    said = command(capsys, "repair", folder, "--repair", data, "--out", tmp_path / "new")[2]
+    assert "not finite on" in said
+    assert "a.csv, line 3" in said
+
+
+@pytest.mark.parametrize("head", ["TokenClassification", "QuestionAnswering", "MultipleChoice"])
+def test_another_head_is_refused_by_name(head, tmp_path, capsys):
+    """A tagger that kept its pooler has every weight of a sequence classifier."""
+    other = tiny_model(head=f"AutoModelFor{head}", layers=1)
+    other.bert.pooler = tiny_classifier(layers=1).bert.pooler.double()
+    status, _, said = command(capsys, "predict", save(other, tmp_path), "a.txt")
+    assert (status, f"the head of BertFor{head}" in said) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architectures": ["BertForMaskedLM"]}, ""),
+        ({"id2label": dict(enumerate("abc"))}, "no weights for classifier.bias"),
+    ],
+)
+def test_the_weights_decide_where_the_config_is_stale(change, message, model, tmp_path, capsys):
+    folder, path = save(model, tmp_path / "m"), tmp_path / "m" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    status, _, said = command(capsys, "predict", folder, write_csv(tmp_path / "a.csv", reviews(1)))
+    assert (status, message in said) == (bool(message), True)
+
+
+@pytest.mark.parametrize("in_python", [False, True])
+def test_texts_are_tokenized_once_and_the_cut_ones_counted(in_python, model, monkeypatch):
+    tokenizer = transformers.ByT5Tokenizer() if in_python else TOKENIZER
+    texts = [("a " * n,) for n in (2, 6, 7, 40)] + [("a", "a " * n) for n in (1, 4, 5)]
+    texts += [("a" * 7,), ("a" * 8,)]
+    whole = [tokenizer(*text)["input_ids"] for text in texts]
+    cut = [tuple(tokenizer(*text, truncation=True, max_length=8)["input_ids"]) for text in texts]
+    calls, call = [], type(tokenizer).__call__
+    monkeypatch.setattr(
+        type(tokenizer), "__call__", lambda *a, **k: calls.append(a) or call(*a, **k)
+    )
+    tokens, truncated = Classifier(model, tokenizer, 8).encode(texts)
+    assert ([one.ids for one in tokens], truncated) == (cut, [len(ids) > 8 for ids in whole])
+    assert in_python or len(calls) == 1
+
+
+def test_predict_carries_columns_through(model, tmp_path, capsys):
+    rows = [{"ID": f"={i}", **row} for i, row in enumerate(reviews(5))]
+    words = "predict", save(model, tmp_path / "m"), write_csv(tmp_path / "a.csv", rows)
+    keep = "--keep-columns", "id,label"
+    command(capsys, *words, *keep, "--out", out := tmp_path / "out.jsonl")
+    assert [(one["id"], one["input_label"], one["label"]) for one in lines(out)] == [
+        (row["ID"], row["label"], guess)
+        for row, guess in zip(rows, guesses(model, rows), strict=True)
+    ]
+    command(capsys, *words, *keep, "--out", out := tmp_path / "out.csv")
+    header, first, *_ = csv.reader(out.read_text().splitlines())
+    assert (header[3:], first[3:]) == (["id", "input_label"], ["'=0", "negative"])
+    assert command(capsys, *words, *keep)[1].splitlines()[2].endswith("\t=1\tpositive")
+    status, printed, said = command(capsys, *words, "--keep-columns", "key")
+    assert (status, printed, "cannot keep 'key'" in said) == (1, "", True)
+
+
+def test_mistakes_and_predictions_feed_repair_and_train(model, tmp_path, capsys):
+    rows = [
+        {"id": str(i), "review": r["text"], "label": r["label"]} for i, r in enumerate(reviews(8))
+    ]
+    folder, data = save(model, tmp_path / "m"), write_csv(tmp_path / "a.csv", rows)
+    every, wrong = tmp_path / "every.jsonl", tmp_path / "wrong.jsonl"
+    flags = "--predictions", every, "--mistakes", wrong, "--keep-columns", "id"
+    assert command(capsys, "eval", folder, data, "--text-column", "review", *flags)[0] == 0
+    failures = [one for one in lines(every) if one["labels"] != one["predictions"]]
+    mistakes = lines(wrong)
+    assert [one["text"] for one in mistakes] == [*dict.fromkeys(f["texts"][0][0] for f in failures)]
+    assert {one["kind"] for one in mistakes} > {"clean"}
+    for one, guess in zip(mistakes, guesses(model, mistakes), strict=True):
+        assert rows[int(one["id"])]["label"] == one["label"] != guess == one["predictions"][0]
+
+    flags = "--remain", data, "--text-column", "review", "--out", (new := tmp_path / "new")
+    assert command(capsys, "repair", folder, "--repair", wrong, *flags)[0] == 0
+    assert groups(capsys, new, wrong, "--attack", "0")["data", "clean"]["accuracy"] == [1]
+    flags = "--stock", "--epochs", "1", "--json", "--out", tmp_path / "trained"
+    (run,) = json.loads(command(capsys, "train", folder, every, *flags)[1])["runs"]
+    assert (run["labels"], run["rows"]) == (NAMES, 8 * 3)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "predict {model} {data}",
+        "eval {model} {data} --attack 0",
+        "repair {model} --repair {data} --out {out}",
+        "train {model} {data} --stock --epochs 1 --out {out}",
+    ],
+)
+def test_commands_skip_bad_rows_only_when_told(words, model, tmp_path, capsys):
+    data = write_csv(tmp_path / "a.csv", [{"text": " ", "label": "positive"}, *reviews(2)])
+    names = {"model": save(model, tmp_path / "m"), "data": data, "out": tmp_path / "out"}
+    words = [word.format(**names) for word in words.split()]
+    status, _, said = command(capsys, *words)
+    assert (status, "line 2: 'text' is ''" in said) == (1, True)
+    status, printed, said = command(capsys, *words, "--skip-bad-rows", "--json")
+    assert (status, said.count("line 2: 'text' is ''"), said.count("bad rows: 1.")) == (0, 1, 1)
+    assert words[0] != "eval" or json.loads(printed)["left_out"] == {"bad rows": 1}
+
+
+def test_train_takes_scores_only_with_a_class_for_each(tmp_path, capsys):
+    data = write_csv(tmp_path / "a.csv", [{"text": "a", "label": y} for y in (0.25, 3.8)])
+    base = save(tiny_model(layers=1), tmp_path / "m")
+    words = "train", base, data, "--stock", "--out", tmp_path / "out"
+    assert "The labels are scores" in command(capsys, *words)[2]
+    printed = command(capsys, *words, "--epochs", "1", "--label-map", "0.25=low,3.8=high")[1]
+    assert printed.startswith("Labels: high, low")
 
 
 @pytest.mark.parametrize("words", ["eval --attack 0 --predictions", "predict --out"])

@@ -37,6 +37,7 @@ def table(record: dict[str, Any]) -> str:
             "The adversarial rows were made against other models, and a worse classifier can score "
             "higher on them.\nSome share an original, so their intervals are too narrow."
         )
+    notes += [f"Left out, {what}: {count:,}." for what, count in record["left_out"].items()]
     return "\n\n".join(
         [
             text.table(["model", "", "ms a row, batched", "ms alone", "rows truncated"], speeds),

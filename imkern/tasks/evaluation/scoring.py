@@ -46,6 +46,16 @@ def windows(items: Iterable[Item], size: int = _WINDOW) -> Iterator[list[Item]]:
         yield window
 
 
+def _labels(row: Row, classifiers: Sequence[Classifier]) -> list[int]:
+    assert row.label is not None
+    return [one.classes.index(row.label, row.where) for one in classifiers]
+
+
+def count_rows(rows: Iterable[Row], classifiers: Sequence[Classifier]) -> int:
+    """It finds any unknown label before the work starts."""
+    return sum(bool(_labels(row, classifiers)) for row in rows)
+
+
 @dataclass
 class _Tally:
     labels: Counter[int] = field(default_factory=Counter)
@@ -99,14 +109,6 @@ class Evaluation:
         self._scored = 0
         self._first: list[Text] = []
 
-    def check(self, rows: Iterable[Row]) -> int:
-        """Find any unknown label before the work starts. Returns how many rows there are."""
-        return sum(bool(self._labels(row)) for row in rows)
-
-    def _labels(self, row: Row) -> list[int]:
-        assert row.label is not None
-        return [one.classes.index(row.label, row.where) for one in self._classifiers]
-
     def score(self, rows: Iterable[Row], total: int | None = None, *, sample: bool = True) -> None:
         with tqdm(desc="Scoring", total=total, unit="row", leave=False) as bar:
             for window in windows(rows):
@@ -116,9 +118,8 @@ class Evaluation:
                 guesses = [self._predict(i, texts) for i in range(len(self._classifiers))]
                 self._scored += len(texts)
                 for (group, row), *guess in zip(cases, *guesses, strict=True):
-                    self._add(
-                        Outcome(group, row, [row.text] * len(guess), self._labels(row), guess)
-                    )
+                    labels = _labels(row, self._classifiers)
+                    self._add(Outcome(group, row, [row.text] * len(guess), labels, guess))
                     if sample and group.kind == "clean":
                         self._consider(row)
                 bar.update(len(window))
@@ -153,7 +154,8 @@ class Evaluation:
         attacks = [Attack(one, synonyms) for one in self._classifiers]
         with tqdm(desc="Attacking", total=len(self._sample), unit="row", leave=False) as bar:
             for rows in windows(self._sample, _ATTACK_WINDOW):
-                texts, labels = [row.text for row in rows], [self._labels(row) for row in rows]
+                texts = [row.text for row in rows]
+                labels = [_labels(row, self._classifiers) for row in rows]
                 found = [
                     attack(texts, [of[i] for of in labels]) for i, attack in enumerate(attacks)
                 ]

@@ -56,11 +56,8 @@ def choose_classes(
         found = {own.find(label) for label in labels}
         if label_map or found == set(range(len(own.names))):
             return own, True
-    names = class_names(labels)
-    if label_map:
-        names = class_names(
-            label._replace(name=label_map.get(label.name, label.name)) for label in labels
-        )
+    renamed = label_map or {}
+    names = class_names(one._replace(name=renamed.get(one.name, one.name)) for one in labels)
     if not 2 <= len(names) <= _MAX_CLASSES:
         raise ValueError(
             f"The data has {len(names)} different labels, starting with {names[:3]}. A classifier "

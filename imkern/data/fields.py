@@ -1,0 +1,168 @@
+"""What a record's fields mean: its texts, its label, and the attack that made it."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+from imkern.data import annotations, attack_logs, results
+from imkern.data.annotations import Fields
+from imkern.data.columns import Columns, column_name
+from imkern.data.labels import Label, label_of
+from imkern.data.records import BadRowError, LeftOutError, Record, undecodable
+
+Text = tuple[str, ...]  # one text, or a pair
+Found = TypeVar("Found")
+
+
+class Row(NamedTuple):
+    text: Text
+    label: Label | None
+    where: str  # for messages, such as "reviews.csv, line 7"
+    # For a row that an attack made:
+    task: str | None = None  # of AdvGLUE
+    attack: str | None = None
+    original: Text | None = None
+    kept: tuple[Any, ...] = ()  # its cells under `Columns.keep`
+
+
+class Reader:
+    """Turns one source's records into rows. `labels` is "needed", "optional" or "ignored"."""
+
+    def __init__(self, columns: Columns, labels: str) -> None:
+        self._columns, self._labels = columns, labels
+        self._keep = [column_name(name) for name in columns.keep]
+        # Whether "answer" is a verdict on the label, and not itself a text or the label.
+        self._judged = not _any_in((*columns.text, *columns.pair, *columns.label), ["answer"])
+        self.never_seen = set(self._keep)
+        self.columns_seen: list[str] = []
+        # Most records have the names of the one before, so what follows from them is remembered.
+        self._names = lru_cache(64)(self._plain_names)
+        self._text_names = lru_cache(64)(lambda names: columns.find_texts(names, ""))
+        self._label_name = lru_cache(64)(lambda names: columns.find_label(names, ""))
+
+    def rows(self, record: Record) -> list[Row]:
+        if record.fault:
+            raise BadRowError(record.fault)
+        if record.left_out:
+            raise LeftOutError(record.left_out)
+        names = self._find(self._names, record.names, record)
+        fields = dict(zip(names, record.values, strict=False))
+        if "predictions" in fields and results.is_result(fields):
+            return self._results(fields, record.where)
+        if attack_logs.TEXTATTACK in fields and not _any_in(self._columns.text, fields):
+            return [self._attacked(fields, record.where)]
+        if "data" in fields and annotations.is_label_studio(fields):
+            fields = self._task(fields, record.where)
+        elif "answer" in fields and self._labels != "ignored" and self._judged:
+            fields = annotations.from_prodigy(fields)
+        return [self._ordinary(fields, record)]
+
+    def _plain_names(self, given: tuple[Any, ...]) -> tuple[str, ...]:
+        names = tuple(map(column_name, given))
+        for name in *self._columns.wanted, *self._keep:
+            if names.count(name) > 1:
+                raise ValueError(f": two columns are named {name!r}. Rename one.")
+        return names
+
+    def _find(self, find: Callable[[Any], Found], names: tuple[Any, ...], record: Record) -> Found:
+        """A column that a table lacks is the fault of no single row."""
+        try:
+            return find(names)
+        except ValueError as error:
+            raise _fault(record, f"{record.where}{error}") from None
+
+    def _task(self, fields: Fields, where: str) -> Fields:
+        if _any_in(self._columns.wanted, fields):  # "data" is only one more column
+            return fields
+        data = annotations.label_studio_data(fields)
+        try:
+            return data | annotations.label_studio_choices(fields, where, self._columns.label)
+        except LeftOutError:
+            if self._labels == "needed":
+                raise
+        except BadRowError:
+            if self._labels != "ignored":
+                raise
+        return data | {"label": None}
+
+    def _ordinary(self, fields: Fields, record: Record) -> Row:
+        where, present = record.where, tuple(fields)
+        names = self._find(self._text_names, present, record)
+        if names[-1] == "text_pair" and fields["text_pair"] in (None, ""):
+            names = names[:1]
+        text = _text([fields[name] for name in names], names, where)
+        label = None
+        if self._labels != "ignored":
+            if column := self._find(self._label_name, present, record):
+                label = self._label(fields[column], where)
+            elif self._labels == "needed":
+                hint = f"among {list(fields)}. Name its column with --label-column"
+                raise _fault(record, f"{where} has no label {hint}.")
+        kept = self._kept(fields, where)
+        if record.task is None or (attack := attack_logs.advglue_attack(fields)) is None:
+            return Row(text, label, where, record.task, None, None, kept)
+        before = [fields.get(f"original_{name}") for name in names]  # only of the part attacked
+        original = _text([a or b for a, b in zip(before, text, strict=True)], names, where)
+        return Row(text, label, where, record.task, attack, original if any(before) else None, kept)
+
+    def _attacked(self, fields: Fields, where: str) -> Row:
+        def text_of(name: str) -> Text:
+            (cell,) = _text([fields[name]], [name], where)
+            return _text(attack_logs.textattack_texts(cell), [name] * 2, where)
+
+        text = text_of(attack_logs.TEXTATTACK)
+        original = text_of("original_text") if fields.get("original_text") else None
+        label = self._label(fields.get("ground_truth_output"), where)
+        return Row(text, label, where, None, "TextAttack", original, self._kept(fields, where))
+
+    def _results(self, fields: Fields, where: str) -> list[Row]:
+        texts, cell = results.read_result(fields, where, self._columns.classes)
+        label, kept = self._label(cell, where), self._kept(fields, where)
+        attack = None if fields["kind"] == "clean" else str(fields["kind"])
+        return [
+            Row(_text(text, results.TEXTS, where), label, where, None, attack, None, kept)
+            for text in texts
+        ]
+
+    def _label(self, cell: object, where: str) -> Label | None:
+        if self._labels == "ignored":
+            return None
+        label = label_of(cell, where, self._columns.classes)
+        if label is None and self._labels == "needed":
+            if not (isinstance(cell, str) and cell.strip()):
+                raise BadRowError(f"{where} has no label.")
+            raise BadRowError(
+                f"{where} has no label: {cell!r} stands for a missing value. If it is a class, say "
+                f"so with --label-map '{cell}=CLASS'."
+            )
+        if label and (fault := undecodable(label.name, where)):
+            raise BadRowError(fault)
+        return label
+
+    def _kept(self, fields: Fields, where: str) -> tuple[Any, ...]:
+        if not self._keep:
+            return ()
+        if self.never_seen:
+            self.never_seen -= fields.keys()
+            self.columns_seen = list(fields)
+        cells = tuple(results.plain(fields.get(name)) for name in self._keep)
+        if fault := undecodable("".join(cell for cell in cells if isinstance(cell, str)), where):
+            raise BadRowError(fault)
+        return cells
+
+
+def _any_in(names: Sequence[str], present: Collection[str]) -> bool:
+    return any(column_name(name) in present for name in names)
+
+
+def _fault(record: Record, message: str) -> ValueError:
+    return BadRowError(message) if record.ragged else ValueError(message)
+
+
+def _text(parts: Sequence[Any], names: Sequence[str], where: str) -> Text:
+    for part, name in zip(parts, names, strict=False):
+        if not isinstance(part, str) or not part or part.isspace():
+            raise BadRowError(f"{where}: {name!r} is {part!r:.60}, not text.")
+        if fault := undecodable(part, where):
+            raise BadRowError(fault)
+    return tuple(parts)

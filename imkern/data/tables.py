@@ -1,0 +1,79 @@
+"""Where a table's header is, and the records under it. Text files and workbooks share this."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from imkern.data.attack_logs import TEXTATTACK
+from imkern.data.columns import USUAL_LABELS, Columns, column_name
+from imkern.data.records import Record
+
+HEADER_WITHIN = 20  # rows from the top
+Cells = Sequence[str]
+
+
+class Header(NamedTuple):
+    """The likelier of two is the greater."""
+
+    names: int  # of the known ones that it has, up to two
+    height: int  # 0 for the first row, -1 for the second
+    width: int
+
+
+def width(cells: Cells) -> int:
+    return max((i for i, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def find_header(top: Sequence[Cells], columns: Columns) -> Header | None:
+    """The row that names the columns. What is above it must look like a title, not like data."""
+    wanted = {*columns.wanted, TEXTATTACK}
+    # With --header, a row of data may come first, so it takes more to be a header.
+    known = wanted if columns.header else {*wanted, *USUAL_LABELS, "id", "original_text"}
+    names, widths = [set(map(column_name, cells)) for cells in top], [*map(width, top), 0]
+    found = []
+    for i in (i for i in range(len(top)) if names[i] & wanted):
+        count = min(len(names[i] & known), 2)
+        rivals = [above for above in range(i) if widths[above] >= widths[i]]
+        apart = not widths[i - 1] and widths[i + 1] > 0  # an empty row above, and none below
+        if columns.header:
+            fits = count == 2 and (not rivals or apart)
+        elif any(names[above] & wanted and widths[above] > 1 for above in rivals):
+            fits = False
+        else:  # a title may have a comma, and so be as wide as the table
+            fits = len(rivals) <= (count == 2 or apart) or (count == 2 and apart)
+        if count == 1 and any(widths[:i]) and 0 < len(top[min(i + 1, len(top) - 1)]) < widths[i]:
+            fits = False  # a cell of data, cut at the wrong separator
+        if fits:
+            found.append(Header(count, -i, len(top[i])))
+    return max(found, default=None)
+
+
+def no_header(name: str, first: str, columns: Columns) -> ValueError:
+    return ValueError(
+        f"{name} starts with {first[:100]!r}, which names none of the columns "
+        f"{', '.join(columns.wanted)}. Name them with --text-column and --label-column, remove "
+        "what is above the header or, if the file has none, give one name for each cell, as in "
+        "--header label,text."
+    )
+
+
+def records(
+    rows: Iterable[tuple[int, Cells]], header: Cells, place: str, advice: str
+) -> Iterator[Record]:
+    """Without a `header`, the first row is one. `advice` is for a row that has too many cells."""
+    names = tuple(header)
+    for number, cells in rows:
+        values, where = [cell.strip() for cell in cells], f"{place} {number}"
+        if not names:
+            names = tuple(values)
+        elif any(values[len(names) :]):
+            fault = f"{where}, has {width(values)} cells under a header of {len(names)}. {advice}"
+            yield Record(where, fault=fault)
+        elif any(values) and not _repeats(names, values):
+            yield Record(where, names, values + [""] * (len(names) - len(values)))
+
+
+def _repeats(names: tuple[str, ...], values: list[str]) -> bool:
+    """Joined files repeat their header. In a single column, that may as well be a text."""
+    if values[1:] != list(names[1:]) or len(names) < 2:
+        return False
+    return values[0].removeprefix("\ufeff").strip('"') == names[0]

@@ -1,0 +1,66 @@
+"""Excel's workbooks."""
+
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+from imkern.data import tables
+from imkern.data.columns import Columns
+from imkern.data.records import Record
+
+
+def records(path: Path, columns: Columns, name: str, title: str | None = None) -> Iterator[Record]:
+    """Of the sheet with that title, or else of the one sheet that holds rows."""
+    import openpyxl
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of styles and the like, which are not read
+            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        with closing(book):
+            sheet, header = _choose(book.worksheets, columns, name, title)
+            rows = islice(enumerate(_rows(sheet), 1), -header.height if header else 0, None)
+            names = () if header else columns.header
+            advice = "Give the last column a name, or empty it."
+            yield from tables.records(rows, names, f"{name}, row", advice)
+    except (BadZipFile, KeyError, SyntaxError, zlib.error) as error:  # a part is missing or damaged
+        raise ValueError(f"{name} cannot be read as a workbook: {error}") from error
+
+
+def _rows(sheet: Any) -> Iterator[list[str]]:
+    from openpyxl.utils.escape import unescape
+
+    sheet.reset_dimensions()  # some programs record too small a size, which would lose rows
+    for row in sheet.iter_rows(values_only=True):
+        yield ["" if cell is None else unescape(str(cell)) for cell in row]
+
+
+def _choose(
+    sheets: list[Any], columns: Columns, name: str, title: str | None
+) -> tuple[Any, tables.Header | None]:
+    if title is None:
+        chosen = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+    elif not (chosen := [s for s in sheets if s.title.casefold() == title.casefold()]):
+        raise ValueError(f"There is no {name}: the sheets are {[s.title for s in sheets]}.")
+    tops = {sheet: list(islice(_rows(sheet), tables.HEADER_WITHIN)) for sheet in chosen}
+    firsts = {sheet: row for sheet, top in tops.items() for row in top[::-1] if any(row)}
+    if not firsts:
+        raise ValueError(f"{name} holds no text.")
+    headers = {sheet: tables.find_header(top, columns) for sheet, top in tops.items()}
+    fitting = [
+        sheet
+        for sheet, first in firsts.items()
+        if headers[sheet] or tables.width(first) == len(columns.header)
+    ]
+    if not fitting:
+        raise tables.no_header(name, ",".join(next(iter(firsts.values()))), columns)
+    if len(fitting) > 1:
+        raise ValueError(
+            f"{name} has rows in the sheets {[sheet.title for sheet in fitting]}. Choose one, as "
+            f"in {name}:{fitting[0].title}."
+        )
+    return fitting[0], headers[fitting[0]]
