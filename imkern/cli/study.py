@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--out", type=Path, required=True, metavar="DIR", help="for the runs and the report")
     add("--report-only", action="store_true", help="tabulate the finished runs, and start none")
+    options.add_skip_option(parser)
     options.add_training_machine_options(parser)
 
 
@@ -33,7 +34,8 @@ def run(args: argparse.Namespace) -> int:
             (cell for cells in tables.values() for cell in cells),
             key=lambda cell: cell.training.seed,  # so that a study cut short has every line
         )
-        runner.run_cells(cells, args.data, args.out, options.training_machine(args))
+        machine = options.training_machine(args)
+        runner.run_cells(cells, args.data, args.out, machine, options.skipping(args))
     record = report.tabulate(tables, args.out)
     options.show(args, record, report.write(record, args.out))
     return 0

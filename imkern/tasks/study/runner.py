@@ -5,6 +5,7 @@ import json
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from imkern.tasks.training.run import Machine, Run
 from imkern.tasks.training.schedule import subset
 from imkern.tasks.training.settings import MAX_ROWS
 from imkern.tasks.training.trainer import DivergedError
+from imkern.text import as_json
 
 FORMAT = 1
 _PROBES = 16  # dev rows on which the residual is measured
@@ -39,12 +41,12 @@ class Task(NamedTuple):
     digest: str
 
 
-def read_task(data: Path, task: str) -> Task:
+def read_task(data: Path, task: str, columns: Columns) -> Task:
     """From TASK/train.tsv, TASK/dev.tsv and, for AdvGLUE's tasks, advglue/dev_ann.json."""
-    parts = [read_rows(data / task / f"{part}.tsv", most=MAX_ROWS) for part in ("train", "dev")]
+    parts = [read_rows(data / task / f"{p}.tsv", columns, most=MAX_ROWS) for p in ("train", "dev")]
     attacked = []
     if task in ADVGLUE:
-        columns = Columns(tasks=(task, f"{task}-mm"))
+        columns = replace(columns, tasks=(task, f"{task}-mm"))
         attacked = read_rows(data / "advglue" / "dev_ann.json", columns, most=MAX_ROWS)
         names = {str(i): Label(name, i) for i, name in enumerate(ADVGLUE[task])}
         parts = [
@@ -61,9 +63,13 @@ def result_of(folder: Path, cell: Cell) -> dict[str, Any] | None:
     return read_record(path, FORMAT) if path.exists() else None
 
 
-def run_cells(cells: Iterable[Cell], data: Path, folder: Path, machine: Machine) -> None:
+def run_cells(
+    cells: Iterable[Cell], data: Path, folder: Path, machine: Machine, columns: Columns
+) -> None:
     cells = list(dict.fromkeys(cells))
-    tasks = {name: read_task(data, name) for name in dict.fromkeys(cell.task for cell in cells)}
+    tasks = {
+        name: read_task(data, name, columns) for name in dict.fromkeys(cell.task for cell in cells)
+    }
     for cell in cells:
         if (done := result_of(folder, cell)) and done["data"] != tasks[cell.task].digest:
             raise ValueError(
@@ -78,7 +84,7 @@ def run_cells(cells: Iterable[Cell], data: Path, folder: Path, machine: Machine)
                     print(f"Run {number} of {len(cells)}: {cell.name}", file=sys.stderr)
                     record = _run(cell, tasks[cell.task], machine, work)
                     with staged(folder / "runs" / f"{cell.name}.json") as draft:
-                        draft.write_text(json.dumps(record) + "\n", encoding="utf-8")
+                        draft.write_text(as_json(record) + "\n", encoding="utf-8")
                 work.unlink(missing_ok=True)
         except Timeout:
             continue
