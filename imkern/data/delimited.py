@@ -51,16 +51,21 @@ def _unquoted(path: Path, skipped: int) -> Iterator[tuple[int, list[str]]]:
     return ((number, line.rstrip("\n").split("\t")) for number, line in rest)
 
 
+def _is_table(rows: Iterator[tuple[int, list[str]]]) -> bool:
+    widths = (len(cells) for _, cells in rows if any(cells))
+    first = next(widths, 0)
+    return all(width <= first for width in widths)
+
+
 def _quotes_are_text(path: Path, skipped: int) -> bool:
     """Spreadsheets quote a TSV's cells. GLUE does not, and has unbalanced quotes."""
     try:
-        tabs = sum("\t" in "".join(cells) for _, cells in _quoted(path, "\t", skipped))
+        if not sum("\t" in "".join(cells) for _, cells in _quoted(path, "\t", skipped)):
+            return False
     except csv.Error:
         return True
-    # A cell with a tab has swallowed its neighbours, unless the lines make no table without quotes.
-    widths = (len(cells) for _, cells in _unquoted(path, skipped) if any(cells))
-    first = next(widths, 0)
-    return tabs > 0 and all(width <= first for width in widths)
+    # A cell with a tab has swallowed its neighbours, unless only the quotes make this a table.
+    return _is_table(_unquoted(path, skipped)) or not _is_table(_quoted(path, "\t", skipped))
 
 
 def records(path: Path, columns: Columns, name: str) -> Iterator[Record]:

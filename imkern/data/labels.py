@@ -10,13 +10,23 @@ from typing import Any, NamedTuple
 from imkern.data.records import BadRowError
 
 _PLACEHOLDER = re.compile(r"label_\d+")
-_WHOLE = re.compile(r"([+-]?\d{1,18})([.,]0*)?")
+_WHOLE = re.compile(r"([+-]?\d{1,18})([.,]0*)?([eE]\+0+)?")
 _SCORE = re.compile(r"[+-]?(\d*[.,]\d+(e[+-]?\d+)?%?|\d+e-\d+)")
 _NUMERALS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 # What spreadsheets, pandas and databases write for no value.
 _MISSING = re.compile(r"#(N/A|NULL!|NUM!|REF!|DIV/0!|NAME\?|VALUE!)|NaN|<NA>|\\N")
 _DOUBTFUL = ("na", "n/a", "nan", "null")  # no value, unless a class is known to have that name
-_NO_NUMBER = (*_DOUBTFUL, "none", "nil", "missing", "?", "-", ".")  # no value, beside numbers
+_NO_NUMBER = (
+    *_DOUBTFUL,
+    "none",
+    "nil",
+    "missing",
+    "inf",
+    "-inf",
+    "?",
+    "-",
+    ".",
+)  # no value, beside numbers
 
 
 class Label(NamedTuple):

@@ -81,6 +81,11 @@ def _json_lines(path: Path, columns: Columns, name: str) -> Iterator[Record]:
                 yield Record(where, fault=fault)
 
 
+def _json_or_lines(path: Path, columns: Columns, name: str) -> Iterator[Record]:
+    reader = _json if delimited.first_line(path)[:2] in ("[", "[{") else _json_lines
+    return reader(path, columns, name)
+
+
 def _json(path: Path, columns: Columns, name: str) -> Iterator[Record]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise ValueError(
@@ -184,8 +189,8 @@ _READERS = {
     ".xlsx": workbooks.records,
     ".xlsm": workbooks.records,
     ".json": _json,
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
+    ".jsonl": _json_or_lines,
+    ".ndjson": _json_or_lines,
     ".parquet": _parquet,
     **dict.fromkeys((".train", ".valid", ".test"), _plain),  # as fastText's files are named
 }

@@ -66,6 +66,8 @@ def read(source, columns=None, classes=CLASSES):
         ("glue.tsv", "sentence\tlabel\n" + "".join(f"{t} \t{y}\n" for (t,), y in EXPECTED)),
         ("a.jsonl", JSONL.replace('"text"', '"Text"').replace("\n", "\n\n")),
         ("lines.json", JSONL),
+        ("array.jsonl", json.dumps(ROWS, indent=1)),
+        ("numpy.csv", CSV.replace(",1\n", ",1.000e+00\n").replace(",0\n", ",0E+00\n")),
         ("rows.json", json.dumps(ROWS)),
         ("columns.json", json.dumps({"text": TEXTS, "label": LABELS})),
     ],
@@ -238,6 +240,12 @@ def test_an_unbalanced_quote_in_a_tsv_loses_no_row(tmp_path, rows):
     path = write(tmp_path, "a.tsv", "question\tsentence\n" + rows)
     pairs = [row.text for row in read_rows(path, most=9, labels="ignored")]
     assert pairs == [tuple(row.split("\t")) for row in rows.splitlines()]
+
+
+def test_a_row_that_is_too_wide_does_not_hide_an_unbalanced_quote(tmp_path):
+    path = write(tmp_path, "a.tsv", 'question\tsentence\n"a\tb\nc"\td\ne\tf\tg\n')
+    rows = read_rows(path, Columns(skip_bad_rows=True, notify=len), most=9, labels="ignored")
+    assert [row.text for row in rows] == [('"a', "b"), ('c"', "d")]
 
 
 def test_columns_can_be_named(tmp_path):
