@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from imkern import drafts, text
 from imkern.cli import options
-from imkern.data.results import TEXTS, kept_names
+from imkern.data.results import FORMAT, TEXTS, kept_names
 from imkern.data.rows import Row, stream_rows
 from imkern.files import staged_text
 
@@ -71,7 +71,7 @@ def _as_table(predictions: Iterable[Prediction], file: TextIO, names: Sequence[s
 
 
 def _as_json(predictions: Iterable[Prediction], file: TextIO, names: Sequence[str]) -> None:
-    file.write('{"format": 1, "predictions": [')
+    file.write(f'{{"format": {FORMAT}, "predictions": [')
     for number, one in enumerate(predictions):
         file.write(f"{',' if number else ''}\n {text.as_json(one)}")
     file.write("\n]}\n")

@@ -8,7 +8,7 @@ from imkern.data.labels import Label, is_placeholder
 from imkern.data.records import BadRowError
 from imkern.formats import check_format
 
-FORMAT = 1  # of a line of --predictions, and of --mistakes
+FORMAT = 1  # of a line of --predictions or --mistakes, and of `predict`'s JSON
 TEXTS = "text", "text_pair"
 PREDICTION = "format", "task", "kind", "where", "labels", "predictions", "texts"
 MISTAKE = "format", "task", "kind", "where", "label", "predictions", *TEXTS

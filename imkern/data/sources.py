@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from imkern.data import attack_logs, delimited, folders, workbooks
+from imkern.data import attack_logs, delimited, folders, results, workbooks
 from imkern.data.columns import USUAL_TEXTS, Columns, column_name
 from imkern.data.labels import Label
 from imkern.data.records import Record, record_of, undecodable
+from imkern.formats import check_format
 
 MAX_JSON_BYTES = 2**28  # a .json file is the one kind that is read whole
 _HUB_NAME = re.compile(r"([\w-][\w.-]*/)?[\w-]+(:[\w.-]+)?:[\w.\[\]%:+-]+")
@@ -101,12 +102,11 @@ def _json(path: Path, columns: Columns, name: str) -> Iterator[Record]:
     if attack_logs.is_advglue(document):
         yield from attack_logs.advglue_records(document, columns.tasks, name)
         return
-    if isinstance(document, dict):  # the rows may be wrapped, as those of `predict` are
-        lists = [
-            rows for key in ("data", "predictions") if isinstance(rows := document.get(key), list)
-        ]
-        if lists and not document.keys() & {"texts", *columns.wanted}:
-            document = lists[0]
+    if isinstance(document, dict) and isinstance(document.get("data"), list):
+        document = document["data"]
+    elif isinstance(document, dict) and document.keys() == {"format", "predictions"}:
+        check_format(document["format"], results.FORMAT, name)  # as `predict` writes
+        document = document["predictions"]
     yield from _in_memory(document if isinstance(document, list | dict) else [document], name)
 
 

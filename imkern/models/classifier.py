@@ -1,11 +1,12 @@
 """Running any transformers classifier on rows of text, in batches of like length."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import count
+from itertools import chain, count, repeat
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -94,20 +95,23 @@ class Classifier:
         return self.tokenizer(inputs, return_attention_mask=False, verbose=False, **options)
 
     def collate(self, tokens: Sequence[Tokens]) -> Batch:
-        length = max(len(one.ids) for one in tokens)
-        left = getattr(self.model.config, "summary_type", None) == "last"  # as XLNet reads
+        lengths = numpy.array([len(one.ids) for one in tokens])
+        real = numpy.arange(lengths.max()) < lengths[:, None]
+        if getattr(self.model.config, "summary_type", None) == "last":  # as XLNet reads
+            real = real[:, ::-1]
+        device = self.model.device
 
-        def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
-            fill = [[filler] * (length - len(row)) for row in rows]
-            ends = zip(fill, rows, strict=True) if left else zip(rows, fill, strict=True)
-            return torch.tensor([[*a, *b] for a, b in ends], device=self.model.device)
+        def padded(values: Iterable[int], filler: int) -> Tensor:
+            table = numpy.full(real.shape, filler, numpy.int64)
+            table[real] = numpy.fromiter(values, numpy.int64, lengths.sum())
+            return torch.from_numpy(table).to(device)
 
         batch = {
-            "input_ids": padded([one.ids for one in tokens], self._filler(tokens)),
-            "attention_mask": padded([[1] * len(one.ids) for one in tokens], 0),
+            "input_ids": padded(chain(*(one.ids for one in tokens)), self._filler(tokens)),
+            "attention_mask": padded(repeat(1), 0),
         }
         if tokens[0].types is not None:
-            batch["token_type_ids"] = padded([one.types or () for one in tokens], 0)
+            batch["token_type_ids"] = padded(chain(*(one.types or () for one in tokens)), 0)
         return batch
 
     def _filler(self, tokens: Sequence[Tokens]) -> int:

@@ -5,6 +5,7 @@ import io
 import json
 import tracemalloc
 
+import peft
 import pytest
 import torch
 import transformers
@@ -187,6 +188,30 @@ def test_texts_are_tokenized_once_and_the_cut_ones_counted(in_python, model, mon
     tokens, truncated = Classifier(model, tokenizer, 8).encode(texts)
     assert ([one.ids for one in tokens], truncated) == (cut, [len(ids) > 8 for ids in whole])
     assert in_python or len(calls) == 1
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_batch_is_padded_as_the_tokenizer_would(side, model):
+    model.config.summary_type = "last" if side == "left" else None
+    classifier, texts = (
+        Classifier(model, TOKENIZER),
+        [("a", "good film"), ("a bad story", "a city")],
+    )
+    expected = TOKENIZER(texts, padding=True, padding_side=side)
+    batch = classifier.collate(classifier.encode(texts)[0])
+    assert {name: rows.tolist() for name, rows in batch.items()} == dict(expected)
+
+
+@pytest.mark.parametrize(("task", "status"), [("SEQ_CLS", 0), ("TOKEN_CLS", 1)])
+def test_an_adapter_is_judged_by_its_own_task(task, status, tmp_path, capsys):
+    """Both start from a tagger, whose head the adapter replaces."""
+    base = tiny_classifier(layers=1)
+    config = tmp_path / "base" / "config.json"
+    base.name_or_path = save(base, config.parent)
+    config.write_text(config.read_text().replace("ForSequence", "ForToken"))
+    adapter = save(peft.get_peft_model(base, peft.LoraConfig(task_type=task)), tmp_path / "adapter")
+    found = command(capsys, "predict", adapter, write_csv(tmp_path / "a.csv", reviews(1)))
+    assert (found[0], "a TOKEN_CLS adapter" in found[2]) == (status, bool(status))
 
 
 def test_predict_carries_columns_through(model, tmp_path, capsys):
