@@ -274,6 +274,19 @@ def test_commands_skip_bad_rows_only_when_told(words, model, tmp_path, capsys):
     assert words[0] != "eval" or json.loads(printed)["left_out"] == {"bad rows": 1}
 
 
+@pytest.mark.parametrize(
+    "words", ["diagnose {model} {data}", "bench {model} --text {data}", "study small --data {root}"]
+)
+def test_the_other_commands_skip_bad_rows_before_they_need_a_model(words, tmp_path, capsys):
+    (tmp_path / "sst2").mkdir()
+    (data := tmp_path / "sst2" / "train.tsv").write_text("text\tlabel\n\t1\n" + "a\t0\n" * 9)
+    names = {"model": tmp_path / "sst2", "data": data, "root": tmp_path}
+    words = [word.format(**names) for word in words.split()]
+    words += ["--out", tmp_path / "out"] * (words[0] == "study")
+    assert "--skip-bad-rows leaves such rows out" in command(capsys, *words)[2]
+    assert f"Left out of {data}, bad rows: 1." in command(capsys, *words, "--skip-bad-rows")[2]
+
+
 def test_train_takes_scores_only_with_a_class_for_each(tmp_path, capsys):
     data = write_csv(tmp_path / "a.csv", [{"text": "a", "label": y} for y in (0.25, 3.8)])
     base = save(tiny_model(layers=1), tmp_path / "m")

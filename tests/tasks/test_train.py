@@ -83,7 +83,7 @@ def test_it_resumes_after_a_kill(words, tmp_path, capsys):
     script = (
         "import os, sys, imkern.cli, imkern.tasks.training.checkpoint as c\n"
         "save = c.save_file\n"
-        "c.save_file = lambda *a: (save(*a), a[1].with_name('checkpoint.safetensors').exists()"
+        "c.save_file = lambda *a: (save(*a), os.path.exists(f'{sys.argv[-3]}/{a[1].name}')"
         " and os.kill(os.getpid(), 9))\n"
         "imkern.cli.main(sys.argv[1:])"
     )
