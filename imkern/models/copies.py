@@ -1,18 +1,102 @@
-"""Copies of a model that share its weights' memory."""
+"""A model as it would be saved: without the wrappers and hooks that were put on the object."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Collection
-from typing import TypeVar
+from inspect import isfunction
+from types import MethodType
+from typing import Any, TypeVar
 
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_COMPILED = "_orig_mod"  # the child of what torch.compile(module) returns
+_ACCELERATE_STATE = ("_original_forward", "_old_forward", "_hf_hook")
+_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_HOOKS = (*_FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
+
+
+def uncompiled(model: Model) -> Model:
+    """The module that `torch.compile` was given, or else `model`."""
+    inner: Any = model._modules.get(_COMPILED) if isinstance(model, nn.Module) else None
+    return model if inner is None else uncompiled(inner)
+
+
+def saved_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By the names that they have without `torch.compile`."""
+    return {_saved_name(name): weight for name, weight in model.named_parameters()}
+
 
 def shared_copy(model: Model, own: Collection[str] = ()) -> Model:
-    """In eval mode and without gradients. Only the weights that `own` names are cloned."""
-    frozen = {
+    """A copy that computes what the saved weights do, in eval mode and without gradients.
+
+    It shares the weights' memory, but for those that `own` names. `left_out` lists what it lacks.
+    """
+    # deepcopy takes an object's entry in its memo for that object's copy.
+    memo: dict[int, Any] = {
         id(weight): nn.Parameter(weight.data.clone() if name in own else weight.data, False)
-        for name, weight in model.named_parameters()
+        for name, weight in saved_parameters(model).items()
     }
-    return copy.deepcopy(model, frozen).eval()
+    modules = [module for module in model.modules() if uncompiled(module) is module]
+    for module in modules:
+        memo |= {id(vars(module)[name]): None for name in _replaced_methods(module)}
+        memo |= {id(vars(module)[kind]): OrderedDict() for kind in _HOOKS}
+    for module in reversed(list(model.modules())):  # each before the one that holds it
+        if uncompiled(module) is not module:
+            memo[id(module)] = copy.deepcopy(uncompiled(module), memo)
+    result = copy.deepcopy(model, memo)
+    for module in modules:
+        other = memo[id(module)]
+        for name in (*_replaced_methods(module), *_ACCELERATE_STATE):
+            vars(other).pop(name, None)
+        for kind in _HOOKS:
+            kept = {key: hook for key, hook in vars(module)[kind].items() if _is_built_in(hook)}
+            vars(other)[kind].update({key: copy.deepcopy(hook, memo) for key, hook in kept.items()})
+        if _moves_inputs(module):
+            add_hook_to_module(other, copy.copy(vars(module)["_hf_hook"]))
+    return result.eval()
+
+
+def left_out(model: nn.Module) -> list[str]:
+    """What may change the model's outputs, and is in neither its files nor `shared_copy`."""
+    found = []
+    for name, module in model.named_modules():
+        where = _saved_name(name) or "the model"
+        if uncompiled(module) is not module or module._compiled_call_impl is not None:
+            found.append(f"torch.compile on {where}")
+        if uncompiled(module) is module and not (name and _moves_inputs(module)):
+            found += [f"a wrapper on {where}'s {method}" for method in _replaced_methods(module)]
+        hooks = [hook for kind in _FORWARD_HOOKS for hook in vars(module)[kind].values()]
+        if not all(map(_is_built_in, hooks)):
+            found.append(f"a forward hook on {where}")
+    return found
+
+
+def _saved_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+def _replaced_methods(module: nn.Module) -> list[str]:
+    """Not by another of the module's own, which is what unwrapping and some constructors leave."""
+
+    def is_own(value: Any) -> bool:
+        function = getattr(type(module), getattr(value, "__name__", ""), None)
+        return isfunction(function) and value == MethodType(function, module)
+
+    return [
+        name
+        for name, value in vars(module).items()
+        if callable(value) and isfunction(getattr(type(module), name, None)) and not is_own(value)
+    ]
+
+
+def _moves_inputs(module: nn.Module) -> bool:
+    """Whether a device_map placed it."""
+    return isinstance(vars(module).get("_hf_hook"), AlignDevicesHook)
+
+
+def _is_built_in(hook: object) -> bool:
+    """imkern's hooks come back on loading, and those of transformers change no output."""
+    return str(getattr(hook, "__module__", "")).partition(".")[0] in ("imkern", "transformers")
