@@ -22,7 +22,7 @@ from imkern.models.families import encoder_layers
 from imkern.models.loading import load_classifier
 from imkern.reference.warp import gap_jacobian
 from imkern.tasks.bench.cases import BUILT_IN_TEXT
-from imkern.warp.certify.certificate import verify
+from imkern.warp.certify.verify import verify
 from imkern.warp.linearise.submodel import Submodel
 from imkern.warp.structure import trace
 from tests.support import (

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from imkern.warp.certify.certificate import verify
+    from imkern.warp.certify.verify import verify
 
     options.quieten_transformers()
     found = verify(args.folder, args.device)

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -13,14 +14,15 @@ from torch import Tensor
 from imkern.data.columns import Columns
 from imkern.data.rows import read_rows
 from imkern.kernels import backends
-from imkern.models.classifier import Classifier, rival_gaps
+from imkern.models.classifier import Classifier, gaps, rival_gaps
 from imkern.warp import requirements
 from imkern.warp.certify.certificate import Certificate, certified_requirements
+from imkern.warp.certify.cushion import cushion
 from imkern.warp.linearise.factors import Factors
 from imkern.warp.linearise.submodel import Submodel
 from imkern.warp.solve.boundary_texts import boundary_texts
 from imkern.warp.solve.metric import Metric
-from imkern.warp.solve.solver import Problem
+from imkern.warp.solve.solver import Problem, enough
 from imkern.warp.structure import trace
 
 MAX_REPAIR_ROWS, MAX_ROWS = 5_000, 200_000
@@ -95,9 +97,9 @@ class Job:
             raise ValueError(f"The model's logits are not finite on {broken}.")
         top = self.logits.topk(2).values
         gap_of = self.logits - torch.where(self.logits == top[:, :1], top[:, 1:], top[:, :1])
-        settled = map(
-            requirements.settle, self.groups, self.logits.argmax(1).tolist(), gap_of.tolist()
-        )
+        present = self.groups, self.logits.argmax(1).tolist(), gap_of.tolist()
+        settle = partial(requirements.settle, remain_margin=float(self.options.remain_margin))
+        settled = map(settle, *present)
         labels, margins = zip(*settled, strict=True)
         self.problem = Problem(
             torch.arange(len(labels)),
@@ -105,11 +107,20 @@ class Job:
             torch.tensor(margins, dtype=torch.float64),
             torch.tensor([same[0].role == "repair" for same in self.groups]),
         )
+        self.cushion = cushion(self.submodel.weight.dtype, self.logits, self.problem.margins)
         fresh = [i for i, same in enumerate(self.groups) if {g.role for g in same} == {"remain"}]
         count = int(_HELD_BACK * len(fresh)) if len(fresh) >= _FEWEST else 0
         self.held_back = torch.zeros(len(labels), dtype=torch.bool)
         self.held_back[random.Random(0).sample(fresh, count)] = True
         self._boundary_texts: tuple[Tensor, Tensor] | None = None
+
+    def satisfied(self) -> Tensor:
+        """The rows that call for no change. A remain row never does."""
+        start, margins = gaps(self.logits, self.problem.labels), self.problem.margins
+        repaired = start >= enough(float(self.options.margin), self.cushion)
+        inherited = torch.tensor([same[-1].role == "inherited" for same in self.groups])
+        kept = (start == margins) | (start >= enough(margins, self.cushion))
+        return (repaired | ~self.problem.repair) & (kept | ~inherited)
 
     def metric(self, problem: Problem) -> Metric:
         """For the submodel's present weights, from the remain rows of `problem`."""

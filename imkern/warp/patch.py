@@ -1,9 +1,8 @@
 """A repair as a file: the weights that it changed, before and after."""
 
-import hashlib
-import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
@@ -15,26 +14,13 @@ from torch import Tensor, nn
 
 from imkern.files import staged
 from imkern.formats import check_format
-from imkern.models import record
+from imkern.models.copies import saved_parameters
+from imkern.warp import history
+from imkern.warp.certify.certificate import PATCH_FILE, Certificate, read_certificate
+from imkern.warp.fingerprint import fingerprints
 
 FORMAT = 1
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def _digest(tensor: Tensor) -> str:
-    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return f"{tensor.dtype}{list(tensor.shape)}{hashlib.sha256(data.data).hexdigest()}"
-
-
-def fingerprints(model: nn.Module, *changes: Mapping[str, Tensor]) -> list[str]:
-    """Of all the model's weights and its IM settings: as they are, then with each of `changes`."""
-    digests = {name: _digest(weight) for name, weight in model.named_parameters()}
-    settings = getattr(getattr(model, "config", None), record.KEY, None)
-    if settings:  # named one by one, so that a setting added later changes no fingerprint
-        kept = ("layers", "steps", "solver", "lr", "step_size", "phi", "tol")
-        digests[record.KEY] = json.dumps([settings[name] for name in kept])
-    states = [digests, *(digests | {n: _digest(t) for n, t in one.items()} for one in changes)]
-    return [hashlib.sha256(json.dumps(s, sort_keys=True).encode()).hexdigest() for s in states]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,22 +31,26 @@ class Patch:
     _after: Mapping[str, Tensor]
     base_fingerprint: str
     repaired_fingerprint: str
+    _certificate: Certificate | None = None
 
     def __repr__(self) -> str:
         return f"Patch({', '.join(self._after)}; for weights {self.base_fingerprint[:12]})"
 
     def apply(self, model: Model) -> Model:
         """Change the model in place, and return it. If this raises, the model is as it was."""
-        ends = self.base_fingerprint, self.repaired_fingerprint
-        return _move(model, self._after, *ends, "has this patch already")
+        _check(model, *_sides(self), "has this patch already")
+        write_patch(self, model)
+        return model
 
     def revert(self, model: Model) -> Model:
         """Undo `apply`, bit for bit."""
-        ends = self.repaired_fingerprint, self.base_fingerprint
-        return _move(model, self._before, *ends, "does not have this patch")
+        check_applied(self, model)
+        write_weights(model, self._before)
+        history.forget(model, self.repaired_fingerprint)
+        return model
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As one safetensors file."""
+        """As one safetensors file, which holds no rows."""
         sides = {"before": self._before, "after": self._after}
         tensors = {f"{side}/{name}": t for side, of in sides.items() for name, t in of.items()}
         metadata = {
@@ -73,8 +63,11 @@ class Patch:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """From its file, or from the folder of a repaired model."""
-        path = Path(path, FILE) if os.path.isdir(path) else Path(path)
+        """From its file, or from the folder of a repaired model.
+
+        If its certificate lies beside it, a repair after `apply` guards that certificate's rows.
+        """
+        path = Path(path, PATCH_FILE) if os.path.isdir(path) else Path(path)
         sides: dict[str, dict[str, Tensor]] = {"before": {}, "after": {}}
         try:
             with safe_open(path, "pt") as file:
@@ -83,30 +76,51 @@ class Patch:
                 for key in file.keys():  # noqa: SIM118
                     side, _, name = key.partition("/")
                     sides[side][name] = file.get_tensor(key).clone()
-            return cls(sides["before"], sides["after"], metadata["base"], metadata["repaired"])
+            base, repaired = metadata["base"], metadata["repaired"]
         except (SafetensorError, KeyError) as error:
             raise ValueError(
                 f"{path} is not a patch of imkern's, or is damaged: {error}"
             ) from error
+        certificate = _certificate_in(path.parent, repaired)
+        return cls(sides["before"], sides["after"], base, repaired, certificate)
 
 
-FILE = "patch.safetensors"
+def _certificate_in(folder: Path, fingerprint: str) -> Certificate | None:
+    with suppress(OSError, ValueError):  # a patch needs none, and a later repair gives the notice
+        if (certificate := read_certificate(folder))["fingerprint"] == fingerprint:
+            return certificate
+    return None
 
 
 def make_patch(model: nn.Module, weights: Mapping[str, Tensor]) -> Patch:
     """From the model as it is to the model with `weights`."""
-    before, after = {}, {}
+    before, after, present = {}, {}, saved_parameters(model)
     for name, weight in weights.items():
-        if not torch.equal(old := model.get_parameter(name), weight):
+        if not torch.equal(old := present[name], weight):
             before[name], after[name] = (
                 t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
                 for t in (old, weight)
             )
-    return Patch(before, after, *fingerprints(model, after))
+    base, repaired = fingerprints(model, after)
+    return Patch(before, after, base, repaired)
 
 
-def _move(model: Model, tensors: Mapping[str, Tensor], start: str, end: str, there: str) -> Model:
-    now, then = fingerprints(model, tensors)
+_Side = tuple[Mapping[str, Tensor], str]  # tensors, and the fingerprint of a model that has them
+
+
+def _sides(patch: Patch) -> tuple[_Side, _Side]:
+    return (patch._before, patch.base_fingerprint), (patch._after, patch.repaired_fingerprint)
+
+
+def check_applied(patch: Patch, model: nn.Module) -> None:
+    """Raises unless the model has the patch, and reverting it would give its base."""
+    before, after = _sides(patch)
+    _check(model, after, before, "does not have this patch")
+
+
+def _check(model: nn.Module, source: _Side, target: _Side, there: str) -> None:
+    (old, start), (new, end) = source, target
+    now, *given = fingerprints(model, old, new)
     if now == end != start:
         raise ValueError(f"This model {there}.")
     if now != start:
@@ -115,20 +129,25 @@ def _move(model: Model, tensors: Mapping[str, Tensor], start: str, end: str, the
             f"model's is {now[:12]}. A change of dtype or of IM settings counts, and patches apply "
             "in the order in which they were made."
         )
-    if then != end:
+    if given != [start, end] or old.keys() != new.keys():
         raise ValueError("This patch is damaged: it does not give the weights that it records.")
-    write_weights(model, tensors)
-    return model
+
+
+def write_patch(patch: Patch, model: nn.Module) -> None:
+    """`apply` without its checks."""
+    write_weights(model, patch._after)
+    history.remember(model, patch.repaired_fingerprint, patch._certificate)
 
 
 @torch.no_grad()
 def write_weights(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """All of them or, if Ctrl-C comes between two, none."""
-    old = {name: model.get_parameter(name).clone() for name in tensors}
+    weights = saved_parameters(model)
+    old = {name: weights[name].clone() for name in tensors}
     try:
         for name, tensor in tensors.items():
-            model.get_parameter(name).copy_(tensor)
+            weights[name].copy_(tensor)
     except BaseException:
         for name, tensor in old.items():
-            model.get_parameter(name).copy_(tensor)
+            weights[name].copy_(tensor)
         raise

@@ -2,23 +2,26 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+from torch.nn.modules import module as torch_module
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
+from imkern import text
 from imkern.data.columns import Columns
 from imkern.data.rows import read_rows
 from imkern.models.classifier import Classifier, check_head
-from imkern.models.copies import shared_copy
+from imkern.models.copies import left_out, shared_copy, uncompiled
 from imkern.warp import requirements
-from imkern.warp.certify.certificate import dtype_name, earlier_certificate, make_certificate
+from imkern.warp.certify.certificate import dtype_name, make_certificate
 from imkern.warp.certify.side_effects import side_effects
 from imkern.warp.certify.status import rows_of, status_of
+from imkern.warp.history import earlier_certificate
 from imkern.warp.job import MAX_ROWS, Job, Options, read_requirements
-from imkern.warp.patch import make_patch, write_weights
+from imkern.warp.patch import make_patch, write_patch, write_weights
 from imkern.warp.result import FORMAT, RepairResult
 from imkern.warp.solve.search import search
 
@@ -47,7 +50,8 @@ def repair(
     Rows are dicts of text, label and maybe text_pair; or a Dataset, a DataFrame or a path.
 
     Args:
-        model: A sequence classifier. An earlier repair's rows are guarded again.
+        model: A sequence classifier. It is judged as it would be saved, without any wrappers,
+            hooks or compilation. An earlier repair's rows are guarded again.
         tokenizer: Its tokenizer.
         repair: Rows whose label's logit must lead every other by `margin`.
         remain: Rows that must lead by `remain_margin`, or by as much as they do now if that is
@@ -86,12 +90,17 @@ def run(
     label_map: Mapping[Any, Any] | None = None,
     columns: Columns | None = None,
 ) -> RepairResult:
-    check_head(model)
-    clock = _Clock()
+    check_head(uncompiled(model))
+    if any(weight.is_meta for weight in model.parameters()):
+        raise ValueError(
+            "Some of this model's weights are offloaded, or on the meta device. A repair needs "
+            "them all in memory: load the model without offloading."
+        )
+    clock, unsaved, model = _Clock(), _unsaved(model), uncompiled(model)
     earlier, notices = earlier_certificate(model)
     if earlier and max_length is None:
         max_length = earlier["max_length"]
-    classifier = Classifier(model, tokenizer, max_length, label_map)
+    classifier = Classifier(shared_copy(model), tokenizer, max_length, label_map)
     given = read_requirements(classifier, repair, remain, options, columns, earlier)
     unseen = []
     if holdout is not None and holdout is not False:
@@ -129,10 +138,14 @@ def run(
     clock.start("certify")
     rows_report = rows_of(job, found, repaired, logits)
     status = status_of(job, found, logits)
-    patch = certificate = None
+    patch = None
     if status != "failed":
         patch = make_patch(model, job.submodel.weights)
-        certificate = make_certificate(classifier, patch, rows_report)
+        certificate = make_certificate(
+            classifier, patch.repaired_fingerprint, job.cushion, rows_report
+        )
+        patch = replace(patch, _certificate=certificate)
+    notices += unsaved + requirements.notices(job.groups, classifier.classes.names) + _warnings(job)
     report = {
         "format": FORMAT,
         "status": status,
@@ -140,20 +153,19 @@ def run(
         "dtype": dtype_name(model),
         "max_length": classifier.max_length,
         "options": asdict(options) | {"layer": job.layer},
+        "cushion": job.cushion,
         "rounds": found.rounds,
         "preprocessing": found.preprocessing,
         "truncated": job.truncated,
         "radius_around": job.structure.head and job.structure.head.entry,
-        "notices": notices
-        + requirements.notices(job.groups, classifier.classes.names)
-        + _warnings(job),
+        "notices": notices,
         "side_effects": effects,
         "seconds": clock.stop(),
         "rows": rows_report,
     }
-    result = RepairResult(status == "repaired", rows_report, patch, report, certificate, classifier)
+    result = RepairResult(status == "repaired", rows_report, patch, report, classifier.on(model))
     if patch:
-        write_weights(model, job.submodel.weights)
+        write_patch(patch, model)
     return result
 
 
@@ -167,6 +179,21 @@ class _Clock:
     def stop(self) -> dict[str, float]:
         ends = [when for _, when in self._starts[1:]] + [time.perf_counter()]
         return {name: end - start for (name, start), end in zip(self._starts, ends, strict=True)}
+
+
+def _unsaved(model: PreTrainedModel) -> list[str]:
+    found = []
+    if extras := left_out(model):
+        found.append(
+            "The guarantees are for the model as it is saved. This object also has "
+            f"{text.some(extras)}. That was left out, and may change its outputs."
+        )
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        found.append(
+            "Global forward hooks were in force. If they change any output, the guarantees do not "
+            "hold for the saved model: run `imkern verify` on it."
+        )
+    return found
 
 
 def _warnings(job: Job) -> list[str]:
@@ -202,7 +229,7 @@ def _measure(
     found = {"source": "holdout", "left_out": len(rows) - len(new), "rows": 0}
     if not new:
         return found
-    models = job.classifier.on(shared_copy(job.classifier.model)), repaired
+    models = job.classifier, repaired
     before, after = (model.logits([tokens[i] for i in new], advance) for model in models)
     labels = torch.tensor([rows[i].label for i in new])
     return found | side_effects(

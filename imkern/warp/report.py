@@ -86,7 +86,8 @@ def summary(report: Record) -> str:
         "repair.",
     }[report["status"]]
     unmet = [
-        f"{_named(row)} reached {row['gap_after']:.3g}, and needs {row['margin']:.3g}"
+        f"{_named(row)} reached {row['gap_after']:.3g}, and needs {row['margin']:.3g} "
+        f"with a cushion of {report['cushion']:.2g}"
         + (f". It pulls against {'; '.join(row['opposed_by'])}" if row["opposed_by"] else "")
         for row in rows
         if row["status"] == "unmet"

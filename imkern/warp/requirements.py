@@ -56,11 +56,12 @@ def group(
 
 
 def settle(
-    same: Sequence[Requirement], prediction: int, gap_of: Sequence[float]
+    same: Sequence[Requirement], prediction: int, gap_of: Sequence[float], remain_margin: float
 ) -> tuple[int, float]:
     """The label and the margin that a group must hold. Its requirements are updated to match.
 
-    `gap_of` is the present gap for each label.
+    `gap_of` is the present gap for each label. An inherited row keeps its old margin, unless it
+    would get a larger one as a remain row.
     """
     labelled = [requirement for requirement in same if requirement.label is not None]
     first = min((requirement.role for requirement in labelled), key=ROLES.index, default=None)
@@ -73,8 +74,11 @@ def settle(
     for requirement in same:
         requirement.label = prediction if requirement.label is None else requirement.label
         requirement.overridden = requirement.label != label
+        as_remain = min(remain_margin, gap_of[requirement.label])
         if requirement.role == "remain":
-            requirement.margin = min(requirement.margin, gap_of[requirement.label])
+            requirement.margin = as_remain
+        elif requirement.role == "inherited":
+            requirement.margin = max(requirement.margin, as_remain)
     return label, max(requirement.margin for requirement in same if not requirement.overridden)
 
 

@@ -7,8 +7,11 @@ from typing import Any
 
 from imkern.files import check_free, staged, write_json
 from imkern.models.classifier import Classifier
-from imkern.warp import patch, report
+from imkern.models.copies import shared_copy
+from imkern.warp import report
 from imkern.warp.certify import certificate
+from imkern.warp.fingerprint import fingerprints
+from imkern.warp.patch import Patch
 
 FORMAT = 1
 
@@ -26,9 +29,8 @@ class RepairResult:
 
     success: bool
     rows: list[dict[str, Any]] = field(repr=False)
-    patch: patch.Patch | None
+    patch: Patch | None
     report: dict[str, Any] = field(repr=False)
-    _certificate: certificate.Certificate | None = field(repr=False)
     _classifier: Classifier = field(repr=False)
 
     def __str__(self) -> str:
@@ -39,13 +41,13 @@ class RepairResult:
         model = self._classifier.model
         if self.patch is None:
             raise ValueError("This repair failed, so there is nothing to save.")
-        if patch.fingerprints(model) != [self.patch.repaired_fingerprint]:
+        if fingerprints(model) != [self.patch.repaired_fingerprint]:
             raise ValueError("The model has changed since this repair, so it is not certified.")
         check_free(Path(folder))
         with staged(Path(folder)) as draft:
-            model.save_pretrained(draft)
+            shared_copy(model).save_pretrained(draft)
             self._classifier.tokenizer.save_pretrained(draft)
-            self.patch.save(draft / patch.FILE)
-            write_json(draft / certificate.FILE, self._certificate)
+            self.patch.save(draft / certificate.PATCH_FILE)
+            write_json(draft / certificate.FILE, self.patch._certificate)
             write_json(draft / "report.json", self.report)
             report.plot_gaps(self.rows, draft / "gaps.png")

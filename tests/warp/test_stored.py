@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification as Auto
 
@@ -23,6 +25,20 @@ def patched():
     model = tiny_classifier()
     before = clone(model)
     return model, before, imkern.repair(model, TOKENIZER, *problem(model), holdout=False)
+
+
+@pytest.fixture(scope="module")
+def saved_once(tmp_path_factory):
+    torch.manual_seed(0)
+    model, folder = tiny_classifier(), tmp_path_factory.mktemp("repaired")
+    imkern.repair(clone(model), TOKENIZER, *problem(model), holdout=False).save(folder)
+    return model, folder
+
+
+@pytest.fixture
+def saved(saved_once, tmp_path):
+    """A model, and a folder with its repair that a test may spoil."""
+    return saved_once[0], shutil.copytree(saved_once[1], tmp_path / "repaired")
 
 
 def test_a_patch_applies_and_reverts_bit_for_bit(patched, tmp_path):
@@ -128,24 +144,58 @@ def revert(folder):
     (folder / "b/model.safetensors").replace(folder / "model.safetensors")
 
 
+def edit_patch(change):
+    def edit(folder):
+        with safe_open(path := folder / "patch.safetensors", "pt") as file:
+            metadata = file.metadata()
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        change(tensors, metadata)
+        save_file(tensors, path, metadata)
+
+    return edit
+
+
+POOLER = "bert.pooler.dense.weight"
+DAMAGES = [
+    edit_patch(lambda tensors, _: tensors[f"after/{POOLER}"][0].zero_()),
+    edit_patch(lambda tensors, _: tensors[f"before/{POOLER}"][0].zero_()),
+    edit_patch(lambda tensors, _: tensors.pop(f"after/{POOLER}")),
+    edit_patch(lambda tensors, _: tensors.pop(f"before/{POOLER}")),
+    edit_patch(lambda tensors, _: tensors.clear()),
+]
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_patch_with_either_side_damaged_does_not_apply(saved, damage):
+    before, folder = saved
+    damage(folder)
+    with pytest.raises(ValueError, match="is damaged"):
+        imkern.Patch.load(folder).apply(model := clone(before))
+    assert changed(model, before) == []
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
         (revert, "below its margin"),
+        *((damage, "patch is damaged") for damage in DAMAGES),
+        (edit_patch(lambda _, metadata: metadata.update(base="0")), "patch is damaged"),
+        (edit_patch(lambda _, metadata: metadata.update(repaired="0")), "another repair"),
+        (lambda folder: os.truncate(folder / "patch.safetensors", 999), "is damaged"),
+        (edit_certificate(lambda c: c.pop("cushion")), "is damaged"),
         (edit_certificate(lambda c: c["rows"][0].update(margin=9)), "below its margin 9"),
         (edit_certificate(lambda c: c["rows"][0].update(radius=9)), "has the radius"),
         (edit_certificate(lambda c: c["rows"][0].update(label="good")), "labels are not"),
         (edit_certificate(lambda c: c.update(dtype="float16")), "not float16"),
         (edit_certificate(lambda c: c.update(rows=[])), "is damaged"),
-        (edit_certificate(lambda c: c.update(format=2)), "upgrade imkern"),
+        (edit_certificate(lambda c: c.update(format=3)), "upgrade imkern"),
         (lambda folder: (folder / "certificate.json").unlink(), "not the output of a repair"),
         (lambda folder: os.truncate(folder / "model.safetensors", 999), "damaged"),
     ],
 )
-def test_verify_fails(patched, spoil, message, tmp_path, capsys):
-    patched[2].save(tmp_path)
-    spoil(tmp_path)
-    status, printed, said = command(capsys, "verify", tmp_path)
+def test_verify_fails(saved, spoil, message, capsys):
+    spoil(folder := saved[1])
+    status, printed, said = command(capsys, "verify", folder)
     assert status == 1
     assert message in printed + said
 

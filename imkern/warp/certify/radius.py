@@ -13,14 +13,15 @@ def spectral_bound(weight: Tensor) -> float:
     return float(torch.linalg.eigvalsh(w @ w.T)[-1].clamp(0).sqrt()) * (1 + 1e-9)
 
 
-def radii(model: nn.Module, head: Head, logits: Tensor, labels: Tensor, slack: float = 0) -> Tensor:
-    """The least over rivals of gap / (L ‖C_label − C_rival‖ ‖W‖₂), and 0 for a wrong row.
-
-    `slack` is added to each gap.
-    """
+def gap_slopes(model: nn.Module, head: Head) -> Tensor:
+    """[label, rival]: L ‖C_label − C_rival‖ ‖W‖₂, which bounds how fast that gap can change."""
     c = matrix(model.get_submodule(head.last)).detach().cpu().double()
-    slope = torch.cdist(c, c, compute_mode="donot_use_mm_for_euclid_dist") * head.lipschitz
+    slopes = torch.cdist(c, c, compute_mode="donot_use_mm_for_euclid_dist") * head.lipschitz
     if head.first:
-        slope *= spectral_bound(matrix(model.get_submodule(head.first)))
-    reach = (rival_gaps(logits, labels) + slack) / slope[labels].clamp_min(1e-30)
-    return reach.amin(1).clamp(0)
+        slopes *= spectral_bound(matrix(model.get_submodule(head.first)))
+    return slopes.clamp_min(1e-30)
+
+
+def radii(slopes: Tensor, logits: Tensor, labels: Tensor, cushion: float) -> Tensor:
+    """The least over rivals of (gap − cushion) / slope, and 0 if that is negative."""
+    return ((rival_gaps(logits, labels) - cushion) / slopes[labels]).amin(1).clamp(0)

@@ -6,26 +6,28 @@ import torch
 from torch import Tensor
 
 from imkern.models.classifier import Classifier, gaps
-from imkern.warp.certify.radius import radii
+from imkern.warp.certify.radius import gap_slopes, radii
 from imkern.warp.job import Job
 from imkern.warp.solve.search import SearchResult
-from imkern.warp.solve.solver import cushion
 
 
-def _margins(job: Job, found: SearchResult) -> Tensor:
-    """A row that must only not get worse has its starting gap for a margin, up to rounding.
+def _margins(job: Job, found: SearchResult, logits: Tensor) -> Tensor:
+    """The solver lifts each row a cushion clear of its margin.
 
-    The solver lifts such rows clear of it. If nothing had to change, the rounding is allowed for.
+    If nothing had to change, a remain row that is closer has the cushion taken off instead.
     """
-    margins = job.problem.margins.clone()
-    if found.rounds == 0:
-        weak = margins == gaps(job.logits, job.problem.labels)
-        margins[weak & ~job.problem.repair] -= cushion(job.submodel.weight.dtype, job.logits)
-    return margins
+    margins = job.problem.margins
+    if found.changed:
+        return margins
+    return margins.minimum(_sure_gaps(job, logits)).where(job.satisfied(), margins)
+
+
+def _sure_gaps(job: Job, logits: Tensor) -> Tensor:
+    return gaps(logits, job.problem.labels) - job.cushion
 
 
 def _holding(job: Job, found: SearchResult, logits: Tensor) -> Tensor:
-    holds = gaps(logits, job.problem.labels) >= _margins(job, found)
+    holds = _sure_gaps(job, logits) >= _margins(job, found, logits)
     holds[found.dropped] = False
     return holds
 
@@ -44,19 +46,18 @@ def rows_of(
     place = {id(requirement): i for i, same in enumerate(job.groups) for requirement in same}
     placed = [(place[id(requirement)], requirement) for requirement in job.given]
     index = torch.tensor([i for i, _ in placed])
-    labels, head = (
-        torch.tensor([requirement.label for _, requirement in placed]),
-        job.structure.head,
-    )
+    labels, head = torch.tensor([given.label for given in job.given]), job.structure.head
     measured: dict[str, list[Any]] = {}
     for when, model, values in (
         ("before", job.classifier.model, job.logits[index]),
         ("after", repaired.model, logits[index]),
     ):
         measured[f"gap_{when}"] = gaps(values, labels).tolist()
-        reach = radii(model, head, values, labels).tolist() if head else [None] * len(placed)
-        measured[f"radius_{when}"] = reach
-    margins, holds = _margins(job, found).tolist(), _holding(job, found, logits).tolist()
+        measured[f"radius_{when}"] = [None] * len(placed)
+        if head:
+            reach = radii(gap_slopes(model, head), values, labels, job.cushion)
+            measured[f"radius_{when}"] = reach.tolist()
+    margins, holds = _margins(job, found, logits).tolist(), _holding(job, found, logits).tolist()
     return [
         {
             "text": requirement.text[0],

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from imkern.models.classifier import gaps
 from imkern.warp.job import Job
 from imkern.warp.solve.sensitivity import raise_sensitivity
 from imkern.warp.solve.solver import Problem, Solver
@@ -19,6 +18,7 @@ class SearchResult:
     """The weights are left in the job's submodel."""
 
     solved: bool = False
+    changed: bool = False  # whether the weights differ from the model's
     dropped: list[int] = field(default_factory=list)  # rows to repair that were left out
     opponents: dict[int, list[int]] = field(default_factory=dict)  # of rows that were not met
     rounds: int = 0
@@ -35,13 +35,14 @@ def search(
         """Returns the solver if it stalls."""
         submodel.reset()
         logits, found.preprocessing = job.logits[problem.rows], None
-        if (gaps(logits, problem.labels) >= problem.margins).all():
+        found.changed = not job.satisfied()[problem.rows].all()
+        if not found.changed:
             return None
         metric = job.metric(problem)
         if preprocess and problem.repair.any():
             found.preprocessing = raise_sensitivity(submodel, problem)
             logits = submodel.logits(problem.rows)
-        solver = Solver(submodel, problem, metric, logits)
+        solver = Solver(submodel, problem, metric, logits, job.cushion)
         solver.run(report)
         found.rounds += solver.rounds
         return solver if solver.unmet.any() else None
@@ -70,7 +71,7 @@ def search(
 
 def _to_leave_out(solver: Solver, problem: Problem) -> Tensor:
     """The rows to repair that are furthest from their margins: those within half of the worst."""
-    short = (problem.margins - solver.gaps.amin(1)).where(problem.repair, -torch.inf)
+    short = solver.missing.where(problem.repair, -torch.inf)
     if not short.max() > 0:  # only remain rows are unmet, so blame whichever pushes hardest
         short = solver.alpha.sum(1).where(problem.repair, -torch.inf)
     return ~(short < short.max() / 2) & problem.repair

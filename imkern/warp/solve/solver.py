@@ -34,25 +34,24 @@ class Problem(NamedTuple):
         return Problem(*(column[chosen] for column in self))
 
 
-def cushion(dtype: torch.dtype, logits: Tensor) -> float:
-    """How far above its margin a gap must be, to hold in other batches and on other hardware."""
-    return max(1e-3, 4 * torch.finfo(dtype).eps * float(logits.abs().max()))
+def enough(margins: Tensor | float, cushion: float) -> Tensor:
+    """The gaps at which to stop: half a cushion more is for the rounding of the final check."""
+    return torch.as_tensor(margins, dtype=torch.float64) + 1.5 * cushion
 
 
 class Solver:
     """Changes `submodel.weight`. A constraint is a cell of a [rows, classes] table of gaps."""
 
     def __init__(
-        self, submodel: Submodel, problem: Problem, metric: Metric, logits: Tensor
+        self, submodel: Submodel, problem: Problem, metric: Metric, logits: Tensor, cushion: float
     ) -> None:
         """`logits` are the problem's rows' at the submodel's present weights."""
         self._submodel, self._problem, self._metric = submodel, problem, metric
-        self._exact = submodel.weight.to(
-            state_dtype(submodel.weight.dtype), copy=True
-        )  # before rounding
-        self._cushion = cushion(submodel.weight.dtype, logits)
-        self._needed = problem.margins[:, None] + self._cushion
-        self._target = self._needed + max(self._cushion, _AIM)
+        wide = state_dtype(submodel.weight.dtype)
+        self._exact = submodel.weight.to(wide, copy=True)  # before rounding
+        self._cushion = cushion
+        self._needed = enough(problem.margins, cushion)[:, None]
+        self._target = problem.margins[:, None] + cushion + max(cushion, _AIM)
         self._fresh = torch.ones(len(logits), dtype=torch.bool)
         self._watched = torch.zeros(logits.shape, dtype=torch.bool)
         self.gaps = rival_gaps(logits, problem.labels)
@@ -60,12 +59,17 @@ class Solver:
         self.rounds = 0
 
     @property
+    def missing(self) -> Tensor:
+        """What each row's gap lacks of its margin and the cushion."""
+        return self._problem.margins + self._cushion - self.gaps.amin(1)
+
+    @property
     def unmet(self) -> Tensor:
         """For each row. NaN is unmet too."""
-        return ~(self.gaps.amin(1) >= self._problem.margins)
+        return ~(self.missing <= 0)
 
     def run(self, report: Callable[[int], object] = lambda unmet: None) -> None:
-        """Until every gap is a cushion above its margin, or there is no more progress."""
+        """Until every gap is enough, or there is no more progress."""
         best, waited = torch.inf, 0
         while self.rounds < MAX_ROUNDS and waited < _PATIENCE:
             if self._submodel.in_head or self.rounds <= _EARLY or not self._short().any():
@@ -115,7 +119,7 @@ class Solver:
         shortfall, warm = (self._target - self.gaps)[rows, rivals], self.alpha[rows, rivals]
         cap = torch.where(problem.repair[rows], _CAP, _REMAIN_CAP).double()
         step, self.alpha[rows, rivals] = qp.solve(
-            factors, self._metric, shortfall, cap, warm, self._cushion
+            factors, self._metric, shortfall, cap, warm, self._cushion / 2
         )
         del factors
         return self._step(step)
