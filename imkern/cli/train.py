@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from imkern.tasks.training.folder import FORMAT, train_into
+    from imkern.tasks.training.folder import train_into
     from imkern.tasks.training.run import Run
 
     results: list[dict[str, Any]] = []
@@ -103,8 +103,8 @@ def run(args: argparse.Namespace) -> int:
         folder = args.out / f"seed-{settings.seed}" if len(runs) > 1 else args.out
         one = Run(args.model, rows, settings, options.training_machine(args), args.label_map)
         results.append({"folder": str(folder), "run": one.identity} | train_into(folder, one))
-    if one.args.should_save:
-        options.show(args, {"format": FORMAT, "runs": results}, _summary(results, one.settings))
+    if one.processes.rank == 0:
+        options.show(args, {"format": 1, "runs": results}, _summary(results, one.settings))
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()

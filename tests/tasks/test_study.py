@@ -26,18 +26,22 @@ lr = 1e9
 """
 
 
-def test_a_study_saves_predictions_records_divergence_and_resumes(tmp_path, capsys):
-    data, out = tmp_path / "data", tmp_path / "out"
+def study(folder, grid):
+    """The command's words."""
+    data = folder / "data"
     for name in "sst2", "advglue":
         (data / name).mkdir(parents=True)
     write_csv(data / "sst2/train.tsv", reviews(16), delimiter="\t")
     write_csv(data / "sst2/dev.tsv", reviews(10, seed=1), delimiter="\t")
     attacked = {"sst2": [{"sentence": "a fine film", "label": 1, "method": "T3"}]}
     (data / "advglue/dev_ann.json").write_text(json.dumps(attacked))
-    grid = tmp_path / "grid.toml"
-    grid.write_text(GRID.format(model=save(tiny_model(dtype=torch.float32), tmp_path / "model")))
-    words = "study", grid, "--data", data, "--out", out, "--json"
+    model = save(tiny_model(dtype=torch.float32), folder / "model")
+    (folder / "grid.toml").write_text(grid.format(model=model))
+    return "study", folder / "grid.toml", "--data", data, "--out", folder / "out", "--json"
 
+
+def test_a_study_saves_predictions_records_divergence_and_resumes(tmp_path, capsys):
+    words, data, out = study(tmp_path, GRID), tmp_path / "data", tmp_path / "out"
     first = json.loads(command(capsys, *words)[1])
     stock, anderson, paper = first["tables"][0]["lines"]
     assert [(line["finished"], line["diverged"]) for line in (stock, paper)] == [(2, 0), (1, 1)]
@@ -53,8 +57,19 @@ def test_a_study_saves_predictions_records_divergence_and_resumes(tmp_path, caps
     path.unlink()
     _, printed, said = command(capsys, *words)
     assert (json.loads(printed), said.count("Run ")) == (first, 1)
+    save(tiny_model(dtype=torch.float32), tmp_path / "model")
+    assert "whose files have changed" in command(capsys, *words)[2]
     write_csv(data / "sst2/dev.tsv", reviews(10, seed=2), delimiter="\t")
     assert "on other data" in command(capsys, *words)[2]
+
+
+def test_runs_in_bf16_and_in_fp32_share_a_process(tmp_path, capsys):
+    grid = GRID.partition("seed =")[0] + "bf16 = [true, false]"
+    assert command(capsys, *study(tmp_path, grid))[0] == 0
+    runs = [json.loads(path.read_text()) for path in tmp_path.glob("out/runs/*")]
+    low, full = sorted(runs, key=lambda run: not run["cell"]["training"]["bf16"])
+    assert 0 < abs(low["training"]["loss"] - full["training"]["loss"]) < 0.05
+    assert low["residual"] == pytest.approx(full["residual"], rel=0.05)  # both are scored in fp32
 
 
 @pytest.mark.parametrize("name", SUPPLIED)

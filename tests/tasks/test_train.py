@@ -6,11 +6,15 @@ import sys
 
 import pytest
 import torch
+from accelerate import PartialState
 from safetensors.torch import load_file
 
 import imkern
+from imkern.data.rows import read_rows
 from imkern.models.classifier import Classifier
 from imkern.tasks.training import checkpoint, objectives
+from imkern.tasks.training.processes import Processes
+from imkern.tasks.training.run import Machine, Run
 from imkern.tasks.training.schedule import Schedule, subset
 from imkern.tasks.training.settings import Training
 from tests.support import (
@@ -101,6 +105,30 @@ def test_two_processes_give_the_weights_of_one(words, tmp_path, capsys):
     two = "--nproc-per-node=2", "-m", "imkern", *words, "--out", tmp_path / "two", "--json"
     assert len(json.loads(run_python(*launch, *two, "--device", "cpu"))["runs"]) == 1
     assert error(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-6
+
+
+def test_the_launchers_precision_is_used_or_refused(words, tmp_path, capsys, monkeypatch):
+    short = *words, "--rows", "8"
+    command(capsys, *short, "--bf16", "--out", tmp_path / "flag")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    command(capsys, *short, "--out", tmp_path / "launcher")
+    assert torch.equal(weights(tmp_path / "launcher"), weights(tmp_path / "flag"))
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+    assert "fp32 or bf16" in command(capsys, *short, "--out", tmp_path / "other")[2]
+
+
+def test_the_model_goes_to_the_gpu_that_was_named(words, monkeypatch):
+    def stop(device):
+        raise LookupError(device)
+
+    run = Run(words[1], read_rows(words[2], most=99), Training(), Machine(torch.device("cuda:1")))
+    monkeypatch.setattr(run.classifier.model, "to", stop)
+    with pytest.raises(LookupError, match="cuda:1"):
+        run.train()
+
+    monkeypatch.setitem(PartialState._shared_state, "num_processes", 2)
+    with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES"):
+        Processes(torch.device("cuda:1"))
 
 
 def test_a_run_that_blows_up_says_so_and_saves_no_model(words, tmp_path, capsys):

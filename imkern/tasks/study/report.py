@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ def _accuracy(run: Record, score: str) -> float | None:
 
 def _traits(cell: Cell) -> Record:
     """What can tell a table's lines apart."""
-    fields = cell.as_json()
+    fields = asdict(cell)
     training, connection = fields.pop("training"), cell.training.connection
     del training["seed"], training["connection"], fields["task"]
     if connection is None:

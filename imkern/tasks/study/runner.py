@@ -5,6 +5,7 @@ import json
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,10 +24,11 @@ from imkern.tasks.diagnosis.residuals import residual_ratio
 from imkern.tasks.evaluation.attack import read_synonyms
 from imkern.tasks.evaluation.scoring import Evaluation, Outcome
 from imkern.tasks.study.grid import Cell
+from imkern.tasks.training import base_model
+from imkern.tasks.training.loop import DivergedError
 from imkern.tasks.training.run import Machine, Run
 from imkern.tasks.training.schedule import subset
 from imkern.tasks.training.settings import MAX_ROWS
-from imkern.tasks.training.trainer import DivergedError
 
 FORMAT = 1
 _PROBES = 16  # dev rows on which the residual is measured
@@ -64,10 +66,18 @@ def result_of(folder: Path, cell: Cell) -> dict[str, Any] | None:
 def run_cells(cells: Iterable[Cell], data: Path, folder: Path, machine: Machine) -> None:
     cells = list(dict.fromkeys(cells))
     tasks = {name: read_task(data, name) for name in dict.fromkeys(cell.task for cell in cells)}
+    base_of = cache(base_model.checksum)
     for cell in cells:
-        if (done := result_of(folder, cell)) and done["data"] != tasks[cell.task].digest:
+        if (done := result_of(folder, cell)) is None:
+            continue
+        if done["data"] != tasks[cell.task].digest:
             raise ValueError(
                 f"{folder} holds runs of {cell.task} on other data. Choose a new --out."
+            )
+        if "base" in done and done["base"] != base_of(cell.model):  # the first runs have none
+            raise ValueError(
+                f"{folder} holds runs from {cell.model}, whose files have changed since. Choose a "
+                "new --out, or tabulate those runs with --report-only."
             )
     for number, cell in enumerate(cells, 1):
         work = folder / "unfinished" / f"{cell.name}-{tasks[cell.task].digest[:10]}"
@@ -90,7 +100,8 @@ def _run(cell: Cell, task: Task, machine: Machine, checkpoint: Path) -> dict[str
         "format": FORMAT,
         "cell": cell.as_json(),
         "data": task.digest,
-        "hardware": hardware(machine.device),
+        "base": run.base,
+        "hardware": hardware(run.processes.device),
         "threads": torch.get_num_threads(),
         "versions": versions(),
         "learning_rate": run.settings.learning_rate,

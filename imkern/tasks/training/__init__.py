@@ -1,1 +1,1 @@
-"""Fine-tuning on transformers' Trainer, with or without IM connections."""
+"""Fine-tuning, with or without IM connections."""

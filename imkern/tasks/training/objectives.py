@@ -4,7 +4,7 @@ Each calls `backward` on its terms, and returns the cross-entropy to report.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -23,23 +23,27 @@ class Pass(NamedTuple):
     model: Any  # the transformers model
     wrapped: nn.Module  # the same under DDP, which allows one forward pass for each backward pass
     backward: Callable[[Tensor], None]
+    bf16: bool = False
 
     @contextmanager
-    def _perturbed(self, delta: Tensor) -> Iterator[None]:
-        hook = self.model.get_input_embeddings().register_forward_hook(lambda _, __, y: y + delta)
-        try:
+    def _running(self, delta: Tensor | None) -> Iterator[None]:
+        """Around a forward pass only: a backward pass must not be under autocast."""
+        with ExitStack() as stack:
+            if self.bf16:
+                stack.enter_context(torch.autocast(self.model.device.type, torch.bfloat16))
+            if delta is not None:
+                table = self.model.get_input_embeddings()
+                stack.enter_context(table.register_forward_hook(lambda _, __, y: y + delta))
             yield
-        finally:
-            hook.remove()
 
-    def logits(self, batch: Batch, delta: Tensor) -> Tensor:
+    def logits(self, batch: Batch, delta: Tensor | None = None) -> Tensor:
         """With `delta` added to the word embeddings."""
-        with self._perturbed(delta):
+        with self._running(delta):
             return torch.as_tensor(self.wrapped(**batch).logits).float()
 
     def frozen_logits(self, batch: Batch, delta: Tensor) -> Tensor:
         frozen = {name: weight.detach() for name, weight in self.model.named_parameters()}
-        with self._perturbed(delta):
+        with self._running(delta):
             output = torch.func.functional_call(self.model, frozen, (), batch)
         return torch.as_tensor(output.logits).float()
 
@@ -50,7 +54,7 @@ class Pass(NamedTuple):
 
 
 def plain(run: Pass, batch: Batch, labels: Tensor) -> Tensor:
-    loss = cross_entropy(run.wrapped(**batch).logits.float(), labels)
+    loss = cross_entropy(run.logits(batch), labels)
     run.backward(loss)
     return loss
 

@@ -4,14 +4,13 @@ import copy
 import hashlib
 import json
 import math
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedConfig
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
 from imkern.data.labels import Classes, class_names
 from imkern.data.rows import Row
@@ -19,10 +18,11 @@ from imkern.formats import stored
 from imkern.models.classifier import Classifier, classes_of
 from imkern.models.loading import load_tokenizer
 from imkern.models.patch import apply, fuse_stock_layers
-from imkern.models.saving import is_im_model, read_config
+from imkern.tasks.training import base_model
+from imkern.tasks.training.loop import Loop
+from imkern.tasks.training.processes import Processes
 from imkern.tasks.training.schedule import subset
 from imkern.tasks.training.settings import Training, default_learning_rate
-from imkern.tasks.training.trainer import Trainer, arguments
 
 _MAX_CLASSES = 10_000
 
@@ -80,14 +80,11 @@ class Run:
         machine: Machine,
         label_map: Mapping[str, str] | None = None,
     ) -> None:
-        config = read_config(name)[0] if is_im_model(name) else AutoConfig.from_pretrained(name)
+        config = base_model.stock_config(name)
         classes, own_head = choose_classes(config, rows, label_map)
         self._rows = [rows[i] for i in subset(len(rows), settings.rows, settings.seed)]
         self._labels = [classes.index(row.label, row.where) for row in self._rows if row.label]
-        self._scratch = tempfile.TemporaryDirectory()
-        self.args = arguments(
-            machine.device, self._scratch.name, seed=settings.seed, bf16=settings.bf16
-        )
+        self.processes = Processes(machine.device)
         torch.manual_seed(settings.seed)
         model = _load(name, config, classes, own_head, settings.dropout)
         if connection := settings.placed(config.num_hidden_layers):
@@ -102,9 +99,10 @@ class Run:
             settings,
             connection=connection,
             learning_rate=settings.learning_rate or default_learning_rate(config.hidden_size),
-            micro_batches=_micro_batches(settings, self.args.world_size, machine.device),
+            micro_batches=_micro_batches(settings, self.processes.count, self.processes.device),
             max_length=self.classifier.max_length,
         )
+        self.base = base_model.checksum(name)
         self.identity = {
             "model": name,
             "data": digest(rows, classes),
@@ -115,14 +113,12 @@ class Run:
     def train(self, checkpoint: Path | None = None) -> dict[str, Any]:
         """Raises `DivergedError` if the run blows up."""
         data = self.classifier, self._tokens, self._labels
-        seconds = self._machine.checkpoint_seconds
-        trainer = Trainer(*data, self.settings, self.args, checkpoint, seconds)
-        history = trainer.history
+        loop = Loop(*data, self.settings, self.processes, self.base, checkpoint)
+        history = loop.history
         resumed = len(history.losses)
-        with self._scratch, fuse_stock_layers(self.classifier.model, self._machine.backend):
-            trainer.run()
-        trainer.accelerator.unwrap_model(self.classifier.model, keep_fp32_wrapper=False).eval()
-        last_epoch = history.losses[-trainer.schedule.steps_per_epoch :]
+        with fuse_stock_layers(self.classifier.model, self._machine.backend):
+            loop.run(self._machine.checkpoint_seconds)
+        last_epoch = history.losses[-loop.schedule.steps_per_epoch :]
         return self.facts | {
             "steps": len(history.losses),
             "resumed_at": resumed,
