@@ -12,7 +12,7 @@ from imkern.kernels import backends
 from imkern.models.classifier import Classifier, rival_gaps
 from imkern.models.families import encoder_layers
 from imkern.reference import eager_connections
-from imkern.reference.warp import gap_jacobian, solve_primal
+from imkern.reference.warp import gap_of, solve_primal
 from imkern.warp.linearise import factors as factors_module
 from imkern.warp.linearise.factors import Factors
 from imkern.warp.linearise.submodel import Submodel
@@ -38,15 +38,19 @@ def formed(factors):
     return factors.project(torch.eye(factors.e.shape[1]).to(factors.e))
 
 
-def by_rows(model, layer, config=None):
-    module, found = model.get_submodule(layer), []
+def by_rows(model, layers, config=None):
+    """Each layer's Jacobians, from one backward pass for each row."""
+    modules, found = [model.get_submodule(layer) for layer in layers], []
     for text, label in zip(TEXTS, LABELS.tolist(), strict=True):
         batch = encoded(model, {"text": text})
-        layers = encoder_layers(model) if config else []
-        with eager_connections(layers, batch["attention_mask"], config or IMConfig()):
-            jacobian = gap_jacobian(model(**batch).logits[0], label, module.weight)
-        found.append(jacobian if isinstance(module, torch.nn.Linear) else jacobian.T)
-    return torch.stack(found)
+        stack = encoder_layers(model) if config else []
+        with eager_connections(stack, batch["attention_mask"], config or IMConfig()):
+            gap = gap_of(model(**batch).logits[0], label)
+            found.append(torch.autograd.grad(gap, [module.weight for module in modules]))
+    return {
+        layer: torch.stack(rows) if isinstance(module, torch.nn.Linear) else torch.stack(rows).mT
+        for layer, module, *rows in zip(layers, modules, *found, strict=True)
+    }
 
 
 @pytest.mark.parametrize(
@@ -58,8 +62,8 @@ def test_every_linear_of_a_stock_model(family):
     classifier = Classifier(model, TOKENIZER)
     layers = trace(classifier, classifier.encode([("a film",)])[0][0]).linears
     assert len(layers) >= 9
-    for layer in layers:
-        got, truth = formed(ours(model, layer)), by_rows(model, layer)
+    for layer, truth in by_rows(model, layers).items():
+        got = formed(ours(model, layer))
         assert got.shape[1:] == matrix(model.get_submodule(layer)).shape
         assert_exact({layer: got}, {layer: truth})
 
@@ -80,15 +84,16 @@ def test_every_linear_inside_a_connection(family, config):
     stock = tiny_classifier(family, 3, torch.float64, attn_implementation="eager")
     model = imkern.apply(clone(stock), config)
     linears = [n for n, m in stock.named_modules() if isinstance(m, torch.nn.Linear)]
-    for layer in [name for name in linears if "layer.1" not in name or "intermediate" in name]:
-        assert_exact({layer: formed(ours(model, layer))}, {layer: by_rows(stock, layer, config)})
+    layers = [name for name in linears if "layer.1" not in name or "intermediate" in name]
+    got = {layer: formed(ours(model, layer)) for layer in layers}
+    assert_exact(got, by_rows(stock, layers, config))
 
 
 def test_a_first_order_model_gets_its_true_jacobian():
     stock = tiny_classifier("bert", 3, torch.float64, attn_implementation="eager")
     model = imkern.apply(clone(stock), IMConfig(steps=2, lr=0.1, backward="first_order"))
-    truth = by_rows(stock, INNER, IMConfig(steps=2, lr=0.1))
-    assert_exact({"G": formed(ours(model, INNER))}, {"G": truth})
+    truth = by_rows(stock, [INNER], IMConfig(steps=2, lr=0.1))
+    assert_exact({INNER: formed(ours(model, INNER))}, truth)
 
 
 @pytest.mark.parametrize("layer", [INNER, "bert.encoder.layer.0.attention.self.key"])

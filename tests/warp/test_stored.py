@@ -16,7 +16,7 @@ from transformers import AutoModelForSequenceClassification as Auto
 import imkern
 from imkern import IMConfig
 from imkern.warp import report
-from tests.support import clone, command, run_python, save, tiny_classifier, write_rows
+from tests.support import clone, command, save, tiny_classifier, write_rows
 from tests.warp.cases import INNER, TOKENIZER, assert_holds, changed, gaps_of, impossible, problem
 
 
@@ -240,7 +240,7 @@ def test_a_failed_write_leaves_no_file(failure, status, message, tmp_path, capsy
     assert (found[0], message in found[2], contents(tmp_path)) == (status, True, before)
 
 
-def test_a_kill_while_saving_leaves_no_model_and_the_next_run_works(tmp_path):
+def test_a_kill_while_saving_leaves_no_model_and_the_next_run_works(tmp_path, capsys):
     model = tiny_classifier()
     words = *arguments(tmp_path, model, *problem(model)), "--out", str(tmp_path / "out")
     before = contents(tmp_path / "model")
@@ -252,7 +252,7 @@ def test_a_kill_while_saving_leaves_no_model_and_the_next_run_works(tmp_path):
     killed = subprocess.run([sys.executable, "-c", script, *words], capture_output=True)
     assert killed.returncode == -signal.SIGKILL
     assert (contents(tmp_path / "model"), (tmp_path / "out").exists()) == (before, False)
-    assert "every margin holds" in run_python("-m", "imkern", *words)
+    assert "every margin holds" in command(capsys, *words)[1]
 
 
 def test_a_rows_text_cannot_drive_the_terminal():
