@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Collection
+from functools import partial
 from inspect import isfunction
 from types import MethodType
 from typing import Any, TypeVar
@@ -54,8 +55,8 @@ def shared_copy(model: Model, own: Collection[str] = ()) -> Model:
         for kind in _HOOKS:
             kept = {key: hook for key, hook in vars(module)[kind].items() if _is_built_in(hook)}
             vars(other)[kind].update({key: copy.deepcopy(hook, memo) for key, hook in kept.items()})
-        if _moves_inputs(module):
-            add_hook_to_module(other, copy.copy(vars(module)["_hf_hook"]))
+        if isinstance(placing := vars(module).get("_hf_hook"), AlignDevicesHook):
+            add_hook_to_module(other, copy.copy(placing))  # a device_map's
     return result.eval()
 
 
@@ -66,8 +67,11 @@ def left_out(model: nn.Module) -> list[str]:
         where = _saved_name(name) or "the model"
         if uncompiled(module) is not module or module._compiled_call_impl is not None:
             found.append(f"torch.compile on {where}")
-        if uncompiled(module) is module and not (name and _moves_inputs(module)):
-            found += [f"a wrapper on {where}'s {method}" for method in _replaced_methods(module)]
+        if uncompiled(module) is module:
+            methods = set(_replaced_methods(module)) - (
+                {"forward"} if _only_placed(module) else set()
+            )
+            found += [f"a wrapper on {where}'s {method}" for method in sorted(methods)]
         hooks = [hook for kind in _FORWARD_HOOKS for hook in vars(module)[kind].values()]
         if not all(map(_is_built_in, hooks)):
             found.append(f"a forward hook on {where}")
@@ -79,22 +83,29 @@ def _saved_name(name: str) -> str:
 
 
 def _replaced_methods(module: nn.Module) -> list[str]:
-    """Not by another of the module's own, which is what unwrapping and some constructors leave."""
-
-    def is_own(value: Any) -> bool:
-        function = getattr(type(module), getattr(value, "__name__", ""), None)
-        return isfunction(function) and value == MethodType(function, module)
-
     return [
         name
         for name, value in vars(module).items()
-        if callable(value) and isfunction(getattr(type(module), name, None)) and not is_own(value)
+        if name == "forward" or (callable(value) and isfunction(getattr(type(module), name, None)))
+        if not _is_own_method(module, value)
     ]
 
 
-def _moves_inputs(module: nn.Module) -> bool:
-    """Whether a device_map placed it."""
-    return isinstance(vars(module).get("_hf_hook"), AlignDevicesHook)
+def _is_own_method(module: nn.Module, value: Any) -> bool:
+    """Unwrapping, and some constructors, leave one in the object's attributes."""
+    function = getattr(type(module), getattr(value, "__name__", ""), None)
+    return isfunction(function) and value == MethodType(function, module)
+
+
+def _only_placed(module: nn.Module) -> bool:
+    """Whether a device_map's hook, which only moves tensors, is all that wraps its forward."""
+    state = vars(module)
+    return (
+        isinstance(state.get("_hf_hook"), AlignDevicesHook)
+        and _is_own_method(module, state["_old_forward"])
+        and isinstance(module.forward, partial)
+        and module.forward.func.__module__ == AlignDevicesHook.__module__
+    )
 
 
 def _is_built_in(hook: object) -> bool:

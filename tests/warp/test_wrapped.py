@@ -1,5 +1,7 @@
 """Repairing a model whose object computes something other than its saved weights do."""
 
+from functools import partial
+
 import pytest
 import torch
 from accelerate import Accelerator, cpu_offload
@@ -37,6 +39,13 @@ def doubled(module, method):
     setattr(module, method, lambda *args: 2 * inner(*args))
 
 
+def placed(model, wrapped_first):
+    """As by a device_map, with a wrapper within its hook or around it."""
+    steps = partial(doubled, method="forward"), partial(add_hook_to_module, hook=AlignDevicesHook())
+    for step in steps if wrapped_first else reversed(steps):
+        step(model.classifier)
+
+
 def hooked(model):
     model.classifier.register_forward_hook(lambda _, __, logits: logits + torch.tensor([3.0, 0]))
 
@@ -58,6 +67,7 @@ WRAPPINGS = {
     "a wrapper on bert.encoder.layer.1's feed_forward_chunk": [
         lambda model: doubled(model.bert.encoder.layer[1], "feed_forward_chunk")
     ],
+    "a wrapper on classifier's forward": [partial(placed, wrapped_first=x) for x in (True, False)],
     "a forward hook on classifier": [hooked],
     "a forward hook on bert.pooler": [hooked_before],
 }
