@@ -47,9 +47,7 @@ def pytest_benchmark_update_json(config, benchmarks, output_json):
     cases = []
     for one in benchmarks:
         info = dict(one.extra_info)
-        times = {name: summary(seconds, 1) for name, seconds in info.pop("samples").items()}
-        for entry in times.values():
-            del entry["tokens_per_s"]
+        times = {name: summary(seconds) for name, seconds in info.pop("samples").items()}
         cases.append({"name": one.name.removeprefix("test_"), **info, "contenders": times})
     output_json.clear()
     output_json.update(record(cases=cases))

@@ -10,7 +10,7 @@ from imkern.tasks.bench.meters import hardware, versions
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 DTYPE = torch.bfloat16 if GPU else torch.float32
-LIBRARIES = ("triton", "onnxruntime", "osqp")
+LIBRARIES = ("triton", "onnxruntime", "openvino", "nncf", "ctranslate2", "osqp")
 
 
 def record(**results):

@@ -27,9 +27,10 @@ def by_length(run):
         for rows in lengths.argsort().chunk(GROUPS):
             longest = int(lengths[rows].max())
             h = run({name: value[rows, :longest] for name, value in batch.items()})
-            if output is None:
-                output = h.new_zeros(*batch["attention_mask"].shape, h.shape[-1])
-            output[rows, :longest] = h
+            if output is None:  # logits, or hidden states
+                shape = (*batch["attention_mask"].shape, h.shape[-1])
+                output = h.new_zeros(shape if h.dim() == 3 else shape[::2])
+            output[(rows, slice(longest))[: h.dim() - 1]] = h
         return output
 
     return sorted_run

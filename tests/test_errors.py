@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from imkern.tasks.training.trainer import DivergedError
 
 from imkern import cli
 from imkern.kernels.contract import UnavailableError
 from imkern.tasks.bench.agreement import DisagreementError
+from imkern.tasks.training.loop import DivergedError
 from tests.support import command
 
 

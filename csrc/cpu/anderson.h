@@ -40,7 +40,7 @@ void anderson_step(Threads threads, Matrix<T> h, Matrix<T> x, Matrix<T> y, math:
     numbers[row][kMemory] = dot(h[row], h[row], h.cols);
   });
 
-  *all_stopped = true;
+  if (all_stopped) *all_stopped = true;
   for (int64_t i = 0; i < sequences.count; ++i) {
     const auto first = numbers.begin() + sequences.offsets[i], last = first + sequences.length(i);
     std::array<double, kMemory + 1> totals{};
@@ -51,7 +51,7 @@ void anderson_step(Threads threads, Matrix<T> h, Matrix<T> x, Matrix<T> y, math:
     std::array<T, kMemory + 1> mix{};
     math::anderson_weights(gram, count, mix.data());
     mix[kMemory] = math::has_converged<T>(totals[slot], totals[kMemory], tol);
-    *all_stopped &= mix[kMemory] != 0;
+    if (all_stopped) *all_stopped &= mix[kMemory] != 0;
     std::fill(first, last, mix);
   }
 

@@ -1,7 +1,7 @@
 // How the bindings reach the CPU's kernels.
 #pragma once
 
-#include "cpu/parallel.h"
+#include "cpu/recording.h"
 #include "python/arguments.h"
 
 namespace imkern::cpu {
@@ -13,13 +13,17 @@ struct Backend {
     else body(python::Arguments<float>(leader));
   }
 
+  static int threads() { return pybind11::cast<int>(python::torch.attr("get_num_threads")()); }
+
   // Without the GIL, on as many threads as torch would use.
   template <class Arguments, class Kernel, class... Views>
   static void run(const Arguments& arguments, Kernel kernel, Views... views) {
     python::require(arguments.is_on("cpu"), "CPU tensors");
-    const Threads threads{pybind11::cast<int>(python::torch.attr("get_num_threads")())};
+    if constexpr (std::is_same_v<typename Arguments::T, float>)
+      if (Recording::current) return Recording::current->add(kernel, views...);
+    const Threads on{threads()};
     const pybind11::gil_scoped_release unlocked;
-    kernel(threads, views...);
+    kernel(on, views...);
   }
 };
 

@@ -2,6 +2,7 @@
 #include "cpu/anderson.h"
 #include "cpu/attention.h"
 #include "cpu/backend.h"
+#include "cpu/first_rows.h"
 #include "cpu/segments.h"
 #include "cpu/sums.h"
 #include "python/segments.h"
@@ -86,11 +87,21 @@ void bind_attention(py::module_& m) {
         });
 }
 
+void bind_first_rows(py::module_& m) {
+  m.def("first_rows", [](Object x, Object sequences, Object out) {
+    Backend::dispatch(x, [&](auto a) {
+      using T = typename decltype(a)::T;
+      const Sequences s = a.sequences(sequences);
+      Backend::run(a, first_rows<T>, a.state(x), s, a.template view<T>(out, s.count, a.cols));
+    });
+  });
+}
+
 void bind_anderson(py::module_& m) {
   m.def("anderson_step",
         [](Object h, Object x, Object y, Object field, Object r, Object z, Object gram,
            uint32_t number, Object tol, Object sequences, Object next) {
-          bool all_stopped;
+          bool all_stopped = false;
           Backend::dispatch(h, [&](auto a) {
             using T = typename decltype(a)::T;
             using math::kMemory;
@@ -99,7 +110,8 @@ void bind_anderson(py::module_& m) {
                                      a.template view<T>(z, kMemory * a.rows, a.cols),
                                      a.template view<T>(gram, s.count, kMemory * kMemory)};
             Backend::run(a, anderson_step<T>, a.state(h), a.state(x), a.state(y), a.field(field),
-                         history, number, a.number(tol), s, a.state(next), &all_stopped);
+                         history, number, a.number(tol), s, a.state(next),
+                         Recording::current ? nullptr : &all_stopped);
           });
           return all_stopped;
         });
@@ -110,6 +122,7 @@ void bind_anderson(py::module_& m) {
 void bind_others(pybind11::module_& m) {
   bind_products(m);
   bind_attention(m);
+  bind_first_rows(m);
   bind_anderson(m);
   python::bind_segments<Backend>(m);
 }

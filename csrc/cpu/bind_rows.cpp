@@ -1,4 +1,4 @@
-// The Python module and its row kernels. The rest is a second file, to compile on a second core.
+// The Python module and its row kernels. The rest are files of their own, to compile side by side.
 #include "cpu/backend.h"
 #include "cpu/geglu.h"
 #include "cpu/gelu.h"
@@ -10,10 +10,12 @@
 namespace imkern::cpu {
 
 void bind_others(pybind11::module_& m);
+void bind_frozen(pybind11::module_& m);
 
 PYBIND11_MODULE(IMKERN_MODULE, m) {
   python::bind_rows<Backend>(m);
   bind_others(m);
+  bind_frozen(m);
 }
 
 }  // namespace imkern::cpu

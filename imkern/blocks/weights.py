@@ -8,6 +8,9 @@ from torch import Tensor
 
 from imkern.kernels.contract import Dropout, Kernels, Norm, Product, state_dtype
 
+# A product over fewer rows than this spends much of its time on reading and writing the gradient.
+_ENOUGH_ROWS = 256
+
 Gradient = Tensor | list[tuple[Tensor, Tensor]] | None
 """The sum so far in the state's precision, a list that records the pairs, or None if frozen."""
 
@@ -26,15 +29,31 @@ class Linear:
         self._kernels, self._product, self._grads = kernels, product, grads
         self.apply, self.apply_gelu = product.apply, product.apply_gelu
         self.transpose = product.transpose
+        self._waiting: list[tuple[Tensor, Tensor, float]] = []
 
     def accumulate(self, dy: Tensor, x: Tensor, scale: float, *, bias: bool) -> None:
+        """Neither tensor may be written before `flush`."""
         for grads, block in zip(self._grads, dy.chunk(len(self._grads), dim=1), strict=True):
             if isinstance(grads.weight, list):
                 grads.weight.append((scale * block, x))
-            elif grads.weight is not None:
-                self._product.accumulate(grads.weight, block, x, scale)
             if bias and isinstance(grads.bias, Tensor):
                 self._kernels.column_sums(grads.bias, block, None, scale)
+        if self._waiting and self._waiting[-1][2] != scale:
+            self.flush()
+        if any(isinstance(grads.weight, Tensor) for grads in self._grads):
+            self._waiting.append((dy, x, scale))
+        if len(self._waiting) * len(x) >= _ENOUGH_ROWS:
+            self.flush()
+
+    def flush(self) -> None:
+        """Adds the pairs that wait to the gradients, in one product."""
+        if not self._waiting:
+            return
+        (dys, xs, scales), self._waiting = zip(*self._waiting, strict=True), []
+        dy, x = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in (dys, xs))
+        for grads, block in zip(self._grads, dy.chunk(len(self._grads), dim=1), strict=True):
+            if isinstance(grads.weight, Tensor):
+                self._product.accumulate(grads.weight, block, x, scales[0])
 
 
 class LayerNorm:
@@ -69,3 +88,8 @@ class Weights(NamedTuple):
     operand: torch.dtype
     linears: dict[str, Linear]
     norms: dict[str, LayerNorm]
+
+    def flush(self) -> None:
+        """Completes the gradients, after a backward pass."""
+        for linear in self.linears.values():
+            linear.flush()

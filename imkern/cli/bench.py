@@ -1,4 +1,4 @@
-"""Time IM connections beside eager autograd, the stock model and the floor."""
+"""Time IM connections beside eager autograd, the stock model, onnxruntime and the floor."""
 
 import argparse
 import math
@@ -33,12 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text", type=Path, metavar="FILE", help="your own texts, such as a .txt or a .csv")
     add("--column", "--text-column", help="the column of --text, if it has an unusual name")
     add("--rounds", type=options.count, default=1, help="least timed runs of a case (default: 1)")
-    add("--seconds", type=float, default=8, help="time more runs for this long (default: 8)")
+    add("--seconds", type=float, default=4, help="time more runs for this long (default: 4)")
 
     options.add_skip_option(parser)
 
     group = options.add_execution_options(parser)
     group.add_argument("--dtype", choices=options.DTYPES, default="fp32")
+    options.add_precision_option(group, "--dtype")
     options.add_recompute_option(group)
     start = (
         "With none of them, a saved IM model's own or the recipe. Else from its own or IMConfig()."
@@ -87,7 +88,9 @@ def run(args: argparse.Namespace) -> int:
     config = options.connection_config(args, saved, IMConfig.recipe())
     limit = loading.max_length(model)
     batches = [cases.make_case(w, tokenizer, texts, limit, device) for w in workloads]
-    settings = Settings(config, args.backend, args.recompute, args.rounds, args.seconds)
+    settings = Settings(
+        config, args.backend, args.recompute, args.rounds, args.seconds, args.precision
+    )
     record = run_cases(model, batches, settings)
     options.show(args, record, report.table(record))
     return 0

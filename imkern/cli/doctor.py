@@ -45,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from imkern.kernels import backends, native
+    from imkern.kernels.cpu import packed
     from imkern.tasks.bench.meters import hardware
 
     versions = {"imkern": imkern.__version__, "python": platform.python_version()}
@@ -59,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
         "threads": torch.get_num_threads(),
         "gpus": len(gpus),
     }
+    if next(iter(devices.values()))["cpu"] == "works":
+        setup |= {f"frozen {name}": packed.best(name) for name in ("bf16", "int8")}
     if args.json:
         print(
             json.dumps({"format": 1, "versions": versions, **setup, "devices": devices}, indent=1)

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mistakes", type=Path, metavar="FILE", help="write the wrong rows, as a .jsonl to repair")
     options.add_keep_option(parser)
     options.add_data_options(parser)
-    options.add_execution_options(parser)
+    options.add_precision_option(options.add_execution_options(parser))
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -49,7 +49,9 @@ def run(args: argparse.Namespace) -> int:
     from imkern.tasks.evaluation.scoring import Evaluation, count_rows
 
     synonyms = attack.read_synonyms(args.synonyms or attack.SYNONYMS)
-    classifiers = [options.classifier(name, args) for name in args.models]
+    classifiers = [
+        options.classifier(name, args).frozen(args.precision, args.backend) for name in args.models
+    ]
     columns = options.columns(args, classifiers[0].classes)
     # An attack's file seldom has the columns of the data, and its rows then get null for them.
     sources = [(args.data, columns)]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from imkern.data.attack_logs import tasks_for
 from imkern.data.columns import Columns
 from imkern.data.labels import Classes
+from imkern.runtime import PRECISIONS
 from imkern.solvers.config import CHOICES, PRESETS, IMConfig
 from imkern.text import as_json, printable
 
@@ -146,9 +147,17 @@ def add_execution_options(parser: argparse.ArgumentParser) -> Any:
     return group
 
 
+def add_precision_option(group: Any, default: str = "the model's own") -> None:
+    group.add_argument(
+        "--precision", choices=PRECISIONS, help=f"of the encoder's products (default: {default})"
+    )
+
+
 def add_recompute_option(group: Any) -> None:
     group.add_argument(
-        "--no-recompute", dest="recompute", action="store_false", help="keep all activations"
+        "--recompute",
+        action=argparse.BooleanOptionalAction,
+        help="activations in the backward pass (default: those that do not fit in memory)",
     )
 
 

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="FILE", help="write a .csv or a .jsonl instead of printing")
     options.add_keep_option(parser)
     options.add_data_options(parser)
-    options.add_execution_options(parser)
+    options.add_precision_option(options.add_execution_options(parser))
 
 
 def _predictions(
@@ -96,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
         if args.out.suffix.lower() not in _WRITERS:
             raise ValueError(f"--out {args.out} must end in {', '.join(_WRITERS)}.")
         write = _WRITERS[args.out.suffix.lower()]
-    classifier = options.classifier(args.model, args)
+    classifier = options.classifier(args.model, args).frozen(args.precision, args.backend)
     columns = options.columns(args, classifier.classes)
     with ExitStack() as stack:
         source, file = args.data, sys.stdout

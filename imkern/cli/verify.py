@@ -9,13 +9,14 @@ from imkern.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="the --out of a repair")
     options.add_device_option(parser)
+    options.add_precision_option(parser, "plain forward passes alone")
 
 
 def run(args: argparse.Namespace) -> int:
     from imkern.warp.certify.verify import verify
 
     options.quieten_transformers()
-    found = verify(args.folder, args.device)
+    found = verify(args.folder, args.device, args.precision)
     if problems := [text.printable(problem) for problem in found["problems"]]:
         words = "The certificate does not hold:\n  " + text.some(problems, 20, "\n  ")
     else:

@@ -33,7 +33,7 @@ MEMORY, RIDGE, SMALLEST_SQUARE = 5, 1e-4, 1e-30
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
     """The precision of the state when the products run in `dtype`."""
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 @dataclass(frozen=True)
@@ -232,6 +232,9 @@ class Kernels(Protocol):
         tdcontext: Tensor,
         heads: Heads,
     ) -> Tensor: ...
+
+    def first_rows(self, x: Tensor, sequences: Sequences) -> Tensor:
+        """[sequences, width]: each one's first row, or zeros if it is empty."""
 
     def rotate(self, into: Tensor, rotary: Rotary, sign: float) -> Tensor:
         """qkv with each head of q and k turned by its token's angles. The transpose has sign -1."""

@@ -13,7 +13,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from imkern.data.labels import Classes
 from imkern.data.rows import Text
+from imkern.models.frozen import freeze
+from imkern.models.live import warn_slower
 from imkern.models.loading import max_length as position_limit
+from imkern.models.parts import UnfusableError
 from imkern.text import quoted
 
 Batch = dict[str, Tensor]
@@ -71,6 +74,17 @@ class Classifier:
         other = copy.copy(self)
         other.model = model
         return other
+
+    def frozen(self, precision: str | None = None, backend: str = "auto") -> "Classifier":
+        """The same, for inference on a snapshot. By default, in the model's own precision."""
+        try:
+            return self.on(freeze(self.model, precision, backend))
+        except UnfusableError as error:
+            problem = f"The kernels cannot run {self.model.name_or_path or 'this model'}: {error}"
+        if precision:
+            raise ValueError(f"{problem}. Leave out --precision.")
+        warn_slower(f"{problem}, so transformers does")
+        return self
 
     def encode(self, texts: Sequence[Text]) -> tuple[list[Tokens], list[bool]]:
         """Each text's tokens, and whether it was truncated."""

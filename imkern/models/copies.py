@@ -42,7 +42,7 @@ def shared_copy(model: Model, own: Collection[str] = ()) -> Model:
     }
     modules = [module for module in model.modules() if uncompiled(module) is module]
     for module in modules:
-        memo |= {id(vars(module)[name]): None for name in _replaced_methods(module)}
+        memo |= {id(vars(module)[name]): None for name in replaced_methods(module)}
         memo |= {id(vars(module)[kind]): OrderedDict() for kind in _HOOKS}
     for module in reversed(list(model.modules())):  # each before the one that holds it
         if uncompiled(module) is not module:
@@ -50,7 +50,7 @@ def shared_copy(model: Model, own: Collection[str] = ()) -> Model:
     result = copy.deepcopy(model, memo)
     for module in modules:
         other = memo[id(module)]
-        for name in (*_replaced_methods(module), *_ACCELERATE_STATE):
+        for name in (*replaced_methods(module), *_ACCELERATE_STATE):
             vars(other).pop(name, None)
         for kind in _HOOKS:
             kept = {key: hook for key, hook in vars(module)[kind].items() if _is_built_in(hook)}
@@ -68,10 +68,12 @@ def left_out(model: nn.Module) -> list[str]:
         if uncompiled(module) is not module or module._compiled_call_impl is not None:
             found.append(f"torch.compile on {where}")
         if uncompiled(module) is module:
-            methods = set(_replaced_methods(module)) - (
+            methods = set(replaced_methods(module)) - (
                 {"forward"} if _only_placed(module) else set()
             )
-            found += [f"a wrapper on {where}'s {method}" for method in sorted(methods)]
+            for method in replaced_methods(module):
+                what = "torch.compile" if only_compiled(module, method) else "a wrapper"
+                found.append(f"{what} on {where}'s {method}")
         hooks = [hook for kind in _FORWARD_HOOKS for hook in vars(module)[kind].values()]
         if not all(map(_is_built_in, hooks)):
             found.append(f"a forward hook on {where}")
@@ -82,7 +84,7 @@ def _saved_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != _COMPILED)
 
 
-def _replaced_methods(module: nn.Module) -> list[str]:
+def replaced_methods(module: nn.Module) -> list[str]:
     return [
         name
         for name, value in vars(module).items()
@@ -106,6 +108,12 @@ def _only_placed(module: nn.Module) -> bool:
         and isinstance(module.forward, partial)
         and module.forward.func.__module__ == AlignDevicesHook.__module__
     )
+
+
+def only_compiled(module: nn.Module, method: str) -> bool:
+    """Whether what replaces the method is its own, after torch.compile."""
+    own = MethodType(getattr(type(module), method), module)
+    return bool(getattr(vars(module)[method], "_torchdynamo_orig_callable", None) == own)
 
 
 def _is_built_in(hook: object) -> bool:

@@ -42,6 +42,7 @@ def trace(layer: Layer, x: Tensor, packing: Packing, *, training: bool) -> None:
     h, saved = layer.solver.solve(equation, save)
     if training:
         layer.solver.backward(equation, h, saved, save)
+        weights.flush()
 
 
 def trace_layers(

@@ -16,6 +16,7 @@ from imkern.models.variants import Variant
 from imkern.reference import call_connected
 from imkern.runtime import format1, ops  # noqa: F401
 from imkern.runtime.encoder import Layer
+from imkern.runtime.memory import must_recompute
 from imkern.runtime.padded import run_padded
 from imkern.solvers.solver import Solver
 
@@ -26,9 +27,10 @@ class Setup:
 
     solver: Solver
     backend: str
-    recompute: bool
+    recompute: bool | None  # None for what does not fit
     paths: Paths | None
     heads: int
+    earlier: int = 0  # connections below this one
     run: Callable[..., Tensor] = ops.run
 
     def read(self, layer: nn.Module) -> Layer:
@@ -76,8 +78,10 @@ class FusedLayer(Variant, nn.Module):
         packing = layout.packing(x, angles)
         if torch.onnx.is_in_onnx_export():
             return run_padded(layer, x, layout.real, packing)
-        h = setup.run(layer, layout.pack(x), packing, recompute=setup.recompute)
-        return layout.unpack(h, x.shape)
+        rows, recompute = layout.pack(x), setup.recompute
+        if recompute is None:
+            recompute = must_recompute(layer, rows, setup.earlier)
+        return layout.unpack(setup.run(layer, rows, packing, recompute=recompute), x.shape)
 
     def extra_repr(self) -> str:
         if (config := self.im_setup.solver.config) is None:

@@ -1,62 +1,86 @@
 """`optimize`, and what it returns."""
 
+import copy
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
-from imkern.blocks.block import Packing
+from imkern.models.copies import left_out, shared_copy, uncompiled
 from imkern.models.families import check_model
+from imkern.models.frozen import freeze
+from imkern.models.live import LiveEncoder, check_wrappers, warn_slower
 from imkern.models.loading import max_length as position_limit
-from imkern.models.packed import named_backend, read_encoder, with_encoder
+from imkern.models.packed import named_backend, with_encoder
 from imkern.models.parts import UnfusableError
-from imkern.runtime import ops
-from imkern.runtime.graphs import Graphs, cuda_recorder
-from imkern.runtime.int8 import Int8Encoder
+from imkern.runtime import PRECISIONS
 
 
 def optimize(
-    model: PreTrainedModel,
+    model: Any,
     *,
     max_batch: int = 32,
     max_length: int | None = None,
     int8: bool = False,
-) -> nn.Module:
+    frozen: bool = False,
+    precision: str | None = None,
+) -> Any:
     """Return a module for serving, which is called as `model` is, from any number of threads.
 
-    It reads the model's own weights, so it follows later changes to them. It takes no gradients.
+    It takes no gradients. Unless it is `frozen`, it reads the model's own weights, so it follows
+    later changes to them.
 
     Args:
         model: In eval mode, on its final device and dtype, with IM connections or without. One
-            that the kernels do not cover is served as it is, with a warning.
+            that the kernels do not cover is served as it is, with a warning. For a model of
+            sentence-transformers, the result is one too.
         max_batch: On a GPU, requests of up to this many texts replay a CUDA graph. All graphs are
             captured before this returns. A larger request runs without one.
         max_length: Likewise, in padded tokens. By default, all the model's positions.
-        int8: Run the products with weights in int8, on a CPU with AVX-512 VNNI. It is faster, and
-            changes a few predictions.
+        int8: Without `frozen`: run the products in int8, on a CPU with AVX-512 VNNI.
+        frozen: Take a snapshot, which is faster. The model can be dropped afterwards.
+        precision: With `frozen`, of the encoder's products: "fp32", "bf16" or, on a CPU, "int8".
+            By default, the model's own. Fewer bits change a few predictions.
     """
+    _check_precision(int8, frozen, precision)
+    model = uncompiled(model)
+    if _is_sentence_transformer(model):
+        options = {"int8": int8, "frozen": frozen, "precision": precision}
+        return _with_optimized_parts(model, max_batch=max_batch, max_length=max_length, **options)
     check_model(model)
     limit = position_limit(model)
-    max_length = limit if max_length is None else max_length
-    for name, value, most in (("max_batch", max_batch, 65536), ("max_length", max_length, limit)):
+    limits = max_batch, limit if max_length is None else max_length
+    for name, value, most in zip(("max_batch", "max_length"), limits, (65536, limit), strict=True):
         if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
             raise ValueError(f"{name}={value!r} must be a whole number from 1 to {most}.")
     _check_eval(model)
+    if frozen and (lacking := [one for one in left_out(model) if "torch.compile" not in one]):
+        warnings.warn(
+            f"A snapshot computes what the saved model would, without {', '.join(lacking)}.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     try:
+        if frozen:
+            return Frozen(freeze(model, precision, None, limits))
         with torch.inference_mode(False), torch.no_grad():
-            return Optimized(model, _LiveEncoder(model, max_batch, max_length, int8))
+            return Live(model, LiveEncoder(model, limits, int8))
     except UnfusableError as error:
-        if int8 or named_backend(model) != "auto":
+        if int8 or precision or named_backend(model) != "auto":
             raise ValueError(f"optimize cannot fuse this model: {error}.") from error
-        _warn(f"optimize cannot fuse this model, and calls it as it is: {error}")
-        return Optimized(model, None)
+        warn_slower(f"optimize cannot fuse this model, and calls it as it is: {error}")
+        return Optimized(copy.deepcopy(shared_copy(model)) if frozen else model)
 
 
-def _recorder(device: torch.device) -> Callable[..., Any] | None:
-    return cuda_recorder() if device.type == "cuda" else None
+def _check_precision(int8: bool, frozen: bool, precision: str | None) -> None:
+    if precision not in (None, *PRECISIONS):
+        raise ValueError(f"precision={precision!r} must be one of {PRECISIONS}.")
+    if precision and not frozen:
+        raise ValueError(f"precision={precision!r} needs frozen=True.")
+    if int8 and frozen:
+        raise ValueError("With frozen=True, give precision='int8' in place of int8=True.")
 
 
 def _check_eval(model: nn.Module) -> None:
@@ -66,45 +90,25 @@ def _check_eval(model: nn.Module) -> None:
         )
 
 
-class _LiveEncoder:
-    """The model's layers as they are at each call."""
-
-    def __init__(self, model: PreTrainedModel, max_batch: int, max_length: int, int8: bool) -> None:
-        encoder, self._model = read_encoder(model), model
-        if not encoder.reads_the_same_memory(read_encoder(model)):
-            raise ValueError("This model has a LoRA adapter. Merge it first, with merge_adapter().")
-        like = torch.empty(0, model.config.hidden_size, dtype=model.dtype, device=model.device)
-        for layer in encoder.layers:
-            layer.block.check(like, layer.tensors)
-        record = _recorder(like.device)
-        self._int8 = Int8Encoder(encoder, like.device) if int8 else None
-        self._graphs = record and Graphs(encoder, like, max_batch, max_length, record)
-
-    def __call__(self, x: Tensor, packing: Packing) -> Tensor:
-        h = self._graphs(x, packing) if self._graphs else None
-        encoder = read_encoder(self._model)  # while the device replays
-        if self._graphs and not self._graphs.encoder.reads_the_same_memory(encoder):
-            _warn("The model was moved, cast or changed after optimize, so its graphs are not used")
-            h = None
-        if int8 := self._int8:
-            if not int8.stands_for(encoder):
-                self._int8 = int8 = Int8Encoder(encoder, x.device)
-            return int8(x, packing)
-        if h is not None:
-            return h
-        for layer in encoder.layers:
-            x = ops.run(layer, x, packing)
-        return x
+def _is_sentence_transformer(model: object) -> bool:
+    return any(kind.__module__.startswith("sentence_transformers.") for kind in type(model).__mro__)
 
 
-def _warn(problem: str) -> None:
-    warnings.warn(f"{problem}. The result is right, but slower.", RuntimeWarning, stacklevel=1)
+def _with_optimized_parts(model: nn.Module, **options: Any) -> nn.Module:
+    """A copy, in which each transformers model is optimized."""
+    found = [one for one in model.modules() if isinstance(one, PreTrainedModel)]
+    inner = {id(part) for one in found for part in one.modules() if part is not one}
+    memo = {} if options["frozen"] else {id(weight): weight for weight in model.parameters()}
+    parts = {id(one): optimize(one, **options) for one in found if id(one) not in inner}
+    return copy.deepcopy(model, memo | parts).eval()
 
 
 class Optimized(nn.Module):
-    def __init__(self, model: PreTrainedModel, encoder: _LiveEncoder | None) -> None:
+    """As it stands, it calls the model itself."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
-        self.model, self.training, self._encoder = model, False, encoder
+        self.model, self.training = model, False
 
     @property
     def config(self) -> Any:
@@ -114,30 +118,51 @@ class Optimized(nn.Module):
     def device(self) -> torch.device:
         return self.model.device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.dtype
+
     @torch.no_grad()
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        model = self.model
-        _check_eval(model)
-        self._check_length(
-            args[0] if args else kwargs.get("input_ids"), kwargs.get("inputs_embeds")
-        )
-        wanted = kwargs.get("output_hidden_states")
-        wanted = model.config.output_hidden_states if wanted is None else wanted
-        if self._encoder is None or wanted is not False:
-            return model(*args, **kwargs)  # which unpacks after each layer
-        try:
-            return with_encoder(model, self._encoder)(*args, **kwargs)
-        except UnfusableError as error:
-            _warn(f"The model was changed after optimize: {error}")
-            return model(*args, **kwargs)
-
-    def _check_length(self, ids: Tensor | None, embeddings: Tensor | None) -> None:
-        """On a GPU, a position out of range is an assertion that ends the process's context."""
+        _check_eval(self.model)
+        ids, embeddings = args[0] if args else kwargs.get("input_ids"), kwargs.get("inputs_embeds")
         length = (
             ids.shape[-1] if ids is not None else 0 if embeddings is None else embeddings.shape[-2]
         )
+        # On a GPU, a position out of range is an assertion that ends the process's context.
         if length > (limit := position_limit(self.model)):
             raise ValueError(
                 f"The input is {length} tokens long, and this model has {limit} positions. "
                 f"Tokenize with truncation=True, max_length={limit}."
             )
+        wanted = kwargs.get("output_hidden_states")
+        wanted = self.config.output_hidden_states if wanted is None else wanted
+        return self._call(wanted is not False, args, kwargs)
+
+    def _call(self, hidden_states: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.model(*args, **kwargs)
+
+
+class Live(Optimized):
+    def __init__(self, model: PreTrainedModel, encoder: LiveEncoder) -> None:
+        super().__init__(model)
+        self._encoder = encoder
+
+    def _call(self, hidden_states: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not hidden_states:  # for which the model unpacks after each layer
+            try:
+                check_wrappers(self.model)
+                return with_encoder(self.model, self._encoder)(*args, **kwargs)
+            except UnfusableError as error:
+                warn_slower(f"The model was changed after optimize: {error}")
+        return self.model(*args, **kwargs)
+
+
+class Frozen(Optimized):
+    def _call(self, hidden_states: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if hidden_states:
+            raise ValueError(
+                "A frozen encoder keeps no hidden states but the last. Leave out "
+                "output_hidden_states, or frozen=True."
+            )
+        return self.model(*args, **kwargs)

@@ -2,23 +2,21 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from imkern.blocks.block import Packing
 from imkern.models.families import FAMILIES, IM_PREFIX, encoder_layers, family_of
 from imkern.models.layer import FusedLayer
 from imkern.models.layout import Layout, layout_for_layer
 from imkern.models.masks import pass_layout_alone
 from imkern.models.parts import UnfusableError, attention_type, check_unhooked, read_layer, window
-from imkern.runtime.encoder import Encoder
+from imkern.runtime.encoder import Encoder, Run
 from imkern.solvers.solver import STOCK
-
-Run = Callable[[Tensor, Packing], Tensor]
 
 
 def named_backend(model: nn.Module) -> str:
@@ -59,15 +57,26 @@ def read_encoder(model: PreTrainedModel, backend: str | None = None) -> Encoder:
     return Encoder(layers)
 
 
+def checked_input(model: PreTrainedModel, encoder: Encoder) -> Tensor:
+    """One with no tokens, once it is certain that the encoder's weights fit it."""
+    like = torch.empty(0, model.config.hidden_size, dtype=model.dtype, device=model.device)
+    for layer in encoder.layers:
+        layer.block.check(like, layer.tensors)
+    return like
+
+
 class _StandIn(nn.Module):
     """One for each kind of attention, since a layer is handed its own kind's angles alone.
 
     They pass those on beside the hidden states, and the last one runs the encoder.
     """
 
-    def __init__(self, kind: str | None, radius: int | None, run: Run | None) -> None:
+    def __init__(
+        self, kind: str | None, radius: int | None, run: Run | None, first_only: bool
+    ) -> None:
         super().__init__()
-        self.attention_type, self._radius, self._run = kind, radius, [run]  # not as a submodule
+        self.attention_type, self._radius, self._run = kind, radius, run
+        self._first_only = first_only
 
     def forward(
         self,
@@ -81,9 +90,12 @@ class _StandIn(nn.Module):
         if self.attention_type:
             angles = {**angles, self.attention_type: kwargs["position_embeddings"]}
         layout = layout_for_layer(padded, attention_mask, imkern_layout, kwargs, self._radius)
-        if (run := self._run[0]) is None:
+        if self._run is None:
             return padded, angles
-        return layout.unpack(run(layout.pack(padded), layout.packing(padded, angles)), padded.shape)
+        h = self._run(layout.pack(padded), layout.packing(padded, angles))
+        if not self._first_only:
+            return layout.unpack(h, padded.shape)
+        return h[:, None] if layout.real is None else h[:, None].where(layout.real[:, :1, None], 0)
 
 
 def _shallow(module: nn.Module) -> Any:
@@ -95,14 +107,28 @@ def _shallow(module: nn.Module) -> Any:
     return module
 
 
+def reads_first_token_only(model: PreTrainedModel) -> bool:
+    """Known for transformers' own classifiers."""
+    kind = type(model)
+    heads = ("ForSequenceClassification", "ForMultipleChoice")
+    return (
+        kind.__module__.startswith("transformers.")
+        and kind.__name__.endswith(heads)
+        and getattr(model.config, "classifier_pooling", "cls") == "cls"
+    )
+
+
 def stack_path(model: PreTrainedModel) -> list[str]:
     """The modules on the way from the model to its layers."""
     base = [] if model.base_model is model else [model.base_model_prefix]
     return [*base, *family_of(model).stack.split(".")]
 
 
-def with_encoder(model: PreTrainedModel, run: Run) -> PreTrainedModel:
-    """A shallow copy, in which `run` takes the place of all layers. The model is left alone."""
+def with_encoder(model: PreTrainedModel, run: Run, first_only: bool = False) -> PreTrainedModel:
+    """A shallow copy, in which `run` takes the place of all layers. The model is left alone.
+
+    With `first_only`, `run` gives each sequence's first token, which is all that the head reads.
+    """
     paths = family_of(model).paths
     kinds = {attention_type(one, paths): window(one, paths) for one in encoder_layers(model)}
     runs = [*[None] * (len(kinds) - 1), run]
@@ -110,7 +136,10 @@ def with_encoder(model: PreTrainedModel, run: Run) -> PreTrainedModel:
     *parents, last = stack_path(model)
     for name in parents:
         parent._modules[name] = parent = _shallow(parent._modules[name])
-    parent._modules[last] = nn.ModuleList(map(_StandIn, kinds, kinds.values(), runs))
+    parent._modules[last] = nn.ModuleList(
+        map(_StandIn, kinds, kinds.values(), runs, repeat(first_only))
+    )
+    vars(top.base_model).pop("im_hooks", None)  # their handles are for the model's own
     top.base_model.register_forward_pre_hook(pass_layout_alone, with_kwargs=True)
     copied: PreTrainedModel = top
     return copied

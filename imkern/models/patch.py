@@ -23,7 +23,11 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def apply(
-    model: Model, config: IMConfig | None = None, backend: str = "auto", *, recompute: bool = True
+    model: Model,
+    config: IMConfig | None = None,
+    backend: str = "auto",
+    *,
+    recompute: bool | None = None,
 ) -> Model:
     """Turn the model's layers into IM connections, in place, and return it.
 
@@ -36,8 +40,9 @@ def apply(
         backend: "cpu", "triton", "cuda" or "torch" runs or raises. "auto" takes the fastest for the
             device that the model is on when it is called, and warns once if that is "torch",
             or if a layer cannot be fused and runs by eager autograd.
-        recompute: Keep only h for each step, and recompute the rest in the backward pass. False
-            keeps everything: a quarter less arithmetic, and several times the memory.
+        recompute: True keeps only h for each step, and recomputes the rest in the backward pass.
+            False keeps everything: a quarter less arithmetic, and several times the memory. By
+            default, layers keep everything as far as a quarter of the device's memory goes.
     """
     config, target = config_or_default(config), _unwrapped(model)
     backends.check_name(backend)
@@ -48,8 +53,8 @@ def apply(
     model_config = record.im_config(target.config, config)
 
     remove(target)
-    for layer in layers:
-        _connect(layer, setup)
+    for earlier, layer in enumerate(layers):
+        _connect(layer, replace(setup, earlier=earlier))
     _replace_config(target, model_config)
     base: Any = target.base_model
     base.im_hooks = [
@@ -108,7 +113,9 @@ def overriding(modules: Iterable[nn.Module], **changes: Any) -> ExitStack:
     return undo
 
 
-def _setup(model: PreTrainedModel, config: IMConfig | None, backend: str, recompute: bool) -> Setup:
+def _setup(
+    model: PreTrainedModel, config: IMConfig | None, backend: str, recompute: bool | None
+) -> Setup:
     paths, heads = family_of(model).paths, model.config.num_attention_heads
     return Setup(solver_for(config), backend, recompute, paths, heads)
 

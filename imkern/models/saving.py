@@ -22,7 +22,11 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "
 
 
 def from_pretrained(
-    path: str | os.PathLike[str], backend: str = "auto", *, recompute: bool = True, **kwargs: Any
+    path: str | os.PathLike[str],
+    backend: str = "auto",
+    *,
+    recompute: bool | None = None,
+    **kwargs: Any,
 ) -> Any:
     """Load a model with the head, and any IM settings, that `save_pretrained` recorded.
 

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from imkern.blocks.block import Block, Packing, Settings
+from imkern.blocks.block import Block, Packing, Settings, all_rows
 from imkern.blocks.weights import Gradient, Gradients, LayerNorm, Linear, Weights
 from imkern.kernels import backends
 from imkern.kernels.contract import Field, Kernels, Product, state_dtype
 from imkern.solvers.equation import Equation
-from imkern.solvers.solver import NOTHING, Solver
+from imkern.solvers.solver import Solver
 
+Run = Callable[[Tensor, Packing], Tensor]
 MakeProduct = Callable[[Sequence[Tensor], Sequence[Tensor] | None], Product]
 
 
@@ -82,14 +84,17 @@ class Layer:
             block, x.to(state_dtype(self.dtype)).contiguous(), Field(*self.solver.field)
         )
 
-    def __call__(self, x: Tensor, packing: Packing) -> Tensor:
-        """Inference, with h in the state's precision."""
-        return self.solver.solve(self.equation(x, packing), NOTHING)[0]
+    def __call__(self, x: Tensor, packing: Packing, first_only: bool = False) -> Tensor:
+        """Inference. h is in the state's precision, for all tokens or each sequence's first."""
+        equation = self.equation(x, packing)
+        first = partial(equation.kernels.first_rows, sequences=packing.sequences)
+        return self.solver.infer(equation, first if first_only else all_rows)
 
 
 @dataclass(frozen=True)
 class Encoder:
     layers: Sequence[Layer]
+    first_only: bool = False  # whether its output has only the first token of each sequence
 
     def prepared(self, device: torch.device, make_product: MakeProduct | None = None) -> Self:
         return replace(self, layers=[layer.prepared(device, make_product) for layer in self.layers])
@@ -97,8 +102,8 @@ class Encoder:
     def __call__(self, x: Tensor, packing: Packing) -> Tensor:
         """Inference. Between layers, h is rounded to the precision of x."""
         with torch.autocast(x.device.type, enabled=False):
-            for layer in self.layers:
-                x = layer(x, packing).to(x.dtype)
+            for number, layer in enumerate(self.layers, 1):
+                x = layer(x, packing, self.first_only and number == len(self.layers)).to(x.dtype)
         return x
 
     def reads_the_same_memory(self, other: Self) -> bool:

@@ -31,6 +31,10 @@ def cuda_recorder() -> Callable[[Callable[[], None]], Replay]:
     return record
 
 
+def recorder(device: torch.device) -> Callable[[Callable[[], None]], Replay] | None:
+    return cuda_recorder() if device.type == "cuda" else None
+
+
 def _token_capacities(limit: int) -> Iterator[int]:
     """16, 24, 32, 48, ...: above 16, at most a third of a graph's rows are spare."""
     size = 16
@@ -55,9 +59,9 @@ class Graphs:
         self._devices: Any = torch.get_device_module(like.device)
         self._lock, self._stream = threading.Lock(), self._new_stream(like.device)
         limit = min(max_batch * max_length, MAX_TOKENS)
-        self._x, self._h = (like.new_zeros(limit, like.shape[1]) for _ in range(2))
         self._packing = empty_packing(encoder, like, limit)
         slots = max_batch + self._spare_sequences(limit) + 1
+        self._x, self._h = (like.new_zeros(max(limit, slots), like.shape[1]) for _ in range(2))
         self._offsets = torch.zeros(slots, dtype=torch.int64, device=like.device)
         self._steps = torch.arange(1, slots + 1, device=like.device) * max_length
         sequence_capacities = sorted({min(8, max_batch), max_batch})
@@ -85,7 +89,8 @@ class Graphs:
         alike = (x.dtype, x.device, x.shape[1]) == (self._x.dtype, self._x.device, self._x.shape[1])
         if bucket is None or length > self._max_length or not alike:
             return None
-        h, current = torch.empty_like(x), self._devices.current_stream(x.device)
+        h = x.new_empty(count if self.encoder.first_only else tokens, x.shape[1])
+        current = self._devices.current_stream(x.device)
         # The graphs share buffers. The lock orders the threads' work on the one stream, and
         # nothing waits on the host.
         with self._lock:
@@ -95,7 +100,7 @@ class Graphs:
                 self._write_offsets(packing.sequences.offsets, tokens, bucket)
                 copy_positions(packing, self._packing)
                 self._replays[bucket]()
-                h.copy_(self._h[:tokens])
+                h.copy_(self._h[: len(h)])
             current.wait_stream(self._stream)
         return h
 
@@ -123,6 +128,7 @@ class Graphs:
                 None if places is None else places[:tokens],
                 {kind: Rotary(cos[:tokens], sin[:tokens]) for kind, (cos, sin) in rotaries.items()},
             )
-            self._h[:tokens] = self.encoder(self._x[:tokens], packing)
+            h = self.encoder(self._x[:tokens], packing)
+            self._h[: len(h)] = h
 
         return work

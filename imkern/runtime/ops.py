@@ -168,6 +168,7 @@ def backward(
         weights = layer.bind(kernels, a.spread(grads))
         equation = layer.equation(_dense(a.x, a.dtype), a.packing(), a.seed, weights)
         dx = layer.solver.backward(equation, _dense(dh, a.dtype), saved, a.save)
+        weights.flush()
     dweights = [g.to(w.dtype) for w, g in zip(a.weights, grads, strict=True) if g is not None]
     return dx.to(a.x.dtype), dweights
 

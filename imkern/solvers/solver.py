@@ -15,6 +15,7 @@ from imkern.formats import stored
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from imkern.blocks.block import Rows
     from imkern.kernels.contract import DualPrecision
     from imkern.solvers.config import IMConfig
     from imkern.solvers.equation import Equation
@@ -52,6 +53,10 @@ class Solver(ABC):
     def backward(self, equation: Equation, dh: Tensor, saved: list[Tensor], save: str) -> Tensor:
         """Returns the gradient of x, and accumulates those of the weights."""
 
+    def infer(self, equation: Equation, rows: Rows) -> Tensor:
+        """These rows of h."""
+        return rows(self.solve(equation, NOTHING)[0])
+
     def saved_like(self, equation: Equation, save: str) -> list[Tensor]:
         """Tensors in the shapes that `solve` saves. It is for tensors without data."""
         return list(equation.start(keep=True)[1]) if save == EVERYTHING else []
@@ -82,6 +87,10 @@ class Stock(Solver):
         block, keep = equation.block, save == EVERYTHING
         y, at = block.forward(block.dual(equation.x), keep=keep)
         return y, list(at) if keep else []
+
+    def infer(self, equation: Equation, rows: Rows) -> Tensor:
+        block = equation.block
+        return block.forward(block.dual(equation.x), keep=False, rows=rows)[0]
 
     def backward(self, equation: Equation, dh: Tensor, saved: list[Tensor], save: str) -> Tensor:
         return equation.pull(self._values_at_x(equation, saved, save), dh, accumulate=True)

@@ -1,21 +1,33 @@
-"""csrc/cpu, built with AddressSanitizer and UBSan.
+"""csrc/cpu, built with AddressSanitizer and UBSan, and with AMX in software.
 
 As a pytest plugin, it puts that build behind the `cpu` back end. Python must have been started
 with `environment()`.
 """
 
+import hashlib
 import subprocess
 from dataclasses import replace
+from pathlib import Path
+
+import torch
 
 from imkern.kernels.cpu import compiled
 from imkern.kernels.native import Command, cxx
 
 SANITIZE = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+AMX = '-DIMKERN_EMULATED_AMX="emulated_amx.h"'
+INCLUDE = Path(__file__).with_name("include")
+
+
+def included():
+    """The stamp makes a changed header a new build."""
+    stamp = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(INCLUDE.iterdir())))).hexdigest()
+    return f"-I{INCLUDE}", f"-DSTAMP={stamp}"
 
 
 def extension(target, plain=compiled.extension):
     def checked(command):
-        return Command(cxx, (*command.flags, *SANITIZE, "-O0", "-g1"))
+        return Command(cxx, (*command.flags, *SANITIZE, *included(), "-O0", "-g1", AMX))
 
     built = plain(target)
     sources = [(source, checked(command)) for source, command in built.sources]
@@ -39,6 +51,8 @@ def environment():
 
 def pytest_collection():
     compiled.extension = extension
+    present = dict(torch.cpu.get_capabilities(), amx_int8=True, amx_bf16=True)
+    torch.cpu.get_capabilities = lambda: present
 
 
 def pytest_terminal_summary(terminalreporter):

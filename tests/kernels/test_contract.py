@@ -447,6 +447,12 @@ def test_column_sums(bench, tokens):
     bench.judge(got, definition, dy, x, start)
 
 
+def test_first_rows(bench):
+    x = bench.state(bench.random(6, 26))
+    first = bench.kernels.first_rows(x, bench.sequences((2, 0, 4, 0)))
+    assert torch.equal(first, torch.stack([x[0], 0 * x[0], x[2], 0 * x[0]]))
+
+
 TERMS = (1, 0, 37, 2, 17)
 
 

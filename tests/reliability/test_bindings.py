@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from imkern import IMConfig
 from imkern.kernels import cpu
 from imkern.kernels.contract import Sequences
 from imkern.kernels.cpu import compiled
+from imkern.kernels.cpu.packed import PackedProduct
 from tests.support import batch_of, outputs_and_gradients, tiny_layer
 
 
@@ -21,13 +23,15 @@ def real_calls():
     library, calls = compiled.library(), {}
 
     def record(name, binding, *args):
-        calls.setdefault(name, args)
+        calls.setdefault(name, (binding, args))
         return binding(*args)
 
-    names = [name for name in dir(library) if not name.startswith("_")]
+    int8 = library.packed.portable_int8
+    found = [(library, name) for name in dir(library) if inspect.isbuiltin(getattr(library, name))]
+    found += [(int8, "pack"), (int8, "gemm")]
     with pytest.MonkeyPatch.context() as patch:
-        for name in names:
-            patch.setattr(library, name, functools.partial(record, name, getattr(library, name)))
+        for key in found:
+            patch.setattr(*key, functools.partial(record, key, getattr(*key)))
         for family, solver in (("modernbert", "polyak"), ("bert", "polyak"), ("bert", "anderson")):
             model = tiny_layer(family, dtype=torch.float32, dropout=0.1)
             imkern.apply(model, IMConfig(steps=1, solver=solver), "cpu")
@@ -36,7 +40,9 @@ def real_calls():
         cpu.segment_outer(e, e, segments)
         cpu.segment_gram(e @ e.T, e @ e.T, segments, segments)
         cpu.segment_scale(e, torch.ones(2), segments)
-    assert sorted(calls) == names
+        cpu.first_rows(e, segments)
+        PackedProduct([e], [e[:, 0]], "int8", "portable_int8").apply(e, bias=True, skip=e @ e.T)
+    assert calls.keys() == set(found)
     return calls
 
 
@@ -57,8 +63,8 @@ def spoilt(value):
 
 def test_each_argument_may_be_spoilt():
     refused = 0
-    for name, args in real_calls().items():
-        binding, (leaves, tree) = getattr(compiled.library(), name), tree_flatten(args)
+    for name, (binding, args) in real_calls().items():
+        leaves, tree = tree_flatten(args)
         for i, leaf in enumerate(leaves):
             for value in spoilt(leaf):
                 refused += 1

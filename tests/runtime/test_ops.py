@@ -1,5 +1,6 @@
 """The `torch.library` op, and the ways that autograd gets used."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from imkern.kernels.blas import BlasProduct
 from imkern.kernels.contract import Rotary, Sequences
 from imkern.models.families import FAMILIES, encoder_layers
 from imkern.models.parts import read_layer
-from imkern.runtime import ops
+from imkern.runtime import memory, ops
 from imkern.runtime.encoder import Layer
 from imkern.solvers.config import solver_for
 from imkern.tasks.bench.floor import count_passes
@@ -30,6 +31,7 @@ from tests.support import (
 )
 
 CONFIG = IMConfig(steps=2, lr=0.1)
+TOKENS, VERBS = 3, ("apply", "transpose", "accumulate")
 SAVES = ["iterates", "everything"]
 
 
@@ -144,19 +146,21 @@ def test_frozen_weights_leave_the_others_gradients_right(frozen):
 
 @pytest.fixture
 def products(monkeypatch):
-    """Multiply-adds of each verb on the `torch` back end."""
-    work = dict.fromkeys(("apply", "transpose", "accumulate"), 0)
+    """Multiply-adds of each verb on the `torch` back end, for each of TOKENS."""
+    work = Counter()
 
     def counted(verb):
         original = getattr(BlasProduct, verb)
 
         def call(self, first, *args, **kwargs):
-            work[verb] += (first if verb == "accumulate" else self._weight).numel()
+            weight, rows = (first, args[0]) if verb == "accumulate" else (self._weight, first)
+            work[verb] += weight.numel() * len(rows) / TOKENS
+            work["products that accumulate"] += verb == "accumulate"
             return original(self, first, *args, **kwargs)
 
         return call
 
-    for verb in work:
+    for verb in VERBS:
         monkeypatch.setattr(BlasProduct, verb, counted(verb))
     return work
 
@@ -164,8 +168,9 @@ def products(monkeypatch):
 def test_frozen_weights_cost_no_product(products):
     model = imkern.apply(tiny_model(layers=1), CONFIG, "torch").requires_grad_(False)
     value = model.encoder.layer[0].attention.self.value.weight.requires_grad_()
-    outputs_and_gradients(model, batch_of(3))
+    outputs_and_gradients(model, batch_of(TOKENS))
     assert products["accumulate"] == (1 + 2 * CONFIG.steps) * value.numel()
+    assert products["products that accumulate"] == 2  # one for all the steps, one for the start
 
 
 @pytest.mark.parametrize(
@@ -182,22 +187,39 @@ def test_a_training_step_runs_the_passes_that_the_floor_counts(
 ):
     config = IMConfig(**settings)
     model = imkern.apply(tiny_model(layers=1), config, "torch", recompute=recompute)
-    outputs_and_gradients(model, batch_of(3))
+    outputs_and_gradients(model, batch_of(TOKENS))
     size = sum(weight.numel() for weight in model.encoder.parameters() if weight.dim() == 2)
-    passes = {verb: work / size for verb, work in products.items()}
+    passes = {verb: products[verb] / size for verb in VERBS}
     assert passes == count_passes(config, 1, training=True, recompute=recompute)
     assert sum(passes.values()) == total
 
 
 def test_recomputing_saves_one_hidden_state_for_each_step():
     def saved_elements(steps):
-        layer = imkern.apply(tiny_model(), IMConfig(steps=steps)).encoder.layer[0]
+        layer = imkern.apply(tiny_model(), IMConfig(steps=steps), recompute=True).encoder.layer[0]
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
             layer(torch.randn(2, 7, 24, dtype=torch.float64))
         return sum(sizes)
 
     assert saved_elements(5) - saved_elements(2) == 3 * 2 * 7 * 24
+
+
+def test_by_default_the_layers_that_fit_keep_their_activations(monkeypatch):
+    model, batch = tiny_model(layers=3), batch_of(7, 4)
+
+    def saved_bytes(recompute):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), id):
+            imkern.apply(model, CONFIG, recompute=recompute)(**batch)
+        return sum(sizes)
+
+    least, most = saved_bytes(True), saved_bytes(False)
+    assert saved_bytes(None) == most
+    each = (most - least) // 3 + CONFIG.steps * 11 * 24 * 8  # with the iterates, which it replaces
+    for layers in (0, 2):
+        monkeypatch.setattr(memory, "budget", lambda device, room=(layers + 1) * each - 1: room)
+        assert saved_bytes(None) == least + layers * (most - least) // 3
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

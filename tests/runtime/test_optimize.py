@@ -9,7 +9,7 @@ import transformers
 
 import imkern
 from imkern import IMConfig
-from imkern.models import optimized
+from imkern.runtime import graphs
 from imkern.runtime.graphs import cuda_recorder
 from tests.support import FUSED_FAMILIES, GPU, assert_exact, batch_of, tiny_model
 
@@ -36,7 +36,7 @@ class Recorder:
 @pytest.fixture
 def recorder(monkeypatch):
     recorder = Recorder()
-    monkeypatch.setattr(optimized, "_recorder", lambda device: recorder)
+    monkeypatch.setattr(graphs, "recorder", lambda device: recorder)
     return recorder
 
 

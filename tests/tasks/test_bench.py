@@ -10,7 +10,7 @@ import imkern
 from imkern.cli import main
 from imkern.kernels import cpu
 from imkern.models.loading import max_length
-from imkern.tasks.bench import meters, run
+from imkern.tasks.bench import contenders, meters, run
 from imkern.tasks.bench.contenders import Contender
 from tests.support import run_python, save, tiny_model
 
@@ -22,6 +22,13 @@ SMALL = ("--batch-sizes", "2", "--steps", "2")
 def folder(tmp_path_factory):
     torch.manual_seed(0)
     return save(tiny_model(dtype=torch.float32), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(autouse=True)
+def _no_onnxruntime(monkeypatch, request):
+    """An export takes seconds, so one test has it."""
+    if "every_contender" not in request.node.name:
+        monkeypatch.setattr(contenders, "find_spec", lambda name: None)
 
 
 @pytest.fixture
@@ -41,6 +48,15 @@ def test_the_table_has_every_contender_in_every_standard_case(folder, capsys):
     assert "'cpu' back end" in out
     for name in ("imkern", "eager", "stock", "floor"):
         assert out.count(f"\n  {name} ") == 4
+    assert out.count("\n  stock, imkern ") == out.count("\n  stock, onnxruntime ") == 3
+
+
+@pytest.mark.parametrize(("options", "most"), [((), 1e-5), (("--precision", "int8"), 0.1)])
+def test_every_contender_for_the_stock_model_computes_it(bench, options, most):
+    (case,) = bench(*SMALL, "--mode", "inference", *options)["cases"]
+    apart = case["difference_from_stock"]
+    assert apart.keys() == {"stock, imkern", "stock, onnxruntime"}
+    assert all(most / 1000 < difference < most for difference in apart.values())
 
 
 def test_a_grid_as_json(bench):
@@ -55,6 +71,7 @@ def test_a_grid_as_json(bench):
             assert result["runs"] == 3
             assert result["p99_s"] >= result["median_s"]
             assert result["tokens_per_s"] == case["tokens"] / result["median_s"]
+            assert result["texts_per_s"] == case["batch_size"] / result["median_s"]
 
 
 def test_the_recipe_is_timed_unless_an_option_asks_for_a_setting(bench):
@@ -83,12 +100,12 @@ def test_contenders_take_turns_after_an_untimed_first_call(bench, monkeypatch):
     order, call = [], Contender.__call__
 
     def recorded(self, *args):
-        order.append("e" if self.eager else "i" if hasattr(self.model.config, "imkern") else "s")
+        order.append("e" if self.eager else "s" if not self.served else "i" if self.model else "f")
         return call(self, *args)
 
     monkeypatch.setattr(Contender, "__call__", recorded)
     bench(*SMALL, "--mode", "inference", "--rounds", "3")
-    assert "".join(order) == "ies" + "ies" + "esi" + "sie"
+    assert "".join(order) == "iesf" + "iesf" + "esfi" + "sfie"
 
 
 def test_16_bits_are_judged_against_fp64(bench):

@@ -85,6 +85,11 @@ def attention_vjp_tangent(
     return tdqkv
 
 
+def first_rows(x: Tensor, sequences: Sequences) -> Tensor:
+    library().first_rows(x, sequences, out := x.new_empty(sequences.count, x.shape[1]))
+    return out
+
+
 def anderson_step(
     h: DualPrecision,
     x: Tensor,

@@ -26,7 +26,7 @@ def own_target() -> str:
 
 def extension(target: str) -> Extension:
     command = Command(cxx, FLAGS + TARGETS[target])
-    sources = [(source, command) for source in ("cpu/bind_rows.cpp", "cpu/bind_others.cpp")]
+    sources = [(f"cpu/bind_{part}.cpp", command) for part in ("rows", "others", "frozen")]
     return Extension(f"imkern_{target}", sources, Command(cxx, ("-fopenmp",)))
 
 

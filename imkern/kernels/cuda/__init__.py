@@ -14,6 +14,7 @@ from imkern.kernels.triton import (
     attention_jvp,
     attention_vjp,
     attention_vjp_tangent,
+    first_rows,
     history,
     operand_dtype,
 )

@@ -27,7 +27,13 @@ from imkern.kernels.torch.norm import (
     residual_tangent,
 )
 from imkern.kernels.torch.rotary import rotate
-from imkern.kernels.torch.segments import segment_dots, segment_gram, segment_outer, segment_scale
+from imkern.kernels.torch.segments import (
+    first_rows,
+    segment_dots,
+    segment_gram,
+    segment_outer,
+    segment_scale,
+)
 from imkern.kernels.torch.self_attention import (
     attention,
     attention_jvp,

@@ -1,8 +1,15 @@
-"""Sums over the terms of each of WARP's Jacobians."""
+"""Runs of rows: each one's first, and sums over the terms of each of WARP's Jacobians."""
 
 from torch import Tensor
 
 from imkern.kernels.contract import Sequences
+
+
+def first_rows(x: Tensor, sequences: Sequences) -> Tensor:
+    if not len(x):
+        return x.new_zeros(sequences.count, x.shape[1])
+    starts, empty = sequences.offsets[:-1], sequences.offsets.diff() == 0
+    return x[starts.clamp_max(len(x) - 1)].masked_fill(empty[:, None], 0)
 
 
 def segment_outer(e: Tensor, v: Tensor, segments: Sequences) -> Tensor:

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from imkern.models.families import encoder_layers
 from imkern.tasks.bench.cases import Case
-from imkern.tasks.bench.contenders import Contender, Results, Settings, make_contenders
+from imkern.tasks.bench.contenders import Contender, Results, Settings, connected
 
 CLOSE_ENOUGH = 1e-3
 ERROR_FACTOR = 4
@@ -44,17 +44,17 @@ def judge_one_step(model: PreTrainedModel, settings: Settings, case: Case) -> No
 
     16 bits, or steps that amplify rounding from layer to layer, can part two right answers, and
     then it is luck which ends nearer. One step of one layer runs the same kernels without that.
+    It runs in the model's own precision.
     """
     config = settings.config
     config = replace(
         config, layers=config.numbers(len(encoder_layers(model)))[:1], steps=min(config.steps, 1)
     )
-    contenders = make_contenders(model, replace(settings, config=config))
     batch = {name: value[:_JUDGED_SEQUENCES] for name, value in case.batch.items()}
+    settings = replace(settings, config=config, precision=None)
+    contenders = connected(model, settings, [replace(case, batch=batch)])
     truth = Contender(copy.deepcopy(model).double(), config)(batch, case.workload.training)
-    results = [
-        contenders[name].ready_for(batch, case.workload.training)() for name in ("imkern", "eager")
-    ]
+    results = [contenders[name](batch, case.workload.training) for name in ("imkern", "eager")]
     for kind, expected in truth.items():
         ours, theirs = (_difference(result[kind], expected) for result in results)
         if not ours <= ERROR_FACTOR * theirs:

@@ -11,8 +11,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from imkern.kernels import cpu
 from imkern.kernels.blas import BlasProduct
 from imkern.kernels.contract import Kernels, Product, state_dtype
+from imkern.kernels.cpu.packed import PackedProduct
+from imkern.runtime.frozen import DTYPES
 from imkern.solvers.config import IMConfig, solver_for
 from imkern.solvers.solver import EVERYTHING, ITERATES, NOTHING, STOCK
 from imkern.tasks.bench.meters import timed
@@ -42,13 +45,27 @@ def _prepacked(weight: Tensor, x: Tensor) -> Call:
     return partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], "")
 
 
-def _routines(kernels: Kernels, weight: Tensor, tokens: int) -> dict[str, dict[str, Call]]:
+def _routines(
+    kernels: Kernels, weight: Tensor, tokens: int, precision: str | None
+) -> dict[str, dict[str, Call]]:
     x, dy = (weight.new_empty(tokens, width).normal_() for width in reversed(weight.shape))
     grad, dtype = torch.zeros_like(weight, dtype=state_dtype(weight.dtype)), weight.dtype
+    if precision not in (None, "fp32") and kernels is cpu:
+        x, dy = x.float(), dy.float()
+        packed = PackedProduct([weight], None, str(precision), transposed=True)
+        return {"imkern, packed": verbs(packed, x, dy, grad)}
+    if precision:
+        dtype = DTYPES[precision]
+        weight, x, dy = (t.to(dtype) for t in (weight, x, dy))
     routines = {"torch": verbs(BlasProduct([weight], None, dtype), x, dy, grad)}
     own = kernels.product([weight], None, dtype)
     if not isinstance(own, BlasProduct):
         routines["imkern"] = verbs(own, x, dy, grad)
+    if kernels is cpu and dtype == torch.float32:
+        routines["imkern, packed"] = verbs(
+            PackedProduct([weight], None, "fp32", transposed=True), x, dy, grad
+        )
+        del routines["imkern, packed"]["accumulate"]
     if weight.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
         routines["oneDNN"] = {"apply": _prepacked(weight, x), "transpose": _prepacked(weight.T, dy)}
     return routines
@@ -56,10 +73,15 @@ def _routines(kernels: Kernels, weight: Tensor, tokens: int) -> dict[str, dict[s
 
 class Floor:
     def __init__(
-        self, kernels: Kernels, weights: Sequence[Tensor], tokens: int, passes: Counter[str]
+        self,
+        kernels: Kernels,
+        weights: Sequence[Tensor],
+        tokens: int,
+        passes: Counter[str],
+        precision: str | None = None,
     ) -> None:
         self._device, self._passes = weights[0].device, passes
-        routines = [_routines(kernels, weight, tokens) for weight in weights]
+        routines = [_routines(kernels, weight, tokens, precision) for weight in weights]
         self.routines: dict[str, str] = {}
         self._calls: dict[str, list[Call]] = {}
         for verb in passes:

@@ -70,11 +70,13 @@ def versions() -> dict[str, str]:
     return {module.__name__: module.__version__ for module in (imkern, torch, transformers)}
 
 
-def summary(seconds: list[float], tokens: int) -> dict[str, Any]:
+def summary(
+    seconds: list[float], tokens: int | None = None, texts: int | None = None
+) -> dict[str, Any]:
     median = statistics.median(seconds)
+    counts = {"tokens_per_s": tokens, "texts_per_s": texts}
     return {
         "runs": len(seconds),
         "median_s": median,
         "p99_s": sorted(seconds)[math.ceil(0.99 * len(seconds)) - 1],
-        "tokens_per_s": tokens / median,
-    }
+    } | {name: count / median for name, count in counts.items() if count}

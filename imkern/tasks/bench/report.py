@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_COLUMNS = ("", "median", "p99", "tokens/s", "peak memory", "first call", "speed-up")
+_COLUMNS = ("", "p50", "p99", "texts/s", "tokens/s", "peak memory", "first call", "speed-up")
 
 
 def _time(seconds: float | None) -> str:
@@ -16,7 +16,7 @@ def _memory(size: int | None) -> str:
 
 
 def _line(cells: tuple[str, ...]) -> str:
-    return f"  {cells[0]:<7}" + "".join(f"{cell:>13}" for cell in cells[1:])
+    return f"  {cells[0]:<18}" + "".join(f"{cell:>12}" for cell in cells[1:])
 
 
 def _case(case: dict[str, Any]) -> list[str]:
@@ -31,6 +31,7 @@ def _case(case: dict[str, Any]) -> list[str]:
             name,
             _time(result["median_s"]),
             _time(result["p99_s"]),
+            f"{result['texts_per_s']:,.1f}",
             f"{result['tokens_per_s']:,.0f}",
             _memory(result.get("peak_bytes")),
             _time(result.get("first_call_s")),
@@ -42,9 +43,10 @@ def _case(case: dict[str, Any]) -> list[str]:
 
 def table(record: dict[str, Any]) -> str:
     settings = ", ".join(f"{name}={value}" for name, value in record["config"].items())
+    precision = f", inference in {record['precision']}" if record["precision"] else ""
     return "\n".join(
         [
-            f"{record['model']!r}, {record['dtype']}, {record['backend']!r} back end, "
+            f"{record['model']!r}, {record['dtype']}{precision}, {record['backend']!r} back end, "
             f"{record['hardware']}, {record['threads']} threads",
             f"{settings}, recompute={record['recompute']}",
             "",
@@ -52,7 +54,7 @@ def table(record: dict[str, Any]) -> str:
             *(line for case in record["cases"] for line in _case(case)),
             "",
             "eager: the same connection by autograd. stock: the model with no IM connections.",
-            "floor: imkern's matrix products alone. Speed-up is over eager.",
+            "imkern infers frozen. floor: its matrix products alone. Speed-up is over eager.",
             f"Peak memory is above the weights' {_memory(record['weight_bytes'])}. "
             "Under 100 runs, p99 is the slowest run.",
         ]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from imkern.models.packed import read_encoder
 from imkern.models.parts import UnfusableError
 from imkern.tasks.bench.agreement import CLOSE_ENOUGH, differences, judge_one_step
 from imkern.tasks.bench.cases import Case
-from imkern.tasks.bench.contenders import Contender, Settings, make_contenders
+from imkern.tasks.bench.contenders import Contender, Settings, connected, stock
 from imkern.tasks.bench.floor import Floor, count_passes
 from imkern.tasks.bench.meters import hardware, summary, timed, versions, watch_memory
 
@@ -28,18 +29,19 @@ def run_cases(model: PreTrainedModel, cases: Sequence[Case], settings: Settings)
     """Time a stock `model`, with and without IM connections, on each case."""
     _weights(model)  # fails at once if it is going to
     settings = replace(settings, config=settings.config.placed(len(encoder_layers(model))))
-    contenders = make_contenders(model.eval(), settings)
+    contenders = connected(model.eval(), settings, cases) | stock(model, settings, cases)
     results = []
     with tqdm(cases, unit="case", leave=False) as progress:
         for case in progress:
             progress.set_description(case.name)
-            results.append(_run_case(contenders, case, settings))
+            results.append(_run_case(model, contenders, case, settings))
     return {
         "format": FORMAT,
         "model": model.name_or_path,
         "weight_bytes": sum(weight.nbytes for weight in model.parameters()),
         "dtype": str(model.dtype).removeprefix("torch."),
         "backend": backends.resolve(settings.backend, model.device),
+        "precision": settings.precision,
         "recompute": settings.recompute,
         "config": asdict(settings.config),
         "hardware": hardware(model.device),
@@ -49,15 +51,26 @@ def run_cases(model: PreTrainedModel, cases: Sequence[Case], settings: Settings)
     }
 
 
-def _run_case(contenders: dict[str, Contender], case: Case, settings: Settings) -> dict[str, Any]:
-    model, training = contenders["stock"].model, case.workload.training
-    calls = {name: one.ready_for(case.batch, training) for name, one in contenders.items()}
+def _run_case(
+    model: PreTrainedModel, contenders: dict[str, Contender], case: Case, settings: Settings
+) -> dict[str, Any]:
+    training = case.workload.training
+    calls = {
+        name: partial(one, case.batch, training)
+        for name, one in contenders.items()
+        if one.model or not training
+    }
     first, results = {}, {}
     for name, call in calls.items():
         peak = watch_memory(model.device)
         results[name], seconds = timed(call, model.device)
         first[name] = {"first_call_s": seconds, "peak_bytes": peak()}
     apart = differences(results["imkern"], results["eager"], case)
+    stock_apart = {
+        name: differences(result, results["stock"], case)["outputs"]
+        for name, result in results.items()
+        if name.startswith("stock, ")
+    }
     del results
     if judged := max(apart.values()) > CLOSE_ENOUGH:
         judge_one_step(model, settings, case)
@@ -77,10 +90,11 @@ def _run_case(contenders: dict[str, Contender], case: Case, settings: Settings) 
         **asdict(case.workload),
         "tokens": case.tokens,
         "difference_from_eager": apart,
+        "difference_from_stock": stock_apart,
         "judged_on_one_step": judged,
         "floor_routines": floor.routines,
         "contenders": {
-            name: summary(seconds, case.tokens) | first.get(name, {})
+            name: summary(seconds, case.tokens, case.workload.batch_size) | first.get(name, {})
             for name, seconds in samples.items()
         },
     }
@@ -102,6 +116,10 @@ def floor_of(model: PreTrainedModel, case: Case, settings: Settings) -> Floor:
     stack = encoder_layers(model)
     kernels = backends.load(settings.backend, model.device)
     passes = count_passes(
-        settings.config, len(stack), training=case.workload.training, recompute=settings.recompute
+        settings.config,
+        len(stack),
+        training=case.workload.training,
+        recompute=bool(settings.recompute),
     )
-    return Floor(kernels, _weights(model), case.tokens, passes)
+    precision = None if case.workload.training else settings.precision
+    return Floor(kernels, _weights(model), case.tokens, passes, precision)

@@ -19,7 +19,6 @@ from imkern.data.labels import Label
 from imkern.data.rows import Row, read_rows
 from imkern.files import staged
 from imkern.formats import read_record
-from imkern.models.patch import fuse_stock_layers
 from imkern.tasks.bench.meters import hardware, versions
 from imkern.tasks.diagnosis.residuals import residual_ratio
 from imkern.tasks.evaluation.attack import read_synonyms
@@ -128,11 +127,11 @@ def _run(cell: Cell, task: Task, machine: Machine, checkpoint: Path) -> dict[str
         rows[name]["label"] += outcome.labels
         rows[name]["prediction"] += outcome.predictions
 
-    evaluation = Evaluation([run.classifier], cell.attack_rows, cell.training.seed, keep)
-    with fuse_stock_layers(run.classifier.model, machine.backend):
-        evaluation.score(dev)
-        evaluation.score(task.adversarial)
-        evaluation.attack(read_synonyms())
+    frozen = run.classifier.frozen(None, machine.backend)
+    evaluation = Evaluation([frozen], cell.attack_rows, cell.training.seed, keep)
+    evaluation.score(dev)
+    evaluation.score(task.adversarial)
+    evaluation.attack(read_synonyms())
     probes = run.classifier.collate(run.classifier.encode([r.text for r in dev[:_PROBES]])[0])
     return record | {
         "diverged": None,

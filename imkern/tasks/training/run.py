@@ -33,7 +33,7 @@ class Machine:
 
     device: torch.device
     backend: str = "auto"
-    recompute: bool = True
+    recompute: bool | None = None
     checkpoint_seconds: float = 120
 
 

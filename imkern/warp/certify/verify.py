@@ -28,8 +28,10 @@ from imkern.warp.structure import trace
 FORMAT = 1  # of the result
 
 
-def verify(folder: str | os.PathLike[str], device: str | None = None) -> dict[str, Any]:
-    """The certificate holds if `problems` is empty."""
+def verify(
+    folder: str | os.PathLike[str], device: str | None = None, precision: str | None = None
+) -> dict[str, Any]:
+    """The certificate holds if `problems` is empty. `precision` checks its margins there too."""
     certificate = read_certificate(Path(folder))
     model, tokenizer = load_classifier(os.fspath(folder), find_device(device))
     classifier = Classifier(model, tokenizer, certificate["max_length"])
@@ -63,6 +65,14 @@ def verify(folder: str | os.PathLike[str], device: str | None = None) -> dict[st
             problems.append(f"{row} has the gap {gap:.4f}, below its margin {row.margin:.4f}.")
         elif not limit >= claim:
             problems.append(f"{row} has the radius {limit:.4g}, not {claim:.4g}.")
+    if precision:
+        served = gaps(classifier.frozen(precision).logits(tokens), labels).tolist()
+        problems += [
+            f"{row} has the gap {gap:.4f} in {precision}, below its margin {row.margin:.4f}."
+            for row, gap in zip(rows, served, strict=True)
+            if not gap >= row.margin
+        ]
+        found = list(map(min, found, served))
     slack = min(gap - row.margin for row, gap in zip(rows, found, strict=True))
     return result | {"least_slack": slack}
 

@@ -1,6 +1,6 @@
 """The part of a model from the edited weight up. What lies below it is computed once."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,7 @@ from imkern.models.patch import fuse_stock_layers, overriding
 from imkern.solvers.config import solver_for
 from imkern.warp.linearise.factors import Factors
 from imkern.warp.linearise.recorder import PairRecorder
+from imkern.warp.linearise.split_encoder import SplitEncoder, split_encoder
 from imkern.warp.linearise.unrolling import run_unrolled
 from imkern.warp.structure import Structure, matrix
 
@@ -47,12 +48,14 @@ class Submodel:
         self._below = [] if self._head else structure.below(layer)
         self._tokens: list[Tokens] = []
         self._cache: list[Any] = []
+        self._split: SplitEncoder | None = None
         if model.dtype.itemsize >= 4:  # in 16 bits, the kernels round less than the real model
             fuse_stock_layers(model, backend)
+            self._split = split_encoder(model, None if self._head else len(self._below), backend)
         for module in model.modules():  # however a layer was trained, we need its true derivative
             if isinstance(module, FusedLayer) and (config := module.im_setup.solver.config):
                 exact = solver_for(replace(config, backward="unrolled"))
-                overriding([module], solver=exact, run=run_unrolled)
+                overriding([module], solver=exact, recompute=True, run=run_unrolled)
         self._recorder = PairRecorder(model, layer)
 
     def __len__(self) -> int:
@@ -83,15 +86,20 @@ class Submodel:
             self._below = []
         order = (first + i for batch in self._runner.batches(tokens) for i in batch)
 
-        def keep(_: nn.Module, inputs: Any, output: Any) -> None:
-            kept = inputs[0] if self._head else output[0] if self._structure.tuples else output
-            for row, i in zip(kept, order, strict=False):
+        def keep(rows: Iterable[Tensor]) -> None:
+            for row, i in zip(rows, order, strict=False):
                 self._cache[i] = (row if self._head else row[: len(self._tokens[i].ids)]).clone()
 
+        def hook(_: nn.Module, inputs: Any, output: Any) -> None:
+            keep(inputs[0] if self._head else output[0] if self._structure.tuples else output)
+
+        runner, hooked = self._runner, self._below[-1:]
+        if self._split:
+            runner, hooked = runner.on(self._split.model(keep if self._below else None)), []
         with ExitStack() as hooks:
-            for name in [self._head.entry] if self._head else self._below[-1:]:
-                hooks.enter_context(model.get_submodule(name).register_forward_hook(keep))
-            return self._runner.unchecked_logits(tokens, advance)
+            for name in [self._head.entry] if self._head else hooked:
+                hooks.enter_context(model.get_submodule(name).register_forward_hook(hook))
+            return runner.unchecked_logits(tokens, advance)
 
     def _batches(self, rows: list[int], share: float = 1) -> Iterator[list[int]]:
         """Indices into `rows`."""

@@ -1,0 +1,103 @@
+// The bindings of packed products and of recordings.
+#include "cpu/amx.h"
+#include "cpu/backend.h"
+#include "cpu/packed.h"
+
+#if defined(IMKERN_EMULATED_AMX)  // names a header of the tests', with an Amx in software
+#include IMKERN_EMULATED_AMX
+#endif
+
+namespace imkern::cpu {
+namespace {
+
+using namespace python;
+using Floats = Arguments<float>;
+
+// A submodule for each kind of instruction. Words are viewed as fp32, whatever they hold.
+template <class Tile>
+void bind_packed(py::module_& parent, const char* name) {
+  py::module_ m = parent.def_submodule(name);
+  m.attr("block_columns") = kBlockColumns;
+  m.def("scratch_width", [](uint32_t inputs) { return scratch_width<Tile>(inputs); });
+  const auto size = [](uint32_t outputs, uint32_t words) {
+    require(outputs > 0 && words > 0, "a product with at least one term");
+    return PackedShape(outputs, words, Tile::kStep).size();
+  };
+  m.def("size", size);
+  m.def("pack", [=](Object words, Object out) {
+    const Floats a(words);
+    Backend::run(a, pack_weight<Tile>, a.state(words),
+                 a.view<float>(out, 1, size(a.rows, a.cols)).data);
+  });
+  // out = x wᵀ + bias + skip. `activated` gets its GELU.
+  m.def("gemm", [=](Object x, Object scratch, Object words, Object bias, Object scales,
+                    Object totals, Object skip, Object activated, Object out) {
+    const Floats a(out);
+    const Matrix<float> left = a.state(x, kAny);
+    const auto columns = [&](Object tensor, bool needed) -> const float* {
+      const int64_t padded = ceil_div(a.cols, kBlockColumns) * kBlockColumns;
+      return needed ? a.view<float>(tensor, 1, padded).data : nullptr;
+    };
+    constexpr bool bytes = std::is_integral_v<typename Tile::Sum>;
+    const PackedWeight w{
+        a.view<float>(words, 1, size(a.cols, ceil_div(left.cols, Tile::kTerms))).data,
+        columns(bias, !bias.is_none()), columns(scales, bytes), columns(totals, bytes)};
+    Backend::run(a, packed_gemm<Tile>, left, a.state(scratch, scratch_width<Tile>(left.cols)), w,
+                 a.state(out), Finish<float>{a.optional(skip), a.optional(activated)});
+  });
+}
+
+void bind_instructions(py::module_ m) {
+  bind_packed<VectorTile<FmaDot>>(m, "fp32");
+  bind_packed<VectorTile<WideningDot>>(m, "portable_bf16");
+  bind_packed<VectorTile<PortableByteDot>>(m, "portable_int8");
+#if defined(__AVX2__)
+  bind_packed<VectorTile<PairsDot>>(m, "avx2");
+#endif
+#if defined(IMKERN_NEW_INSTRUCTIONS)
+  bind_packed<VectorTile<VnniDot>>(m, kVectorBytes == 64 ? "avx512_vnni" : "avx_vnni");
+#endif
+#if defined(IMKERN_NEW_INSTRUCTIONS) && defined(__AVX512BW__)
+  bind_packed<VectorTile<Bf16Dot>>(m, "avx512_bf16");
+#endif
+#if defined(IMKERN_EMULATED_AMX) || defined(IMKERN_AMX)
+#if defined(IMKERN_EMULATED_AMX)
+  using Amx = EmulatedAmx;
+#endif
+  m.def("enable_amx", Amx::enable);
+  bind_packed<AmxTile<ByteWords<255>, int32_t, Amx>>(m, "amx_int8");
+  bind_packed<AmxTile<Bf16Words, float, Amx>>(m, "amx_bf16");
+#endif
+}
+
+// Its owner keeps every tensor of the recorded calls alive, and their offsets valid.
+void bind_recording(py::module_& m) {
+  py::class_<Recording>(m, "Recording", py::module_local())
+      .def(py::init([](uint32_t tokens, uint32_t sequences) {
+        require(tokens != sequences, "room for different numbers of tokens and of sequences");
+        return Recording({tokens, sequences});
+      }))
+      .def("record",
+           [](Recording& self, const py::function& work) {
+             struct Restore {
+               Recording* before;
+               ~Restore() { Recording::current = before; }
+             } restore{std::exchange(Recording::current, &self)};
+             return work();
+           })
+      .def("replay", [](const Recording& self, uint32_t tokens, uint32_t sequences) {
+        require(tokens <= self.most.tokens && sequences <= self.most.sequences, "more room");
+        const int threads = Backend::threads();
+        const py::gil_scoped_release unlocked;
+        self.replay(threads, {tokens, sequences});
+      });
+}
+
+}  // namespace
+
+void bind_frozen(pybind11::module_& m) {
+  bind_instructions(m.def_submodule("packed"));
+  bind_recording(m);
+}
+
+}  // namespace imkern::cpu

@@ -1,0 +1,68 @@
+"""A model's layers for serving, on its own weights as they are at each call."""
+
+import warnings
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from imkern.blocks.block import Packing
+from imkern.models.copies import only_compiled, replaced_methods
+from imkern.models.packed import checked_input, read_encoder, stack_path
+from imkern.models.parts import UnfusableError
+from imkern.runtime import graphs, ops
+from imkern.runtime.int8 import Int8Encoder
+
+
+def warn_slower(problem: str) -> None:
+    warnings.warn(f"{problem}. The result is right, but slower.", RuntimeWarning, stacklevel=1)
+
+
+def check_wrappers(model: PreTrainedModel) -> None:
+    """The modules around the layers are called by their class's `forward`, and not by a wrapper.
+
+    torch.compile's changes nothing. accelerate's autocast outlasts the training that asked for it.
+    """
+    path = stack_path(model)
+    for depth in range(len(path)):
+        name = ".".join(path[:depth])
+        module = model.get_submodule(name)
+        if "forward" not in replaced_methods(module) or only_compiled(module, "forward"):
+            continue
+        if "_original_forward" not in vars(module):
+            raise UnfusableError(f"its {name or 'top module'} has its forward method replaced")
+        warnings.warn(
+            "optimize leaves out the autocast that accelerate put on this model, "
+            f"and runs in {model.dtype}.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+class LiveEncoder:
+    def __init__(self, model: PreTrainedModel, limits: tuple[int, int], int8: bool) -> None:
+        check_wrappers(model)
+        encoder, self._model = read_encoder(model), model
+        if not encoder.reads_the_same_memory(read_encoder(model)):
+            raise ValueError("This model has a LoRA adapter. Merge it first, with merge_adapter().")
+        like = checked_input(model, encoder)
+        record = graphs.recorder(like.device)
+        self._int8 = Int8Encoder(encoder, like.device) if int8 else None
+        self._graphs = record and graphs.Graphs(encoder, like, *limits, record)
+
+    def __call__(self, x: Tensor, packing: Packing) -> Tensor:
+        h = self._graphs(x, packing) if self._graphs else None
+        encoder = read_encoder(self._model)  # while the device replays
+        if self._graphs and not self._graphs.encoder.reads_the_same_memory(encoder):
+            warn_slower(
+                "The model was moved, cast or changed after optimize, so its graphs are not used"
+            )
+            h = None
+        if int8 := self._int8:
+            if not int8.stands_for(encoder):
+                self._int8 = int8 = Int8Encoder(encoder, x.device)
+            return int8(x, packing)
+        if h is not None:
+            return h
+        for layer in encoder.layers:
+            x = ops.run(layer, x, packing)
+        return x

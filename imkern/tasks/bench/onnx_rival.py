@@ -1,0 +1,71 @@
+"""A stock model in onnxruntime, with its graph optimisations and as many threads as torch has."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+Served = Callable[..., list[Tensor]]
+
+
+class _FirstOutput(nn.Module):
+    def __init__(self, model: PreTrainedModel, names: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self._names = model, names
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.model(**dict(zip(self._names, inputs, strict=True)))[0]
+
+
+def export(model: PreTrainedModel, names: Sequence[str], path: Path) -> None:
+    """By tracing, which takes seconds where the newer exporter takes a minute."""
+    padded = torch.tensor([[1, 1, 1], [1, 1, 0]])
+    example = tuple(padded.clone() * (name != "token_type_ids") for name in names)
+    axes = {name: {0: "batch", 1: "length"} for name in names}
+    with warnings.catch_warnings(action="ignore"):
+        module = _FirstOutput(model, names).eval()
+        torch.onnx.export(module, example, path, input_names=names, dynamic_axes=axes, dynamo=False)
+
+
+def quantize(path: Path, into: Path) -> None:
+    """As ours: the weights of products alone, with a scale for each output."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    vnni = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni"))
+    logging.disable(logging.WARNING)
+    try:  # without VNNI its sums can saturate, unless the weights have seven bits
+        quantize_dynamic(
+            path, into, ["MatMul", "Attention"], per_channel=True, reduce_range=not vnni
+        )
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def load(path: Path) -> Served:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow others
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [one.name for one in session.get_inputs()]
+
+    def run(**batch: Tensor) -> list[Tensor]:
+        outputs = session.run(None, {name: batch[name].numpy() for name in names})
+        return [torch.from_numpy(output) for output in outputs]
+
+    return run
+
+
+def served(model: PreTrainedModel, names: Sequence[str], *, int8: bool) -> Served:
+    """It takes the inputs with these names."""
+    with tempfile.TemporaryDirectory() as folder:
+        export(model, names, path := Path(folder, "model.onnx"))
+        if int8:
+            quantize(path, path := Path(folder, "int8.onnx"))
+        return load(path)
