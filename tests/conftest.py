@@ -1,5 +1,7 @@
 import importlib.util
 import os
+from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -11,9 +13,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.judging")
 
-from tests.support import BACKENDS  # noqa: E402
+from tests.judging import BACKENDS  # noqa: E402
 
 
 @pytest.fixture(params=BACKENDS, ids=lambda backend: backend.name)
@@ -25,37 +27,29 @@ def backend(request):
 
 @pytest.fixture(autouse=True, scope="session")
 def _quick_interpreter():
-    """Triton patches its language for a launch, then again for each call of a device function.
+    """Leaves out the work of Triton's interpreter that changes nothing, which is most of it.
 
-    That is most of the interpreter's time, and changes nothing.
+    It patches its language for a launch, and then again for each call of a device function. It
+    tests each integer operation for overflow, and then drops the answer unless it is debugging.
     """
     if not (os.environ.get("TRITON_INTERPRET") and importlib.util.find_spec("triton")):
         return
-    from triton.runtime.interpreter import InterpretedFunction
+    import triton.language as tl
+    from triton.runtime import interpreter
 
-    patched_call = InterpretedFunction.__call__
+    interpreter._patch_lang(tl.sum.fn)  # for good, as its first call would
 
     def call(self, *args, **kwargs):
-        ours = self.fn.__module__.startswith("imkern.")
-        return self.rewrite()(*args, **kwargs) if ours else patched_call(self, *args, **kwargs)
+        return self.rewrite()(*args, **kwargs)
 
-    InterpretedFunction.__call__ = call
+    interpreter.InterpretedFunction.__call__ = call
+    builder, numpy_dtype = interpreter.interpreter_builder, cache(interpreter._get_np_dtype)
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
+    def element_dtype(kind):
+        return numpy_dtype(tl.uint64 if kind.scalar.is_ptr() else kind.scalar)
 
-@pytest.fixture(autouse=True, scope="session")
-def _modernbert_in_fp64():
-    """transformers rounds q and k to fp32 as it turns them, which would spoil an fp64 truth."""
-    from transformers.models.modernbert import modeling_modernbert as stock
-
-    rounding = stock.apply_rotary_pos_emb
-
-    def rotate(q, k, cos, sin, unsqueeze_dim=1):
-        if q.dtype != torch.float64:
-            return rounding(q, k, cos, sin, unsqueeze_dim)
-        cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-        return tuple(x * cos + stock.rotate_half(x) * sin for x in (q, k))
-
-    stock.apply_rotary_pos_emb = rotate
+    interpreter._get_np_dtype = element_dtype
 
 
 @pytest.fixture(autouse=True)
@@ -70,3 +64,18 @@ def _seeded_and_poisoned():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+# Workers take whole files in this order, so that none is left with a long one at the end.
+LONGEST = (
+    "test_cuda",
+    "test_triton",
+    "test_gradients",
+    "test_export",
+    "test_cpu",
+    "test_pretrained",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: (*LONGEST, item.path.stem).index(item.path.stem))

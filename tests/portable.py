@@ -4,6 +4,8 @@ A BLAS picks its order of summation by the processor and the shape, and its erro
 with that. A tolerance that is a multiple of eager's error needs one order: the plain one.
 """
 
+from contextlib import nullcontext
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -25,3 +27,9 @@ class PlainProducts(TorchDispatchMode):
             if a.dtype != torch.float64:
                 return sum(bias, running_sum(a, b)).to(a.dtype)
         return op(*args, **kwargs or {})
+
+
+def plain_products(model):
+    """For a small model in fewer bits than fp64. A large one's products would take too long."""
+    small = model.config.hidden_size <= 128 and model.dtype != torch.float64
+    return PlainProducts() if small and model.device.type == "cpu" else nullcontext()

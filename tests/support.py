@@ -1,70 +1,31 @@
-"""Back ends, tolerances and small models."""
+"""Small models, and ways to run them."""
 
 import copy
 import json
-import os
 import random
-import subprocess
-import sys
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import transformers
-from torch.utils._pytree import tree_map_only
+from transformers.models.modernbert import modeling_modernbert
 
 from imkern.cli import main
 from imkern.models.families import FAMILIES, encoder_layers
 from imkern.reference import eager_connections
+from tests.portable import plain_products
 
-ROOT = Path(__file__).parents[1]
-GPU = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-class Backend(NamedTuple):
-    name: str
-    device: str
-
-    @property
-    def interpreted(self):
-        return self.name in ("triton", "cuda") and self.device == "cpu"
-
-    def put(self, tree):
-        return tree_map_only(torch.Tensor, lambda t: t.to(self.device), tree)
-
-
-CPU = Backend("cpu", "cpu")
-BACKENDS = [Backend("torch", GPU), CPU, Backend("triton", GPU)]
-if GPU == "cuda" or "IMKERN_HARNESS" in os.environ:
-    BACKENDS.append(Backend("cuda", GPU))
 FUSED_FAMILIES = [name for name, family in FAMILIES.items() if family.paths]
 BLOCK_FAMILIES = ["bert", "modernbert"]  # one for each block
-DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
-FP64_TOLERANCE = 1e-9
-OPERATION, MODEL = 2, 4  # how many times eager PyTorch's own error is allowed
 
 
-def error(got, truth):
-    """Relative RMS error."""
-    got, truth = got.detach().cpu().double(), truth.detach().cpu().double()
-    assert got.shape == truth.shape
-    return float((got - truth).norm() / truth.norm().clamp_min(1e-300))
+def _rotate(q, k, cos, sin, unsqueeze_dim=1, rounding=modeling_modernbert.apply_rotary_pos_emb):
+    """transformers rounds q and k to fp32 as it turns them, which would spoil an fp64 truth."""
+    if q.dtype != torch.float64:
+        return rounding(q, k, cos, sin, unsqueeze_dim)
+    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    return tuple(x * cos + modeling_modernbert.rotate_half(x) * sin for x in (q, k))
 
 
-def assert_exact(got, truth):
-    """Dicts of fp64 tensors."""
-    assert got.keys() == truth.keys()
-    for name in truth:
-        assert error(got[name], truth[name]) <= FP64_TOLERANCE, name
-
-
-def assert_as_accurate(got, eager, truth, factor):
-    """Each of `got` is as close to the fp64 `truth` as `eager` is, within `factor`."""
-    if next(iter(eager.values())).dtype == torch.float64:
-        return assert_exact(got, truth)
-    assert got.keys() == truth.keys()
-    errors = {n: (error(got[n], truth[n]), error(eager[n], truth[n])) for n in truth}
-    assert not {n: pair for n, pair in errors.items() if not pair[0] <= factor * pair[1]}
+modeling_modernbert.apply_rotary_pos_emb = _rotate
 
 
 def tiny_model(family="bert", head="AutoModel", dtype=torch.float64, dropout=0.0, **sizes):
@@ -89,7 +50,7 @@ def tiny_model(family="bert", head="AutoModel", dtype=torch.float64, dropout=0.0
     if family.startswith("deberta"):
         fields |= {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}
         fields["pooler_hidden_size"] = fields["hidden_size"]
-    config = transformers.AutoConfig.for_model(family, **fields, **sizes)
+    config = transformers.AutoConfig.for_model(family, **fields | sizes)
     model = getattr(transformers, head).from_config(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
@@ -176,19 +137,9 @@ def outputs_and_gradients(model, batch):
 def reference(model, batch, config):
     """`outputs_and_gradients` of a stock model under the eager definition."""
     mask = batch["attention_mask"].to(model.device)
-    with eager_connections(encoder_layers(model), mask, config):
+    with eager_connections(encoder_layers(model), mask, config), plain_products(model):
         return outputs_and_gradients(model, batch)
 
 
 def clone(model, *to):
     return copy.deepcopy(model).to(*to) if to else copy.deepcopy(model)
-
-
-def run_python(*args, **env):
-    """In a new process. A variable set to None is removed."""
-    env = {name: v for name, v in (os.environ | env).items() if v is not None}
-    done = subprocess.run(
-        [sys.executable, *map(str, args)], env=env, cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done.stdout

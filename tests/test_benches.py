@@ -7,16 +7,8 @@ import torch
 
 import imkern
 from benches import gpu, pages, rivals, training
-from tests.support import (
-    assert_exact,
-    batch_of,
-    clone,
-    run_python,
-    save,
-    sentences,
-    tiny_classifier,
-    tiny_model,
-)
+from tests.judging import assert_exact, run_python
+from tests.support import batch_of, clone, save, sentences, tiny_classifier, tiny_model
 
 
 @pytest.mark.parametrize("rival", [rivals.eager, rivals.functional])

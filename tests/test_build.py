@@ -14,7 +14,8 @@ import pytest
 
 from imkern.cli import main
 from imkern.kernels.cpu.compiled import own_target
-from tests.support import ROOT, run_python, tiny_model
+from tests.judging import ROOT, run_python
+from tests.support import tiny_model
 
 # Builds one source with a compiler that notes each call, and can be made to hang.
 BUILD = """

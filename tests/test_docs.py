@@ -9,7 +9,8 @@ import torch
 
 import imkern
 from imkern import cli
-from tests.support import ROOT, batch_of, save, sentences, tiny_classifier, tiny_tokenizer
+from tests.judging import ROOT
+from tests.support import batch_of, save, sentences, tiny_classifier, tiny_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PARSED_ONLY = ("bench", "build", "study")  # they take minutes, and have tests of their own

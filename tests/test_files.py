@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from imkern.files import check_free, staged, staged_text, write_json
-from tests.support import ROOT
+from tests.judging import ROOT
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs modes and signals")
 WRITER = """

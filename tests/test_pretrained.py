@@ -7,7 +7,7 @@ to a folder with oracle.py and data/sst2/dev.tsv.
 import importlib.util
 import os
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import pytest
@@ -26,15 +26,8 @@ from imkern.tasks.bench.cases import BUILT_IN_TEXT
 from imkern.warp.certify.verify import verify
 from imkern.warp.linearise.submodel import Submodel
 from imkern.warp.structure import trace
-from tests.support import (
-    CPU,
-    MODEL,
-    assert_as_accurate,
-    assert_exact,
-    clone,
-    outputs_and_gradients,
-    reference,
-)
+from tests.judging import BACKENDS, CPU, MODEL, assert_as_accurate, assert_exact
+from tests.support import clone, outputs_and_gradients, reference
 
 pytestmark = pytest.mark.pretrained
 OUTSIDE = os.environ.get("IMKERN_ORACLE")
@@ -72,31 +65,54 @@ def judge(model, batch, config):
         return outputs_and_gradients(model, batch)
 
 
+@cache
 def load(name, sentences, layers=None):
-    """The model, or its lowest layers, and short sentences with left padding and a hole."""
-    texts = first_texts(Path(OUTSIDE, "data/sst2/dev.tsv") if OUTSIDE else BUILT_IN_TEXT, None, 99)
-    short = [text for (text,) in texts if len(text) < 50][:sentences]
+    """The model, or its lowest layers, and short sentences with left padding and a hole.
+
+    With no `sentences`, a long text and a shorter one.
+    """
+    rows = first_texts(Path(OUTSIDE, "data/sst2/dev.tsv") if OUTSIDE else BUILT_IN_TEXT, None, 99)
+    texts = [text for (text,) in rows if len(text) < 50][:sentences]
+    texts = texts or [" ".join(text for (text,) in rows[:count]) for count in (32, 1)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
-    batch = dict(tokenizer(short, padding=True, return_tensors="pt"))
+    batch = dict(
+        tokenizer(texts, padding=True, truncation=True, max_length=150, return_tensors="pt")
+    )
     batch["attention_mask"][0, -3] = 0
     model = transformers.AutoModel.from_pretrained(
         name, attn_implementation="sdpa" if name == MODERNBERT else "eager", use_safetensors=True
     )  # ModernBERT's eager softmax is always in fp32
-    model.get_input_embeddings().requires_grad_(False)  # most of the memory, and not ours
+    # Most of the memory is words that the batch lacks. The first few keep their special numbers.
+    used, ids = torch.cat([torch.arange(3), batch["input_ids"].flatten()]).unique(
+        return_inverse=True
+    )
+    batch["input_ids"] = ids[3:].view_as(batch["input_ids"])
+    model.set_input_embeddings(
+        torch.nn.Embedding.from_pretrained(model.get_input_embeddings().weight[used])
+    )
     if layers:
         del encoder_layers(model)[layers:]
     return model, batch
 
 
-def check(model, batch, config, backend, dtypes):
-    truth = judge(clone(model, torch.float64), batch, config)
+@lru_cache(2)
+def judged(case, config, dtype, device):
+    model, batch = load(*case)
+    return judge(clone(model, device, dtype), batch, config)
+
+
+def check(case, config, backend, dtypes):
+    """`case` holds the arguments of `load`."""
+    (model, batch), truth = load(*case), judged(case, config, torch.float64, "cpu")
     for dtype in dtypes:
-        one = clone(model, backend.device, dtype)
-        eager = truth if dtype == torch.float64 else judge(one, batch, config)
-        got = outputs_and_gradients(imkern.apply(clone(one), config, backend.name), batch)
-        assert_as_accurate(got, eager, truth, MODEL)
+        eager = truth if dtype == torch.float64 else judged(case, config, dtype, backend.device)
+        fused = imkern.apply(clone(model, backend.device, dtype), config, backend.name)
+        assert_as_accurate(outputs_and_gradients(fused, batch), eager, truth, MODEL)
 
 
+@pytest.mark.parametrize(
+    "backend", BACKENDS, ids=lambda backend: backend.name
+)  # they share a truth
 @pytest.mark.parametrize("config", SETTINGS.values(), ids=SETTINGS)
 def test_each_setting(backend, config):
     if backend.interpreted and not os.environ.get("IMKERN_SLOW"):
@@ -104,18 +120,19 @@ def test_each_setting(backend, config):
             pytest.skip("minutes in the interpreter: set IMKERN_SLOW=1")
         config = replace(config, steps=1)
     if backend.interpreted:
-        check(*load(MINILM, 2, layers=2), replace(config, layers=[1]), backend, [torch.float32])
+        check((MINILM, 2, 2), replace(config, layers=[1]), backend, [torch.float32])
     else:
-        check(*load(MINILM, 3), config, backend, [torch.float64, torch.float32])
+        check((MINILM, 3), config, backend, [torch.float64, torch.float32])
 
 
+@pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
 @pytest.mark.parametrize(
     ("config", "layers"), [(IMConfig.paper(), 1), (IMConfig(lr=0.1), None)], ids=["paper", "polyak"]
 )
 def test_all_of_an_ill_conditioned_setting_in_fp64(backend, config, layers):
     if backend.interpreted and not os.environ.get("IMKERN_SLOW"):
         pytest.skip("minutes in the interpreter: set IMKERN_SLOW=1")
-    check(*load(MINILM, 3 if layers is None else 2, layers), config, backend, [torch.float64])
+    check((MINILM, 3 if layers is None else 2, layers), config, backend, [torch.float64])
 
 
 @pytest.mark.parametrize(
@@ -128,7 +145,7 @@ def test_all_of_an_ill_conditioned_setting_in_fp64(backend, config, layers):
     ],
 )
 def test_each_family(name):
-    check(*load(name, 2, layers=2), IMConfig(), CPU, [torch.float64, torch.float32])
+    check((name, 2, 2), IMConfig(), CPU, [torch.float64, torch.float32])
 
 
 @pytest.mark.parametrize(
@@ -142,12 +159,8 @@ def test_each_family(name):
 )
 def test_long_texts(name, layers, config):
     """Longer than a block of queries, and than ModernBERT's window."""
-    model = load(name, 1, layers)[0]
-    texts = [" ".join(text for (text,) in first_texts(BUILT_IN_TEXT, None, n)) for n in (32, 3)]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    batch = tokenizer(texts, padding=True, truncation=True, max_length=200, return_tensors="pt")
-    assert batch["attention_mask"][0].sum() == 200
-    check(model, dict(batch), config, CPU, [torch.float64, torch.float32])
+    assert load(name, 0, layers)[1]["attention_mask"][0].sum() == 149
+    check((name, 0, layers), config, CPU, [torch.float64, torch.float32])
 
 
 @pytest.mark.parametrize("layer", REPAIRED)

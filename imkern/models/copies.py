@@ -68,10 +68,8 @@ def left_out(model: nn.Module) -> list[str]:
         if uncompiled(module) is not module or module._compiled_call_impl is not None:
             found.append(f"torch.compile on {where}")
         if uncompiled(module) is module:
-            methods = set(replaced_methods(module)) - (
-                {"forward"} if _only_placed(module) else set()
-            )
-            for method in replaced_methods(module):
+            placed = {"forward"} if _only_placed(module) else set()
+            for method in sorted(set(replaced_methods(module)) - placed):
                 what = "torch.compile" if only_compiled(module, method) else "a wrapper"
                 found.append(f"{what} on {where}'s {method}")
         hooks = [hook for kind in _FORWARD_HOOKS for hook in vars(module)[kind].values()]

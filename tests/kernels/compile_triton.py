@@ -1,11 +1,14 @@
 """Compile every Triton kernel for a GPU that is not there, and report its resources as JSON.
 
 python -m tests.kernels.compile_triton 90 --dtype bfloat16 --hidden 768 --heads 12
+
+Several sets of options, with + between them, give a report each.
 """
 
 import argparse
 import json
 import re
+import sys
 
 import torch
 from transformers import BertConfig, ModernBertConfig
@@ -17,14 +20,15 @@ from imkern.models.dry_run import trace_layers, trace_repair
 WIDE_OFFSET = r"tt\.addptr.*!tt\.ptr<\w*f\d+>>?, (tensor<[\dx]+)?i64"
 
 
-def main():
+def report(options):
     parser = argparse.ArgumentParser()
     parser.add_argument("architecture", type=int)
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--hidden", type=int, default=768)
     parser.add_argument("--heads", type=int, default=12)
     parser.add_argument("--precision", default="highest")
-    args = parser.parse_args()
+    parser.add_argument("--both-blocks", action="store_true")
+    args = parser.parse_args(options)
     torch.set_float32_matmul_precision(args.precision)
 
     def every_solver(shape):
@@ -43,7 +47,8 @@ def main():
         rates = {"attention_dropout": 0.1, "mlp_dropout": 0.1}
         modern = ModernBertConfig(num_hidden_layers=2, **sizes, **rates)
         modern.layer_types[0] = "sliding_attention"  # BERT has compiled the global kind
-        trace_layers(modern, IMConfig(steps=1), dtype, training=True, shape=shape)
+        if args.both_blocks:
+            trace_layers(modern, IMConfig(steps=1), dtype, training=True, shape=shape)
         trace_repair(model, shape)
 
     with compiling_for(args.architecture) as compiled:
@@ -61,12 +66,9 @@ def main():
         for kernel in compiled.kernels.values()
     ]
     largest = [max((*grid, 1)[axis] for grid in compiled.launches) for axis in (0, 1)]
-    print(
-        json.dumps(
-            {"kernels": kernels, "recompiled": len(kernels) - first, "largest_grid": largest}
-        )
-    )
+    return {"kernels": kernels, "recompiled": len(kernels) - first, "largest_grid": largest}
 
 
 if __name__ == "__main__":
-    main()
+    for options in " ".join(sys.argv[1:]).split("+"):
+        print(json.dumps(report(options.split())))

@@ -10,7 +10,8 @@ from imkern.kernels import backends
 from imkern.kernels.contract import Dropout, UnavailableError
 from imkern.kernels.cpu.compiled import library
 from imkern.kernels.torch.dropout import mask
-from tests.support import batch_of, run_python, tiny_model
+from tests.judging import run_python
+from tests.support import batch_of, tiny_model
 
 
 @pytest.fixture

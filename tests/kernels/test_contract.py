@@ -25,8 +25,8 @@ from imkern.kernels.contract import (
 )
 from imkern.kernels.torch.dropout import mask as dropout_mask
 from imkern.reference.anderson import accelerate
+from tests.judging import DTYPES, OPERATION, assert_as_accurate
 from tests.portable import PlainProducts
-from tests.support import DTYPES, OPERATION, assert_as_accurate
 
 SEED = torch.tensor([0x7ED5_5D16_C761_C23C])
 FIELD = Field(0.7, 1.0)

@@ -13,7 +13,8 @@ import imkern
 from imkern.kernels import cpu, native
 from imkern.kernels.contract import Heads, Sequences
 from imkern.kernels.cpu.compiled import FLAGS, TARGETS, extension, library
-from tests.support import batch_of, outputs_and_gradients, run_python, tiny_model
+from tests.judging import run_python
+from tests.support import batch_of, outputs_and_gradients, tiny_model
 
 
 def tool(name):

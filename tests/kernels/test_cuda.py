@@ -5,14 +5,15 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from imkern.kernels import backends, native
+from imkern.kernels import backends
 from imkern.kernels.contract import UnavailableError
-from tests.support import ROOT
+from tests.judging import ROOT
 
 triton = pytest.importorskip("triton")
 
@@ -20,45 +21,52 @@ from imkern.kernels.cuda.compiled import extension  # noqa: E402
 from tests.harness import host  # noqa: E402
 
 
-def on_the_harness(sources, *tests):
-    command = [sys.executable, "-m", "pytest", "-qsx", "-p", "tests.harness.host", *tests]
-    environment = os.environ | host.environment(sources) | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    return done.returncode, done.stdout + done.stderr
+@pytest.fixture(scope="module")
+def on_the_harness(tmp_path_factory):
+    variables = os.environ | host.environment(tmp_path_factory.mktemp("harness"))
+
+    def run(*tests, fault=""):
+        command = [sys.executable, "-m", "pytest", "-qsx", "-p", "tests.harness.host", *tests]
+        environment = variables | {"TRITON_INTERPRET": "1", "IMKERN_FAULT": fault}
+        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        return done.returncode, done.stdout + done.stderr
+
+    return run
 
 
-def test_the_contract_holds_under_the_sanitizers():
+def test_the_contract_holds_under_the_sanitizers(on_the_harness):
     tests = ("tests/kernels/test_contract.py", "tests/solvers", "tests/runtime/test_ops.py")
     ours = "gelu or geglu or rotate or add_norm or test_pre_norm or residual or _step or sums"
     ours += " or segments or same_masks or memory_layout"
-    status, log = on_the_harness(native.CSRC, *tests, "-k", f"cuda and ({ours}) and not anderson")
+    status, log = on_the_harness(*tests, "-k", f"cuda and ({ours}) and not anderson")
     assert status == 0, log[-4000:]
-    assert int(re.findall(r"(\d+) passed", log)[0]) >= 60
+    assert int(re.findall(r"(\d+) passed", log)[0]) >= 90
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong", "symptom"),
-    [
-        ("if (i < count) raw.items[i]", "if (i <= count) raw.items[i]", "heap-buffer-overflow"),
-        ("__syncthreads();  // every warp has written", "", "1 failed"),
-    ],
-    ids=["a wrong index", "a missing barrier"],
+    ("fault", "symptom"), [("index", "heap-buffer-overflow"), ("barrier", "1 failed")]
 )
-def test_the_harness_catches(right, wrong, symptom, tmp_path):
-    header = shutil.copytree(native.CSRC, tmp_path / "csrc") / "cuda" / "device.cuh"
-    assert header.read_text().count(right) == 1
-    header.write_text(header.read_text().replace(right, wrong))
+def test_the_harness_catches_a_wrong(fault, symptom, on_the_harness):
     tests = ("tests/kernels/test_contract.py", "-k", "cuda and float32 and test_add_norm")
-    status, log = on_the_harness(tmp_path / "csrc", *tests)
+    status, log = on_the_harness(*tests, fault=fault)
     assert status != 0
     assert symptom in log
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 90])
-def test_compiles_without_spills_and_with_wide_loads(architecture):
+def test_compiles_without_spills_and_with_wide_loads():
+    """One build of sm_75's, whose PTX is assembled for the later architectures too."""
     if not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
-    built = extension(architecture)
+    built, own = extension(75), "code=sm_75"
+
+    def for_all(command):
+        return replace(
+            command, flags=tuple(f.replace(own, "code=[sm_75,sm_80,sm_90]") for f in command.flags)
+        )
+
+    built = replace(
+        built, sources=[(source, for_all(command)) for source, command in built.sources]
+    )
 
     def dump(option):
         tool = Path(triton.knobs.nvidia.cuobjdump.path)
@@ -67,7 +75,7 @@ def test_compiles_without_spills_and_with_wide_loads(architecture):
 
     usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", dump("--dump-resource-usage"))
     kernels = [(name, int(stack)) for name, _, stack in usage if "kernelId" not in name]  # no fp64
-    assert len(kernels) == 82
+    assert len(kernels) == 3 * 82
     assert not [name for name, stack in kernels if stack]
     narrow = [code for code in dump("-sass").split("Function : ")[1:] if "LDG.E.128" not in code]
     scalars = r"\S*(polyak_size|polyak_k|segment_products)_kernel"  # or rows at any offset

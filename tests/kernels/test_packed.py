@@ -6,8 +6,8 @@ from torch.nn.functional import gelu
 
 from imkern.kernels.cpu import packed
 from imkern.kernels.cpu.packed import INSTRUCTIONS, PackedProduct
+from tests.judging import OPERATION, assert_as_accurate, error
 from tests.portable import running_sum
-from tests.support import OPERATION, assert_as_accurate, error
 
 SHAPES = [(1, 3, [2]), (17, 70, [26] * 3), (2, 3100, [5]), (300, 9, [20])]
 

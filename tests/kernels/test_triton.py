@@ -10,45 +10,39 @@ import imkern
 from imkern import IMConfig
 from imkern.kernels import backends
 from imkern.kernels.contract import DualPrecision, Field, Heads, Sequences
-from tests.support import (
-    assert_exact,
-    batch_of,
-    clone,
-    outputs_and_gradients,
-    run_python,
-    tiny_model,
-)
+from tests.judging import assert_exact, run_python
+from tests.support import batch_of, clone, outputs_and_gradients, tiny_model
 
 triton = pytest.importorskip("triton")
 T4_SHARED_MEMORY = 64 * 1024
+BUILDS = [
+    "80 --dtype bfloat16 --both-blocks",
+    "90 --dtype bfloat16 --both-blocks",
+    "80 --dtype float32",
+    "90 --dtype float32 --both-blocks",
+    "90 --dtype float32 --precision high",
+    "80 --dtype float16 --hidden 312",
+    "75 --dtype float16 --hidden 384",
+]
 
 
 @cache
-def compiled(options):
-    module = ("-m", "tests.kernels.compile_triton")
-    return json.loads(run_python(*module, *options.split(), TRITON_INTERPRET=None))
+def reports():
+    lines = run_python(
+        "-m", "tests.kernels.compile_triton", *" + ".join(BUILDS).split(), TRITON_INTERPRET=None
+    )
+    return dict(zip(BUILDS, map(json.loads, lines.splitlines()), strict=True))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        "80 --dtype bfloat16",
-        "90 --dtype bfloat16",
-        "80 --dtype float32",
-        "90 --dtype float32",
-        "90 --dtype float32 --precision high",
-        "80 --dtype float16 --hidden 312",
-        "75 --dtype float16 --hidden 384",
-    ],
-)
+@pytest.mark.parametrize("options", BUILDS)
 def test_every_kernel_compiles_once_and_fits(options):
-    report = compiled(options)
+    report, pre_norm = reports()[options], ("_geglu", "_rotate", "_bare_residual")
     assert {kernel["name"] for kernel in report["kernels"]} == {
         *("forward", "jvp", "vjp_queries", "vjp_keys", "_gelu", "_forward", "_vjp", "_jvp"),
         *("_fixed_step", "_polyak_slope", "_polyak_update", "_row_dots", "_polyak_direction"),
         *("_anderson_record", "_anderson_solve", "_anderson_mix", "_column_sums"),
-        *("_geglu", "_rotate", "_bare_residual", "_explicit_step"),
-        *("_segment_outer", "_segment_products", "_segment_scale"),
+        *("_segment_outer", "_segment_products", "_segment_scale", "_explicit_step"),
+        *(pre_norm if "both" in options else ()),
     }
     assert not [kernel for kernel in report["kernels"] if kernel["spilled"]]
     assert max(kernel["shared"] for kernel in report["kernels"]) <= T4_SHARED_MEMORY
@@ -56,7 +50,7 @@ def test_every_kernel_compiles_once_and_fits(options):
 
 
 def test_a_batch_of_70000_by_512_has_a_legal_grid_and_64_bit_offsets():
-    report = compiled("90 --dtype bfloat16")
+    report = reports()["90 --dtype bfloat16 --both-blocks"]
     assert 65_535 < report["largest_grid"][0] < 2**31
     assert report["largest_grid"][1] <= 65_535
     assert not [kernel for kernel in report["kernels"] if not kernel["wide_offsets"]]
@@ -64,9 +58,9 @@ def test_a_batch_of_70000_by_512_has_a_legal_grid_and_64_bit_offsets():
 
 def test_fp32_products_follow_torchs_tf32_setting():
     def with_tf32(options):
-        return {kernel["name"] for kernel in compiled(options)["kernels"] if kernel["tf32"]}
+        return {kernel["name"] for kernel in reports()[options]["kernels"] if kernel["tf32"]}
 
-    assert not with_tf32("90 --dtype float32")
+    assert not with_tf32("90 --dtype float32 --both-blocks")
     attention = {"forward", "jvp", "vjp_queries", "vjp_keys"}
     assert with_tf32("90 --dtype float32 --precision high") == attention
 

@@ -6,7 +6,8 @@ from torch import nn
 
 import imkern
 from imkern import IMConfig, IMConnection
-from tests.support import assert_exact, clone, tiny_model
+from tests.judging import assert_exact
+from tests.support import clone, tiny_model
 
 SOLVERS = [IMConfig(steps=2, lr=0.1), IMConfig(solver="anderson", steps=3)]
 

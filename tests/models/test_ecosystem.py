@@ -8,7 +8,8 @@ from sentence_transformers import SentenceTransformer
 import imkern
 import imkern.auto
 from imkern import IMConfig
-from tests.support import FUSED_FAMILIES, assert_exact, batch_of, save, tiny_model, tiny_tokenizer
+from tests.judging import assert_exact
+from tests.support import FUSED_FAMILIES, batch_of, save, tiny_model, tiny_tokenizer
 
 CONFIG = IMConfig.equation9(steps=2)
 CLASSIFIER = "AutoModelForSequenceClassification"

@@ -6,16 +6,8 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from tests.support import (
-    BLOCK_FAMILIES,
-    MODEL,
-    assert_as_accurate,
-    assert_exact,
-    batch_of,
-    clone,
-    outputs_and_gradients,
-    tiny_model,
-)
+from tests.judging import MODEL, assert_as_accurate, assert_exact
+from tests.support import BLOCK_FAMILIES, batch_of, clone, outputs_and_gradients, tiny_model
 
 CONFIG = IMConfig(steps=2, lr=0.1)
 CLASSIFIER = "AutoModelForSequenceClassification"

@@ -6,7 +6,8 @@ import imkern
 from imkern import IMConfig
 from imkern.models.families import encoder_layers
 from imkern.reference import eager_connections
-from tests.support import assert_exact, batch_of, clone, outputs_and_gradients, tiny_model
+from tests.judging import assert_exact
+from tests.support import batch_of, clone, outputs_and_gradients, tiny_model
 
 CONFIG = IMConfig(steps=2, lr=0.1)
 

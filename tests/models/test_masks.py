@@ -5,15 +5,8 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from tests.support import (
-    assert_exact,
-    batch_of,
-    clone,
-    outputs_and_gradients,
-    reference,
-    tiny_layer,
-    tiny_model,
-)
+from tests.judging import assert_exact
+from tests.support import batch_of, clone, outputs_and_gradients, reference, tiny_layer, tiny_model
 
 CONFIG = IMConfig(steps=2, lr=0.1)
 RAGGED = torch.tensor([[0, 0, 1, 1], [1, 0, 1, 0], [0, 0, 0, 0], [0, 1, 0, 0]])

@@ -11,9 +11,9 @@ import imkern
 from imkern import IMConfig
 from imkern.models.families import encoder_layers
 from imkern.reference import eager_connections
+from tests.judging import assert_exact
 from tests.support import (
     FUSED_FAMILIES,
-    assert_exact,
     batch_of,
     clone,
     outputs_and_gradients,

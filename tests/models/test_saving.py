@@ -7,7 +7,8 @@ from safetensors.torch import load_file
 
 import imkern
 from imkern import IMConfig
-from tests.support import FUSED_FAMILIES, assert_exact, batch_of, run_python, tiny_model
+from tests.judging import assert_exact, run_python
+from tests.support import FUSED_FAMILIES, batch_of, tiny_model
 
 CONFIG = IMConfig.equation9(layers=[1], steps=2)
 IDS = [[5, 9, 4, 7]]

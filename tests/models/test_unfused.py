@@ -5,14 +5,8 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from tests.support import (
-    assert_exact,
-    batch_of,
-    clone,
-    outputs_and_gradients,
-    reference,
-    tiny_model,
-)
+from tests.judging import assert_exact
+from tests.support import batch_of, clone, outputs_and_gradients, reference, tiny_model
 
 CONFIG = IMConfig(steps=2, lr=0.1)
 

@@ -9,17 +9,8 @@ import imkern
 from imkern import IMConfig
 from imkern.models.families import encoder_layers
 from imkern.solvers import SOLVERS
-from tests.support import (
-    BACKENDS,
-    BLOCK_FAMILIES,
-    DTYPES,
-    MODEL,
-    assert_as_accurate,
-    clone,
-    outputs_and_gradients,
-    reference,
-    tiny_layer,
-)
+from tests.judging import BACKENDS, DTYPES, MODEL, assert_as_accurate
+from tests.support import BLOCK_FAMILIES, clone, outputs_and_gradients, reference, tiny_layer
 
 CONFIGS = st.builds(
     IMConfig,

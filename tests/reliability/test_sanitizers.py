@@ -3,15 +3,22 @@
 import re
 
 from tests.harness import sanitized
-from tests.support import run_python
+from tests.judging import run_python
 
 
 def test_the_cpu_kernels_run_clean():
-    tests = ("tests/kernels/test_contract.py", "tests/solvers/test_anderson.py")
+    tests = (
+        "tests/kernels/test_contract.py",
+        "tests/solvers/test_anderson.py",
+        "tests/kernels/test_packed.py",
+        "tests/runtime/test_frozen.py",
+    )
     # Unoptimised, it fuses no multiply-add, so a Polyak size in fp32 rounds otherwise.
-    chosen = "(cpu and not float16 and not test_polyak_step[float32) or spoilt"
+    chosen = "(cpu and not float16 and not test_polyak_step[float32) or spoilt or test_packed"
+    chosen += " or no_batch_part or in_order_from_parts"
     tests += ("tests/reliability/test_bindings.py", "-k", chosen)
     plugin = ("-p", sanitized.__name__)
     log = run_python("-m", "pytest", "-qsx", *plugin, *tests, **sanitized.environment())
     assert "with the sanitizers" in log
-    assert int(re.findall(r"(\d+) passed", log)[0]) >= 40
+    assert int(re.findall(r"(\d+) passed", log)[0]) >= 100
+    assert "needs amx" not in log

@@ -9,7 +9,8 @@ import sys
 import pytest
 import torch
 
-from tests.support import ROOT, run_python, save, tiny_classifier, write_rows
+from tests.judging import ROOT, run_python
+from tests.support import save, tiny_classifier, write_rows
 from tests.warp.cases import problem
 
 

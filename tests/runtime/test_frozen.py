@@ -19,15 +19,13 @@ from imkern.kernels.cpu.compiled import library
 from imkern.kernels.cpu.recording import Recording
 from imkern.models.optimized import Optimized
 from imkern.runtime import graphs, replay
+from tests.judging import MODEL, assert_as_accurate, assert_exact, error
+from tests.portable import plain_products
 from tests.support import (
     BLOCK_FAMILIES,
     FUSED_FAMILIES,
-    MODEL,
-    assert_as_accurate,
-    assert_exact,
     batch_of,
     clone,
-    error,
     save,
     tiny_classifier,
     tiny_model,
@@ -54,7 +52,9 @@ def frozen(model, precision=None):
 
 def assert_as_accurate_as_the_model(model, batch):
     real = batch["attention_mask"].bool()
-    outputs = [one(**batch)[0] for one in (frozen(model), model, clone(model, torch.float64))]
+    with plain_products(model):
+        eager = model(**batch)[0]
+    outputs = frozen(model)(**batch)[0], eager, clone(model, torch.float64)(**batch)[0]
     results = [{"output": y[real] if y.dim() == 3 else y} for y in outputs]
     assert_as_accurate(*results, MODEL)
 
@@ -81,7 +81,7 @@ def test_only_heads_that_read_no_other_token_do(monkeypatch):
         cpu, "first_rows", lambda x, sequences: calls.append(1) or first_rows(x, sequences)
     )
     for model, expected in (
-        (tiny_classifier(), 2),
+        (tiny_classifier(labels=40), 2),
         (tiny_classifier("modernbert", labels=40, classifier_pooling="mean"), 0),
         (tiny_model(head="AutoModelForTokenClassification", dtype=torch.float32, num_labels=9), 0),
     ):
@@ -132,7 +132,7 @@ def test_a_text_depends_on_no_batch_part_or_thread(monkeypatch, family, precisio
 def test_first_tokens_come_in_order_from_parts(monkeypatch):
     monkeypatch.setattr(replay, "TOKENS", 12)
     monkeypatch.setattr(replay, "SEQUENCES", 3)
-    assert_as_accurate_as_the_model(tiny_classifier(labels=9), batch_of(5, 1, 1, 2, 1, 30, 12, 7))
+    assert_as_accurate_as_the_model(tiny_classifier(labels=40), batch_of(5, 1, 1, 2, 1, 30, 12, 7))
 
 
 def test_threads_get_their_own_answers():

@@ -6,7 +6,8 @@ import torch
 import imkern
 from imkern import IMConfig
 from imkern.runtime import int8
-from tests.support import batch_of, clone, error, tiny_model
+from tests.judging import error
+from tests.support import batch_of, clone, tiny_model
 
 
 @pytest.fixture(autouse=True)

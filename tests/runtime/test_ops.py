@@ -19,9 +19,9 @@ from imkern.runtime import memory, ops
 from imkern.runtime.encoder import Layer
 from imkern.solvers.config import solver_for
 from imkern.tasks.bench.floor import count_passes
+from tests.judging import assert_exact
 from tests.support import (
     BLOCK_FAMILIES,
-    assert_exact,
     batch_of,
     clone,
     outputs_and_gradients,
@@ -91,7 +91,13 @@ def test_opcheck(backend, save, dtype, family):
 def test_gradcheck(backend, solver, family):
     steps, lr = 1 if backend.interpreted else 2, 1.0 if solver == "polyak" else 0.01
     call, x, weights = arguments(backend, family=family, solver=solver, steps=steps, lr=lr)
-    assert torch.autograd.gradcheck(call, (x, *weights), fast_mode=backend.name != "cpu")
+    inputs, joined = (x, *weights), torch.nn.utils.parameters_to_vector([x, *weights])
+
+    def of_one_vector(joined):  # along one direction, which costs two calls for each input
+        parts = joined.split([tensor.numel() for tensor in inputs])
+        return call(*map(torch.Tensor.view_as, parts, inputs))
+
+    assert torch.autograd.gradcheck(of_one_vector, joined, fast_mode=backend.name != "cpu")
 
 
 def test_inference_mode_and_no_grad_give_the_same_output(backend):

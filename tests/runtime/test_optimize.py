@@ -11,7 +11,8 @@ import imkern
 from imkern import IMConfig
 from imkern.runtime import graphs
 from imkern.runtime.graphs import cuda_recorder
-from tests.support import FUSED_FAMILIES, GPU, assert_exact, batch_of, tiny_model
+from tests.judging import GPU, assert_exact
+from tests.support import FUSED_FAMILIES, batch_of, tiny_model
 
 CONFIG = IMConfig(layers=[2], steps=2, lr=0.1)
 CLASSIFIER = "AutoModelForSequenceClassification"

@@ -8,15 +8,9 @@ import torch
 import imkern
 from imkern import IMConfig
 from imkern.blocks import PostNorm
+from tests.judging import assert_exact
 from tests.runtime.test_ops import arguments
-from tests.support import (
-    assert_exact,
-    batch_of,
-    clone,
-    outputs_and_gradients,
-    reference,
-    tiny_model,
-)
+from tests.support import batch_of, clone, outputs_and_gradients, reference, tiny_model
 
 
 def relative_residuals(stock, x, h):

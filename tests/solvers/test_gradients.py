@@ -14,11 +14,9 @@ from imkern.kernels.torch.dropout import mask as dropout_mask
 from imkern.models.families import encoder_layers
 from imkern.models.patch import fuse_stock_layers
 from imkern.reference import eager_connections
+from tests.judging import MODEL, assert_as_accurate, assert_exact
 from tests.support import (
     BLOCK_FAMILIES,
-    MODEL,
-    assert_as_accurate,
-    assert_exact,
     batch_of,
     clone,
     outputs_and_gradients,

@@ -17,7 +17,8 @@ from imkern.tasks.training.folder import train_into
 from imkern.tasks.training.run import Machine, Run
 from imkern.tasks.training.settings import Training
 from imkern.warp.fingerprint import fingerprints
-from tests.support import ROOT, clone, save, tiny_classifier
+from tests.judging import ROOT
+from tests.support import clone, save, tiny_classifier
 from tests.tasks.cases import reviews
 
 EARLIER = 5

@@ -12,7 +12,8 @@ from imkern.kernels import cpu
 from imkern.models.loading import max_length
 from imkern.tasks.bench import contenders, meters, run
 from imkern.tasks.bench.contenders import Contender
-from tests.support import run_python, save, tiny_model
+from tests.judging import run_python
+from tests.support import save, tiny_model
 
 QUICK = ("--seconds", "0", "--device", "cpu")
 SMALL = ("--batch-sizes", "2", "--steps", "2")

@@ -17,16 +17,8 @@ from imkern.tasks.training.processes import Processes
 from imkern.tasks.training.run import Machine, Run
 from imkern.tasks.training.schedule import Schedule, subset
 from imkern.tasks.training.settings import Training
-from tests.support import (
-    command,
-    error,
-    run_python,
-    save,
-    tiny_classifier,
-    tiny_model,
-    tiny_tokenizer,
-    write_rows,
-)
+from tests.judging import error, run_python
+from tests.support import command, save, tiny_classifier, tiny_model, tiny_tokenizer, write_rows
 from tests.tasks.cases import reviews, write_csv
 
 

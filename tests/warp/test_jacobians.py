@@ -19,7 +19,8 @@ from imkern.warp.linearise.submodel import Submodel
 from imkern.warp.solve import qp
 from imkern.warp.solve.metric import Metric
 from imkern.warp.structure import matrix, trace
-from tests.support import CPU, assert_exact, clone, error, sentences, tiny_classifier
+from tests.judging import CPU, assert_exact, error
+from tests.support import clone, sentences, tiny_classifier
 from tests.warp.cases import INNER, TOKENIZER, classifier_of, encoded, gaps_of
 
 TEXTS = sentences(5)
