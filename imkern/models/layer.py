@@ -63,7 +63,7 @@ class FusedLayer(Variant, nn.Module):
     ) -> Any:
         setup, x = self.im_setup, hidden_states
         radius, kind = window(self, setup.paths), attention_type(self, setup.paths)
-        layout = layout_for_layer(x, attention_mask, imkern_layout, kwargs, radius)
+        layout = layout_for_layer(x, attention_mask, imkern_layout, kwargs, radius, args)
         layer = setup.read_or_warn(self)
         if layer is None:
             if kind and attention_mask is None and imkern_layout is not None:

@@ -1,14 +1,29 @@
 """Where the real tokens of a padded batch are."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from imkern.blocks.block import Packing
 from imkern.kernels.contract import Rotary, Sequences, state_dtype
+
+_CACHE = "attend to no keys but their own tokens', so they take no cache and no prefix tuning"
+_ONE_SEQUENCE = "need one sequence in each row"
+_SCORES = "compute plain softmax attention"
+# The keywords that a stock layer's attention acts on, and the kernels do not. It passes over any
+# other, such as `encoder_hidden_states`, which is for decoders.
+_UNREAD = {
+    "cache": _CACHE,
+    "past_key_values": _CACHE,
+    "is_causal": "attend in both directions",
+    "cu_seq_lens_q": _ONE_SEQUENCE,
+    "cu_seq_lens_k": _ONE_SEQUENCE,
+    **dict.fromkeys(("position_bias", "sliding_window", "softcap", "s_aux"), _SCORES),
+}
 
 
 @dataclass(frozen=True)
@@ -64,10 +79,14 @@ def layout_for_layer(
     known: Layout | None,
     keywords: Mapping[str, object],
     window: int | None = None,
+    positional: Sequence[object] = (),
 ) -> Layout:
     """From a layer's arguments. `known` is what the base model's hook found, if it could."""
-    if keywords.get("cu_seq_lens_q") is not None:
-        raise ValueError("IM layers need one sequence in each row, not cu_seq_lens_q.")
+    for name in _UNREAD:
+        if keywords.get(name) is not None and keywords[name] is not False:
+            _refuse(name)
+    if any(isinstance(one, Cache) for one in positional):
+        _refuse("cache")
     layout = _read_mask(padded.shape[0], mask, window) if known is None else known
     if layout.real is not None and layout.real.shape != padded.shape[:2]:
         raise ValueError(
@@ -75,6 +94,13 @@ def layout_for_layer(
             f"{tuple(padded.shape[:2])}. They must be equal."
         )
     return layout
+
+
+def _refuse(name: str) -> None:
+    raise ValueError(
+        f"A layer was given {name}, but imkern's layers {_UNREAD[name]}. "
+        "Leave it out, or call the stock model."
+    )
 
 
 def _read_mask(batch: int, mask: object, window: int | None) -> Layout:

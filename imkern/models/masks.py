@@ -1,5 +1,6 @@
 """Hooks on a base model, which find the real tokens once and spare it the masks nobody reads."""
 
+import inspect
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +21,9 @@ def pass_layout(base: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, 
             "each step, and the kernels never store the probabilities."
         )
     mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
+    if "flash" in (base.config._attn_implementation or ""):
+        names = inspect.signature(base.forward).parameters if len(args) > 2 else ()
+        _check_unpacked(mask, (dict(zip(names, args, strict=False)) | kwargs).get("position_ids"))
     if isinstance(mask, Tensor) and mask.dim() == 2:
         layout = Layout.of(mask)
     elif mask is None and len(args) <= 2 and kwargs.get("position_ids") is None:
@@ -32,6 +36,17 @@ def pass_layout(base: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, 
     if paths and paths.attention_type and all(hasattr(layer, "im_setup") for layer in stack):
         return _without_masks(base, args, kwargs)
     return args, kwargs
+
+
+def _check_unpacked(mask: object, positions: Tensor | None) -> None:
+    """Flash attention finds packed documents in the positions of a single row with no padding."""
+    if positions is None or len(positions) != 1 or (isinstance(mask, Tensor) and not mask.all()):
+        return
+    if (positions.diff() <= 0).any():
+        raise ValueError(
+            "These position_ids start again within a row, which marks packed documents. "
+            "imkern's layers need one sequence in each row."
+        )
 
 
 def pass_layout_alone(base: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

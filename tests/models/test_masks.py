@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 import imkern
 from imkern import IMConfig
@@ -111,3 +112,48 @@ def test_a_local_layers_own_mask_is_read_and_no_other():
     wider = torch.ones(1, 1, 7, 7, dtype=torch.bool).triu(-3).tril(3)
     with pytest.raises(ValueError, match="more than mark padding"):
         model(ids, {"full_attention": None, "sliding_attention": wider})
+
+
+def served(way, family="bert"):
+    model = tiny_model(family)
+    return imkern.optimize(model) if way == "optimize" else imkern.apply(model, CONFIG)
+
+
+@pytest.mark.parametrize("way", ["apply", "optimize"])
+@pytest.mark.parametrize("family", ["bert", "distilbert", "modernbert"])
+def test_what_only_the_stock_attention_reads_is_refused(family, way):
+    model, batch = served(way, family), batch_of(4, 4)
+    given = {"is_causal": True, "position_bias": torch.ones(1, 2, 4, 4), "softcap": 1.0}
+    given |= {"cu_seq_lens_q": torch.tensor([0, 4, 8]), "past_key_values": DynamicCache()}
+    for name, value in given.items():
+        with pytest.raises(ValueError, match=f"was given ({name}|cache)"):
+            model(**batch, **{name: value})
+    assert torch.equal(model(**batch, is_causal=False)[0], model(**batch)[0])
+    model.config.is_causal = True
+    with pytest.raises(ValueError, match="was given is_causal"):
+        model(**batch)
+
+
+def test_a_cache_is_refused_by_position_too():
+    layer, x = served("apply").encoder.layer[0], torch.randn(1, 4, 24, dtype=torch.float64)
+    with pytest.raises(ValueError, match="was given cache"):
+        layer(x, None, None, None, DynamicCache())
+
+
+def test_what_a_stock_encoder_passes_over_is_passed_over():
+    model, batch = tiny_model(), batch_of(4, 4)
+    extra = {"encoder_hidden_states": torch.randn(2, 3, 24).double(), "use_cache": True}
+    assert_exact(imkern.optimize(model)(**batch, **extra), model(**batch, **extra))
+
+
+@pytest.mark.parametrize("way", ["apply", "optimize"])
+def test_packed_documents_are_refused_where_flash_attention_would_find_them(way):
+    model, ids = served(way), batch_of(4)["input_ids"]
+    expected = model(ids)[0]
+    model.config._attn_implementation = "flash_attention_2"
+    assert torch.equal(model(ids, position_ids=torch.arange(4)[None])[0], expected)
+    packed = torch.tensor([[0, 1, 0, 1]])
+    with pytest.raises(ValueError, match="packed documents"):
+        model(ids, position_ids=packed)
+    with pytest.raises(ValueError, match="packed documents"):
+        model(ids, torch.ones_like(ids), None, packed)
