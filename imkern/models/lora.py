@@ -43,33 +43,39 @@ def adapted_weight(module: Any) -> Tensor:
     return weight
 
 
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside a PeftModel or a PeftMixedModel."""
+    if type(model).__name__ == "PeftMixedModel":
+        return model.base_model.model
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 class IMAdapterConfig(Variant):
     """Writes the IM model's config into adapter_config.json. peft alone warns of that key."""
 
-    im_model_config: dict[str, Any]
+    im_model_config: dict[str, Any] | None = None  # in a copy that peft made of the fields alone
 
     def to_dict(self) -> dict[str, Any]:
-        return {**super().to_dict(), ADAPTER_KEY: self.im_model_config}  # type: ignore[misc]
+        fields: dict[str, Any] = super().to_dict()  # type: ignore[misc]
+        return fields | {ADAPTER_KEY: self.im_model_config} if self.im_model_config else fields
 
 
-def mark_adapters(model: Any, *_: Any) -> None:
-    """A state_dict hook, since peft may wrap the model after `apply` and reads that to save."""
-    for config in getattr(model, "peft_config", {}).values():
-        if not isinstance(config, IMAdapterConfig):
-            config.__class__ = variant_of(IMAdapterConfig, type(config))
-        fields = model.config.to_diff_dict()
-        config.im_model_config = fields | {"architectures": [type(model).__name__]}
+def recorded(config: object) -> dict[str, Any] | None:
+    """The fields of the model's config, if this peft config carries them."""
+    return config.im_model_config if isinstance(config, IMAdapterConfig) else None
 
 
-def unmark_adapters(model: nn.Module) -> None:
-    for config in getattr(model, "peft_config", {}).values():
-        if isinstance(config, IMAdapterConfig):
-            del config.im_model_config
-            config.__class__ = config.stock_class
+def record_in(config: Any, fields: dict[str, Any] | None) -> None:
+    if isinstance(config, IMAdapterConfig):
+        vars(config).pop("im_model_config", None)
+        config.__class__ = config.stock_class
+    if fields is not None:
+        config.__class__ = variant_of(IMAdapterConfig, type(config))
+        config.im_model_config = fields
 
 
 def stock_adapter_config(fields: dict[str, Any]) -> Any:
-    """peft's config for inference, from the fields of adapter_config.json."""
+    """peft's config from the fields of adapter_config.json."""
     from peft import PeftConfig
 
     return PeftConfig.from_peft_type(

@@ -1,6 +1,5 @@
 """Putting IM connections into a model, and taking them out."""
 
-import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,8 +9,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from imkern.kernels import backends
-from imkern.models import lora, record
-from imkern.models.families import encoder_layers, family_of
+from imkern.models import auto_classes, hooks, lora, record, sync
+from imkern.models.families import IM_PREFIX, encoder_layers, family_name, family_of
 from imkern.models.layer import FusedLayer, Setup
 from imkern.models.masks import pass_layout
 from imkern.models.packed import obstacle, read_encoder
@@ -39,38 +38,36 @@ def apply(
         recompute: Keep only h for each step, and recompute the rest in the backward pass. False
             keeps everything: a quarter less arithmetic, and several times the memory.
     """
-    config, target = config_or_default(config), _unwrapped(model)
+    config, target = config_or_default(config), lora.unwrapped(model)
     backends.check_name(backend)
+    family = family_name(target)
     config = config.placed(len(encoder_layers(target)))
     layers, setup = _choose_layers(target, config), _setup(target, config, backend, recompute)
     for layer in layers:
         setup.read_or_warn(layer)
     model_config = record.im_config(target.config, config)
+    # sentence-transformers' trainer reads its checkpoints by the Auto classes. If that fails for
+    # the best one, it logs the error and keeps the last weights.
+    auto_classes.register(family)
 
     remove(target)
     for layer in layers:
         _connect(layer, setup)
     _replace_config(target, model_config)
     base: Any = target.base_model
-    base.im_hooks = [
-        base.register_forward_pre_hook(pass_layout, with_kwargs=True),
-        target.register_state_dict_pre_hook(lora.mark_adapters),
-    ]
-    if base is target:
-        base.im_hooks.append(base.register_state_dict_pre_hook(_warn_if_saved_by_a_head))
+    base.im_hooks = [base.register_forward_pre_hook(pass_layout, with_kwargs=True)]
     return model
 
 
 def remove(model: Model) -> Model:
     """Make the model a stock one again, in place and with its present weights, and return it."""
-    target = _unwrapped(model)
+    target = lora.unwrapped(model)
     for layer in encoder_layers(target):
         if isinstance(layer, FusedLayer):
             _disconnect(layer)
     for hook in vars(target.base_model).pop("im_hooks", []):
         hook.remove()
-    lora.unmark_adapters(target)
-    if hasattr(target.base_model.config, record.KEY):
+    if hasattr(target.config, record.KEY) or hasattr(target.base_model.config, record.KEY):
         _replace_config(target, record.stock_config(target.config))
     return model
 
@@ -123,12 +120,6 @@ def _disconnect(layer: Any) -> None:
     layer.__class__ = layer.stock_class
 
 
-def _unwrapped(model: Any) -> PreTrainedModel:
-    """The transformers model inside a PeftModel."""
-    inner: PreTrainedModel = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return inner
-
-
 def _choose_layers(model: PreTrainedModel, config: IMConfig) -> list[nn.Module]:
     """The layers to change, once it is certain that all of them can be."""
     if problem := obstacle(model):
@@ -141,27 +132,31 @@ def _choose_layers(model: PreTrainedModel, config: IMConfig) -> list[nn.Module]:
                 f"imkern fuses transformers' own {family.layer_class}. This model has a "
                 f"{type(layer).__module__}.{type(layer).__name__}, which may differ from it."
             )
-        if "forward" in vars(layer):
-            raise ValueError(
-                "A layer has its forward method replaced, as device_map does. "
-                "Load the model on one device, without it."
-            )
+        hooks.check_not_dispatched(layer)
     return layers
 
 
 def _replace_config(model: PreTrainedModel, config: PreTrainedConfig) -> None:
-    """The old object is left alone: another model may have been built from it."""
-    old = (model.config, model.base_model.config)
-    for module in model.modules():
-        if any(vars(module).get("config") is one for one in old):
-            vars(module)["config"] = config
+    base: Any = model.base_model
+    for old in (model.config, base.config):
+        record.replace_config(model, old, config)
 
 
-def _warn_if_saved_by_a_head(base: PreTrainedModel, prefix: str, keep_vars: bool) -> None:
-    if prefix == f"{base.base_model_prefix}.":
-        warnings.warn(
-            f"imkern.apply was given `model.{base.base_model_prefix}`, so the model around it does "
-            "not record the IM settings and would load as a stock one. Give it the whole model, "
-            "or call imkern.apply again after loading.",
-            stacklevel=2,
+def _connect_as_recorded(post_init: hooks.Call, model: PreTrainedModel) -> None:
+    """Every transformers model ends its constructor here, whichever way it is built or loaded."""
+    post_init(model)
+    config = model.config
+    if not config.model_type.startswith(IM_PREFIX):
+        if hasattr(config, record.KEY):
+            record.warn_of_ambiguity(config.name_or_path or "The config", "a stock model")
+    elif sync.has_layers(model):
+        apply(model, record.read_settings(getattr(config, record.KEY, None)))
+    elif not sync.connections(model):
+        raise ValueError(
+            f"The config is an IM model's ({config.model_type}), and a {type(model).__name__} has "
+            "no encoder of that family to connect. Load it with imkern.from_pretrained."
         )
+
+
+hooks.wrap(PreTrainedModel, "post_init", _connect_as_recorded)
+sync.install()

@@ -1,8 +1,10 @@
 """The IM settings as they are kept in a model's config, and so in its config.json."""
 
 import copy
+import warnings
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedConfig
 
 from imkern.formats import check_format, restored, stored
@@ -39,6 +41,22 @@ def im_config(config: PreTrainedConfig, settings: IMConfig) -> PreTrainedConfig:
     config.__class__ = variant_of(IMModelConfig, type(config))
     setattr(config, KEY, {"format": FORMAT, **stored(settings)})
     return config
+
+
+def replace_config(model: nn.Module, old: PreTrainedConfig, new: PreTrainedConfig) -> None:
+    """The old object is left alone: another model may have been built from it."""
+    for module in model.modules():
+        if vars(module).get("config") is old:
+            vars(module)["config"] = new
+
+
+def warn_of_ambiguity(subject: object, opened_as: str) -> None:
+    warnings.warn(
+        f"{subject} has an {KEY!r} entry, but a stock model_type. It was saved by a process that "
+        "did not use imkern, and may have been trained without the connections. It opens "
+        f"as {opened_as}. Choose with imkern.apply or imkern.remove, and save it again.",
+        stacklevel=1,
+    )
 
 
 def read_settings(record: object) -> IMConfig:

@@ -1,5 +1,6 @@
 """Subclasses of transformers' classes, made on demand, whose instances survive pickling."""
 
+from importlib import import_module
 from typing import Any, ClassVar, SupportsIndex
 
 
@@ -31,4 +32,5 @@ def variant_of(mixin: type[Variant], stock: type) -> Any:
 
 
 def _blank(mixin: type[Variant], stock: type) -> object:
+    import_module("imkern.models.patch")  # whose hooks this process needs too, to save or rebuild
     return object.__new__(variant_of(mixin, stock))

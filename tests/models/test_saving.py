@@ -33,20 +33,33 @@ def edit_config(folder, change):
 def test_the_same_logits_in_a_new_process(tmp_path):
     expected = {}
     for family in [*FUSED_FAMILIES, "mpnet"]:
-        model = imkern.apply(classifier(family), CONFIG)
+        # No stock layer: ModernBERT's rounds to fp32 in a process without our conftest.
+        model = imkern.apply(classifier(family), IMConfig.equation9(steps=2))
         model.save_pretrained(tmp_path / family)
         expected[family] = model(torch.tensor(IDS)).logits
     script = f"""
 import imkern, pathlib, sys, torch, transformers
 from safetensors.torch import save_file
-models = {{path.name: imkern.from_pretrained(path) for path in pathlib.Path(sys.argv[1]).iterdir()}}
-save_file({{n: m(torch.tensor({IDS})).logits for n, m in models.items()}}, sys.argv[1] + "/logits")
 try:
     transformers.AutoModel.from_pretrained(sys.argv[1] + "/bert")
 except ValueError as error:
     print(error)
+models = {{path.name: imkern.from_pretrained(path) for path in pathlib.Path(sys.argv[1]).iterdir()}}
+save_file({{n: m(torch.tensor({IDS})).logits for n, m in models.items()}}, sys.argv[1] + "/logits")
+again = transformers.AutoModel.from_pretrained(sys.argv[1] + "/bert")  # as a trainer might
+assert "IM connection" in repr(again)
+
+assert "peft" not in sys.modules
+import peft, warnings
+prompt = peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2)
+peft.get_peft_model(models["bert"], prompt).save_pretrained(sys.argv[1] + "/adapter")
+warnings.showwarning = lambda message, *_: print(message)
+peft.PeftConfig.from_pretrained(sys.argv[1] + "/adapter")
 """
-    assert "im-bert" in run_python("-c", script, tmp_path)  # no imkern.auto, so Auto refuses
+    printed = run_python("-c", script, tmp_path)
+    # With no imkern.auto, the Auto classes refuse at first, and peft warns of the saved settings.
+    assert "im-bert" in printed
+    assert "imkern_model_config" in printed
     assert_exact(load_file(tmp_path / "logits"), expected)
 
 
@@ -101,11 +114,52 @@ def test_a_plain_model_of_any_family_loads_but_not_on_a_named_back_end(tmp_path)
         imkern.from_pretrained(tmp_path, "cpu")
 
 
-def test_saving_a_head_around_a_patched_encoder_warns(tmp_path):
-    model = classifier()
-    imkern.apply(model.bert)
-    with pytest.warns(UserWarning, match="would load as a stock one"):
-        model.save_pretrained(tmp_path)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "auto"},
+        {"torch_dtype": "auto"},
+        {"dtype": "float64", "device_map": "cpu", "low_cpu_mem_usage": True},
+        {"is_trainable": True, "trust_remote_code": False, "use_safetensors": True},
+        {"dtype": None, "revision": None, "subfolder": None, "proxies": None},
+        {"attn_implementation": "eager"},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_usual_keywords_give_the_same_model(folder, options):
+    batch, loaded = batch_of(4, 2), imkern.from_pretrained(folder, **options)
+    assert_exact(loaded(**batch), imkern.from_pretrained(folder)(**batch))
+    assert loaded.dtype == torch.float64
+    assert loaded.config._attn_implementation == options.get("attn_implementation", "sdpa")
+    assert all(weight.requires_grad for weight in loaded.parameters())
+
+
+def test_a_new_head_and_the_loading_report(folder):
+    model, report = imkern.from_pretrained(
+        folder, num_labels=5, ignore_mismatched_sizes=True, output_loading_info=True
+    )
+    assert {one[0] for one in report["mismatched_keys"]} == {"classifier.weight", "classifier.bias"}
+    assert model(**batch_of(3)).logits.shape == (1, 5)
+    assert "IM connection" in repr(model)
+
+
+def test_a_folder_that_names_no_class_gives_the_base_model(tmp_path):
+    model, batch = tiny_model(), batch_of(4, 2)
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda fields: fields.pop("architectures"))
+    assert_exact(imkern.from_pretrained(tmp_path)(**batch), model(**batch))
+
+
+def test_a_folder_saved_again_without_imkern_opens_with_a_warning(folder):
+    batch, connected = batch_of(4, 2), imkern.from_pretrained(folder)
+    edit_config(folder, lambda fields: fields.update(model_type="bert"))
+    with pytest.warns(UserWarning, match="opens as an IM model"):
+        assert_exact(imkern.from_pretrained(folder)(**batch), connected(**batch))
+    with pytest.warns(UserWarning, match="opens as a stock model"):
+        stock = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    assert_exact(stock(**batch), imkern.remove(connected)(**batch))
+    stock.save_pretrained(folder / "again")
+    assert "imkern" not in json.loads((folder / "again" / "config.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -134,5 +188,7 @@ def test_a_missing_model_is_named(tmp_path):
 def test_a_pickle_is_never_loaded(folder):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match="asks for a pickle"):
+        imkern.from_pretrained(folder, use_safetensors=False)
     with pytest.raises(OSError, match=r"model\.safetensors"):
         imkern.from_pretrained(folder)
