@@ -23,6 +23,7 @@ class _Builder:
 
     def __init__(self, stock: type[PreTrainedModel]) -> None:
         self.stock = stock
+        self.config_class = stock.config_class  # the Auto classes of transformers 5.3 read it
         self.__name__ = stock.__name__  # pipelines list the classes that they support
 
     def from_pretrained(self, *args: Any, **kwargs: Any) -> Any:
