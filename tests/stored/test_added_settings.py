@@ -11,6 +11,7 @@ from imkern import IMConfig
 from imkern.data.rows import read_rows
 from imkern.formats import added
 from imkern.models import record
+from imkern.runtime import ops
 from imkern.tasks.study import report
 from imkern.tasks.study.grid import Cell, read_grid
 from imkern.tasks.training.folder import train_into
@@ -90,7 +91,9 @@ def test_a_fingerprint(monkeypatch):
     ],
     ids=["training", "connection"],
 )
-def test_a_training_runs_identity(later, tmp_path):
+def test_a_training_runs_identity(later, tmp_path, monkeypatch):
+    monkeypatch.setattr(ops, "IMConfig", LaterConfig)
+    monkeypatch.setattr(record, "IMConfig", LaterConfig)
     base, rows = save(tiny_classifier(layers=1), tmp_path / "base"), read_rows(reviews(4), most=4)
 
     def train(settings, out):
