@@ -4,7 +4,6 @@ They are not among imkern's dependencies: pip install ".[rivals]". One that is m
 """
 
 import os
-import sys
 from importlib.util import find_spec
 
 import numpy
@@ -32,8 +31,10 @@ def onnxruntime(model, precision, folder, batches):
     paths = {"onnxruntime": _exported(model, folder), "onnxruntime, fused": folder / "fused.onnx"}
     if not paths["onnxruntime, fused"].exists():
         sizes = model.config.num_attention_heads, model.config.hidden_size
-        fused = optimize_model(str(paths["onnxruntime"]), "bert", *sizes, opt_level=0)
-        print("onnxruntime fused:", fused.get_fused_operator_statistics(), file=sys.stderr)
+        (plain := shared_copy(model)).set_attn_implementation("eager")  # which the tool knows
+        onnx_rival.export(plain, INPUTS, paths["onnxruntime, fused"])
+        fused = optimize_model(str(paths["onnxruntime, fused"]), "bert", *sizes, opt_level=0)
+        assert fused.get_fused_operator_statistics()["Attention"] == model.config.num_hidden_layers
         fused.save_model_to_file(str(paths["onnxruntime, fused"]))
     found = {}
     for name, path in paths.items():

@@ -57,7 +57,7 @@ template <class Format, class SumType, class Registers>
 class AmxTile : public Format {
  public:
   using Sum = SumType;
-  static constexpr int kRows = 16, kWidth = 64, kStep = 16, kPrefetches = 4;
+  static constexpr int kRows = 16, kWidth = kBlockColumns, kStep = 16, kPrefetches = 4;
 
   ~AmxTile() { Registers::release(); }
 

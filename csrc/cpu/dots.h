@@ -19,6 +19,8 @@
 
 namespace imkern::cpu {
 
+constexpr int kBlockColumns = 64;  // of a block of the weight, and of the buffer for its sums
+
 using Words = Vec<uint32_t>;
 
 struct FmaDot : Fp32Words {
@@ -144,7 +146,7 @@ struct VectorTile : Dot {
     for (int i = 0; i < Rows; ++i)
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j)
-        Whole{i * kWidth + j * kLanes<float>}.store(out, sums[i][j]);
+        Whole{i * kBlockColumns + j * kLanes<float>}.store(out, sums[i][j]);
   }
 };
 

@@ -10,11 +10,10 @@
 
 namespace imkern::cpu {
 
-constexpr int kBlockColumns = 64;
 constexpr int kRowAlignment = 16;  // in words: a cache line, and the depth of an AMX tile
 
 struct PackedShape {
-  static constexpr int64_t kMaxDepth = 768;  // a block stays in L2, and a tile's rows in L1
+  static constexpr int64_t kMaxDepth = 384;  // a block stays in L2, and a tile's rows in L1
   int64_t words, depth, blocks;              // of a column; of a block; across the outputs
 
   PackedShape(int64_t outputs, int64_t used_words, int step)
@@ -61,34 +60,44 @@ int64_t scratch_width(int64_t inputs) {
 
 namespace packed_detail {
 
-// Adds a tile's sums to C. The first block along the words starts C, and the last one ends it.
+// Adds a block's sums to C. The first block along the words starts C, and the last one ends it.
 template <class Tile>
 void write(const typename Tile::Sum* sums, Matrix<float> left, PackedWeight w, int64_t col,
            bool first, bool last, Matrix<float> c, Finish<float> finish) {
-  for (int64_t row = 0; row < c.rows; ++row, sums += Tile::kWidth)
-    for_each<float>(c.cols, [&](auto i) {
+  for (int64_t row = 0; row < c.rows; ++row, sums += kBlockColumns) {
+    float* const out = c[row];
+    const float* const added = !first ? out : finish.skip.data ? finish.skip[row] : nullptr;
+    const float* const bias = first ? w.bias : nullptr;
+    Affine affine;
+    if constexpr (std::is_integral_v<typename Tile::Sum>) {
+      const float* const stored = left[row] + left.cols - kRowAlignment;
+      affine = {stored[0], first ? stored[1] : 0};
+    }
+    for_each<float>(c.cols, [=](auto i) {
       const Whole own{i.at}, shared{col + i.at};
       Vec<float> v = __builtin_convertvector(own.load(sums), Vec<float>);
-      if constexpr (std::is_integral_v<typename Tile::Sum>) {
-        const float* const affine = left[row] + left.cols - kRowAlignment;
-        v *= affine[0] * shared.load(w.scales);
-        if (first) v += affine[1] * shared.load(w.totals);
-      }
-      if (first && w.bias) v += shared.load(w.bias);
-      if (first && finish.skip.data) v += i.load(finish.skip[row]);
-      if (!first) v += i.load(c[row]);
-      i.store(c[row], v);
+      if constexpr (std::is_integral_v<typename Tile::Sum>)
+        v = v * (affine.scale * shared.load(w.scales)) + affine.low * shared.load(w.totals);
+      if (bias) v += shared.load(bias);
+      i.store(out, added ? v + i.load(added) : v);
     });
+  }
   if (last) Finish<float>{{}, finish.activated}(c);
+}
+
+// So that the rows arrive while their sums are made.
+inline void prefetch(Matrix<float> tile) {
+  for (int64_t row = 0; tile.data && row < tile.rows; ++row)
+    for (int64_t col = 0; col < tile.cols; col += 16) __builtin_prefetch(tile[row] + col, 1, 2);
 }
 
 template <class Tile>
 void multiply_block(Matrix<float> left, PackedWeight w, PackedShape shape, int64_t block,
                     Matrix<float> c, Finish<float> finish) {
   Tile tile;
-  alignas(64) typename Tile::Sum sums[Tile::kRows * Tile::kWidth];
+  alignas(64) typename Tile::Sum sums[Tile::kRows * kBlockColumns];
   const int64_t tiles = ceil_div(c.rows, Tile::kRows), begin = block * kBlockColumns;
-  const int64_t end = std::min(begin + kBlockColumns, c.cols);
+  const int64_t cols = std::min<int64_t>(kBlockColumns, c.cols - begin);
   for (int64_t word = 0; word < shape.words; word += shape.depth) {
     const int64_t depth = std::min(shape.depth, shape.words - word);
     const float* const panels = w.words + shape.offset(block, word);
@@ -97,13 +106,13 @@ void multiply_block(Matrix<float> left, PackedWeight w, PackedShape shape, int64
     for (int64_t number = 0, row = 0; number < tiles; ++number) {
       const int64_t rows = ceil_div(c.rows - row, tiles - number);
       const Matrix<float> own = left.block(row, 0, rows, left.cols);
-      for (int64_t col = begin; col < end; col += Tile::kWidth) {
-        const int64_t cols = std::min<int64_t>(Tile::kWidth, end - col);
-        tile.multiply(own.block(0, word * Tile::kParts, rows, depth),
-                      panels + (col - begin) * depth, depth, ahead, sums);
-        write<Tile>(sums, own, w, col, word == 0, word + depth == shape.words,
-                    c.block(row, col, rows, cols), finish.block(row, col, rows, cols));
-      }
+      const Matrix<float> out = c.block(row, begin, rows, cols);
+      const Finish<float> ending = finish.block(row, begin, rows, cols);
+      prefetch(out), prefetch(ending.skip);
+      for (int64_t col = 0; col < cols; col += Tile::kWidth)
+        tile.multiply(own.block(0, word * Tile::kParts, rows, depth), panels + col * depth, depth,
+                      ahead, sums + col);
+      write<Tile>(sums, own, w, begin, word == 0, word + depth == shape.words, out, ending);
       row += rows;
     }
   }

@@ -56,7 +56,17 @@ def by_rows(model, layers, config=None):
 
 @pytest.mark.parametrize(
     "family",
-    ["bert", "roberta", "xlm-roberta", "distilbert", "electra", "deberta-v2", "gpt2", "qwen2"],
+    [
+        "bert",
+        "roberta",
+        "xlm-roberta",
+        "distilbert",
+        "electra",
+        "modernbert",
+        "deberta-v2",
+        "gpt2",
+        "qwen2",
+    ],
 )
 def test_every_linear_of_a_stock_model(family):
     model = classifier_of(family, 3).double()
@@ -76,13 +86,15 @@ def test_every_linear_of_a_stock_model(family):
         ("bert", IMConfig.equation9(steps=2, layers=[0])),
         ("bert", IMConfig.explicit()),
         ("bert", IMConfig(solver="anderson", step_size=0.2, steps=40)),
+        ("modernbert", IMConfig(steps=1, lr=0.1)),
         ("deberta-v2", IMConfig(steps=2, lr=0.1)),
     ],
-    ids=["polyak", "equation9", "explicit", "anderson", "unfused"],
+    ids=["polyak", "equation9", "explicit", "anderson", "modernbert", "unfused"],
 )
 @pytest.mark.filterwarnings("ignore:imkern cannot fuse")
 def test_every_linear_inside_a_connection(family, config):
-    stock = tiny_classifier(family, 3, torch.float64, attn_implementation="eager")
+    attention = "sdpa" if family == "modernbert" else "eager"  # its eager softmax is in fp32
+    stock = tiny_classifier(family, 3, torch.float64, attn_implementation=attention)
     model = imkern.apply(clone(stock), config)
     linears = [n for n, m in stock.named_modules() if isinstance(m, torch.nn.Linear)]
     layers = [name for name in linears if "layer.1" not in name or "intermediate" in name]
