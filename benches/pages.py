@@ -17,6 +17,8 @@ from imkern.text import markdown
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, DOCS = ROOT / "benches" / "results", ROOT / "docs"
 RIVALS = ("eager", "compile", "onnxruntime")
+RUNTIMES = ("onnxruntime", "OpenVINO", "CTranslate2", "torch.compile")
+ZEN1, PRECISIONS = "amd-epyc-zen1", ("fp32", "int8")
 
 
 def read(name, machine="amd-epyc-avx2"):
@@ -66,17 +68,85 @@ def layers():
     return _inference(cases("layers", "layer"))
 
 
-def layer_training():
+def _frozen(precision):
+    return read(f"frozen-{precision}", ZEN1)["cases"]
+
+
+def _best(case, runtime):
+    """A runtime's time in its faster set-up."""
+    return min(
+        (seconds(case, n) for n in case["contenders"] if n.startswith(runtime)), default=None
+    )
+
+
+def serving():
+    rows = []
+    for precision in PRECISIONS:
+        for case in _frozen(precision):
+            times = [_best(case, name) for name in RUNTIMES]
+            fastest, recipe = min(filter(None, times)), seconds(case, "imkern, recipe")
+            rows.append(
+                [
+                    *(precision, shape(case["name"]), duration(seconds(case))),
+                    *(f"{time / seconds(case):.2f}×" if time else "" for time in times),
+                    *(ahead(case, "eager fp32"), duration(recipe), f"{recipe / fastest:.2f}×"),
+                ]
+            )
+    header = ["Precision", "Batch", "imkern", *RUNTIMES, "eager fp32"]
+    return markdown([*header, "The recipe", "Over the fastest rival"], rows)
+
+
+def precision():
     rows = [
         [
-            *(shape(name), duration(seconds(case)), ahead(case, "eager")),
-            *(ahead(case, "imkern", "floor"), ahead(case, "eager", "imkern, keeping")),
+            case["model"],
+            way,
+            f"{100 * one['accuracy']:.1f}",
+            one["changed"],
+            f"{one['logit_error']:.3f}",
         ]
-        for name, case in cases("layer-training", "layer_training").items()
+        for case in read("precision", ZEN1)["cases"]
+        for way, one in case["results"].items()
     ]
-    return markdown(
-        ["Batch", "imkern", "eager", "Over the floor", "eager, against recompute=False"], rows
-    )
+    return markdown(["Model", "Products", "Accuracy", "Predictions changed", "Logits' error"], rows)
+
+
+def predict():
+    rows = [
+        [
+            *(record["model"], f"{case['rows']:,}", duration(case["seconds"])),
+            *(
+                f"{case['encoder_s'] / case['seconds']:.0%}",
+                f"{case['peak_bytes'] / 2**20:,.0f} MiB",
+            ),
+        ]
+        for record in (read(name, ZEN1) for name in ("predict", "predict-memory"))
+        for case in record["cases"]
+    ]
+    return markdown(["Model", "Rows", "Time", "In the encoder", "Peak memory"], rows)
+
+
+def floor():
+    rows = [
+        [
+            *("Training step" if case["training"] else "Frozen", shape(case["name"])),
+            *(duration(seconds(case)), ahead(case, "imkern", "floor"), ahead(case, "eager")),
+        ]
+        for case in read("floor", ZEN1)["cases"]
+    ]
+    return markdown(["Work", "Batch", "imkern", "Over the floor", "Speed-up over eager"], rows)
+
+
+def modernbert():
+    rows = [
+        [
+            case["name"],
+            *(duration(seconds(case, n)) for n in ("imkern", "eager")),
+            ahead(case, "eager"),
+        ]
+        for case in read("modernbert", ZEN1)["cases"]
+    ]
+    return markdown(["Work", "imkern", "eager", "Speed-up"], rows)
 
 
 def bench():
@@ -98,7 +168,7 @@ def training():
         [case["name"], duration(seconds(case, "eager")), *(ahead(case, "eager", n) for n in ours)]
         for case in read("training")["cases"]
     ]
-    return markdown(["Setting", "eager", *ours], rows)
+    return markdown(["Setting", "eager", "imkern, --recompute", ours[1]], rows)
 
 
 def kernels():
@@ -183,26 +253,24 @@ def filled(page):
 
 
 def plot_speed(path):
-    found = cases("layers", "layer")
-    with plots.figure(path, height=2.8) as (axes,):
-        for i, name in enumerate((*RIVALS, "imkern")):
-            speeds = [
-                seconds(case, "eager")
-                / min(
-                    seconds(case, n) for n in (name, f"{name}, sorted") if n in case["contenders"]
-                )
-                for case in found.values()
-            ]
-            places = [j + 0.2 * (i - 1.5) for j in range(len(found))]
-            color = ("0.8", "0.6", "0.4", "C0")[i]
-            bars = axes.bar(places, speeds, 0.19, color=color, label=name)
-        axes.bar_label(bars, fmt="%.1f", fontsize=7)
-        axes.set_xticks(range(len(found)), [*map(shape, found)], fontsize=7)
-        axes.set(
-            ylabel="Speed-up over plain eager",
-            title="A layer of BERT-base, five steps, two CPU cores",
-        )
-        axes.legend(loc="upper center", ncols=2)
+    names = (*RUNTIMES, "imkern", "imkern, recipe")
+    colours = ("0.85", "0.7", "0.55", "0.4", "C0", "C1")
+    with plots.figure(path, len(PRECISIONS), height=2.5) as panels:
+        for axes, precision in zip(panels, PRECISIONS, strict=True):
+            found = _frozen(precision)
+            for i, (name, colour) in enumerate(zip(names, colours, strict=True)):
+                if name not in found[0]["contenders"]:
+                    continue
+                best = seconds if "imkern" in name else _best
+                speeds = [seconds(case, "eager fp32") / best(case, name) for case in found]
+                places = [j + 0.14 * (i - 2.5) for j in range(len(found))]
+                bars = axes.bar(places, speeds, 0.13, color=colour, label=name)
+                axes.bar_label(bars, fmt="%.1f", fontsize=5.5)
+            axes.set_xticks(range(len(found)), [shape(case["name"]) for case in found])
+            axes.set(
+                ylabel="Speed over eager fp32", title=f"BERT-base in {precision}, two CPU cores"
+            )
+        panels[0].legend(ncols=3, fontsize=7)
 
 
 if __name__ == "__main__":
