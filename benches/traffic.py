@@ -1,22 +1,29 @@
 """Launches and bytes of one BERT-base layer in bf16, at 32 x 128. It needs no GPU.
 
+python -m benches.traffic > benches/results/traffic.json
+
 Bytes are the sizes of each launch's tensors, as if nothing stayed in a cache.
 """
 
 import json
 from collections import Counter
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 from unittest.mock import patch
 
 import torch
-import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import BertConfig, BertModel
 
 from imkern import IMConfig
-from imkern.kernels.triton import self_attention
+from imkern.kernels import backends
+from imkern.kernels.triton import anderson, launch, product, self_attention
 from imkern.models import dry_run
 from imkern.reference import call_connected
+from imkern.runtime.first_use import BACKWARD, always_fuse
+from imkern.solvers.config import solver_for
 
 SHAPE, MODEL = (32, 128), BertConfig(num_hidden_layers=1)
 
@@ -26,49 +33,92 @@ class Count(TorchDispatchMode):
         super().__init__()
         self.totals = Counter()
 
-    def note(self, tensors):
-        sizes = {id(t): t.nbytes for t in tree_leaves(tensors) if isinstance(t, torch.Tensor)}
-        self.totals.update(launches=1, megabytes=sum(sizes.values()) / 1e6)
+    def note(self, *groups):
+        """A tensor counts once in each group: what is read, and what is written."""
+        for group in groups:
+            sizes = {id(t): t.nbytes for t in tree_leaves(group) if isinstance(t, torch.Tensor)}
+            self.totals["megabytes"] += sum(sizes.values()) / 1e6
+        self.totals["launches"] += 1
+
+    def kernel(self, kernel, args):
+        names = dict(zip(kernel.arg_names, args, strict=False))
+        if kernel is anderson._anderson_record:  # only the slots in use
+            names |= {"R": names["R"][: names["count"]], "Z": names["Z"][0]}
+        if kernel is anderson._anderson_mix:  # and h only for a sequence that has stopped
+            names |= {"Z": names["Z"][: names["count"]], "H": None}
+        self.note(names)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        if not (op.is_view or "empty" in op.name() or "view" in op.name()):
-            self.note((args, kwargs, result))
+        moves = any(isinstance(one, torch.Tensor) for one in tree_leaves(result))
+        if moves and not (op.is_view or "empty" in op.name() or "view" in op.name()):
+            self.note(args, result)
         return result
 
 
-def fused(training):
-    count, make_solver = Count(), dry_run.make_solver
-
-    def start_counting(*args):  # building the model is no part of it
-        count.totals.clear()
-        return make_solver(*args)
-
+@contextmanager
+def counting():
     with (
-        patch.object(triton.JITFunction, "run", lambda _, *args, **options: count.note(args)),
-        patch.object(self_attention, "has_tensor_cores", lambda device: True),
-        patch.object(dry_run, "make_solver", start_counting),
-        count,
+        Count() as count,
+        patch.object(
+            type(product._product), "run", lambda kernel, *args, **_: count.kernel(kernel, args)
+        ),
+        patch.object(self_attention, "architecture", lambda device: 90),
+        patch.object(product, "architecture", lambda device: 90),
+        patch.dict(launch._READY, clear=True),
     ):
-        dry_run.trace_layer(MODEL, IMConfig(), torch.bfloat16, training=training, shape=SHAPE)
-    return count.totals
+        yield count.totals
 
 
-def eager(training):
+@cache
+def _layer(training):
+    encoder = dry_run.meta_encoder(MODEL, torch.bfloat16, training=training)
+    x, packing = dry_run.meta_input(encoder, MODEL.hidden_size, SHAPE)
+    assert len(packing.sequences.owner) == len(x)  # found once, for all of a model's layers
+    return encoder.layers[0], x, packing
+
+
+def frozen(config, choose=always_fuse):
+    layer, x, packing = _layer(False)
+    layer = replace(layer, solver=solver_for(config))
+    weights = layer.bind_for_inference(backends.module("triton"), None, choose)
+    with counting() as totals:
+        replace(layer, weights=weights)(x, packing)
+    return totals
+
+
+def training():
+    layer, x, packing = _layer(True)
+    with counting() as totals:
+        dry_run.trace(replace(layer, solver=solver_for(IMConfig())), x, packing, BACKWARD)
+    return totals
+
+
+def eager(trains):
     """On the CPU, where SDPA is fused as it is on a GPU, and without dropout, in its favour."""
     layer = BertModel(MODEL).encoder.layer[0].bfloat16().eval()
-    x = torch.randn(*SHAPE, 768, dtype=torch.bfloat16, requires_grad=training)
-    with torch.set_grad_enabled(training), Count() as count:
+    x = torch.randn(*SHAPE, 768, dtype=torch.bfloat16, requires_grad=trains)
+    with torch.set_grad_enabled(trains), Count() as count:
         h = call_connected(layer, None, IMConfig(), x)
-        if training:
+        if trains:
             h.backward(h)
     return count.totals
 
 
-if __name__ == "__main__":
+def ours():
+    configs = {"Polyak": IMConfig(), "Anderson": IMConfig(solver="anderson"), "Stock": None}
     counts = {
-        f"{way.__name__} {mode}": {name: round(n) for name, n in way(mode == "training").items()}
-        for mode in ("inference", "training")
-        for way in (fused, eager)
+        f"{name}, {way}": frozen(config, choose)
+        for name, config in configs.items()
+        for way, choose in (("fused products", always_fuse), ("cuBLAS", None))
     }
-    print(json.dumps({"format": 1, **counts}, indent=1))
+    return rounded(counts | {"Polyak, training step": training()})
+
+
+def rounded(counts):
+    return {row: {name: round(n) for name, n in sorted(of.items())} for row, of in counts.items()}
+
+
+if __name__ == "__main__":
+    theirs = {"Polyak in eager autograd": eager(False), "Its training step": eager(True)}
+    print(json.dumps({"format": 2, "counts": ours() | rounded(theirs)}, indent=1))

@@ -26,8 +26,8 @@ def backend(request):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _quick_interpreter():
-    """Leaves out the work of Triton's interpreter that changes nothing, which is most of it.
+def _quick_and_watched_interpreter():
+    """Checks each launch, and leaves out the interpreter's work that changes nothing.
 
     It patches its language for a launch, and then again for each call of a device function. It
     tests each integer operation for overflow, and then drops the answer unless it is debugging.
@@ -36,6 +36,8 @@ def _quick_interpreter():
         return
     import triton.language as tl
     from triton.runtime import interpreter
+
+    from tests.harness import races
 
     interpreter._patch_lang(tl.sum.fn)  # for good, as its first call would
 
@@ -50,6 +52,7 @@ def _quick_interpreter():
         return numpy_dtype(tl.uint64 if kind.scalar.is_ptr() else kind.scalar)
 
     interpreter._get_np_dtype = element_dtype
+    races.watch()
 
 
 @pytest.fixture(autouse=True)

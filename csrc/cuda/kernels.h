@@ -94,4 +94,40 @@ void segment_products(Queue, Matrix<T> a, Matrix<T> b, Sequences down, Sequences
 template <class T>
 void segment_scale(Queue, Matrix<T> e, const T* alpha, Sequences, Matrix<T> out);
 
+// An input has data in one of the two. An output may have in both.
+template <class T, class O>
+struct Either {
+  Matrix<T> state;
+  Matrix<O> operand;
+};
+
+template <class T, class O>
+struct Sublayer {
+  Matrix<O> branch;
+  Norm<T> norm;
+};
+
+// last.norm(first.norm(skip + first.branch) + last.branch). Either sublayer may be absent.
+template <class T, class O>
+struct Deferred {
+  int64_t rows, width;
+  Either<T, O> skip;
+  Sublayer<T, O> first, last;
+};
+
+template <class T, class O>
+struct Lean {
+  static void norm(Queue, Deferred<T, O> y, Matrix<O> unit, T* rstd, Matrix<T> total,
+                   Either<T, O> out);
+  static void norm_vjp(Queue, Matrix<O> unit, const T* rstd, Matrix<O> dy, Matrix<O> dtotal,
+                       Norm<T>, Matrix<O> ds);
+  static void residual(Queue, Deferred<T, O> y, Matrix<T> h, Either<T, O> x, math::Field<T>,
+                       Matrix<O> r, T* squares, Matrix<O> ds);
+  static void explicit_step(Queue, Deferred<T, O> y, Either<T, O> x, math::Field<T>,
+                            Either<T, O> h);
+  static void slope(Queue, Matrix<O> r, Matrix<O> dh, math::Field<T>, Matrix<O> g, T* shares);
+  static void update(Queue, Matrix<T> h, Matrix<O> g, const T* squares, Matrix<T> shares, T lr,
+                     const int64_t* offsets, const int64_t* owner, Either<T, O> next);
+};
+
 }  // namespace imkern::cuda

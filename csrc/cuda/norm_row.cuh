@@ -21,11 +21,15 @@ class NormRow {
         width_(width),
         drop_(norm.dropout, row, at) {}
 
-  IMKERN_DEVICE NormRow(const Norm<T>& norm, const Normed<T>& normed)
-      : NormRow(norm, normed.unit.cols) {
-    unit_ = at.load(normed.unit[row]);
-    rstd_ = normed.rstd[row];
+  template <class E>
+  IMKERN_DEVICE NormRow(const Norm<T>& norm, Matrix<E> unit, const T* rstd)
+      : NormRow(norm, unit.cols) {
+    unit_ = at.load(unit[row]);
+    rstd_ = rstd[row];
   }
+
+  IMKERN_DEVICE NormRow(const Norm<T>& norm, const Normed<T>& normed)
+      : NormRow(norm, normed.unit, normed.rstd) {}
 
   template <class O>
   IMKERN_DEVICE Pack<T> join(const Split<T, O>& s) const {
@@ -35,25 +39,42 @@ class NormRow {
   // Writes the row of `normed`, and returns y.
   IMKERN_DEVICE Pack<T> forward(const Pack<T>& total, const Norm<T>& norm,
                                 const Normed<T>& normed) {
+    const Pack<T> y = normalise(total, norm);
+    save(normed.unit, normed.rstd);
+    return y;
+  }
+
+  template <class E>
+  IMKERN_DEVICE void save(Matrix<E> unit, T* rstd) const {
+    at.store(unit[row], unit_);
+    if (threadIdx.x == 0) rstd[row] = rstd_;
+  }
+
+  IMKERN_DEVICE Pack<T> normalise(const Pack<T>& total, const Norm<T>& norm) {
     const Pack<T> bias = norm.bias ? at.load(norm.bias) : Pack<T>{};
     const T centre = block_sum(sum(total)) / width_;
     const Pack<T> centred =
         generate([&](int i) { return i < at.count ? total[i] - centre : T(0); });
     rstd_ = 1 / sqrt(block_sum(dot(centred, centred)) / width_ + norm.eps);
     unit_ = generate([&](int i) { return centred[i] * rstd_; });
-    save(normed, unit_, rstd_);
     return generate([&](int i) { return unit_[i] * weight_[i] + bias[i]; });
   }
 
-  // Also sums `extra` over the block, which saves its own pair of barriers.
-  template <class O>
-  IMKERN_DEVICE T vjp(const Pack<T>& dy, const Split<T, O>& ds, T extra = 0,
-                      const T* dtotal = nullptr) const {
+  // The VJP to the sum. It also sums `extra` over the block, which saves its own pair of barriers.
+  IMKERN_DEVICE Pack<T> pull(const Pack<T>& dy, T& extra) const {
     const Pack<T> dunit = weighted(dy);
     T sums[] = {sum(dunit), dot(dunit, unit_), extra};
     block_sums(sums);
-    split(ds, project(dunit, moments(sums)), dtotal);
-    return sums[2];
+    extra = sums[2];
+    return project(dunit, moments(sums));
+  }
+
+  // Returns the sum of `extra`.
+  template <class O>
+  IMKERN_DEVICE T vjp(const Pack<T>& dy, const Split<T, O>& ds, T extra = 0,
+                      const T* dtotal = nullptr) const {
+    split(ds, pull(dy, extra), dtotal);
+    return extra;
   }
 
   // Writes the row of `tnormed`, keeps it for `vjp_tangent`, and returns ty.
@@ -62,7 +83,8 @@ class NormRow {
     block_sums(sums);
     tunit_ = project(ttotal, moments(sums));
     tlog_rstd_ = math::log_rstd_tangent(rstd_, moments(sums));
-    save(tnormed, tunit_, tlog_rstd_);
+    at.store(tnormed.unit[row], tunit_);
+    if (threadIdx.x == 0) tnormed.rstd[row] = tlog_rstd_;
     return weighted(tunit_);
   }
 
@@ -108,10 +130,6 @@ class NormRow {
   }
   IMKERN_DEVICE static Pack<T> plus(const Pack<T>& a, const Pack<T>& b) {
     return generate([&](int i) { return a[i] + b[i]; });
-  }
-  IMKERN_DEVICE void save(const Normed<T>& normed, const Pack<T>& unit, T rstd) const {
-    at.store(normed.unit[row], unit);
-    if (threadIdx.x == 0) normed.rstd[row] = rstd;
   }
 
   const Pack<T> weight_;

@@ -88,6 +88,11 @@ class Weights(NamedTuple):
     operand: torch.dtype
     linears: dict[str, Linear]
     norms: dict[str, LayerNorm]
+    lean: bool = False  # the kernels are for inference, take x as it is, and may defer a result
+
+    def rounded(self, h: Tensor, dtype: torch.dtype) -> Tensor:
+        """A solver's result, as a tensor in `dtype`."""
+        return self.kernels.rounded(h, dtype) if self.lean else h.to(dtype)  # type: ignore[attr-defined]
 
     def flush(self) -> None:
         """Completes the gradients, after a backward pass."""

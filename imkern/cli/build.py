@@ -65,15 +65,19 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
     from imkern.kernels.triton.ahead import build_launchers, compiling_for
     from imkern.models.dry_run import trace_layers, trace_repair
     from imkern.models.saving import read_config
+    from imkern.runtime import first_use
 
     model_config, saved = read_config(args.model)
     config, dtype = (
         options.connection_config(args, saved),
         getattr(torch, options.DTYPES[args.dtype]),
     )
+    uses = [first_use.FORWARD, first_use.BACKWARD, first_use.INFERENCE]
+    if architecture >= 80 and dtype.itemsize == 2:
+        uses.append(first_use.FUSED)
     with compiling_for(architecture) as compiled:
-        for setting, training in product((None, config), (False, True)):
-            trace_layers(model_config, setting, dtype, training=training)
+        for setting, use in product((None, config), uses):
+            trace_layers(model_config, setting, dtype, use)
         trace_repair(model_config)
         if triton.knobs.nvidia.libcuda_path:
             build_launchers(compiled)

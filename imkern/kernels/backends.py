@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
-from imkern.kernels.contract import Kernels, UnavailableError
+from imkern.kernels.contract import Choose, Kernels, UnavailableError
 
 if TYPE_CHECKING:
     from imkern.kernels import cpu, cuda, triton
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     _EACH_MEETS_THE_CONTRACT: list[Kernels] = [plain, cpu, triton, cuda]
 
 NAMES = ("torch", "cpu", "triton", "cuda")
+FOR_GPUS = ("triton", "cuda")
 # "cuda" is taken by name only, until a measurement on a GPU shows it ahead of "triton".
 _FASTEST = {"cpu": "cpu", "cuda": "triton"}
 
@@ -28,6 +29,17 @@ def check_name(name: str) -> None:
 def module(name: str) -> Kernels:
     """The back end `name`, whether or not it can run here."""
     return cast(Kernels, importlib.import_module(f"imkern.kernels.{name}"))
+
+
+def lean(
+    kernels: Kernels, dtype: torch.dtype, transposes: bool, choose: Choose | None
+) -> Kernels | None:
+    """The back end's form for inference alone, if it has one. See `kernels.triton.lean`."""
+    if (rows := getattr(kernels, "lean_rows", None)) is None:
+        return None
+    from imkern.kernels.triton.lean import Lean
+
+    return cast(Kernels, Lean(kernels, rows, dtype, transposes, choose))
 
 
 @cache

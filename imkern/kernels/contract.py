@@ -15,7 +15,7 @@ Everything else is *state*, in fp32 or fp64, and so is all arithmetic between pr
 Inputs are contiguous and are never written, except those named `into`. Outputs are fresh.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -147,6 +147,14 @@ class Split(NamedTuple):
     branch: Tensor  # operand
 
 
+class DeferredNorm(NamedTuple):
+    """LayerNorm(skip + branch), which the kernel that reads it computes. See `triton.lean`."""
+
+    skip: "Tensor | DeferredNorm"
+    branch: Tensor
+    norm: Norm
+
+
 class Normed(NamedTuple):
     """What a LayerNorm's derivatives need. As a tangent, `rstd` holds that of log(rstd)."""
 
@@ -194,6 +202,10 @@ class Product(Protocol):
 
     def accumulate(self, into: Tensor, dy: Tensor, x: Tensor, scale: float) -> None:
         """into += scale * dyᵀ x. `dy` may be a slice of columns."""
+
+
+Choose = Callable[[str, Callable[[bool], object]], bool]
+"""Whether to fuse a product with its epilogue, given its name and a way to run it fused or not."""
 
 
 class Kernels(Protocol):

@@ -1,6 +1,6 @@
 """Running a model's schedules on meta tensors, to compile or count what they would launch."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -12,35 +12,42 @@ from imkern.kernels import backends
 from imkern.kernels.contract import Sequences, state_dtype
 from imkern.models.packed import read_encoder
 from imkern.runtime.buffers import empty_packing
-from imkern.runtime.encoder import Layer
+from imkern.runtime.encoder import Encoder, Layer
+from imkern.runtime.first_use import BACKWARD, FUSED, INFERENCE, always_fuse
 from imkern.solvers.config import IMConfig, solver_for
 from imkern.solvers.solver import ITERATES, NOTHING
 
 
-def meta_layers(
-    model_config: PreTrainedConfig, dtype: torch.dtype, training: bool, shape: tuple[int, int]
-) -> Iterator[tuple[Layer, Tensor, Packing]]:
-    """One of each kind of layer that the model has, with an input."""
-    count, length = shape
+def meta_encoder(model_config: PreTrainedConfig, dtype: torch.dtype, *, training: bool) -> Encoder:
+    """With one of each kind of layer that the model has."""
     with torch.device("meta"):
         model = AutoModel.from_config(model_config, dtype=dtype).train(training)
-        x = torch.empty(count * length, model_config.hidden_size, dtype=dtype)
-    encoder = read_encoder(model, "triton")
+    layers = read_encoder(model, "triton").layers
+    kinds = {(one.settings, *(t is None for t in one.tensors)): one for one in layers}
+    return Encoder(list(kinds.values()))
+
+
+def meta_input(encoder: Encoder, hidden: int, shape: tuple[int, int]) -> tuple[Tensor, Packing]:
+    count, length = shape
+    x = torch.empty(count * length, hidden, dtype=encoder.layers[0].dtype, device="meta")
     packing = empty_packing(encoder, x, len(x), count)
-    packing = packing._replace(sequences=replace(packing.sequences, max_length=length))
-    for layer in {layer.settings: layer for layer in encoder.layers}.values():
-        yield layer, x, packing
+    return x, packing._replace(sequences=replace(packing.sequences, max_length=length))
 
 
 @torch.no_grad()
-def trace(layer: Layer, x: Tensor, packing: Packing, *, training: bool) -> None:
-    """On the `triton` back end: the forward pass or, with dropout, a training step."""
-    state, save = state_dtype(layer.dtype), ITERATES if training else NOTHING
+def trace(layer: Layer, x: Tensor, packing: Packing, use: str) -> None:
+    """On the `triton` back end, for one of the uses that `runtime.first_use` names."""
+    kernels = backends.module("triton")
+    if use in (INFERENCE, FUSED):
+        weights = layer.bind_for_inference(kernels, None, always_fuse if use == FUSED else None)
+        replace(layer, weights=weights)(x, packing)
+        return
+    state, save = state_dtype(layer.dtype), ITERATES if use == BACKWARD else NOTHING
     grads = [t if t is None else torch.empty_like(t, dtype=state) for t in layer.tensors]
-    weights = layer.bind(backends.module("triton"), grads)
+    weights = layer.bind(kernels, grads)
     equation = layer.equation(x, packing, x.new_empty(1, dtype=torch.int64), weights)
     h, saved = layer.solver.solve(equation, save)
-    if training:
+    if use == BACKWARD:
         layer.solver.backward(equation, h, saved, save)
         weights.flush()
 
@@ -49,13 +56,23 @@ def trace_layers(
     model_config: PreTrainedConfig,
     config: IMConfig | None,
     dtype: torch.dtype,
-    *,
-    training: bool,
-    shape: tuple[int, int] = (8, 128),
+    use: str,
+    shapes: Sequence[tuple[int, int]] = ((1, 128), (8, 128)),
 ) -> None:
-    """With `config` in each kind of layer, where None is the stock layer."""
-    for layer, x, packing in meta_layers(model_config, dtype, training, shape):
-        trace(replace(layer, solver=solver_for(config)), x, packing, training=training)
+    """With `config` in each kind of layer, where None is the stock layer.
+
+    The default shapes take both of the fused product's tiles.
+    """
+    encoder = meta_encoder(model_config, dtype, training=use == BACKWARD)
+    for shape in shapes:
+        x, packing = meta_input(encoder, model_config.hidden_size, shape)
+        for layer in encoder.layers:
+            layer = replace(layer, solver=solver_for(config))
+            trace(layer, x, packing, use)
+            if use == INFERENCE and config is None:  # the first-use check reads it as state
+                weights = layer.bind_for_inference(backends.module("triton"), None, None)
+                h = layer.solver.solve(layer.equation(x, packing, None, weights), NOTHING)[0]
+                weights.rounded(h, state_dtype(dtype))
 
 
 def trace_repair(model_config: PreTrainedConfig, shape: tuple[int, int] = (8, 128)) -> None:

@@ -11,9 +11,10 @@ from torch import Tensor
 from imkern.blocks.block import Block, Packing, Settings, all_rows
 from imkern.blocks.weights import Gradient, Gradients, LayerNorm, Linear, Weights
 from imkern.kernels import backends
-from imkern.kernels.contract import Field, Kernels, Product, state_dtype
+from imkern.kernels.contract import Choose, Field, Kernels, Product, state_dtype
+from imkern.runtime import first_use
 from imkern.solvers.equation import Equation
-from imkern.solvers.solver import Solver
+from imkern.solvers.solver import NOTHING, Solver
 
 Run = Callable[[Tensor, Packing], Tensor]
 MakeProduct = Callable[[Sequence[Tensor], Sequence[Tensor] | None], Product]
@@ -65,9 +66,26 @@ class Layer:
         linears = {name: linear(names) for name, names in self.block.PRODUCTS.items()}
         return Weights(kernels, kernels.operand_dtype(dtype), linears, norms)
 
-    def prepared(self, device: torch.device, make_product: MakeProduct | None = None) -> Self:
-        """With its products made now, and not in every call."""
-        weights = self.bind(backends.load(self.backend, device), None, make_product)
+    def bind_for_inference(
+        self, kernels: Kernels, make_product: MakeProduct | None, choose: Choose | None
+    ) -> Weights:
+        """On the back end's lean form, if it has one and the products are its own."""
+        transposes = self.solver.passes(NOTHING)["transpose"] > 0
+        if not make_product and (lean := backends.lean(kernels, self.dtype, transposes, choose)):
+            return self.bind(lean)._replace(lean=True)
+        return self.bind(kernels, None, make_product)
+
+    def prepared(
+        self,
+        device: torch.device,
+        make_product: MakeProduct | None = None,
+        choose: Choose | None = None,
+    ) -> Self:
+        """For inference, with its products made now, and not in every call."""
+        kernels = first_use.trusted(self, device, first_use.INFERENCE)
+        if choose and first_use.trusted(self, device, first_use.FUSED) is not kernels:
+            kernels = backends.module("torch")
+        weights = self.bind_for_inference(kernels, make_product, choose)
         return replace(self, tensors=(), weights=weights)
 
     def equation(
@@ -78,17 +96,21 @@ class Layer:
         weights: Weights | None = None,
     ) -> Equation:
         """x is [tokens, hidden]. `seed` is one int64 that fixes the masks of any dropout."""
-        weights = weights or self.weights or self.bind(backends.load(self.backend, x.device))
+        weights = weights or self.weights
+        weights = weights or self.bind(first_use.trusted(self, x.device, first_use.FORWARD))
         block = self.block(weights, self.settings, packing, seed)
-        return Equation(
-            block, x.to(state_dtype(self.dtype)).contiguous(), Field(*self.solver.field)
-        )
+        if not (weights.lean and x.dtype == self.dtype):
+            x = x.to(state_dtype(self.dtype))
+        return Equation(block, x.contiguous(), Field(*self.solver.field))
 
     def __call__(self, x: Tensor, packing: Packing, first_only: bool = False) -> Tensor:
-        """Inference. h is in the state's precision, for all tokens or each sequence's first."""
-        equation = self.equation(x, packing)
+        """Inference. h is in the precision of x, for all tokens or each sequence's first."""
+        weights = self.weights or self.prepared(x.device).weights
+        assert weights is not None
+        equation = self.equation(x, packing, None, weights)
         first = partial(equation.kernels.first_rows, sequences=packing.sequences)
-        return self.solver.infer(equation, first if first_only else all_rows)
+        h = self.solver.infer(equation, first if first_only else all_rows)
+        return weights.rounded(h, x.dtype)
 
 
 @dataclass(frozen=True)
@@ -103,7 +125,7 @@ class Encoder:
         """Inference. Between layers, h is rounded to the precision of x."""
         with torch.autocast(x.device.type, enabled=False):
             for number, layer in enumerate(self.layers, 1):
-                x = layer(x, packing, self.first_only and number == len(self.layers)).to(x.dtype)
+                x = layer(x, packing, self.first_only and number == len(self.layers))
         return x
 
     def reads_the_same_memory(self, other: Self) -> bool:

@@ -10,7 +10,8 @@ from torch import Tensor
 from imkern.blocks.block import Packing
 from imkern.kernels import backends
 from imkern.kernels.cpu.packed import PackedProduct
-from imkern.runtime import graphs
+from imkern.runtime import choices, graphs
+from imkern.runtime.buffers import empty_packing
 from imkern.runtime.encoder import Encoder, Layer, Run
 from imkern.runtime.replay import Replays
 from imkern.solvers.solver import NOTHING
@@ -26,10 +27,28 @@ def _packed(layer: Layer, precision: str) -> Layer:
     return layer.prepared(torch.device("cpu"), product)
 
 
-def _copied(layer: Layer, precision: str | None, device: torch.device) -> Layer:
-    dtype = DTYPES[precision] if precision else layer.dtype
-    tensors = [t if t is None else t.clone() for t in layer.tensors]
-    return replace(layer, tensors=tensors, dtype=dtype).prepared(device)
+def _copied(encoder: Encoder, like: Tensor, dtype: torch.dtype, may_fuse: bool) -> Encoder:
+    """With `may_fuse`, each product is the faster of cuBLAS's and the fused one."""
+    chosen, layers = choices.Choices(like.device, dtype), []
+    for layer in encoder.layers:
+        tensors = [t if t is None else t.clone() for t in layer.tensors]
+        layer = replace(layer, tensors=tensors, dtype=dtype)
+        layers.append(layer.prepared(like.device, None, chosen if may_fuse else None))
+    generator = torch.Generator(like.device).manual_seed(0)
+    for tokens in choices.TOKENS if may_fuse else ():
+        x = like.new_empty(tokens, like.shape[1]).normal_(generator=generator)
+        packing = empty_packing(encoder, x, tokens, 1)
+        packing.sequences.offsets[1] = tokens
+        with chosen.timing(), torch.autocast(like.device.type, enabled=False):
+            for layer in {(one.settings, one.solver): one for one in layers}.values():
+                layer(x, packing)
+    return replace(encoder, layers=layers)
+
+
+def fuses_products(backend: str, dtype: torch.dtype, device: torch.device) -> bool:
+    """The fused product needs tensor cores, which Triton uses from sm_80 on."""
+    usable = backend in backends.FOR_GPUS and dtype.itemsize == 2 and device.type == "cuda"
+    return usable and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class FrozenEncoder:
@@ -61,14 +80,17 @@ class FrozenEncoder:
             raise ValueError(
                 f"precision='int8' needs the 'cpu' back end, not {backend!r} on {device}."
             )
-        layers = [_copied(layer, precision, device) for layer in encoder.layers]
-        self._run = replace(encoder, layers=layers)
+        dtype = DTYPES[precision] if precision else own
+        self._run = _copied(encoder, like, dtype, fuses_products(backend, dtype, device))
         if limits and (record := graphs.recorder(device)):
             self._graphs = graphs.Graphs(self._run, like, *limits, record)
 
     def __call__(self, x: Tensor, packing: Packing) -> Tensor:
         h = self._graphs(x, packing) if self._graphs else None
-        return self._run(x.to(self._dtype), packing).to(x.dtype) if h is None else h
+        return self.without_graphs(x, packing) if h is None else h
+
+    def without_graphs(self, x: Tensor, packing: Packing) -> Tensor:
+        return self._run(x.to(self._dtype), packing).to(x.dtype)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # nothing can change it

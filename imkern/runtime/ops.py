@@ -18,6 +18,7 @@ from imkern.blocks.block import Packing, Settings
 from imkern.formats import restored
 from imkern.kernels import backends
 from imkern.kernels.contract import Rotary, Sequences, state_dtype
+from imkern.runtime import first_use
 from imkern.runtime.encoder import Layer
 from imkern.solvers.config import IMConfig, solver_for
 from imkern.solvers.solver import EVERYTHING, ITERATES, NOTHING, Solver
@@ -159,7 +160,7 @@ def backward(
 ) -> tuple[Tensor, list[Tensor]]:
     """Returns the gradients of x and of the trainable weights."""
     a = Arguments(*given)
-    layer, kernels = a.layer(), backends.load(a.backend, a.x.device)
+    kernels = first_use.trusted(layer := a.layer(), a.x.device, first_use.BACKWARD)
     grads = [
         w.new_zeros(w.shape, dtype=state_dtype(a.dtype)) if wanted else None
         for w, wanted in zip(a.weights, trainable, strict=True)

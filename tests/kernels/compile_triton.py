@@ -2,7 +2,7 @@
 
 python -m tests.kernels.compile_triton 90 --dtype bfloat16 --hidden 768 --heads 12
 
-Several sets of options, with + between them, give a report each.
+Several sets of options, with + between them, give a report each. So does the word `launches`.
 """
 
 import argparse
@@ -16,8 +16,17 @@ from transformers import BertConfig, ModernBertConfig
 from imkern import IMConfig
 from imkern.kernels.triton.ahead import compiling_for, resources
 from imkern.models.dry_run import trace_layers, trace_repair
+from imkern.runtime.first_use import BACKWARD, FUSED
+from tests.kernels import launch_triton
 
-WIDE_OFFSET = r"tt\.addptr.*!tt\.ptr<\w*f\d+>>?, (tensor<[\dx]+)?i64"
+FEATURES = {
+    "tf32": ("ptx", r"\.tf32"),
+    "wgmma": ("ptx", r"wgmma\.mma_async"),
+    "tcgen05": ("ptx", r"tcgen05\.mma"),
+    "wide_loads": ("ptx", r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\S* .*0x10"),
+    "wide_offsets": ("ttir", r"tt\.addptr.*!tt\.ptr<\w*f\d+>>?, (tensor<[\dx]+)?i64"),
+    "approximate": ("ttir", r"(math\.exp2?|math\.r?sqrt|arith\.divf) .*f32"),
+}
 
 
 def report(options):
@@ -28,41 +37,44 @@ def report(options):
     parser.add_argument("--heads", type=int, default=12)
     parser.add_argument("--precision", default="highest")
     parser.add_argument("--both-blocks", action="store_true")
+    parser.add_argument("--frozen", choices=("stock", "all"), help="lean inference too")
+    parser.add_argument("--reshape", action="store_true", help="then try other batches")
     args = parser.parse_args(options)
     torch.set_float32_matmul_precision(args.precision)
+    sizes = {"hidden_size": args.hidden, "num_attention_heads": args.heads}
+    dtype = getattr(torch, args.dtype)
 
-    def every_solver(shape):
+    def every_solver(*shapes):
         for solver, p in (("polyak", 0.1), ("gradient", 0.0), ("anderson", 0.0)):
             model = BertConfig(
-                hidden_size=args.hidden,
                 intermediate_size=4 * args.hidden,
-                num_attention_heads=args.heads,
                 num_hidden_layers=1,
                 hidden_dropout_prob=p,
                 attention_probs_dropout_prob=p,
+                **sizes,
             )
-            config, dtype = IMConfig(solver=solver, steps=2), getattr(torch, args.dtype)
-            trace_layers(model, config, dtype, training=True, shape=shape)
-        sizes = {"hidden_size": args.hidden, "num_attention_heads": args.heads}
-        rates = {"attention_dropout": 0.1, "mlp_dropout": 0.1}
-        modern = ModernBertConfig(num_hidden_layers=2, **sizes, **rates)
-        modern.layer_types[0] = "sliding_attention"  # BERT has compiled the global kind
+            trace_layers(model, IMConfig(solver=solver, steps=2), dtype, BACKWARD, shapes)
+            if args.frozen == "all":
+                trace_layers(model, IMConfig(solver=solver, steps=2), dtype, FUSED, shapes)
+        if args.frozen == "stock":
+            trace_layers(model, None, dtype, FUSED, shapes)
         if args.both_blocks:
-            trace_layers(modern, IMConfig(steps=1), dtype, training=True, shape=shape)
-        trace_repair(model, shape)
+            rates = {"attention_dropout": 0.1, "mlp_dropout": 0.1}
+            modern = ModernBertConfig(num_hidden_layers=2, **sizes, **rates)
+            modern.layer_types[0] = "sliding_attention"  # BERT has compiled the global kind
+            trace_layers(modern, IMConfig(steps=1), dtype, BACKWARD, shapes)
+        for shape in shapes:
+            trace_repair(model, shape)
 
     with compiling_for(args.architecture) as compiled:
-        every_solver((32, 128))
+        every_solver((32, 128), *[(1, 128)] * (args.frozen == "all"))  # for each size of tile
         first = len(compiled.kernels)
-        for shape in [(1, 1), (3, 7), (16, 16), (70_000, 512)]:
-            every_solver(shape)
+        if args.reshape:
+            every_solver((1, 1), (3, 7), (16, 16), (70_000, 512))
     kernels = [
         resources(kernel)
-        | {
-            "name": kernel.name,
-            "tf32": ".tf32" in kernel.asm["ptx"],
-            "wide_offsets": bool(re.search(WIDE_OFFSET, kernel.asm["ttir"])),
-        }
+        | {"name": kernel.name}
+        | {name: bool(re.search(text, kernel.asm[code])) for name, (code, text) in FEATURES.items()}
         for kernel in compiled.kernels.values()
     ]
     largest = [max((*grid, 1)[axis] for grid in compiled.launches) for axis in (0, 1)]
@@ -70,5 +82,5 @@ def report(options):
 
 
 if __name__ == "__main__":
-    for options in " ".join(sys.argv[1:]).split("+"):
-        print(json.dumps(report(options.split())))
+    for options in map(str.split, " ".join(sys.argv[1:]).split("+")):
+        print(json.dumps(launch_triton.report() if options == ["launches"] else report(options)))

@@ -36,11 +36,12 @@ def on_the_harness(tmp_path_factory):
 
 def test_the_contract_holds_under_the_sanitizers(on_the_harness):
     tests = ("tests/kernels/test_contract.py", "tests/solvers", "tests/runtime/test_ops.py")
+    tests += ("tests/kernels/test_lean.py",)
     ours = "gelu or geglu or rotate or add_norm or test_pre_norm or residual or _step or sums"
-    ours += " or segments or same_masks or memory_layout"
+    ours += " or segments or same_masks or memory_layout or lean_inference"
     status, log = on_the_harness(*tests, "-k", f"cuda and ({ours}) and not anderson")
     assert status == 0, log[-4000:]
-    assert int(re.findall(r"(\d+) passed", log)[0]) >= 90
+    assert int(re.findall(r"(\d+) passed", log)[0]) >= 98
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def test_compiles_without_spills_and_with_wide_loads():
 
     usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", dump("--dump-resource-usage"))
     kernels = [(name, int(stack)) for name, _, stack in usage if "kernelId" not in name]  # no fp64
-    assert len(kernels) == 3 * 82
+    assert len(kernels) == 3 * 100
     assert not [name for name, stack in kernels if stack]
     narrow = [code for code in dump("-sass").split("Function : ")[1:] if "LDG.E.128" not in code]
     scalars = r"\S*(polyak_size|polyak_k|segment_products)_kernel"  # or rows at any offset

@@ -19,6 +19,7 @@ from imkern.kernels.triton.activation import (
 )
 from imkern.kernels.triton.anderson import anderson_step
 from imkern.kernels.triton.launch import INTERPRETED
+from imkern.kernels.triton.lean import TRITON_ROWS as lean_rows  # noqa: N811
 from imkern.kernels.triton.norm import (
     add_norm,
     add_norm_jvp,

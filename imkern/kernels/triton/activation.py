@@ -7,17 +7,17 @@ from torch import Tensor
 
 from imkern.kernels import outputs
 from imkern.kernels.contract import Dropout
-from imkern.kernels.triton.device import Pointer, Value, dropout_mask, load, store
+from imkern.kernels.triton.device import Pointer, Value, dropout_mask, exp, load, store
 from imkern.kernels.triton.launch import dropout_args, launch
 
 _BLOCK = 1024
 
 
 @triton.jit
-def _derivatives(z: Value) -> tuple[Value, ...]:
+def derivatives(z: Value, Operand: Pointer) -> tuple[Value, ...]:
     """z Φ, its slope Φ + z φ, and its curvature (2 - z²) φ."""
     cdf = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
-    density = tl.exp(-0.5 * z * z) * 0.3989422804014327
+    density = exp(-0.5 * z * z, Operand) * 0.3989422804014327
     return z * cdf, cdf + z * density, (2 - z * z) * density
 
 
@@ -32,7 +32,7 @@ def _gelu(
     """
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < rows * WIDTH
-    out, slope, curvature = _derivatives(load(Z, at, inside))
+    out, slope, curvature = derivatives(load(Z, at, inside), Z)
     if TZ is not None:
         out = slope * load(TDM, at, inside) + curvature * load(TZ, at, inside) * load(
             DM, at, inside
@@ -57,7 +57,7 @@ def _geglu(
     first = at + row * WIDTH
     second = first + WIDTH
     gate = load(Z, second, inside)
-    value, slope, curvature = _derivatives(load(Z, first, inside))
+    value, slope, curvature = derivatives(load(Z, first, inside), Z)
     mask = dropout_mask(Seed, site, threshold, boost, row, at % WIDTH, gate)
     if TZ is not None:
         tz, tgate = load(TZ, first, inside), load(TZ, second, inside)

@@ -4,7 +4,7 @@ import ctypes
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +18,9 @@ from triton.backends.nvidia import driver
 
 from imkern.kernels.contract import UnavailableError
 from imkern.kernels.native import cxx
-from imkern.kernels.triton.launch import INTERPRETED, has_tensor_cores
+from imkern.kernels.triton import launch
+
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 
 
 @dataclass
@@ -33,7 +35,7 @@ def compiling_for(architecture: int) -> Iterator[Compiled]:
 
     Triton's own launcher specialises each call, so a GPU later asks for just these binaries.
     """
-    if INTERPRETED:
+    if launch.INTERPRETED:
         raise UnavailableError("Triton compiles nothing while TRITON_INTERPRET is set.")
     compiled, run = Compiled(), triton.JITFunction.run
 
@@ -47,7 +49,7 @@ def compiling_for(architecture: int) -> Iterator[Compiled]:
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
-    has_tensor_cores.cache_clear()
+    launch.architecture.cache_clear()
     with (
         patch.object(triton.JITFunction, "run", warm_up),
         patch.object(triton.runtime.driver, "_active", absent),
@@ -56,9 +58,12 @@ def compiling_for(architecture: int) -> Iterator[Compiled]:
 
 
 @contextmanager
-def stand_in_driver(folder: Path) -> Iterator[None]:
-    """Within the block, `folder` has a libcuda.so.1 whose functions all fail, to link against.
+def stand_in_driver(
+    folder: Path, status: int = _NO_DEVICE, definitions: Mapping[str, str] = {}
+) -> Iterator[None]:
+    """Within the block, `folder` has a libcuda.so.1 to link against.
 
+    Its functions return `status`, unless `definitions` has their parameters and body in C.
     It stays loaded, so the process cannot use a GPU afterwards. A real driver there is left alone.
     """
     library = folder / "libcuda.so.1"
@@ -67,7 +72,8 @@ def stand_in_driver(folder: Path) -> Iterator[None]:
         return
     header = Path(driver.include_dirs[0], "cuda.h").read_text(encoding="utf-8")
     names = sorted(set(re.findall(r"\bcu[A-Z]\w+", header)))
-    source = "".join(f'extern "C" int {name}() {{ return 100; }}\n' for name in names)  # no device
+    empty = f"() {{ return {status}; }}"
+    source = "".join(f'extern "C" int {name}{definitions.get(name, empty)}\n' for name in names)
     folder.mkdir(parents=True, exist_ok=True)
     options = ["-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-xc++", "-", "-o", str(library)]
     try:

@@ -8,8 +8,20 @@ import triton.language as tl
 from torch import Tensor
 
 from imkern.kernels import contract, outputs
-from imkern.kernels.contract import DualPrecision, Field, History, Sequences
-from imkern.kernels.triton.device import Pointer, load, minus_field, number, own_row, store
+from imkern.kernels.contract import DeferredNorm, DualPrecision, Field, History, Sequences
+from imkern.kernels.triton import deferred
+from imkern.kernels.triton.device import (
+    Pointer,
+    divide,
+    inverse_root,
+    load,
+    minus_field,
+    narrow,
+    number,
+    own_row,
+    store,
+    widen,
+)
 from imkern.kernels.triton.launch import dual_args, launch, launch_rows
 
 _MEMORY, _RIDGE = tl.constexpr(contract.MEMORY), tl.constexpr(contract.RIDGE)
@@ -21,22 +33,29 @@ _jit = triton.jit(do_not_specialize=["slot", "count"])
 
 @_jit
 def _anderson_record(
-    H: Pointer, X: Pointer, Y: Pointer, scale: tl.float64, shift: tl.float64, R: Pointer,
-    Z: Pointer, slot: tl.int32, count: tl.int32, Numbers: Pointer, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    H: Pointer, X: Pointer, Y: Pointer, Branch0: Pointer, Weight0: Pointer, Bias0: Pointer,
+    eps0: tl.float64, Branch: Pointer, Weight: Pointer, Bias: Pointer, eps: tl.float64,
+    scale: tl.float64, shift: tl.float64, beta: tl.float64, R: Pointer, Z: Pointer, slot: tl.int32,
+    count: tl.int32, Numbers: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """r = h - x - f(h), z = h - β r, and the row's shares of ⟨r, r_j⟩ and then of ‖h‖²."""
+    """r = h - x - f(h), z = h - β r, and the row's shares of ⟨r, r_j⟩ and then of ‖h‖².
+
+    y may be two deferred norms.
+    """
     row, columns, at, inside = own_row(WIDTH, BLOCK)
     stride = tl.num_programs(0).to(tl.int64) * WIDTH
-    h = load(H, at, inside)
-    r = minus_field(h - load(X, at, inside), load(Y, at, inside), h, scale, shift)
+    h, x, y = load(H, at, inside), load(X, at, inside), load(Y, at, inside)
+    y = deferred.add_norm(y, Branch0, Weight0, Bias0, eps0, columns, at, WIDTH)
+    y = deferred.add_norm(y, Branch, Weight, Bias, eps, columns, at, WIDTH)
+    r = minus_field(h - x, y, h, scale, shift)
+    store(Z, slot * stride + at, inside, h - number(beta, h) * r)
+    r = widen(narrow(r, R.dtype.element_ty))  # so that the Gram matrix is that of what is stored
     for j in tl.static_range(_MEMORY):
         width = tl.where(j < count, tl.where(j == slot, 0, WIDTH), 0)
         earlier = load(R, j * stride + at, columns < width)
         tl.store(Numbers + row * _LANES + j, tl.sum(r * tl.where(j == slot, r, earlier)))
     tl.store(Numbers + row * _LANES + _MEMORY, tl.sum(h * h))
     store(R, slot * stride + at, inside, r)
-    store(Z, slot * stride + at, inside, h - r / (1 + number(scale, h) * number(shift, h)))
 
 
 @_jit
@@ -60,7 +79,7 @@ def _anderson_solve(
     gram = tl.where(used & fresh, tl.where(i == slot, totals[None, :], totals[:, None]), gram)
     store(Gram, cells, used & fresh, gram)
 
-    inverse_norm = 1 / tl.sqrt(tl.sum(tl.where(i == j, gram, 0.0), 1) + _SMALLEST_SQUARE)
+    inverse_norm = inverse_root(tl.sum(tl.where(i == j, gram, 0.0), 1) + _SMALLEST_SQUARE)
     inverse_norm = tl.where(lanes < count, inverse_norm, 0.0)
     weights = inverse_norm
     system = gram * inverse_norm[:, None] * inverse_norm[None, :]
@@ -68,7 +87,7 @@ def _anderson_solve(
     for pivot in tl.static_range(_MEMORY):
         row = tl.sum(tl.where(i == pivot, system, 0.0), 0)
         column = tl.sum(tl.where(j == pivot, system, 0.0), 1) - (lanes == pivot)
-        column /= tl.sum(tl.where(lanes == pivot, row, 0.0))
+        column = divide(column, tl.sum(tl.where(lanes == pivot, row, 0.0)))
         system -= column[:, None] * row[None, :]
         weights -= column * tl.sum(tl.where(lanes == pivot, weights, 0.0))
     weights *= inverse_norm
@@ -77,7 +96,7 @@ def _anderson_solve(
         number(tol, totals) * number(tol, totals) * tl.sum(tl.where(lanes == _MEMORY, totals, 0.0))
     )
     stopped = tl.sum(tl.where(lanes == slot, totals, 0.0)) <= limit
-    mix = tl.where(lanes == _MEMORY, stopped.to(weights.dtype), weights / tl.sum(weights))
+    mix = tl.where(lanes == _MEMORY, stopped.to(weights.dtype), divide(weights, tl.sum(weights)))
     tl.store(Mix + sequence * _LANES + lanes, mix)
 
 
@@ -102,7 +121,7 @@ def _anderson_mix(
 def anderson_step(
     h: DualPrecision,
     x: Tensor,
-    y: Tensor,
+    y: Tensor | DeferredNorm,
     field: Field,
     into: History,
     number: int,
@@ -110,10 +129,11 @@ def anderson_step(
     sequences: Sequences,
 ) -> tuple[DualPrecision, bool]:
     slot, count = number % contract.MEMORY, min(number + 1, contract.MEMORY)
-    numbers, mix = x.new_empty(len(x), _LANES.value), x.new_empty(sequences.count, _LANES.value)
-    after = outputs.dual(x, h.operand.dtype)
-    launch_rows(_anderson_record, h.state, x, y, *field, into.r, into.z, slot, count, numbers)
+    state, lanes, beta = h.state, _LANES.value, 1 / (1 + field.scale * field.shift)
+    numbers, mix = state.new_empty(x.shape[0], lanes), state.new_empty(sequences.count, lanes)
+    after, given = outputs.dual(state, h.operand.dtype), (state, x, *deferred.terms(y, 2))
+    launch_rows(_anderson_record, *given, *field, beta, into.r, into.z, slot, count, numbers)
     solve = (numbers, sequences.offsets, into.gram, slot, count, tol, mix)
     launch(_anderson_solve, (sequences.count,), *solve, num_warps=1)
-    launch_rows(_anderson_mix, h.state, into.z, mix, sequences.owner, count, *dual_args(after))
+    launch_rows(_anderson_mix, state, into.z, mix, sequences.owner, count, *dual_args(after))
     return after, False

@@ -3,7 +3,7 @@
 QKV is [tokens, 3 heads width], a context [tokens, heads width], and a statistic [tokens, heads].
 A program owns OWN tokens of one head of one sequence, and streams over that sequence STREAM
 tokens at a time, so no length x length matrix is stored. No two programs write the same element:
-the VJP has one kernel that owns queries, and one that owns keys. With Places, attention is local,
+in the VJP, some own queries and the others keys. With Places, attention is local,
 and a program streams over the tiles within `radius` of its own only.
 
 SHAPE is (heads, width, width rounded up to a power of two, columns at a time in `_outer`).
@@ -15,10 +15,13 @@ import triton.language as tl
 from imkern.kernels.triton.device import (
     Pointer,
     Value,
+    divide,
     dot,
     dropout_mask,
+    exp,
     load,
     narrow,
+    number,
     store,
     widen,
 )
@@ -163,13 +166,14 @@ def forward(
         s = _outer(QKV, None, Q, queries, QKV, None, K, keys, start, length, SHAPE, PRECISION)[0]
         s = _seen(s * SCALE, Places, radius, start, length, queries[:, None], keys[None, :])
         new_top = tl.maximum(top, tl.max(s, 1))
-        p, shrink = tl.exp(s - new_top[:, None]), tl.exp(top - new_top)
+        p, shrink = exp(s - new_top[:, None], QKV), exp(top - new_top, QKV)
         top, total = new_top, total * shrink + tl.sum(p, 1)
         p *= dropout_mask(Seed, site, threshold, boost, start + queries[:, None], keys[None, :], p)
         v = _read(QKV, V, start, length, keys, SHAPE)
         context = context * shrink[:, None] + dot(p, v, PRECISION)
     total = tl.where(queries < length, total, 1.0)
-    _write(Context, ALL, start, length, queries, SHAPE, context / total[:, None])
+    context *= divide(number(1.0, total), total)[:, None]
+    _write(Context, ALL, start, length, queries, SHAPE, context)
     store(Lse, _statistic(start, queries, SHAPE), queries < length, top + tl.log(total))
 
 
@@ -201,7 +205,7 @@ def jvp(
                 QKV, TQKV, Q, queries, QKV, TQKV, K, keys, start, length, SHAPE, PRECISION
             )
             s = s * SCALE - lse
-            p = tl.exp(_seen(s, Places, radius, start, length, queries[:, None], keys[None, :]))
+            p = exp(_seen(s, Places, radius, start, length, queries[:, None], keys[None, :]), QKV)
             if sweep == 0:
                 tlse += tl.sum(p * ts, 1) * SCALE
             else:
@@ -214,6 +218,14 @@ def jvp(
     store(TLse, statistic, queries < length, tlse)
 
 
+@triton.jit
+def _row_dots(
+    A: Pointer, B: Pointer, start: Value, length: Value, tokens: Value, SHAPE: tl.constexpr
+) -> Value:
+    a = widen(_read(A, ALL, start, length, tokens, SHAPE))
+    return tl.sum(a * widen(_read(B, ALL, start, length, tokens, SHAPE)), 1)
+
+
 @_jit
 def vjp_queries(
     QKV: Pointer, Context: Pointer, Lse: Pointer, DContext: Pointer, Mean: Pointer, TQKV: Pointer,
@@ -224,24 +236,20 @@ def vjp_queries(
 ) -> None:  # fmt: skip
     """dq = ds k / √width or, given tangents, its tangent. ds = p (m dp - mean), dp = dcontext vᵀ.
 
-    mean = Σ p m dp = ⟨dcontext, context⟩. It and its tangent are left for `vjp_keys`.
+    mean = Σ p m dp = ⟨dcontext, context⟩. Given Mean, it and its tangent are left for `vjp_keys`.
     """
     start, length, first = _locate(Offsets, tiles, OWN)
-    if first >= length:
-        return
     begin, end = _reach(Places, radius, length, first, OWN)
+    end = tl.where(first < length, end, 0)
     queries, site = first + tl.arange(0, OWN), site + tl.program_id(1)
     statistic, real = _statistic(start, queries, SHAPE), queries < length
     lse = load(Lse, statistic, real)[:, None]
-    dcontext = widen(_read(DContext, ALL, start, length, queries, SHAPE))
-    context = widen(_read(Context, ALL, start, length, queries, SHAPE))
-    mean = tl.sum(dcontext * context, 1)
+    mean = _row_dots(DContext, Context, start, length, queries, SHAPE)
     store(Mean, statistic, real, mean)
     if TQKV is not None:
         tlse = load(TLse, statistic, real)[:, None]
-        tdcontext = widen(_read(TDContext, ALL, start, length, queries, SHAPE))
-        tcontext = widen(_read(TContext, ALL, start, length, queries, SHAPE))
-        tmean = tl.sum(tdcontext * context + dcontext * tcontext, 1)
+        tmean = _row_dots(TDContext, Context, start, length, queries, SHAPE)
+        tmean += _row_dots(DContext, TContext, start, length, queries, SHAPE)
         store(TMean, statistic, real, tmean)
     dq = _zeros(OWN, SHAPE[2], lse.dtype)
     for streamed in range(begin, end, STREAM):
@@ -251,7 +259,7 @@ def vjp_queries(
             DContext, TDContext, ALL, queries, QKV, TQKV, V, keys, start, length, SHAPE, PRECISION
         )
         s = s * SCALE - lse
-        p = tl.exp(_seen(s, Places, radius, start, length, queries[:, None], keys[None, :]))
+        p = exp(_seen(s, Places, radius, start, length, queries[:, None], keys[None, :]), QKV)
         m = dropout_mask(Seed, site, threshold, boost, start + queries[:, None], keys[None, :], p)
         ds = p * (m * dp - mean[:, None])
         if TQKV is not None:
@@ -263,20 +271,20 @@ def vjp_queries(
 
 @_jit
 def vjp_keys(
-    QKV: Pointer, Lse: Pointer, DContext: Pointer, Mean: Pointer, TQKV: Pointer, TLse: Pointer,
-    TDContext: Pointer, TMean: Pointer, Out: Pointer, Offsets: Pointer, tiles: tl.int32,
-    Places: Pointer, radius: tl.int32, Seed: Pointer, site: tl.int32, threshold: tl.int32,
-    boost: tl.float64, SHAPE: tl.constexpr, SCALE: tl.constexpr, OWN: tl.constexpr,
-    STREAM: tl.constexpr, PRECISION: tl.constexpr,
+    QKV: Pointer, Context: Pointer, Lse: Pointer, DContext: Pointer, Mean: Pointer, TQKV: Pointer,
+    TLse: Pointer, TDContext: Pointer, TMean: Pointer, Out: Pointer, Offsets: Pointer,
+    tiles: tl.int32, Places: Pointer, radius: tl.int32, Seed: Pointer, site: tl.int32,
+    threshold: tl.int32, boost: tl.float64, SHAPE: tl.constexpr, SCALE: tl.constexpr,
+    OWN: tl.constexpr, STREAM: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """dk = dsᵀ q / √width and dv = (m p)ᵀ dcontext or, given tangents, theirs.
 
-    Tiles are [keys, queries] here, so nothing is transposed in registers.
+    Tiles are [keys, queries] here, so nothing is transposed in registers. Without Mean, it
+    computes that itself.
     """
     start, length, first = _locate(Offsets, tiles, OWN)
-    if first >= length:
-        return
     begin, end = _reach(Places, radius, length, first, OWN)
+    end = tl.where(first < length, end, 0)
     keys, site = first + tl.arange(0, OWN), site + tl.program_id(1)
     dk = _zeros(OWN, SHAPE[2], Lse.dtype.element_ty)
     dv = _zeros(OWN, SHAPE[2], dk.dtype)
@@ -289,9 +297,13 @@ def vjp_keys(
         )
         # Past the end, q and dcontext are 0, so those queries add nothing.
         s = s * SCALE - load(Lse, statistic, real)
-        p = tl.exp(_seen(s, Places, radius, start, length, queries[None, :], keys[:, None]))
+        p = exp(_seen(s, Places, radius, start, length, queries[None, :], keys[:, None]), QKV)
         m = dropout_mask(Seed, site, threshold, boost, start + queries[None, :], keys[:, None], p)
-        ds = p * (m * dp - load(Mean, statistic, real))
+        if Mean is None:
+            mean = _row_dots(DContext, Context, start, length, queries, SHAPE)[None, :]
+        else:
+            mean = load(Mean, statistic, real)
+        ds = p * (m * dp - mean)
         if TQKV is not None:
             dk += dot(ds, _read(TQKV, Q, start, length, queries, SHAPE), PRECISION)
             dv += dot(m * p, _read(TDContext, ALL, start, length, queries, SHAPE), PRECISION)
@@ -302,3 +314,23 @@ def vjp_keys(
         dv += dot(m * p, _read(DContext, ALL, start, length, queries, SHAPE), PRECISION)
     _write(Out, K, start, length, keys, SHAPE, dk * SCALE)
     _write(Out, V, start, length, keys, SHAPE, dv)
+
+
+@_jit
+def vjp(
+    QKV: Pointer, Context: Pointer, Lse: Pointer, DContext: Pointer, Out: Pointer, Offsets: Pointer,
+    tiles: tl.int32, Places: Pointer, radius: tl.int32, Seed: Pointer, site: tl.int32,
+    threshold: tl.int32, boost: tl.float64, SHAPE: tl.constexpr, SCALE: tl.constexpr,
+    OWN: tl.constexpr, STREAM: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """Both halves in one launch, on the grid's last axis. The longer comes first."""
+    if tl.program_id(2) == 0:
+        vjp_keys(
+            QKV, Context, Lse, DContext, None, None, None, None, None, Out, Offsets, tiles, Places,
+            radius, Seed, site, threshold, boost, SHAPE, SCALE, OWN, STREAM, PRECISION,
+        )  # fmt: skip
+    else:
+        vjp_queries(
+            QKV, Context, Lse, DContext, None, None, None, None, None, None, Out, Offsets, tiles,
+            Places, radius, Seed, site, threshold, boost, SHAPE, SCALE, OWN, STREAM, PRECISION,
+        )  # fmt: skip

@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from imkern.kernels.triton.launch import INTERPRETED
 
@@ -34,10 +35,19 @@ def narrow(x: Value, dtype: tl.constexpr) -> Value:
 
 
 @triton.jit
+def _nearest_tf32(x: Value) -> Value:
+    """Tensor cores ignore the last 13 bits, which would shrink every product."""
+    rounded = (x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
+    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)  # a NaN's bits would overflow
+
+
+@triton.jit
 def dot(a: Value, b: Value, PRECISION: tl.constexpr) -> Value:
     """a b in the state's precision, with a rounded to the precision of b."""
     if a.dtype != b.dtype:
         a = narrow(a, b.dtype)
+    if PRECISION == "tf32":
+        a, b = _nearest_tf32(a), _nearest_tf32(b)
     if _INTERPRETED:  # the interpreter's bf16 product is wrong
         a, b = widen(a), widen(b)
     return tl.dot(a, b, input_precision=PRECISION)
@@ -47,6 +57,34 @@ def dot(a: Value, b: Value, PRECISION: tl.constexpr) -> Value:
 def number(value: Value, like: Value) -> Value:
     """A float64 argument in the precision of `like`."""
     return tl.full((), value, like.dtype)
+
+
+# Triton's own fp32 `/`, `sqrt` and `exp` are the hardware's approximations. These three are not.
+
+
+@triton.jit
+def divide(a: Value, b: Value) -> Value:
+    if a.dtype == tl.float64:
+        return a / b
+    else:
+        return tl.div_rn(a, b)
+
+
+@triton.jit
+def inverse_root(x: Value) -> Value:
+    if x.dtype == tl.float64:
+        return 1 / tl.sqrt(x)
+    else:
+        return tl.div_rn(number(1.0, x), tl.sqrt_rn(x))
+
+
+@triton.jit
+def exp(x: Value, Operand: Pointer) -> Value:
+    """Beside 16-bit operands the approximation is good enough."""
+    if not _INTERPRETED and Operand.dtype.element_ty == tl.float32:
+        return libdevice.exp(x)
+    else:
+        return tl.exp(x)
 
 
 @triton.jit

@@ -11,22 +11,44 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from triton.compiler import CompiledKernel
 
 from imkern.kernels.contract import Dropout, DualPrecision
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 MAX_ROW = 8192
+_READY: dict[tuple[Any, ...], Any] = {}
 
 
-def launch(
-    kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, **options: Any
-) -> None:
-    """Launch on the device of args[0]. Triton itself takes the current device, and its stream."""
-    # All the registers that a block may have: left to itself, ptxas spills to gain occupancy.
-    options |= {"num_warps": num_warps, "maxnreg": min(255, 2048 // num_warps)}
-    if grid[0]:
-        with torch.cuda.device_of(args[0]):
-            kernel[grid](*args, enable_fp_fusion=True, **options)
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Launch on the device of args[0], and its current stream. `options` has the constexprs.
+
+    Only a binary's first launch goes through Triton's dispatch, which takes longer than a small
+    kernel runs. That specialises on what `key` holds, as no number in `args` is specialised.
+    """
+    if not grid[0]:
+        return
+    device = args[0].get_device()
+    key, values = [id(kernel), device, *options.items()], list(args)
+    for number, arg in enumerate(args):
+        if arg is None:
+            key.append(number)
+        elif isinstance(arg, Tensor):
+            values[number] = address = arg.data_ptr()
+            key.append((arg.dtype,) if address % 16 else arg.dtype)
+    with torch.cuda.device_of(args[0]):
+        if ready := _READY.get(tuple(key)):
+            run, stream, handles, constants = ready
+            run(*(*grid, 1, 1)[:3], stream(device), *handles, *values, *constants)
+            return
+        # All the registers that a block may have: left to itself, ptxas spills to gain occupancy.
+        most = min(255, 2048 // options.get("num_warps", 4))
+        binary = kernel[grid](*args, enable_fp_fusion=True, maxnreg=most, **options)
+    if isinstance(binary, CompiledKernel):  # and not interpreted, or only compiled
+        handles = binary.function, binary.packed_metadata, None, None, None  # no launch hooks
+        constants = [options[name] for name in kernel.arg_names[len(args) :]]
+        stream = triton.runtime.driver.active.get_current_stream
+        _READY[tuple(key)] = binary.run, stream, handles, constants
 
 
 def launch_rows(kernel: Any, first: Tensor, *args: Any, **options: Any) -> None:
@@ -43,12 +65,12 @@ def launch_rows(kernel: Any, first: Tensor, *args: Any, **options: Any) -> None:
 
 
 @cache
-def has_tensor_cores(device: torch.device) -> bool:
-    """Triton uses them from sm_80 on."""
+def architecture(device: torch.device) -> int:
+    """As in sm_90, which the interpreter stands for."""
     if INTERPRETED:
-        return True
+        return 90
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        return bool(triton.runtime.driver.active.get_current_target().arch >= 80)
+        return int(triton.runtime.driver.active.get_current_target().arch)
 
 
 def next_power_of_2(n: int) -> int:

@@ -13,14 +13,22 @@ import triton.language as tl
 from torch import Tensor
 
 from imkern.kernels import outputs
-from imkern.kernels.contract import DualPrecision, Field, Norm, Normed, Residual, Split
+from imkern.kernels.contract import (
+    DeferredNorm,
+    DualPrecision,
+    Field,
+    Norm,
+    Normed,
+    Residual,
+    Split,
+)
+from imkern.kernels.triton import deferred
 from imkern.kernels.triton.device import (
     Pointer,
     Value,
     dropout_mask,
     load,
     minus_field,
-    number,
     own_row,
     store,
 )
@@ -32,28 +40,32 @@ _jit = triton.jit(do_not_specialize=["site", "threshold"])
 @triton.jit
 def _project(w: Value, unit: Value, rstd: Value, WIDTH: tl.constexpr) -> Value:
     """The Jacobian of the unit row, which is symmetric, applied to w."""
-    return rstd * (w - tl.sum(w) / WIDTH - unit * (tl.sum(w * unit) / WIDTH))
+    return rstd * (w - (tl.sum(w) + unit * tl.sum(w * unit)) * (1.0 / WIDTH))
 
 
 @_jit
 def _forward(
-    Skip: Pointer, Branch: Pointer, Weight: Pointer, Bias: Pointer, eps: tl.float64, Unit: Pointer,
+    Skip: Pointer, Branch0: Pointer, Weight0: Pointer, Bias0: Pointer, eps0: tl.float64,
+    Branch: Pointer, Weight: Pointer, Bias: Pointer, eps: tl.float64, Unit: Pointer,
     Rstd: Pointer, Y: Pointer, YOperand: Pointer, H: Pointer, X: Pointer, scale: tl.float64,
     shift: tl.float64, Squares: Pointer, DSkip: Pointer, DBranch: Pointer, Seed: Pointer,
     site: tl.int32, threshold: tl.int32, boost: tl.float64, Total: Pointer, WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The norm. Given h and x, Y gets r = h - x - f(h) instead, and its VJP follows."""
+    """The norm. Given h and x, Y gets r = h - x - f(h) instead, and its VJP follows.
+
+    With Branch0, the skip is itself a norm that was deferred.
+    """
     row, columns, at, inside = own_row(WIDTH, BLOCK)
     skip, weight = load(Skip, at, inside), load(Weight, columns, inside)
+    skip = deferred.add_norm(skip, Branch0, Weight0, Bias0, eps0, columns, at, WIDTH)
     mask = dropout_mask(Seed, site, threshold, boost, row, columns, skip)
     total = skip if Branch is None else skip + mask * load(Branch, at, inside)
     store(Total, at, inside, total)
-    centred = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
-    rstd = 1 / tl.sqrt(tl.sum(centred * centred) / WIDTH + number(eps, skip))
-    unit = centred * rstd
-    store(Unit, at, inside, unit)
-    tl.store(Rstd + row, rstd)
+    unit, rstd = deferred.normalise(total, inside, eps, WIDTH)
+    if Unit is not None:
+        store(Unit, at, inside, unit)
+        tl.store(Rstd + row, rstd)
     y = unit * weight if Bias is None else unit * weight + load(Bias, columns, inside)
     if H is not None:
         h = load(H, at, inside)
@@ -72,7 +84,7 @@ def _project_tangent(
     WIDTH: tl.constexpr,
 ) -> Value:  # fmt: skip
     """The tangent of `_project(dunit)`."""
-    bend = tunit * (tl.sum(dunit * unit) / WIDTH) + unit * (tl.sum(dunit * tunit) / WIDTH)
+    bend = (tunit * tl.sum(dunit * unit) + unit * tl.sum(dunit * tunit)) * (1.0 / WIDTH)
     return _project(tdunit + tlog_rstd * dunit, unit, rstd, WIDTH) - rstd * bend
 
 
@@ -116,7 +128,7 @@ def _jvp(
         ttotal += mask * load(TBranch, at, inside)
     store(Total, at, inside, ttotal)
     tunit = _project(ttotal, unit, rstd, WIDTH)
-    tlog_rstd = -rstd * (tl.sum(ttotal * unit) / WIDTH)
+    tlog_rstd = -rstd * tl.sum(ttotal * unit) * (1.0 / WIDTH)
     store(TUnit, at, inside, tunit)
     tl.store(TLogRstd + row, tlog_rstd)
     ty = weight * tunit
@@ -140,15 +152,56 @@ def _launch(kernel: Any, norm: Norm, *arguments: Any, total: Tensor | None = Non
     launch_rows(kernel, *arguments, *dropout_args(norm.dropout), total)
 
 
+# These three serve `lean` too. Their matrices may be in either precision.
+
+
+def norm_into(
+    skip: Tensor | DeferredNorm,
+    branch: Tensor | None,
+    norm: Norm,
+    normed: Normed | None,
+    total: Tensor | None,
+    y: Tensor,
+    operand: Tensor | None = None,
+) -> None:
+    plain = (*deferred.terms(skip, 1), branch, *norm[:3], *(normed or (None, None)), y, operand)
+    _launch(_forward, norm, *plain, *_NO_RESIDUAL, total=total)
+
+
+def norm_vjp_into(
+    normed: Normed,
+    dy: Tensor,
+    dtotal: Tensor | None,
+    norm: Norm,
+    dskip: Tensor,
+    dbranch: Tensor | None = None,
+) -> None:
+    _launch(_vjp, norm, *normed, dy, norm.weight, None, None, None, dskip, dbranch, total=dtotal)
+
+
+def residual_into(
+    y: DeferredNorm,
+    h: Tensor,
+    x: Tensor,
+    field: Field,
+    out: Residual,
+    dskip: Tensor,
+    dbranch: Tensor | None = None,
+    normed: Normed | None = None,
+) -> None:
+    plain = (*deferred.terms(y, 2), *(normed or (None, None)), out.r, None)
+    _launch(_forward, y.norm, *plain, h, x, *field, out.squares, dskip, dbranch)
+
+
 def add_norm(s: Split, norm: Norm) -> tuple[DualPrecision, Normed]:
     y, normed = outputs.dual(s.skip, s.branch.dtype), outputs.normed(s.skip)
-    _launch(_forward, norm, *s, *norm[:3], *normed, *dual_args(y), *_NO_RESIDUAL)
+    norm_into(*s, norm, normed, None, *dual_args(y))
     return y, normed
 
 
 def add_norm_vjp(normed: Normed, dy: Tensor, norm: Norm, operand: torch.dtype) -> Split:
     ds = outputs.split(dy, operand)
-    _launch(_vjp, norm, *normed, dy, norm.weight, None, None, None, *ds)
+    norm_vjp_into(normed, dy, None, norm, *ds)
     return ds
 
 
@@ -170,14 +223,13 @@ def pre_norm(
     skip: Tensor, branch: Tensor | None, norm: Norm, operand: torch.dtype
 ) -> tuple[Split, Normed]:
     y, normed = outputs.pre_normed(skip, branch, operand)
-    plain = (skip, branch, *norm[:3], *normed, None, y.branch)
-    _launch(_forward, norm, *plain, *_NO_RESIDUAL, total=None if branch is None else y.skip)
+    norm_into(skip, branch, norm, normed, None if branch is None else y.skip, y.branch)
     return y, normed
 
 
 def pre_norm_vjp(normed: Normed, dy: Split, norm: Norm) -> Split:
     ds = outputs.split(dy.skip, dy.branch.dtype)
-    _launch(_vjp, norm, *normed, dy.branch, norm.weight, None, None, None, *ds, total=dy.skip)
+    norm_vjp_into(normed, dy.branch, dy.skip, norm, *ds)
     return ds
 
 
@@ -202,7 +254,7 @@ def residual(
     s: Split, h: Tensor, x: Tensor, norm: Norm, field: Field
 ) -> tuple[Residual, Normed, Split]:
     out, normed, ds = outputs.residual(h), outputs.normed(h), outputs.split(h, s.branch.dtype)
-    _launch(_forward, norm, *s, *norm[:3], *normed, out.r, None, h, x, *field, out.squares, *ds)
+    residual_into(DeferredNorm(*s, norm), h, x, field, out, *ds, normed)
     return out, normed, ds
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from imkern.kernels import outputs
 from imkern.kernels.contract import Attended, Heads
 from imkern.kernels.triton import attention_kernels as kernels
-from imkern.kernels.triton.launch import dropout_args, has_tensor_cores, launch, next_power_of_2
+from imkern.kernels.triton.launch import architecture, dropout_args, launch, next_power_of_2
+from imkern.kernels.triton.tiles import tile
 
 MAX_HEAD = 128
 
@@ -21,19 +22,22 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def _tiling(form: str, qkv: Tensor, padded_width: int, tf32: bool) -> Tiling:
-    """Every tiling fits the 64 KB of shared memory of a T4.
+def _tiling(form: str, qkv: Tensor, padded_width: int, tf32: bool, heads: Heads) -> Tiling:
+    """Every default fits the 64 KB of shared memory of a T4.
 
     They were chosen from the compiler's reports, so that heads up to 64 wide do not spill.
     """
     if padded_width > 64 or qkv.itemsize == 8:
         return Tiling(16, 16, 16, 8, 1)
-    if not has_tensor_cores(qkv.device) or (qkv.itemsize == 4 and not tf32):
+    target = architecture(qkv.device)  # Triton uses tensor cores from sm_80 on
+    if target < 80 or (qkv.itemsize == 4 and not tf32):
         return Tiling(16 if form == "tangent" else 32, 16, 16, 4, 1)
     if tf32:
         return Tiling(64, 16, 16, 4, 1)
-    stream = {"forward": 64, "jvp": 32, "vjp": 32, "tangent": 16}[form]
-    return Tiling(64, stream, padded_width, 4, 2)
+    own, stream, warps, stages = tile(f"attention {form}", target)
+    if heads.window and heads.dropout and form != "forward":  # each mask takes registers
+        own, stream, warps, stages = 64, 16, 4, 1
+    return Tiling(own, stream, padded_width, warps, stages)
 
 
 def _launch(kernel: Any, form: str, heads: Heads, qkv: Tensor, *tensors: Tensor | None) -> None:
@@ -47,12 +51,12 @@ def _launch(kernel: Any, form: str, heads: Heads, qkv: Tensor, *tensors: Tensor 
         raise ValueError(f"A length of {heads.sequences.max_length} is too long for 'triton'.")
     padded = max(next_power_of_2(width), 16)  # the least that tl.dot takes
     tf32 = qkv.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    tiling = _tiling(form, qkv, padded, tf32)
+    tiling = _tiling(form, qkv, padded, tf32, heads)
     tiles = -(-heads.sequences.max_length // tiling.own)
     radius, places = heads.window or (0, None)
     launch(
         kernel,
-        (heads.sequences.count * tiles, heads.number),
+        (heads.sequences.count * tiles, heads.number, 2 if form == "vjp" else 1),
         *(qkv, *tensors, heads.sequences.offsets, tiles, places, min(radius, 2**30)),
         *dropout_args(heads.dropout),
         SHAPE=(heads.number, width, padded, tiling.columns),
@@ -76,9 +80,7 @@ def attention_jvp(qkv: Tensor, out: Attended, tqkv: Tensor, heads: Heads) -> Att
 
 
 def attention_vjp(qkv: Tensor, out: Attended, dcontext: Tensor, heads: Heads) -> Tensor:
-    dqkv, mean = torch.empty_like(qkv), torch.empty_like(out.lse)
-    _launch(kernels.vjp_queries, "vjp", heads, qkv, *out, dcontext, mean, *[None] * 5, dqkv)
-    _launch(kernels.vjp_keys, "vjp", heads, qkv, out.lse, dcontext, mean, *[None] * 4, dqkv)
+    _launch(kernels.vjp, "vjp", heads, qkv, *out, dcontext, dqkv := torch.empty_like(qkv))
     return dqkv
 
 
@@ -94,5 +96,5 @@ def attention_vjp_tangent(
     tdqkv = torch.empty_like(qkv)
     d, td = (dcontext, torch.empty_like(out.lse)), (tdcontext, torch.empty_like(out.lse))
     _launch(kernels.vjp_queries, "tangent", heads, qkv, *out, *d, tqkv, *tout, *td, tdqkv)
-    _launch(kernels.vjp_keys, "tangent", heads, qkv, out.lse, *d, tqkv, tout.lse, *td, tdqkv)
+    _launch(kernels.vjp_keys, "tangent", heads, qkv, *out, *d, tqkv, tout.lse, *td, tdqkv)
     return tdqkv

@@ -12,33 +12,45 @@ from torch import Tensor
 from imkern.kernels import outputs
 from imkern.kernels.contract import (
     STEEPNESS_FLOOR,
+    DeferredNorm,
     DualPrecision,
     Field,
     Polyak,
     Residual,
     Sequences,
 )
-from imkern.kernels.triton.device import Pointer, Value, load, minus_field, number, own_row, store
+from imkern.kernels.triton import deferred
+from imkern.kernels.triton.device import (
+    Pointer,
+    Value,
+    divide,
+    load,
+    minus_field,
+    number,
+    own_row,
+    store,
+)
 from imkern.kernels.triton.launch import dual_args, launch_rows
 
 _FLOOR = tl.constexpr(STEEPNESS_FLOOR)
 
 
 @triton.jit
-def _slope(R: Pointer, DH: Pointer, at: Value, inside: Value, scale: Value, shift: Value) -> Value:
+def slope(r: Value, dh: Value, scale: Value, shift: Value) -> Value:
     """g = 2 (r - Jᵀ r)."""
-    r = load(R, at, inside)
-    return 2 * minus_field(r, load(DH, at, inside), r, scale, shift)
+    return 2 * minus_field(r, dh, r, scale, shift)
 
 
 @triton.jit
 def _total(
-    Shares: Pointer, Offsets: Pointer, Owner: Pointer, row: Value, BLOCK: tl.constexpr
-) -> Value:
+    Shares: Pointer, Offsets: Pointer, Owner: Pointer, row: Value, PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Value:  # fmt: skip
+    """The sum over this row's sequence of Shares, which is [tokens, PARTS]."""
     sequence = tl.load(Owner + row)
-    end = tl.load(Offsets + sequence + 1)
+    end = tl.load(Offsets + sequence + 1) * PARTS
     sums = tl.zeros((BLOCK,), Shares.dtype.element_ty)
-    for first in range(tl.load(Offsets + sequence), end, BLOCK):
+    for first in range(tl.load(Offsets + sequence) * PARTS, end, BLOCK):
         rows = first + tl.arange(0, BLOCK).to(tl.int64)
         sums += load(Shares, rows, rows < end)
     return tl.sum(sums)
@@ -65,13 +77,17 @@ def _bare_residual(
 
 @triton.jit
 def _explicit_step(
-    Y: Pointer, X: Pointer, scale: tl.float64, shift: tl.float64, H: Pointer, HOperand: Pointer,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    Y: Pointer, Branch0: Pointer, Weight0: Pointer, Bias0: Pointer, eps0: tl.float64,
+    Branch: Pointer, Weight: Pointer, Bias: Pointer, eps: tl.float64, X: Pointer,
+    scale: tl.float64, shift: tl.float64, H: Pointer, HOperand: Pointer, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """x + f(x)."""
-    _, _, at, inside = own_row(WIDTH, BLOCK)
-    x = load(X, at, inside)
-    h = x - minus_field(0.0, load(Y, at, inside), x, scale, shift)
+    """x + f(x). The layer's output may be two deferred norms."""
+    _, columns, at, inside = own_row(WIDTH, BLOCK)
+    x, y = load(X, at, inside), load(Y, at, inside)
+    y = deferred.add_norm(y, Branch0, Weight0, Bias0, eps0, columns, at, WIDTH)
+    y = deferred.add_norm(y, Branch, Weight, Bias, eps, columns, at, WIDTH)
+    h = x - minus_field(0.0, y, x, scale, shift)
     store(H, at, inside, h)
     store(HOperand, at, inside, h)
 
@@ -84,7 +100,7 @@ def _fixed_step(
     """h - lr g."""
     _, _, at, inside = own_row(WIDTH, BLOCK)
     h = load(H, at, inside)
-    h -= number(lr, h) * _slope(R, DH, at, inside, scale, shift)
+    h -= number(lr, h) * slope(load(R, at, inside), load(DH, at, inside), scale, shift)
     store(Next, at, inside, h)
     store(NextOperand, at, inside, h)
 
@@ -96,7 +112,7 @@ def _polyak_slope(
 ) -> None:  # fmt: skip
     """g, and each row's share of ‖g‖²."""
     row, _, at, inside = own_row(WIDTH, BLOCK)
-    g = _slope(R, DH, at, inside, scale, shift)
+    g = slope(load(R, at, inside), load(DH, at, inside), scale, shift)
     store(G, at, inside, g)
     tl.store(Shares + row, tl.sum(g * g))
 
@@ -105,16 +121,20 @@ def _polyak_slope(
 def _polyak_update(
     H: Pointer, Squares: Pointer, Shares: Pointer, Offsets: Pointer, Owner: Pointer, lr: tl.float64,
     G: Pointer, Size: Pointer, Steepness: Pointer, Next: Pointer, NextOperand: Pointer,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """h - η g, with η = min(lr, ‖r‖² / ‖g‖²)."""
+    """h - η g, with η = min(lr, ‖r‖² / ‖g‖²), or lr without Squares."""
     row, _, at, inside = own_row(WIDTH, BLOCK)
     h, g = load(H, at, inside), load(G, at, inside)
-    steepness = _total(Shares, Offsets, Owner, row, BLOCK)
-    size = _total(Squares, Offsets, Owner, row, BLOCK) / tl.maximum(steepness, number(_FLOOR, h))
-    size = tl.minimum(size, number(lr, h), propagate_nan=tl.PropagateNan.ALL)
-    tl.store(Size + row, size)
-    tl.store(Steepness + row, steepness)
+    size = number(lr, h)
+    if Squares is not None:
+        steepness = _total(Shares, Offsets, Owner, row, PARTS, BLOCK)
+        squares = _total(Squares, Offsets, Owner, row, 1, BLOCK)
+        ratio = divide(squares, tl.maximum(steepness, number(_FLOOR, h)))
+        size = tl.minimum(ratio, size, propagate_nan=tl.PropagateNan.ALL)
+        if Size is not None:
+            tl.store(Size + row, size)
+            tl.store(Steepness + row, steepness)
     store(Next, at, inside, h - size * g)
     store(NextOperand, at, inside, h - size * g)
 
@@ -137,7 +157,8 @@ def _polyak_direction(
     """v = η (c - 2 k g). Below the floor, η no longer depends on g."""
     row, _, at, inside = own_row(WIDTH, BLOCK)
     c, size, steepness = load(C, at, inside), tl.load(Size + row), tl.load(Steepness + row)
-    k = _total(Shares, Offsets, Owner, row, BLOCK) / tl.maximum(steepness, number(_FLOOR, c))
+    k = _total(Shares, Offsets, Owner, row, 1, BLOCK)
+    k = divide(k, tl.maximum(steepness, number(_FLOOR, c)))
     k = tl.where(size < number(lr, c), k, 0.0)
     tl.store(K + row, k)
     v = size * (c - tl.where(steepness < number(_FLOOR, c), 0.0, 2 * k) * load(G, at, inside))
@@ -145,12 +166,45 @@ def _polyak_direction(
     store(VOperand, at, inside, v)
 
 
+# These four serve `lean` too. Their matrices may be in either precision.
+
+
+def bare_residual_into(
+    y: Tensor, h: Tensor, x: Tensor, field: Field, out: Residual, operand: Tensor | None = None
+) -> None:
+    launch_rows(_bare_residual, y, h, x, None, None, *field, out.squares, out.r, operand)
+
+
+def explicit_step_into(y: Tensor | DeferredNorm, x: Tensor, field: Field, h: DualPrecision) -> None:
+    launch_rows(_explicit_step, *deferred.terms(y, 2), x, *field, *dual_args(h))
+
+
+def slope_into(r: Tensor, dh: Tensor, field: Field, g: Tensor, shares: Tensor) -> None:
+    launch_rows(_polyak_slope, r, dh, *field, g, shares)
+
+
+def update_into(
+    h: Tensor,
+    g: Tensor,
+    squares: Tensor | None,
+    shares: Tensor,
+    lr: float,
+    sequences: Sequences | None,
+    after: DualPrecision,
+    sizing: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+) -> None:
+    """`shares` has those of ‖g‖², in one or more columns. Without `sequences`, the size is lr."""
+    sums = (squares, shares, sequences.offsets, sequences.owner) if sequences else (None,) * 4
+    parts = shares.shape[1] if shares.dim() == 2 else 1
+    launch_rows(_polyak_update, h, *sums, lr, g, *sizing, *dual_args(after), PARTS=parts)
+
+
 def bare_residual(
     y: Tensor, h: Tensor, x: Tensor, field: Field, operand: torch.dtype
 ) -> tuple[Residual, Tensor]:
     r, squares = outputs.dual(h, operand), outputs.per_row(h)
-    launch_rows(_bare_residual, y, h, x, None, None, *field, squares, *dual_args(r))
-    return Residual(r.state, squares), r.operand
+    bare_residual_into(y, h, x, field, out := Residual(r.state, squares), dual_args(r)[1])
+    return out, r.operand
 
 
 def bare_residual_tangent(
@@ -162,7 +216,7 @@ def bare_residual_tangent(
 
 
 def explicit_step(y: Tensor, x: Tensor, field: Field, operand: torch.dtype) -> DualPrecision:
-    launch_rows(_explicit_step, y, x, *field, *dual_args(h := outputs.dual(x, operand)))
+    explicit_step_into(y, x, field, h := outputs.dual(x, operand))
     return h
 
 
@@ -176,9 +230,8 @@ def polyak_step(
     h: DualPrecision, residual: Residual, dh: Tensor, field: Field, lr: float, sequences: Sequences
 ) -> tuple[DualPrecision, Polyak]:
     after, step = outputs.dual(dh, h.operand.dtype), outputs.polyak(dh)
-    launch_rows(_polyak_slope, residual.r, dh, *field, step.g, shares := outputs.per_row(dh))
-    sums = (residual.squares, shares, sequences.offsets, sequences.owner)
-    launch_rows(_polyak_update, h.state, *sums, lr, *step, *dual_args(after))
+    slope_into(residual.r, dh, field, step.g, shares := outputs.per_row(dh))
+    update_into(h.state, step.g, residual.squares, shares, lr, sequences, after, step[1:])
     return after, step
 
 

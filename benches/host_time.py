@@ -1,0 +1,102 @@
+"""The host's time for one frozen BERT-base layer with no graph. It needs no GPU.
+
+python -m benches.host_time
+
+Triton's real launcher calls a driver whose functions do nothing, on tensors in host memory.
+"""
+
+import json
+import statistics
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from transformers import BertConfig
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver
+
+from imkern import IMConfig
+from imkern.blocks.block import Packing
+from imkern.kernels import backends
+from imkern.kernels.contract import Sequences
+from imkern.kernels.triton import launch
+from imkern.kernels.triton.ahead import stand_in_driver
+from imkern.models.dry_run import meta_encoder
+from imkern.runtime.first_use import always_fuse
+from imkern.solvers.config import solver_for
+
+STREAM, TOKENS = 7, 16
+ANSWERS = {
+    "cuCtxGetCurrent": "(long* context) { *context = 1; return 0; }",
+    "cuDeviceGetAttribute": "(int* value) { *value = 227 * 1024; return 0; }",
+    "cuFuncGetAttribute": "(int* value) { *value = 1024; return 0; }",
+    "cuModuleLoadData": "(long* module) { *module = 1; return 0; }",
+    "cuModuleGetFunction": "(long* function) { static long n; *function = ++n; return 0; }",
+    "cuPointerGetAttribute": "(long* value, int, long pointer) { *value = pointer; return 0; }",
+}
+
+
+@contextmanager
+def idle_gpu(**answers):
+    """An sm_90. The process cannot use a real GPU afterwards."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.dict("os.environ", TRITON_LIBCUDA_PATH=folder),
+        stand_in_driver(Path(folder), 0, ANSWERS | answers),
+    ):
+        active = SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: STREAM,
+            get_current_target=lambda: GPUTarget("cuda", 90, 32),
+            utils=driver.CudaUtils(),
+            launcher_cls=driver.CudaLauncher,
+        )
+        with patch.object(triton.runtime.driver, "_active", active):
+            yield
+
+
+class _Forgetful(dict):
+    def __setitem__(self, key, value):
+        pass
+
+
+def through_tritons_dispatch():
+    return patch.object(launch, "_READY", _Forgetful())
+
+
+def frozen_layer(config):
+    """As a function of nothing."""
+    (layer,) = meta_encoder(BertConfig(num_hidden_layers=1), torch.bfloat16, training=False).layers
+    tensors = [torch.empty_like(tensor, device="cpu") for tensor in layer.tensors]
+    layer = replace(layer, tensors=tensors, solver=solver_for(config))
+    weights = layer.bind_for_inference(backends.module("triton"), None, always_fuse)
+    layer, x = replace(layer, weights=weights), torch.zeros(TOKENS, 768, dtype=torch.bfloat16)
+    packing = Packing(Sequences(torch.tensor([0, TOKENS]), TOKENS, TOKENS))
+    assert len(packing.sequences.owner) == TOKENS  # found once, for all of a model's layers
+    return lambda: layer(x, packing)
+
+
+def milliseconds(call):
+    def once():
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    return round(1e3 * statistics.median(once() for _ in range(300)), 2)
+
+
+if __name__ == "__main__":
+    found = {}
+    with idle_gpu():
+        for solver in ("polyak", "anderson"):
+            call = frozen_layer(IMConfig(solver=solver))
+            found[solver] = {"imkern's launches": milliseconds(call)}
+            with through_tritons_dispatch():
+                found[solver]["Triton's dispatch"] = milliseconds(call)
+    print(json.dumps({"format": 1, "milliseconds": found}, indent=1))

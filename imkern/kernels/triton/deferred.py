@@ -1,0 +1,42 @@
+"""LayerNorms that are computed inside the kernel that reads them, and never stored."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from imkern.kernels.contract import DeferredNorm
+from imkern.kernels.triton.device import Pointer, Value, inverse_root, load, number
+
+_ABSENT = (None, None, None, 0.0)
+
+
+@triton.jit
+def normalise(total: Value, inside: Value, eps: Value, WIDTH: tl.constexpr) -> tuple[Value, Value]:
+    """The row with mean 0 and variance 1, and rstd."""
+    centred = tl.where(inside, total - tl.sum(total) * (1.0 / WIDTH), 0.0)
+    rstd = inverse_root(tl.sum(centred * centred) * (1.0 / WIDTH) + number(eps, total))
+    return centred * rstd, rstd
+
+
+@triton.jit
+def add_norm(
+    skip: Value, Branch: Pointer, Weight: Pointer, Bias: Pointer, eps: Value, columns: Value,
+    at: Value, WIDTH: tl.constexpr,
+) -> Value:  # fmt: skip
+    """LayerNorm(skip + branch), or just `skip` if there is no branch."""
+    if Branch is not None:
+        inside = columns < WIDTH
+        unit = normalise(skip + load(Branch, at, inside), inside, eps, WIDTH)[0]
+        skip = unit * load(Weight, columns, inside)
+        if Bias is not None:
+            skip += load(Bias, columns, inside)
+    return skip
+
+
+def terms(y: Tensor | DeferredNorm, depth: int) -> tuple[Any, ...]:
+    """The innermost skip, then the arguments of `depth` calls of `add_norm`."""
+    if isinstance(y, DeferredNorm):
+        return (*terms(y.skip, depth - 1), y.branch, *y.norm[:3])
+    return (y, *_ABSENT * depth)
