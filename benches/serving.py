@@ -32,7 +32,7 @@ def threads(model, args):
     import triton
 
     fast, compilations = (
-        imkern.optimize(with_connections(model, CONFIG), max_batch=8, max_length=128),
+        imkern.optimize(with_connections(model, CONFIG), frozen=True, max_batch=8, max_length=128),
         [],
     )
     triton.knobs.runtime.jit_post_compile_hook = lambda **_: compilations.append(1)

@@ -3,6 +3,7 @@
 pytest benches/test_models.py --data DATA --benchmark-json=models.json
 """
 
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
@@ -14,6 +15,7 @@ import imkern
 from benches.machine import DEVICE, DTYPE, GPU
 from benches.rivals import CONFIG, rivals
 from imkern.data.rows import first_texts
+from imkern.tasks.bench.agreement import judge_correction, judge_one_step
 from imkern.tasks.bench.cases import Case, Workload, make_case
 from imkern.tasks.bench.contenders import Contender, Settings, with_connections
 from imkern.tasks.bench.meters import watch_memory
@@ -27,6 +29,7 @@ QUICK = {
     "test_layer_training": ["1x128", "8x128", "32xsst2"],
 }
 WORDS = 2048  # few, so that the embeddings' gradient takes no part in one layer's time
+# Between rivals. 16 bits hide a wrong step at any such limit, so imkern is judged against fp64.
 AGREEMENT = 0.1 if GPU else 1e-4
 
 
@@ -54,17 +57,26 @@ def batch(shape, request):
     return {"input_ids": found["input_ids"] % WORDS, "attention_mask": found["attention_mask"]}
 
 
+def case(batch, training):
+    return Case(Workload(training, len(batch["input_ids"]), None), batch)
+
+
 def floor(model, batch, training):
-    return floor_of(model, Case(Workload(training, len(batch["input_ids"]), None), batch), SETTINGS)
+    return floor_of(model, case(batch, training), SETTINGS)
 
 
 @torch.no_grad()
 def infer(model, batch, race, info, rounds):
     (size, length), real = batch["input_ids"].shape, batch["attention_mask"].bool()
+    errors = {}
 
     def optimized(config, backend="auto"):
+        settings = replace(SETTINGS, config=config, backend=backend)
+        errors[f"{config.solver}, {backend}"] = judge_correction(
+            model, settings, case(batch, False)
+        )
         fused = with_connections(model, config, backend)
-        fast = imkern.optimize(fused, max_batch=size, max_length=length)
+        fast = imkern.optimize(fused, frozen=True, max_batch=size, max_length=length)
         return lambda: fast(**batch)[0]
 
     ours, others = optimized(CONFIG), rivals(model, ragged=not real.all())
@@ -75,6 +87,7 @@ def infer(model, batch, race, info, rounds):
     assert max(apart.values()) < AGREEMENT, apart
     (anderson := optimized(imkern.IMConfig(solver="anderson")))()
     info.update(tokens=int(real.sum()), padded=real.numel(), difference=apart)
+    info.update(correction_error=errors)
     race(ours, calls | {"imkern, anderson": anderson}, rounds, floor(model, batch, False))
 
 
@@ -101,5 +114,6 @@ def test_layer_training(batch, race, benchmark):
         peaks[name], grads[name] = peak(), torch.cat([grad.flatten() for grad in found]).float()
     apart = float((grads["imkern"] - grads["eager"]).norm() / grads["eager"].norm())
     assert apart < AGREEMENT
+    judge_one_step(model, SETTINGS, case(batch, True))
     benchmark.extra_info.update(tokens=int(batch["attention_mask"].sum()), peak_bytes=peaks)
     race(calls.pop("imkern"), calls, 20 if GPU else 3, floor(model, batch, True))

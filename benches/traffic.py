@@ -13,13 +13,14 @@ from functools import cache
 from unittest.mock import patch
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import BertConfig, BertModel
 
 from imkern import IMConfig
 from imkern.kernels import backends
-from imkern.kernels.triton import anderson, launch, product, self_attention
+from imkern.kernels.triton import anderson, fused_product, launch, self_attention
 from imkern.models import dry_run
 from imkern.reference import call_connected
 from imkern.runtime.first_use import BACKWARD, always_fuse
@@ -61,10 +62,12 @@ def counting():
     with (
         Count() as count,
         patch.object(
-            type(product._product), "run", lambda kernel, *args, **_: count.kernel(kernel, args)
+            type(fused_product._product),
+            "run",
+            lambda kernel, *args, **_: count.kernel(kernel, args),
         ),
         patch.object(self_attention, "architecture", lambda device: 90),
-        patch.object(product, "architecture", lambda device: 90),
+        patch.object(fused_product, "architecture", lambda device: 90),
         patch.dict(launch._READY, clear=True),
     ):
         yield count.totals
@@ -97,8 +100,9 @@ def training():
 def eager(trains):
     """On the CPU, where SDPA is fused as it is on a GPU, and without dropout, in its favour."""
     layer = BertModel(MODEL).encoder.layer[0].bfloat16().eval()
-    x = torch.randn(*SHAPE, 768, dtype=torch.bfloat16, requires_grad=trains)
-    with torch.set_grad_enabled(trains), Count() as count:
+    with (fake := FakeTensorMode(allow_non_fake_inputs=True)):
+        x = torch.randn(*SHAPE, 768, dtype=torch.bfloat16, requires_grad=trains)
+    with fake, torch.set_grad_enabled(trains), Count() as count:
         h = call_connected(layer, None, IMConfig(), x)
         if trains:
             h.backward(h)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import imkern
-from benches import gpu, pages, rivals, training
+from benches import pages, rivals, training
 from tests.judging import assert_exact, run_python
 from tests.support import batch_of, clone, save, sentences, tiny_classifier, tiny_model
 
@@ -50,18 +50,3 @@ def test_the_manuals_tables_are_those_of_the_results(name):
     page = pages.DOCS / name
     assert "<!-- end -->" in page.read_text()
     assert pages.filled(page) == page.read_text(), "run python -m benches.pages"
-
-
-def test_the_gpu_command_records_how_each_part_ended(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu, "SECONDS", 1)
-    assert gpu.run({"a": ("a.log", "echo {out}")}, tmp_path) == 0
-    parts = {"b": ("b.log", "false"), "c": ("c.log", "sleep 9"), "d": ("d.log", "no-such-program")}
-    assert gpu.run(parts, tmp_path) == 1
-    assert (tmp_path / "a.log").read_text() == f"{tmp_path}\n"
-    assert json.loads((tmp_path / "status.json").read_text()) == {
-        "format": 1,
-        "a": "passed",
-        "b": "failed",
-        "c": "timed out",
-        "d": "a program is missing",
-    }

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from imkern.cli import main
+from imkern.kernels import cpu
 from imkern.kernels.cpu.compiled import own_target
 from tests.judging import ROOT, run_python
 from tests.support import tiny_model
@@ -82,17 +83,19 @@ def test_tritons_kernels_are_built_for_any_later_shape_and_need_no_compiler(tmp_
     variables = {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "TRITON_INTERPRET": None}
     variables["TRITON_LIBCUDA_PATH"] = str(tmp_path / "driver")
     options = ("--arch", "sm_90", "--backend", "triton", "--backward", "first_order")
+    options += ("--solver", "anderson")
     assert "sm_90" in run_python("-m", "imkern", "build", tmp_path / "model", *options, **variables)
     before = stamps(tmp_path / "cache")
     assert any(path.name.startswith("cuda_utils") for path in before)
-    assert {"forward.cubin", "vjp_keys.cubin"} <= {path.name for path in before}
+    assert {"forward.cubin", "vjp.cubin", "_product.cubin"} <= {path.name for path in before}
     later = """
 import sys, torch, imkern
 from imkern.kernels.triton.ahead import build_launchers, compiling_for
 from imkern.models import dry_run, saving
 config = saving.read_config(sys.argv[1])[0]
 with compiling_for(90) as compiled:
-    dry_run.trace_layers(config, imkern.IMConfig(), torch.bfloat16, training=False, shape=(3, 5))
+    for use in ("forward", "inference", "fused inference"):
+        dry_run.trace_layers(config, imkern.IMConfig.recipe(), torch.bfloat16, use, [(3, 5)])
     build_launchers(compiled)
 """
     run_python("-c", later, tmp_path / "model", CC="false", **variables)  # Triton's compiler
@@ -111,3 +114,11 @@ def test_doctor_says_what_works_and_why_the_rest_does_not(capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"torch works", "cpu works", f"torch {metadata.version('torch')}"} <= set(lines)
     assert any("'cuda' back end cannot run on cpu" in line for line in lines)
+
+
+def test_doctor_fails_if_a_back_end_that_should_work_does_not(capsys, monkeypatch):
+    monkeypatch.setattr(cpu, "attention_vjp", lambda qkv, *_: 0 * qkv)
+    assert main(["doctor", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert report["broken"] == ["cpu on cpu"]
+    assert "gives a wrong answer" in next(iter(report["devices"].values()))["cpu"]

@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // The VJP, or with `tzs` and `tdms` its tangent.
 template <class O, bool Tangent>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)  // or ptxas spills, to gain occupancy
     geglu_vjp_kernel(Matrix<O> zs, Matrix<O> dms, Matrix<O> tzs, Matrix<O> tdms, Dropout dropout,
                      Matrix<O> out) {
   using T = StateOf<O>;

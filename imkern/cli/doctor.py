@@ -1,8 +1,9 @@
-"""Show versions, devices, which back ends work and why the others do not."""
+"""Show versions, devices and which back ends work; fail if one that should does not."""
 
 import argparse
 import json
 import platform
+import sys
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
@@ -26,19 +27,50 @@ def _version(package: str) -> str:
 
 
 def _try(name: str, device: "torch.device") -> str:
-    """Builds the back end if need be, and runs one of its kernels."""
+    """Builds the back end if need be, and runs a small connection on it, there and back."""
     import torch
 
+    from imkern.blocks.block import Settings
+    from imkern.blocks.post_norm import PostNorm
     from imkern.kernels import backends
+    from imkern.runtime import first_use
+    from imkern.runtime.encoder import Layer
+    from imkern.solvers.config import IMConfig, solver_for
 
+    shapes = [(64, 64), (64,)] * 6 + [(64,)] * 4
+    tensors = [torch.empty(shape, device="meta") for shape in shapes]
+    settings, solver = Settings(1, (1e-12, 1e-12), (0, 0, 0)), solver_for(IMConfig(steps=1))
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    layer = Layer(PostNorm, settings, tensors, solver, name, dtype)
     try:
-        z = torch.linspace(-3, 3, 64, device=device)[None]
-        right = torch.allclose(
-            backends.load(name, device).gelu(z), torch.nn.functional.gelu(z), atol=1e-6
-        )
+        kernels = backends.load(name, device)
+        if device.type == "cpu" and name == "triton":
+            return "runs in Triton's interpreter"
+        for use in (first_use.INFERENCE, first_use.BACKWARD):
+            if problem := first_use.mismatch(layer, kernels, device, use):
+                return f"gives a wrong answer: {problem}"
     except Exception as error:  # whatever it is, showing it is this command's job
         return str(error)
-    return "works" if right else "gives a wrong answer"
+    return "works"
+
+
+def _should_work(name: str, device: "torch.device") -> bool:
+    """`torch`, the device's own back end, and `cuda` where it has a compiler and the card fits."""
+    import torch
+
+    from imkern.kernels import native
+    from imkern.kernels.contract import UnavailableError
+
+    if device.type == "cpu":
+        return name in ("torch", "cpu")
+    if name != "cuda":
+        return name == "torch" or (name == "triton" and sys.platform == "linux")
+    try:
+        native.nvcc()
+    except UnavailableError:
+        return False
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor >= native.OLDEST_GPU
 
 
 def run(args: argparse.Namespace) -> int:
@@ -51,10 +83,19 @@ def run(args: argparse.Namespace) -> int:
     versions = {"imkern": imkern.__version__, "python": platform.python_version()}
     versions |= {package: _version(package) for package in _PACKAGES}
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    devices = {
-        f"{device}: {hardware(device)}": {name: _try(name, device) for name in backends.NAMES}
+    found = {
+        device: {name: _try(name, device) for name in backends.NAMES}
         for device in (torch.device("cpu"), *gpus)
     }
+    devices = {f"{device}: {hardware(device)}": states for device, states in found.items()}
+    broken = [
+        f"{name} on {device}"
+        for device, states in found.items()
+        for name, state in states.items()
+        if state != "works" and _should_work(name, device)
+    ]
+    if broken:
+        print(f"These back ends should work, and do not: {', '.join(broken)}.", file=sys.stderr)
     setup = {
         "cache": str(native.cache_root()),
         "threads": torch.get_num_threads(),
@@ -63,11 +104,10 @@ def run(args: argparse.Namespace) -> int:
     if next(iter(devices.values()))["cpu"] == "works":
         setup |= {f"frozen {name}": packed.best(name) for name in ("bf16", "int8")}
     if args.json:
-        print(
-            json.dumps({"format": 1, "versions": versions, **setup, "devices": devices}, indent=1)
-        )
-        return 0
+        record = {"format": 1, "versions": versions, **setup, "devices": devices, "broken": broken}
+        print(json.dumps(record, indent=1))
+        return int(bool(broken))
     sections: dict[str, Any] = {"Versions": versions, "Set-up": setup, **devices}
     for title, rows in sections.items():
         print(title, *(f"  {name:<14}{value}" for name, value in rows.items()), sep="\n")
-    return 0
+    return int(bool(broken))

@@ -2,12 +2,15 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 
 import torch
 from transformers import PreTrainedModel
 
 from imkern.models.copies import shared_copy
 from imkern.models.packed import checked_input, read_encoder, reads_first_token_only, with_encoder
+from imkern.models.requests import RequestGraphs, covers, with_requests, without_padding
+from imkern.runtime import graphs
 from imkern.runtime.frozen import FrozenEncoder
 
 
@@ -24,4 +27,9 @@ def freeze(
         encoder = read_encoder(model := shared_copy(model), backend)
         encoder = replace(encoder, first_only=reads_first_token_only(model))
         frozen = FrozenEncoder(encoder, checked_input(model, encoder), precision, limits)
-    return copy.deepcopy(with_encoder(model, frozen, encoder.first_only))
+        snapshot = with_encoder(model, frozen, encoder.first_only)
+        if limits and covers(model) and (record := graphs.recorder(model.device)):
+            run = partial(without_padding, frozen.without_graphs, encoder.first_only)
+            snapshot, twin = copy.deepcopy((snapshot, with_encoder(model, run, encoder.first_only)))
+            return with_requests(snapshot, RequestGraphs(twin, *limits, record))
+    return copy.deepcopy(snapshot)

@@ -4,8 +4,10 @@ At these sizes the host is slower than the GPU. So a request is one copy in, one
 out for each output, and the padding is computed along with the tokens.
 """
 
+import copy
 import inspect
 import warnings
+from collections import OrderedDict
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
@@ -75,6 +77,9 @@ class RequestGraphs:
         for key in [key for key, hook in hooks.items() if hook is pass_layout]:
             del hooks[key]  # it would ask the device how many tokens are real
         self._model, self._lane = model, graphs.Lane(model.device)
+        # Graphs hold addresses, so these stay, even if the snapshot is cast or moved.
+        self._tensors = [t.detach() for t in (*model.parameters(), *model.buffers())]
+        self._first = next(model.parameters())
         self._names = _INPUTS[: 2 + (_INPUTS[2] in inspect.signature(model.forward).parameters)]
         self._numbers = torch.arange(MAX_TOKENS + 1, device=model.device)
         self._fills = torch.zeros(len(self._names), 1, 1, dtype=torch.int64, device=model.device)
@@ -129,7 +134,8 @@ class RequestGraphs:
                 return None
         texts, tokens = ids.shape
         shape = next((s for s in self._shapes if s[0] >= texts and s[1] >= tokens), None)
-        if shape is None or torch.is_autocast_enabled(numbers.device.type):
+        moved = self._first.data_ptr() != self._tensors[0].data_ptr()
+        if shape is None or moved or torch.is_autocast_enabled(numbers.device.type):
             return None
         (replay, out), size = self._graphs[shape], texts * tokens
         parts = [numbers[texts : texts + 1], numbers[tokens : tokens + 1]]
@@ -148,3 +154,29 @@ class RequestGraphs:
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
+
+
+class _GraphedForward:
+    """It calls the model for whatever no graph takes."""
+
+    def __init__(self, model: PreTrainedModel, requests: RequestGraphs) -> None:
+        self._model, self._requests = model, requests
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = {name: value for name, value in kwargs.items() if value is not None}
+        if len(args) == 1 and "input_ids" not in kwargs:
+            inputs["input_ids"] = args[0]
+        elif args:
+            inputs = {}
+        if inputs.get("return_dict") is True:
+            del inputs["return_dict"]
+        out = self._requests(inputs)
+        return self._model(*args, **kwargs) if out is None else out
+
+
+def with_requests(model: PreTrainedModel, requests: RequestGraphs) -> PreTrainedModel:
+    """A shallow copy that tries the graphs first, even before the model's own hooks."""
+    front = copy.copy(model)
+    vars(front).update(_forward_pre_hooks=OrderedDict(), _forward_hooks=OrderedDict())
+    vars(front)["forward"] = _GraphedForward(model, requests)
+    return front

@@ -22,7 +22,7 @@ from tests.support import batch_of, clone, outputs_and_gradients, tiny_layer, ti
 pytest.importorskip("triton")
 
 from benches import traffic
-from imkern.kernels.triton import product, tiles
+from imkern.kernels.triton import fused_product, tiles
 
 LEAN = [one.name for one in BACKENDS if one.name in backends.FOR_GPUS]
 POLYAK, FIXED = IMConfig(steps=1, lr=0.5), IMConfig(solver="gradient", steps=1, lr=0.02)
@@ -45,10 +45,11 @@ ANDERSON = IMConfig(solver="anderson", steps=2)
 @pytest.mark.parametrize("name", LEAN)
 def test_lean_inference_is_the_connection(name, block, config, dtype, fused):
     """Against the `torch` back end in fp64, on the output and on the steps' share of it."""
-    family, sizes = "bert" if block == "post" else "modernbert", {"hidden": 72, "heads": 1}
+    hidden = 72 if (config, dtype) == (POLYAK, torch.float64) else 20  # ‖g‖² from two tiles
+    family, sizes = "bert" if block == "post" else "modernbert", {"hidden": hidden, "heads": 1}
     model = (tiny_model if "first" in block else tiny_layer)(family, dtype=dtype, **sizes)
     layer = replace(read_encoder(model.to(GPU)).layers[0], solver=solver_for(config))
-    x, angles = torch.randn(4, 72, device=GPU).to(dtype), torch.randn(4, 36, device=GPU)
+    x, angles = torch.randn(4, hidden).to(GPU, dtype), torch.randn(4, hidden // 2, device=GPU)
     sequences = Sequences(torch.tensor([0, 3, 3, 4], device=GPU), 4, 3)
 
     def results(backend, dtype):
@@ -67,13 +68,13 @@ def test_lean_inference_is_the_connection(name, block, config, dtype, fused):
 
 
 def test_the_fused_products_large_tile_and_ragged_edges(monkeypatch):
-    monkeypatch.setattr(product, "SMALL", 0)
+    monkeypatch.setattr(fused_product, "SMALL", 0)
     x, weight = torch.randn(130, 70).double().to(GPU), torch.randn(70, 135).double().to(GPU)
     if GPU == "cuda":  # fp64 operands need a tile that fits
         monkeypatch.setitem(tiles.TABLE["default"], "product large", [32, 32, 16, 4, 1])
     skip, r = torch.randn(2, 130, 135, dtype=torch.float64, device=GPU)
-    then = product.Epilogue(True, skip=skip, r=r, field=(0.7, 1.0))
-    g, shares = product.multiply(x, weight, None, then)
+    then = fused_product.Epilogue(True, skip=skip, r=r, field=(0.7, 1.0))
+    g, shares = fused_product.multiply(x, weight, None, then)
     expected = 2 * (r - 0.7 * (x @ weight + skip - r))
     assert_exact({"g": g, "‖g‖²": shares.sum(1)}, {"g": expected, "‖g‖²": expected.square().sum(1)})
 
@@ -155,11 +156,12 @@ def test_a_kernel_that_does_not_compile_is_not_held_against_later_processes(new_
 
 
 def test_a_frozen_encoder_checks_and_times_its_products_once(new_card, monkeypatch):
-    timed, launched, multiply = [], [], product.multiply
+    timed, launched, multiply = [], [], fused_product.multiply
 
     def seconds(way, device):  # as if only fusing a GELU paid
         timed.append(way)
-        return 1.0 if way.args == (False,) else 0.5 if way.func.args[1].gelu else 2.0
+        _, then, fused = way.args
+        return 1.0 if not fused else 0.5 if then.gelu else 2.0
 
     def noted(x, weight, bias, then):
         launched.append(then.gelu)

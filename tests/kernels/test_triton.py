@@ -1,7 +1,7 @@
 """What is particular to the Triton kernels: compilation for real GPUs, and how they launch."""
 
 import json
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -10,59 +10,123 @@ import imkern
 from imkern import IMConfig
 from imkern.kernels import backends
 from imkern.kernels.contract import DualPrecision, Field, Heads, Sequences
-from tests.judging import assert_exact, run_python
+from tests.judging import GPU, assert_exact, error, run_python
 from tests.support import batch_of, clone, outputs_and_gradients, tiny_model
 
 triton = pytest.importorskip("triton")
-T4_SHARED_MEMORY = 64 * 1024
+tl = triton.language
+T4_SHARED_MEMORY, LEAST_SINCE_SM_80 = 64 * 1024, 99 * 1024
+HOPPER = "90 --dtype bfloat16 --both-blocks --frozen all --reshape"
+FP32, TF32 = "90 --dtype float32 --both-blocks", "90 --dtype float32 --precision high"
+BLACKWELL = "100 --dtype float16 --hidden 312 --frozen stock"
 BUILDS = [
     "80 --dtype bfloat16 --both-blocks",
-    "90 --dtype bfloat16 --both-blocks",
-    "80 --dtype float32",
-    "90 --dtype float32 --both-blocks",
-    "90 --dtype float32 --precision high",
-    "80 --dtype float16 --hidden 312",
+    HOPPER,
+    "89 --dtype float32 --reshape",
+    FP32,
+    TF32,
+    BLACKWELL,
     "75 --dtype float16 --hidden 384",
 ]
+ATTENTION = {"forward", "jvp", "vjp", "vjp_queries", "vjp_keys"}
 
 
 @cache
 def reports():
+    jobs = [*BUILDS, "launches"]  # the stand-in driver stays loaded, so it comes last
     lines = run_python(
-        "-m", "tests.kernels.compile_triton", *" + ".join(BUILDS).split(), TRITON_INTERPRET=None
+        "-m", "tests.kernels.compile_triton", *" + ".join(jobs).split(), TRITON_INTERPRET=None
     )
-    return dict(zip(BUILDS, map(json.loads, lines.splitlines()), strict=True))
+    return dict(zip(jobs, map(json.loads, lines.splitlines()), strict=True))
+
+
+def having(options, feature, wanted=True):
+    return {one["name"] for one in reports()[options]["kernels"] if one[feature] == wanted}
 
 
 @pytest.mark.parametrize("options", BUILDS)
 def test_every_kernel_compiles_once_and_fits(options):
     report, pre_norm = reports()[options], ("_geglu", "_rotate", "_bare_residual")
     assert {kernel["name"] for kernel in report["kernels"]} == {
-        *("forward", "jvp", "vjp_queries", "vjp_keys", "_gelu", "_forward", "_vjp", "_jvp"),
+        *(*ATTENTION, "_gelu", "_forward", "_vjp", "_jvp"),
         *("_fixed_step", "_polyak_slope", "_polyak_update", "_row_dots", "_polyak_direction"),
         *("_anderson_record", "_anderson_solve", "_anderson_mix", "_column_sums"),
         *("_segment_outer", "_segment_products", "_segment_scale", "_explicit_step"),
         *(pre_norm if "both" in options else ()),
+        *(["_product"] if "frozen" in options else ()),
     }
     assert not [kernel for kernel in report["kernels"] if kernel["spilled"]]
-    assert max(kernel["shared"] for kernel in report["kernels"]) <= T4_SHARED_MEMORY
+    for kernel in report["kernels"]:
+        limit = LEAST_SINCE_SM_80 if kernel["name"] == "_product" else T4_SHARED_MEMORY
+        assert kernel["shared"] <= limit, kernel
     assert report["recompiled"] == 0
 
 
 def test_a_batch_of_70000_by_512_has_a_legal_grid_and_64_bit_offsets():
-    report = reports()["90 --dtype bfloat16 --both-blocks"]
-    assert 65_535 < report["largest_grid"][0] < 2**31
-    assert report["largest_grid"][1] <= 65_535
-    assert not [kernel for kernel in report["kernels"] if not kernel["wide_offsets"]]
+    assert 65_535 < reports()[HOPPER]["largest_grid"][0] < 2**31
+    assert reports()[HOPPER]["largest_grid"][1] <= 65_535
+    assert not having(HOPPER, "wide_offsets", False)
 
 
-def test_fp32_products_follow_torchs_tf32_setting():
-    def with_tf32(options):
-        return {kernel["name"] for kernel in reports()[options]["kernels"] if kernel["tf32"]}
+def test_products_use_each_cards_newest_instructions_and_rows_load_16_bytes():
+    for options, instruction in ((HOPPER, "wgmma"), (BLACKWELL, "tcgen05")):
+        assert having(options, instruction) == {*ATTENTION, "_product"}
+        assert "_product" not in having(options, instruction, False)
+    assert not ATTENTION & having(HOPPER, "wgmma", False)
+    assert having(HOPPER, "wide_loads", False) <= {"_segment_products", "_segment_outer"}
 
-    assert not with_tf32("90 --dtype float32 --both-blocks")
-    attention = {"forward", "jvp", "vjp_queries", "vjp_keys"}
-    assert with_tf32("90 --dtype float32 --precision high") == attention
+
+def test_fp32_follows_torchs_tf32_setting_and_approximates_nothing_else():
+    assert not having(FP32, "tf32")
+    assert having(TF32, "tf32") == ATTENTION
+    assert not having(FP32, "approximate")
+    assert having(HOPPER, "approximate") >= ATTENTION
+
+
+@pytest.mark.parametrize(("solver", "count"), [("polyak", 77), ("anderson", 52)])
+def test_the_driver_gets_the_same_launches_without_tritons_dispatch(solver, count):
+    theirs, ours = (reports()["launches"][solver][way] for way in ("triton", "imkern"))
+    assert (theirs["dispatched"], ours["dispatched"]) == (count, 0)
+    assert ours["launches"] == theirs["launches"]
+    assert [stream for _, _, stream, _ in ours["launches"]] == [7] * count
+
+
+def test_tf32_attention_is_not_biased(monkeypatch, request):
+    """Tensor cores cut the bits that TF32 lacks, so here the interpreter does too."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def cutting(self, a, b, *rest, dot=InterpreterBuilder.create_dot):
+        a, b = (TensorHandle((t.data.view("u4") >> 13 << 13).view("f4"), t.dtype) for t in (a, b))
+        return dot(self, a, b, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", cutting)
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    qkv = torch.randn(64, 3 * 32, device=GPU)
+    heads = Heads(Sequences(torch.tensor([0, 64], device=GPU), 64, 64), 1, None)
+    got = backends.module("triton").attention(qkv, heads).context
+    truth = backends.module("torch").attention(qkv.double(), heads).context
+    assert 1e-5 < error(got, truth) < 2**-10
+    assert abs((got * truth).sum() / truth.square().sum() - 1) < 2**-13  # cutting gives 2**-10
+
+
+@triton.jit
+def _copy(X, Y, READ: tl.constexpr, WRITE: tl.constexpr):  # noqa: N803
+    at = tl.arange(0, 4)
+    tl.store(Y + tl.program_id(0) * WRITE + at, tl.load(X + tl.program_id(0) * READ + at))
+
+
+@pytest.mark.skipif(GPU == "cuda", reason="it watches the interpreter")
+@pytest.mark.parametrize(
+    ("in_place", "read", "write", "symptom"),
+    [(False, 4, 3, "race"), (True, 3, 4, "race"), (False, 5, 4, "bounds"), (False, 4, 5, "bounds")],
+)
+def test_a_planted_fault_is_caught_in_the_interpreter(in_place, read, write, symptom):
+    x, y = torch.arange(8.0), torch.zeros(8)
+    _copy[(2,)](x, x if in_place else y, 4, 4)
+    with pytest.raises(Exception, match=symptom):
+        _copy[(2,)](x, x if in_place else y, read, write)
 
 
 def test_a_launch_happens_on_the_device_of_its_tensors(monkeypatch):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from imkern.kernels.blas import BlasProduct
 from imkern.kernels.contract import Choose, state_dtype
-from imkern.kernels.triton.product import Epilogue, multiply, size_of
+from imkern.kernels.triton.fused_product import Epilogue, multiply, size_of
 
 
 class DeferredProduct(NamedTuple):

@@ -5,16 +5,24 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from imkern.models.copies import shared_copy
 from imkern.models.families import encoder_layers
+from imkern.models.packed import checked_input, read_encoder, with_encoder
+from imkern.runtime.first_use import allowance
+from imkern.runtime.frozen import FrozenEncoder
+from imkern.solvers.config import IMConfig, solver_for
 from imkern.tasks.bench.cases import Case
 from imkern.tasks.bench.contenders import Contender, Results, Settings, connected
 
 CLOSE_ENOUGH = 1e-3
 ERROR_FACTOR = 4
 _JUDGED_SEQUENCES = 2
+_LEAST_CORRECTION = 1e-4  # of h: fp32 cannot resolve much less
+_NO_CORRECTION = 0.5  # an error this large is a fault, even if every back end makes it
 
 
 class DisagreementError(RuntimeError):
@@ -62,3 +70,43 @@ def judge_one_step(model: PreTrainedModel, settings: Settings, case: Case) -> No
                 f"{case.name}: imkern's {kind} are {ours:.1e} from the fp64 answer and eager's "
                 f"{theirs:.1e}. More than {ERROR_FACTOR} times eager's error is a fault."
             )
+
+
+@torch.no_grad()
+def judge_correction(model: PreTrainedModel, settings: Settings, case: Case) -> float | None:
+    """Raise unless the steps' share of h, h - h₀, is that of eager autograd in fp64.
+
+    It can be a hundredth of h, which 16-bit outputs hide. So this takes two steps of the first
+    layer, frozen in the model's own precision, with the model around it in fp32 or more.
+    Returns the relative error, or None if the steps do next to nothing.
+    """
+    batch = {name: value[:_JUDGED_SEQUENCES] for name, value in case.batch.items()}
+    config = replace(settings.config, layers=[0], steps=min(settings.config.steps, 2))
+    short = shared_copy(model)
+    del encoder_layers(short)[1:]
+    encoder = read_encoder(short)
+    exact = copy.deepcopy(short).double()
+    around = exact if model.dtype == torch.float64 else copy.deepcopy(short).float()
+
+    def hidden(backend: str | None, config: IMConfig) -> Tensor:
+        contender = Contender(exact, config)
+        if backend:
+            layer = replace(encoder.layers[0], solver=solver_for(config), backend=backend)
+            one = replace(encoder, layers=[layer])
+            frozen = FrozenEncoder(one, checked_input(around, one), None)
+            contender = Contender(with_encoder(around, frozen))
+        return contender(batch, False)["outputs"][0].double()
+
+    def correction(backend: str | None) -> Tensor:
+        return hidden(backend, config) - hidden(backend, replace(config, steps=0))
+
+    truth = (h := hidden(None, config)) - hidden(None, replace(config, steps=0))
+    if not truth.norm() > _LEAST_CORRECTION * h.norm():
+        return None
+    ours, plain = (_difference([correction(name)], [truth]) for name in (settings.backend, "torch"))
+    if not ours <= min(allowance(model.dtype, plain), _NO_CORRECTION):
+        raise DisagreementError(
+            f"{case.name}: the correction of imkern's steps is {ours:.1e} from the fp64 answer, "
+            f"and that of its 'torch' back end {plain:.1e}. That is a fault."
+        )
+    return ours

@@ -15,7 +15,7 @@ from imkern.kernels import backends
 from imkern.models.families import encoder_layers
 from imkern.models.packed import read_encoder
 from imkern.models.parts import UnfusableError
-from imkern.tasks.bench.agreement import CLOSE_ENOUGH, differences, judge_one_step
+from imkern.tasks.bench.agreement import CLOSE_ENOUGH, differences, judge_correction, judge_one_step
 from imkern.tasks.bench.cases import Case
 from imkern.tasks.bench.contenders import Contender, Settings, connected, stock
 from imkern.tasks.bench.floor import Floor, count_passes
@@ -30,7 +30,7 @@ def run_cases(model: PreTrainedModel, cases: Sequence[Case], settings: Settings)
     _weights(model)  # fails at once if it is going to
     settings = replace(settings, config=settings.config.placed(len(encoder_layers(model))))
     contenders = connected(model.eval(), settings, cases) | stock(model, settings, cases)
-    results = []
+    results, correction_error = [], judge_correction(model, settings, cases[0])
     with tqdm(cases, unit="case", leave=False) as progress:
         for case in progress:
             progress.set_description(case.name)
@@ -47,6 +47,7 @@ def run_cases(model: PreTrainedModel, cases: Sequence[Case], settings: Settings)
         "hardware": hardware(model.device),
         "threads": torch.get_num_threads(),
         "versions": versions(),
+        "correction_error": correction_error,
         "cases": results,
     }
 

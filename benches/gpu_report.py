@@ -1,0 +1,116 @@
+"""From the archives of benches/gpu.py to results, the table of tiles, and docs/gpu.md."""
+
+import json
+import re
+import tarfile
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+
+from imkern.text import markdown
+
+ROOT = Path(__file__).resolve().parents[1]
+RESULTS, PAGE = ROOT / "benches" / "results", ROOT / "docs" / "gpu.md"
+TILES = ROOT / "imkern" / "kernels" / "triton" / "tiles.toml"
+# A target's case, the two times that it divides, and the least or the most that their ratio may be.
+TARGETS = {
+    "1 × 128: speed over eager": ("one", "eager", "imkern", "≥ 15"),
+    "1 × 128: p99 over the median": ("one", "p99", "imkern", "≤ 1.1"),
+    "32 × 128: speed over eager as a graph": ("batch", "eager, graph", "imkern", "≥ 1.7"),
+    "32 × 128: time over the floor": ("batch", "imkern", "floor", "≤ 1.6"),
+    "A stock model: speed over `max-autotune`": ("stock", "compile", "imkern", "≥ 1"),
+    "The recipe: time over `max-autotune`'s stock": ("stock", "recipe", "compile", "≤ 2.7"),
+    "Training: speed over eager": ("training", "eager", "imkern", "≥ 2.5"),
+}
+
+
+def _lines(file):
+    """The records that a part finished."""
+    found = []
+    for line in file.read_text().splitlines() if file.exists() else ():
+        with suppress(ValueError):
+            found.append(json.loads(line))
+    return [record for record in found if isinstance(record, dict) and record.get("format") == 1]
+
+
+def _cards():
+    return sorted({status.parent for status in RESULTS.glob("*/status-*.json")})
+
+
+def _measured(card, case, above, below, limit):
+    parts = (_lines(card / f"{part}.json") for part in ("inference", "training", "stock"))
+    times = next((one["contenders"] for part in parts for one in part if one["name"] == case), {})
+    seconds = {name: summary["median_s"] for name, summary in times.items()}
+    seconds |= {"p99": times["imkern"]["p99_s"]} if times else {}
+    if not {above, below} <= seconds.keys():
+        return "not measured"
+    ratio, bound = seconds[above] / seconds[below], float(limit[2:])
+    return f"{ratio:.2f}" + (
+        "" if (ratio >= bound if "≥" in limit else ratio <= bound) else ", missed"
+    )
+
+
+def targets():
+    cards = _cards()
+    rows = [
+        [name, target[-1], *([_measured(card, *target) for card in cards] or ["not measured"])]
+        for name, target in TARGETS.items()
+    ]
+    return markdown(["Ratio", "Target", *([card.name for card in cards] or ["Measured"])], rows)
+
+
+def status():
+    rows = []
+    for file in sorted(RESULTS.glob("*/status-*.json")):
+        parts = (record := json.loads(file.read_text()))["parts"]
+        others = [f"{name} ({ending})" for name, ending in parts.items() if ending != "passed"]
+        passed = f"{len(parts) - len(others)} of {len(parts)}"
+        rows.append([record["card"], record["run"], passed, ", ".join(others)])
+    if not rows:
+        return "**Nothing has run on a GPU yet:** no kernel, no CUDA graph and no timing."
+    return markdown(["Card", "Run", "Parts passed", "The others"], rows)
+
+
+def traffic():
+    counts = json.loads((ROOT / "benches" / "results" / "traffic.json").read_text())["counts"]
+    rows = [[name, n["launches"], f"{n['megabytes'] / 1000:.2f}"] for name, n in counts.items()]
+    return markdown(["One layer", "Launches", "GB"], rows)
+
+
+def filled():
+    def table(found):
+        return f"<!-- gpu:{found[1]} -->\n{globals()[found[1]]()}\n<!-- gpu:end -->"
+
+    pattern = r"<!-- gpu:(\w+) -->\n.*?<!-- gpu:end -->"
+    return re.sub(pattern, table, PAGE.read_text("utf-8"), flags=re.S)
+
+
+def _write_tiles(searches):
+    table = tomllib.loads(text := TILES.read_text("utf-8"))
+    for one in searches:
+        table.setdefault(f"sm_{one['architecture']}", {})[one["name"]] = one["best"]
+    sections = [
+        "\n".join([f"[{section}]", *(f'"{name}" = {sizes}' for name, sizes in tiles.items())])
+        for section, tiles in table.items()
+        if section != "format"
+    ]
+    TILES.write_text(text[: text.index("[default]")] + "\n\n".join(sections) + "\n", "utf-8")
+
+
+def report(archives):
+    """Logs stay in the archives."""
+    for archive in archives:
+        with tarfile.open(archive) as tar:
+            wanted = [name for name in tar.getnames() if re.fullmatch(r"[\w-]+\.json", name)]
+            files = {name: tar.extractfile(name).read() for name in wanted}
+        record = next(json.loads(files[name]) for name in files if name.startswith("status-"))
+        if record["format"] != 1:
+            raise SystemExit(f"{archive} has format {record['format']}, and this reads format 1.")
+        (folder := RESULTS / Path(record["card"]).name).mkdir(exist_ok=True)
+        for name, data in files.items():
+            if data:
+                (folder / name).write_bytes(data)
+        if "tiles.json" in files:
+            _write_tiles(_lines(folder / "tiles.json"))
+    PAGE.write_text(filled(), "utf-8")
+    return 0
