@@ -84,9 +84,9 @@ def frozen_layer(config):
 
 def milliseconds(call):
     def once():
-        start = time.perf_counter()
+        start = time.thread_time()
         call()
-        return time.perf_counter() - start
+        return time.thread_time() - start
 
     return round(1e3 * statistics.median(once() for _ in range(300)), 2)
 

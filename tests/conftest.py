@@ -52,7 +52,28 @@ def _quick_and_watched_interpreter():
         return numpy_dtype(tl.uint64 if kind.scalar.is_ptr() else kind.scalar)
 
     interpreter._get_np_dtype = element_dtype
+    _remember_types(tl)
     races.watch()
+
+
+def _remember_types(tl):
+    """Each operation works out its result's type and shape anew, and there are only a few."""
+    known, make_type, make_tensor = {}, tl.block_type.__init__, tl.tensor.__init__
+
+    def block_type(self, element_ty, shape):
+        key = element_ty.name, *map(int, shape)
+        if key not in known:
+            make_type(self, element_ty, shape)
+            known[key] = dict(vars(self))
+        vars(self).update(known[key])
+
+    def tensor(self, handle, type):
+        if type.name not in known:
+            make_tensor(self, handle, type)
+            known[type.name] = {"shape": self.shape, "numel": self.numel}
+        vars(self).update(known[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block_type, tensor
 
 
 @pytest.fixture(autouse=True)

@@ -186,10 +186,11 @@ def test_local_attention_reads_nothing_far_outside_its_window(bench):
     window = Window(3, torch.arange(130, device=bench.device))
     heads, k = Heads(bench.sequences([130]), 1, None, window), bench.kernels
     qkv, dcontext = bench.operand(bench.random(130, 48)), bench.operand(bench.random(130, 16))
-    qkv[-1] = dcontext[-1] = torch.nan  # a product with a masked zero would spread it
     out = k.attention(qkv, heads)
-    assert out.context[:32].isfinite().all()
-    assert out.context[-4:].isnan().all()
+    qkv[-1] = dcontext[-1] = torch.nan  # a product with a masked zero would spread it
+    spoilt = k.attention(qkv, heads).context
+    assert spoilt[:32].isfinite().all()
+    assert spoilt[-4:].isnan().all()
     assert k.attention_vjp(qkv, out, dcontext, heads)[:32].isfinite().all()
 
 

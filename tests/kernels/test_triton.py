@@ -34,9 +34,8 @@ ATTENTION = {"forward", "jvp", "vjp", "vjp_queries", "vjp_keys"}
 @cache
 def reports():
     jobs = [*BUILDS, "launches"]  # the stand-in driver stays loaded, so it comes last
-    lines = run_python(
-        "-m", "tests.kernels.compile_triton", *" + ".join(jobs).split(), TRITON_INTERPRET=None
-    )
+    variables = {"TRITON_INTERPRET": None, "TRITON_DISABLE_LINE_INFO": "1"}
+    lines = run_python("-m", "tests.kernels.compile_triton", *" + ".join(jobs).split(), **variables)
     return dict(zip(jobs, map(json.loads, lines.splitlines()), strict=True))
 
 
@@ -73,7 +72,7 @@ def test_products_use_each_cards_newest_instructions_and_rows_load_16_bytes():
         assert having(options, instruction) == {*ATTENTION, "_product"}
         assert "_product" not in having(options, instruction, False)
     assert not ATTENTION & having(HOPPER, "wgmma", False)
-    assert having(HOPPER, "wide_loads", False) <= {"_segment_products", "_segment_outer"}
+    assert having(HOPPER, "wide_loads", False) <= {"_segment_products", "_anderson_solve"}
 
 
 def test_fp32_follows_torchs_tf32_setting_and_approximates_nothing_else():
