@@ -47,7 +47,8 @@ def covers(model: PreTrainedModel) -> bool:
     """transformers' own models, whose outputs have a row for each text or for each token."""
     kind = type(model)
     known = model.base_model is model or kind.__name__.endswith(_HEADS)
-    return known and kind.__module__.startswith("transformers.") and model.config.return_dict
+    theirs = kind.__module__.startswith("transformers.")
+    return known and theirs and bool(model.config.return_dict)
 
 
 def _static_layout(real: Tensor) -> Layout:

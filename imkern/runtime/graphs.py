@@ -47,7 +47,8 @@ def cuda_recorder() -> Record:
     So captures have a stream that nothing else runs on, not even their warm-up: its workspace is
     then allocated in the graphs' own pool, which outlives any such drop.
     """
-    pool, streams = torch.cuda.graph_pool_handle(), []
+    pool = torch.cuda.graph_pool_handle()
+    streams: list[Any] = []
 
     def record(work: Callable[[], object]) -> Replay:
         if not streams:

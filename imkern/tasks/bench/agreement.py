@@ -4,14 +4,16 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from imkern.models.copies import shared_copy
 from imkern.models.families import encoder_layers
 from imkern.models.packed import checked_input, read_encoder, with_encoder
+from imkern.reference import eager_connections
 from imkern.runtime.first_use import allowance
 from imkern.runtime.frozen import FrozenEncoder
 from imkern.solvers.config import IMConfig, solver_for
@@ -83,19 +85,22 @@ def judge_correction(model: PreTrainedModel, settings: Settings, case: Case) -> 
     batch = {name: value[:_JUDGED_SEQUENCES] for name, value in case.batch.items()}
     config = replace(settings.config, layers=[0], steps=min(settings.config.steps, 2))
     short = shared_copy(model)
-    del encoder_layers(short)[1:]
+    del cast(nn.ModuleList, encoder_layers(short))[1:]
     encoder = read_encoder(short)
     exact = copy.deepcopy(short).double()
     around = exact if model.dtype == torch.float64 else copy.deepcopy(short).float()
 
     def hidden(backend: str | None, config: IMConfig) -> Tensor:
-        contender = Contender(exact, config)
-        if backend:
+        mask = batch["attention_mask"]
+        if backend is None:
+            with eager_connections(encoder_layers(exact), mask, config):
+                h: Tensor = exact(**batch)[0]
+        else:
             layer = replace(encoder.layers[0], solver=solver_for(config), backend=backend)
             one = replace(encoder, layers=[layer])
             frozen = FrozenEncoder(one, checked_input(around, one), None)
-            contender = Contender(with_encoder(around, frozen))
-        return contender(batch, False)["outputs"][0].double()
+            h = with_encoder(around, frozen)(**batch)[0]
+        return h[mask.bool()].double()
 
     def correction(backend: str | None) -> Tensor:
         return hidden(backend, config) - hidden(backend, replace(config, steps=0))

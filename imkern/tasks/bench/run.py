@@ -30,11 +30,11 @@ def run_cases(model: PreTrainedModel, cases: Sequence[Case], settings: Settings)
     _weights(model)  # fails at once if it is going to
     settings = replace(settings, config=settings.config.placed(len(encoder_layers(model))))
     contenders = connected(model.eval(), settings, cases) | stock(model, settings, cases)
-    results, correction_error = [], judge_correction(model, settings, cases[0])
+    results: list[dict[str, Any]] = []
     with tqdm(cases, unit="case", leave=False) as progress:
         for case in progress:
             progress.set_description(case.name)
-            results.append(_run_case(model, contenders, case, settings))
+            results.append(_run_case(model, contenders, case, settings, not results))
     return {
         "format": FORMAT,
         "model": model.name_or_path,
@@ -47,13 +47,16 @@ def run_cases(model: PreTrainedModel, cases: Sequence[Case], settings: Settings)
         "hardware": hardware(model.device),
         "threads": torch.get_num_threads(),
         "versions": versions(),
-        "correction_error": correction_error,
         "cases": results,
     }
 
 
 def _run_case(
-    model: PreTrainedModel, contenders: dict[str, Contender], case: Case, settings: Settings
+    model: PreTrainedModel,
+    contenders: dict[str, Contender],
+    case: Case,
+    settings: Settings,
+    is_first: bool,
 ) -> dict[str, Any]:
     training = case.workload.training
     calls = {
@@ -75,6 +78,7 @@ def _run_case(
     del results
     if judged := max(apart.values()) > CLOSE_ENOUGH:
         judge_one_step(model, settings, case)
+    correction_error = judge_correction(model, settings, case) if is_first else None
 
     floor = floor_of(model, case, settings)
     samples: dict[str, list[float]] = {name: [] for name in (*calls, "floor")}
@@ -93,6 +97,7 @@ def _run_case(
         "difference_from_eager": apart,
         "difference_from_stock": stock_apart,
         "judged_on_one_step": judged,
+        "correction_error": correction_error,
         "floor_routines": floor.routines,
         "contenders": {
             name: summary(seconds, case.tokens, case.workload.batch_size) | first.get(name, {})
