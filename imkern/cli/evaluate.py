@@ -8,6 +8,7 @@ from pathlib import Path
 
 from imkern.cli import options
 from imkern.data.rows import stream_rows
+from imkern.data.variants import SYNONYMS, read_synonyms
 from imkern.files import staged_text
 
 _MAX_ATTACKED = 100_000
@@ -44,11 +45,11 @@ def _check(args: argparse.Namespace) -> None:
 def run(args: argparse.Namespace) -> int:
     _check(args)
 
-    from imkern.tasks.evaluation import attack, report
+    from imkern.tasks.evaluation import report
     from imkern.tasks.evaluation.lines import Lines
     from imkern.tasks.evaluation.scoring import Evaluation, count_rows
 
-    synonyms = attack.read_synonyms(args.synonyms or attack.SYNONYMS)
+    synonyms = read_synonyms(args.synonyms or SYNONYMS)
     classifiers = [
         options.classifier(name, args).frozen(args.precision, args.backend) for name in args.models
     ]

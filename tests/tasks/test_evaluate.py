@@ -11,9 +11,10 @@ import torch
 import transformers
 from scipy import stats
 
+from imkern.data.variants import read_synonyms
 from imkern.models.classifier import Classifier
 from imkern.statistics import mcnemar, wilson
-from imkern.tasks.evaluation.attack import MAX_CHANGES, Attack, read_synonyms
+from imkern.tasks.evaluation.attack import MAX_CHANGES, Attack
 from tests.support import clone, command, save, sentences, tiny_classifier, tiny_model, write_rows
 from tests.tasks.cases import reviews, write_csv
 from tests.warp.cases import TOKENIZER, logits_of

@@ -55,7 +55,8 @@ def hooked_before(model):
 
 
 WRAPPINGS = {
-    "a wrapper on the model's forward": [mixed_precision, compiled_forward],
+    "a wrapper on the model's forward": [mixed_precision],
+    "torch.compile on the model's forward": [compiled_forward],
     "torch.compile on the model": [
         lambda model: model.compile(backend="eager"),
         lambda model: torch.compile(model, backend="eager"),

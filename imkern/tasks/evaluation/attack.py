@@ -5,40 +5,22 @@ those of an unconverged inner loop are.
 """
 
 import random
-import re
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from imkern.data import delimited
 from imkern.data.rows import Text
+from imkern.data.variants import KEYBOARD, WORD
 from imkern.models.classifier import Classifier, gaps
 
-SYNONYMS = Path(__file__).with_name("synonyms.txt")
 MAX_CHANGES = 3  # words of a row
 _CANDIDATES = 3  # for each word
 _PROBES = 48  # words of a long row whose importance is measured
-_WORD = re.compile(r"([^\W\d_]{3,})")
-_KEYBOARD = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
-_NEIGHBOURS = {key: row[i - 1 if i else 1] for row in _KEYBOARD for i, key in enumerate(row)}
+_NEIGHBOURS = {key: row[i - 1 if i else 1] for row in KEYBOARD for i, key in enumerate(row)}
 
 Place = tuple[int, int]  # which text of a pair, and which of its pieces
 Changes = Mapping[Place, str]
-
-
-def read_synonyms(path: Path = SYNONYMS) -> dict[str, list[str]]:
-    """Each line holds words that can stand for each other."""
-    synonyms: dict[str, list[str]] = defaultdict(list)
-    for line in delimited.lines(path):
-        words = re.findall(r"[^\s,;]+", line.partition("#")[0].lower())
-        for word in words:
-            synonyms[word] += [other for other in words if other != word]
-    if not any(synonyms.values()):
-        raise ValueError(f"{path} has no line with two or more words.")
-    return dict(synonyms)
 
 
 def typos(word: str) -> list[str]:
@@ -57,7 +39,7 @@ def typos(word: str) -> list[str]:
 
 class _Target:
     def __init__(self, text: Text, label: int) -> None:
-        self.label, self._pieces = label, [_WORD.split(part) for part in text]
+        self.label, self._pieces = label, [WORD.split(part) for part in text]
         self.words = {
             (part, i): pieces[i]
             for part, pieces in enumerate(self._pieces)

@@ -17,11 +17,11 @@ from imkern.data.attack_logs import ADVGLUE
 from imkern.data.columns import Columns
 from imkern.data.labels import Label
 from imkern.data.rows import Row, read_rows
+from imkern.data.variants import read_synonyms
 from imkern.files import staged
 from imkern.formats import read_record
 from imkern.tasks.bench.meters import hardware, versions
 from imkern.tasks.diagnosis.residuals import residual_ratio
-from imkern.tasks.evaluation.attack import read_synonyms
 from imkern.tasks.evaluation.scoring import Evaluation, Outcome
 from imkern.tasks.study.grid import Cell
 from imkern.tasks.training import base_model
