@@ -35,7 +35,7 @@ def by_warp(rows, remain, splits):
     job.start()
     unseen = [*rows.requirements(rows.dev, "holdout"), *rows.attacked]
     places = torch.arange(len(job.submodel), len(job.submodel) + len(unseen))
-    job.submodel.add(rows.tokens(unseen))
+    job.submodel.add(rows.decisions(unseen))
 
     def right():
         return (gaps(job.submodel.logits(places), labels(unseen)) > 0).split(len(rows.dev))
@@ -43,8 +43,8 @@ def by_warp(rows, remain, splits):
     for seed, (repair, _) in splits.items():
         job.submodel.reset()
         yield seed, "before", *right(), None
-        wanted = set(rows.tokens(repair))
-        chosen = ~job.problem.repair | torch.tensor([one in wanted for one in job.tokens])
+        wanted = set(rows.decisions(repair))
+        chosen = ~job.problem.repair | torch.tensor([one in wanted for one in job.decisions])
         for name, job.options in WARPS.items():
             solved = search(job, job.problem.only(chosen)).solved
             yield seed, name, *right(), 0 if solved else None
@@ -62,7 +62,7 @@ def by_gradients(rows, repair, remain, lora):
     for step in range(1, STEPS + 1):
         for part in repair, remain:
             batch = chooser.sample(part, min(HALF_BATCH, len(part)))
-            logits = runner.forward(rows.tokens(batch))
+            logits = runner.forward([one.longest for one in rows.decisions(batch)])
             torch.nn.functional.cross_entropy(logits, labels(batch).to(logits.device)).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -9,7 +9,7 @@ from imkern.data.columns import Columns
 from imkern.data.rows import read_rows
 from imkern.models.classifier import Classifier, gaps
 from imkern.models.loading import find_device, load_classifier
-from imkern.warp.requirements import requirements_of
+from imkern.warp.requirements import decisions_of, requirements_of
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 REMAIN = 800
@@ -28,14 +28,12 @@ class Rows:
     def requirements(self, rows, role, margin=0.0):
         return requirements_of(rows, role, margin, self.classifier)
 
-    def tokens(self, requirements):
-        return self.classifier.encode([requirement.text for requirement in requirements])[0]
+    def decisions(self, requirements):
+        return [decision for _, decision in decisions_of(requirements, self.classifier)[0]]
 
     def gaps(self, requirements, model=None):
-        logits = self.classifier.on(model or self.classifier.model).logits(
-            self.tokens(requirements)
-        )
-        return gaps(logits, labels(requirements))
+        runner = self.classifier.on(model or self.classifier.model)
+        return gaps(runner.decide(self.decisions(requirements)), labels(requirements))
 
     def remain(self, count, seed):
         return self.requirements(random.Random(seed).sample(self._train, count), "remain", 0.3)

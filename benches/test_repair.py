@@ -41,6 +41,10 @@ def remain(rows):
     return rows.remain(REMAIN, SEED)
 
 
+def tokens_of(job):
+    return [decision.longest for decision in job.decisions]
+
+
 def test_solve(rows, repair, remain, race):
     """Both start from the head's inputs."""
     job = Job(rows.classifier, repair + remain, Options())
@@ -50,8 +54,8 @@ def test_solve(rows, repair, remain, race):
     with model.get_submodule(head.entry).register_forward_pre_hook(
         lambda _, x: inputs.extend(x[0])
     ):
-        order = [i for batch in rows.classifier.batches(job.tokens) for i in batch]
-        rows.classifier.on(model).logits(job.tokens)
+        order = [i for batch in rows.classifier.batches(tokens_of(job)) for i in batch]
+        rows.classifier.on(model).logits(tokens_of(job))
     inputs = dict(zip(order, inputs, strict=True))
     weight, problem = model.get_submodule(job.layer).weight, job.problem
     given = weight, problem.labels.tolist(), int(problem.repair.sum())
@@ -97,7 +101,7 @@ def test_jacobians(rows, repair, remain, race, benchmark):
         return job.submodel.factors(torch.arange(len(truth)), truth, 1 - truth)
 
     def by_rows():
-        for tokens, label in zip(job.tokens, truth.tolist(), strict=True):
+        for tokens, label in zip(tokens_of(job), truth.tolist(), strict=True):
             yield gap_jacobian(runner.forward([tokens])[0], label, weight)
 
     def gap(w, ids, mask, sign):
@@ -107,8 +111,8 @@ def test_jacobians(rows, repair, remain, race, benchmark):
 
     def by_vmap():
         each = torch.func.vmap(torch.func.grad(gap), (None, 0, 0, 0))
-        for batch in runner.batches(job.tokens, 0.5):
-            inputs = runner.collate([job.tokens[i] for i in batch])
+        for batch in runner.batches(tokens_of(job), 0.5):
+            inputs = runner.collate([tokens_of(job)[i] for i in batch])
             signs = (2 * truth[batch] - 1).to(weight)
             with sdpa_kernel(SDPBackend.MATH) if weight.is_cpu else nullcontext():
                 yield (

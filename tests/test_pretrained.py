@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import imkern
 from imkern import IMConfig
 from imkern.data.rows import first_texts
-from imkern.models.classifier import Classifier
+from imkern.models.classifier import Classifier, Decision
 from imkern.models.families import encoder_layers
 from imkern.models.loading import load_classifier
 from imkern.reference.warp import gap_jacobian
@@ -176,7 +176,7 @@ def test_jacobian_products(layer):
         logits = [classifier.forward([row])[0] for row in tokens]
         truth = torch.stack(list(map(gap_jacobian, logits, labels.tolist(), [weight] * 3)))
     submodel = Submodel(classifier, trace(classifier, tokens[0]), layer, "cpu")
-    submodel.add(tokens)
+    submodel.add([Decision((one,)) for one in tokens])
     factors = submodel.factors(torch.arange(3), labels, 1 - labels)
     change, alpha, flat = torch.randn_like(weight), torch.randn(3).double(), truth.flatten(1)
     basis = torch.randn(len(weight), 2).double()

@@ -15,6 +15,7 @@ from imkern.cli import (
     evaluate,
     predict,
     repair,
+    revert,
     study,
     train,
     verify,
@@ -29,6 +30,7 @@ _COMMANDS = {
     "study": study,
     "repair": repair,
     "verify": verify,
+    "revert": revert,
     "build": build,
     "doctor": doctor,
 }

@@ -5,11 +5,15 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from imkern.cli import options
+from imkern.cli import options, processes
 from imkern.data.rows import stream_rows
 from imkern.data.variants import SYNONYMS, read_synonyms
 from imkern.files import staged_text
+
+if TYPE_CHECKING:
+    from imkern.models.shares import Share
 
 _MAX_ATTACKED = 100_000
 
@@ -44,16 +48,25 @@ def _check(args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check(args)
+    with processes.joined(args) as share:
+        _evaluate(args, share)
+    return 0
 
+
+def _evaluate(args: argparse.Namespace, share: "Share") -> None:
     from imkern.tasks.evaluation import report
     from imkern.tasks.evaluation.lines import Lines
     from imkern.tasks.evaluation.scoring import Evaluation, count_rows
 
     synonyms = read_synonyms(args.synonyms or SYNONYMS)
     classifiers = [
-        options.classifier(name, args).frozen(args.precision, args.backend) for name in args.models
+        options.classifier(name, args, share).frozen(args.precision, args.backend)
+        for name in args.models
     ]
-    columns = options.columns(args, classifiers[0].classes)
+    heads = [one.head for one in classifiers]
+    if len(kinds := dict.fromkeys(head.kind for head in heads)) > 1:
+        raise ValueError(f"These models have different heads, and cannot be compared: {[*kinds]}.")
+    columns = heads[0].reading(options.columns(args, heads[0].classes))
     # An attack's file seldom has the columns of the data, and its rows then get null for them.
     sources = [(args.data, columns)]
     if args.adversarial:
@@ -65,9 +78,9 @@ def run(args: argparse.Namespace) -> int:
     ]
     columns = replace(options.quietly(columns), must_keep=False)
     with ExitStack() as stack:
-        paths = args.predictions, args.mistakes
+        paths = (None, None) if share.rank else (args.predictions, args.mistakes)
         files = [path and stack.enter_context(staged_text(path)) for path in paths]
-        lines = Lines([one.classes.names for one in classifiers], columns.keep, *files)
+        lines = Lines(heads, columns.keep, *files)
         evaluation = Evaluation(classifiers, args.attack, args.seed, lines)
         evaluation.score(stream_rows(args.data, columns), totals[0])
         if args.adversarial:
@@ -81,4 +94,3 @@ def run(args: argparse.Namespace) -> int:
     options.show(args, record, report.table(record))
     if args.mistakes:
         options.notify(f"Wrote {args.mistakes}. Mistakes: {lines.mistakes:,}.")
-    return 0

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 from imkern.data.attack_logs import tasks_for
 from imkern.data.columns import Columns
 from imkern.data.labels import Classes
+from imkern.files import check_free
 from imkern.runtime import PRECISIONS
 from imkern.solvers.config import CHOICES, PRESETS, IMConfig
 from imkern.text import as_json, printable
 
 if TYPE_CHECKING:
     from imkern.models.classifier import Classifier
+    from imkern.models.shares import Share
     from imkern.tasks.training.run import Machine
 
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
@@ -188,13 +190,19 @@ def training_machine(args: argparse.Namespace) -> "Machine":
     return Machine(find_device(args.device), args.backend, args.recompute, args.save_every)
 
 
-def classifier(name: str, args: argparse.Namespace) -> "Classifier":
+def classifier(name: str, args: argparse.Namespace, share: "Share") -> "Classifier":
     from imkern.models.classifier import Classifier
     from imkern.models.loading import find_device, load_classifier
 
     quieten_transformers()
     model, tokenizer = load_classifier(name, find_device(args.device), args.backend)
-    return Classifier(model, tokenizer, args.max_length, args.label_map)
+    return Classifier(model, tokenizer, args.max_length, args.label_map, share)
+
+
+def check_new_folder(out: Path, model: Path) -> None:
+    if model.is_dir() and out.resolve().is_relative_to(model.resolve()):
+        raise ValueError(f"--out {out} is the input model's folder, or in it.")
+    check_free(out)
 
 
 def check_not_input(output: Path | None, *inputs: Path | str | None) -> None:

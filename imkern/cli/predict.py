@@ -5,23 +5,23 @@ import csv
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from imkern import drafts, text
-from imkern.cli import options
-from imkern.data.results import FORMAT, TEXTS, kept_names
-from imkern.data.rows import Row, stream_rows
+from imkern.cli import options, processes
+from imkern.data.results import FORMAT, kept_names
+from imkern.data.rows import stream_rows
 from imkern.files import staged_text
 
 if TYPE_CHECKING:
-    from imkern.models.classifier import Classifier
+    from imkern.models.shares import Share
 
 Prediction = dict[str, Any]
-_OWN = "label", "confidence", *TEXTS
+Writer = Callable[[Iterable[Prediction], TextIO, Sequence[str]], None]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,39 +34,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_precision_option(options.add_execution_options(parser))
 
 
-def _predictions(
-    classifier: "Classifier", rows: Iterable[Row], total: int, kept: Sequence[str]
-) -> Iterator[Prediction]:
-    from tqdm import tqdm
-
-    from imkern.tasks.evaluation.scoring import windows
-
-    cut = 0
-    with tqdm(total=total, unit="row", leave=False) as bar:
-        for window in windows(rows):
-            tokens, truncated = classifier.encode([row.text for row in window])
-            sure, labels = classifier.logits(tokens, bar.update).softmax(1).max(1)
-            cut += sum(truncated)
-            bar.clear()
-            for row, label, confidence in zip(window, labels.tolist(), sure.tolist(), strict=True):
-                found = {"label": classifier.classes.names[label], "confidence": confidence}
-                found.update(zip(TEXTS, row.text, strict=False))
-                found.update(zip(kept, row.kept, strict=True))
-                yield found
-    if cut:
-        print(f"Texts truncated to {classifier.max_length} tokens: {cut}.", file=sys.stderr)
-
-
 def _cells(prediction: Prediction, names: Sequence[str]) -> list[Any]:
     """With JSON for a list or an object."""
     cells = ("" if (cell := prediction.get(name)) is None else cell for name in names)
     return [text.as_json(cell) if isinstance(cell, list | dict) else cell for cell in cells]
 
 
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: round(one, 4) for name, one in value.items()}
+    if isinstance(value, list):
+        return [round(one, 4) if isinstance(one, float) else one for one in value]
+    return f"{value:.4f}" if isinstance(value, float) else value
+
+
 def _as_table(predictions: Iterable[Prediction], file: TextIO, names: Sequence[str]) -> None:
     print("\t".join(map(text.printable, names)), file=file)
     for one in predictions:
-        cells = _cells(one | {"confidence": f"{one['confidence']:.4f}"}, names)
+        cells = _cells(one | {name: _rounded(one.get(name)) for name in names[:2]}, names)
         file.write("\t".join(map(text.printable, cells)) + "\n")
 
 
@@ -96,8 +81,18 @@ def run(args: argparse.Namespace) -> int:
         if args.out.suffix.lower() not in _WRITERS:
             raise ValueError(f"--out {args.out} must end in {', '.join(_WRITERS)}.")
         write = _WRITERS[args.out.suffix.lower()]
-    classifier = options.classifier(args.model, args).frozen(args.precision, args.backend)
-    columns = options.columns(args, classifier.classes)
+    with processes.joined(args) as share:
+        _predict(args, write, share)
+    return 0
+
+
+def _predict(args: argparse.Namespace, write: Writer, share: "Share") -> None:
+    from imkern.tasks.evaluation.predictions import own_columns, predictions
+
+    if args.data == "-" and share.count > 1:
+        raise ValueError("Several processes cannot share standard input. Give a file.")
+    classifier = options.classifier(args.model, args, share).frozen(args.precision, args.backend)
+    columns = classifier.head.reading(options.columns(args, classifier.classes))
     with ExitStack() as stack:
         source, file = args.data, sys.stdout
         alias = "standard input" if source == "-" else None
@@ -108,11 +103,10 @@ def run(args: argparse.Namespace) -> int:
         total, pairs = 0, False
         for row in stream_rows(source, columns, alias=alias, labels="ignored"):
             total, pairs = total + 1, pairs or len(row.text) > 1
-        if args.out:
+        if args.out and not share.rank:
             file = stack.enter_context(staged_text(args.out))
-        kept = kept_names(columns.keep, _OWN)
+        kept = kept_names(columns.keep, own_columns(classifier.head, pairs=True))
         rows = stream_rows(source, options.quietly(columns), labels="ignored")
-        predictions = _predictions(classifier, rows, total, kept)
-        first = next(predictions)  # so that nothing is printed for a model that has no answer
-        write(chain([first], predictions), file, [*_OWN[: 3 + pairs], *kept])
-    return 0
+        found = predictions(classifier, rows, total, kept)
+        first = next(found)  # so that nothing is printed for a model that has no answer
+        write(chain([first], found), file, [*own_columns(classifier.head, pairs), *kept])

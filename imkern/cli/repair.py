@@ -3,9 +3,13 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from imkern.cli import options
-from imkern.files import check_free
+from imkern.cli import options, processes
+from imkern.runtime import PRECISIONS
+
+if TYPE_CHECKING:
+    from imkern.models.shares import Share
 
 PARTIAL = 3  # the exit status
 
@@ -20,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-estimate", action="store_true", help="without --holdout, skip the trial repair")
     add("--allow-partial", action="store_true", help=f"certify what can be; exit with {PARTIAL}")
     add("--rank-layers", action="store_true", help="repair nothing, and compare the layers")
+
+    add = parser.add_argument_group("wider guarantees").add_argument
+    add("--cover", default=(), metavar="typos,synonyms", help="every text one such change away")
+    add("--synonyms", type=Path, metavar="FILE", help="your own, a group on each line")
+    add("--precision", choices=PRECISIONS, help="hold in that frozen encoder too")
 
     add = parser.add_argument_group("method").add_argument
     add("--layer", help="a Linear's dotted name (default: the one before the classifier)")
@@ -36,17 +45,19 @@ def run(args: argparse.Namespace) -> int:
     if not args.rank_layers:
         if args.out is None:
             raise ValueError("--out is needed: it names a new folder for the repaired model.")
-        source = Path(args.model).resolve()
-        if source.is_dir() and args.out.resolve().is_relative_to(source):
-            raise ValueError(f"--out {args.out} is the input model's folder, or in it.")
-        check_free(args.out)
+        options.check_new_folder(args.out, Path(args.model))
+    with processes.joined(args) as share:
+        return _repair(args, share)
 
-    from imkern.warp import job, repair
+
+def _repair(args: argparse.Namespace, share: "Share") -> int:
+    from imkern.warp import cover, job, repair
     from imkern.warp.solve import ranking
 
     names = ("layer", "margin", "remain_margin", "rank", "metric", "preprocess", "allow_partial")
-    chosen = job.Options(**{name: getattr(args, name) for name in (*names, "backend")})
-    classifier = options.classifier(args.model, args)
+    chosen = job.Options(**{name: getattr(args, name) for name in (*names, "backend", "precision")})
+    rule = cover.rule_of(args.cover, args.synonyms)
+    classifier = options.classifier(args.model, args, share)
     columns = options.columns(args, classifier.classes)
     if args.rank_layers:
         given = job.read_requirements(classifier, args.repair, args.remain, chosen, columns)
@@ -55,7 +66,11 @@ def run(args: argparse.Namespace) -> int:
         return 0
     rows = args.repair, args.remain, args.holdout or (False if args.no_estimate else None)
     model = classifier.model, classifier.tokenizer
-    result = repair.run(*model, *rows, chosen, args.max_length, args.label_map, columns)
+    result = repair.run(
+        *model, *rows, chosen, rule, args.max_length, args.label_map, columns, share
+    )
+    if share.rank:
+        return 0  # the first process gives the status, and must not be stopped while it writes
     if result.patch:
         result.save(args.out)
     options.show(args, result.report, str(result))
@@ -63,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
         print("imkern: the repair stalled, and nothing was written", file=sys.stderr)
         return 1
     print(
-        f"\nWrote {args.out}. Its certificate.json and report.json hold the text of your rows.",
+        f"\nWrote {args.out}. Open its report.html. That and the JSON files hold your rows' text.",
         file=sys.stderr,
     )
     return 0 if result.success else PARTIAL

@@ -1,9 +1,11 @@
 """Check a repaired model's certificate again, from its files alone."""
 
 import argparse
+from collections.abc import Iterator
+from typing import Any
 
 from imkern import text
-from imkern.cli import options
+from imkern.cli import options, processes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,17 +14,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_precision_option(parser, "plain forward passes alone")
 
 
+def _precisions(found: dict[str, Any]) -> Iterator[str]:
+    certified, checked = found["certified_precisions"], found["checked_precisions"]
+    for name, used in checked.items():
+        theirs = f"was made with {certified[name]}" if name in certified else "does not cover it"
+        yield f"{name} was checked with {used}, and the certificate {theirs}."
+    for name in certified.keys() - checked.keys():
+        yield f"It also covers {name}, which was not checked. Add --precision {name} for that."
+
+
 def run(args: argparse.Namespace) -> int:
     from imkern.warp.certify.verify import verify
 
     options.quieten_transformers()
-    found = verify(args.folder, args.device, args.precision)
+    with processes.joined(args) as share:
+        found = verify(args.folder, args.device, args.precision, share)
+    if share.rank:
+        return 0
     if problems := [text.printable(problem) for problem in found["problems"]]:
         words = "The certificate does not hold:\n  " + text.some(problems, 20, "\n  ")
     else:
+        variants = f" and their {found['variants']:,} variants" if found["variants"] else ""
         words = (
-            f"The certificate holds for all {found['rows']} rows. "
+            f"The certificate holds for all {found['rows']} rows{variants}. "
             f"The closest is {found['least_slack']:.3g} above its margin."
         )
-    options.show(args, found | {"holds": not problems}, words)
+    notes = map(text.printable, _precisions(found))
+    options.show(args, found | {"holds": not problems}, "\n".join([words, *notes]))
     return 1 if problems else 0

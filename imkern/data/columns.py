@@ -4,6 +4,17 @@ import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from imkern.data.other_heads import (
+    PASSAGE,
+    QUERIES,
+    RERANKER,
+    SINGLE_LABEL,
+    TAGGER,
+    TAGS,
+    TOKENS,
+    TRIPLE,
+)
+
 # The first entry whose columns are all present is used.
 USUAL_TEXTS = (
     ("text", "text_pair"),
@@ -14,6 +25,10 @@ USUAL_TEXTS = (
     ("text",),
     ("sentence",),
 )
+_OTHER_TEXTS = {
+    RERANKER: tuple((query, second) for second in (TRIPLE[1], PASSAGE) for query in QUERIES),
+    TAGGER: tuple((name,) for name in TOKENS),
+}
 USUAL_LABELS = (
     *("label", "gold_label", "is_duplicate", "labels", "category", "class", "intent"),
     *("sentiment", "target", "cats"),
@@ -36,13 +51,19 @@ class Columns:
     keep: tuple[str, ...] = ()  # columns that each row carries along
     must_keep: bool = True  # whether a source that lacks one of them is refused
     classes: tuple[str, ...] | None = None  # the model's and the label map's, where they are known
+    head: str = SINGLE_LABEL  # the model's kind, which decides what a row is
+    outputs: tuple[str, ...] = ()  # the names of a multi-label model's
     skip_bad_rows: bool = False
     notify: Callable[[str], object] = warnings.warn  # of the rows that are left out
 
     @property
+    def usual_texts(self) -> tuple[tuple[str, ...], ...]:
+        return (*_OTHER_TEXTS.get(self.head, ()), *USUAL_TEXTS)
+
+    @property
     def wanted(self) -> list[str]:
         """The names by which a header is known."""
-        texts = self.text or [name for names in USUAL_TEXTS for name in names]
+        texts = self.text or [name for names in self.usual_texts for name in names]
         names = [*texts, *self.pair, *(self.label or USUAL_LABELS[:1])]
         return list(dict.fromkeys(map(column_name, names)))
 
@@ -50,7 +71,7 @@ class Columns:
         if self.text:
             names: tuple[str, ...] | None = _named(self.text, "--text-column", present, source)
         else:
-            names = next((names for names in USUAL_TEXTS if set(names) <= set(present)), None)
+            names = next((names for names in self.usual_texts if set(names) <= set(present)), None)
         if names is None:
             raise ValueError(
                 f"{source} has the columns {list(present)}. Name the text's with --text-column."
@@ -62,7 +83,8 @@ class Columns:
     def find_label(self, present: Collection[str], source: str) -> str | None:
         if self.label:
             return _named(self.label, "--label-column", present, source)[0]
-        return next((name for name in USUAL_LABELS if name in present), None)
+        usual = TAGS if self.head == TAGGER else USUAL_LABELS
+        return next((name for name in usual if name in present), None)
 
 
 def _named(given: tuple[str, ...], flag: str, present: Collection[str], source: str) -> tuple[str]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
-from imkern.data import annotations, attack_logs, results
+from imkern.data import annotations, attack_logs, other_heads, results
 from imkern.data.annotations import Fields
 from imkern.data.columns import Columns, column_name
 from imkern.data.labels import Label, label_of
@@ -23,6 +24,7 @@ class Row(NamedTuple):
     attack: str | None = None
     original: Text | None = None
     kept: tuple[Any, ...] = ()  # its cells under `Columns.keep`
+    labels: tuple[Label | None, ...] | None = None  # a multi-label row's, or each word's tag
 
 
 class Reader:
@@ -39,6 +41,11 @@ class Reader:
         self._names = lru_cache(64)(self._plain_names)
         self._text_names = lru_cache(64)(lambda names: columns.find_texts(names, ""))
         self._label_name = lru_cache(64)(lambda names: columns.find_label(names, ""))
+        self._other_head = {
+            other_heads.MULTI_LABEL: self._multi_label,
+            other_heads.RERANKER: self._ranked,
+            other_heads.TAGGER: self._tagged,
+        }.get(columns.head)
 
     def rows(self, record: Record) -> list[Row]:
         if record.fault:
@@ -47,6 +54,8 @@ class Reader:
             raise LeftOutError(record.left_out)
         names = self._find(self._names, record.names, record)
         fields = dict(zip(names, record.values, strict=False))
+        if self._other_head:
+            return self._other_head(fields, record)
         if "predictions" in fields and results.is_result(fields):
             return self._results(fields, record.where)
         if attack_logs.TEXTATTACK in fields and not _any_in(self._columns.text, fields):
@@ -85,19 +94,71 @@ class Reader:
                 raise
         return data | {"label": None}
 
-    def _ordinary(self, fields: Fields, record: Record) -> Row:
-        where, present = record.where, tuple(fields)
-        names = self._find(self._text_names, present, record)
-        if names[-1] == "text_pair" and fields["text_pair"] in (None, ""):
-            names = names[:1]
-        text = _text([fields[name] for name in names], names, where)
-        label = None
+    def _texts(self, fields: Fields, record: Record) -> tuple[str, ...]:
+        """Their columns."""
+        names = self._find(self._text_names, tuple(fields), record)
+        return (
+            names[:1] if names[-1] == "text_pair" and fields["text_pair"] in (None, "") else names
+        )
+
+    def _label_cell(self, fields: Fields, record: Record) -> Any:
+        if self._labels == "ignored":
+            return None
+        if column := self._find(self._label_name, tuple(fields), record):
+            return fields[column]
+        if self._labels == "needed":
+            hint = f"among {list(fields)}. Name its column with --label-column"
+            raise _fault(record, f"{record.where} has no label {hint}.")
+        return None
+
+    def _multi_label(self, fields: Fields, record: Record) -> list[Row]:
+        names, outputs = self._texts(fields, record), self._columns.outputs
+        text = _text([fields[name] for name in names], names, record.where)
+        spread = self._labels != "ignored" and not self._columns.label
+        if spread and all(column_name(name) in fields for name in outputs):
+            cell = {name: fields[column_name(name)] for name in outputs}
+        else:
+            cell = self._label_cell(fields, record)
+        return [self._row(text, other_heads.label_set(cell, record.where, outputs), fields, record)]
+
+    def _tagged(self, fields: Fields, record: Record) -> list[Row]:
+        name, where = self._texts(fields, record)[0], record.where
+        tags, words = self._label_cell(fields, record), fields[name]
+        if name in other_heads.TOKENS or not isinstance(words, str):
+            words = other_heads.listed(words)
+        if not isinstance(words, list) or not words:
+            (whole,) = _text([words], [name], where)
+            words = whole.split() if name in other_heads.TOKENS else other_heads.split_words(whole)
+        # A space within a word would make two of it.
+        text = " ".join(w.replace(" ", "\xa0") for w in _text(words, [name] * len(words), where))
+        return [self._row((text,), other_heads.tags_of(tags, where, len(words)), fields, record)]
+
+    def _row(self, text: Text, labels: Any, fields: Fields, record: Record) -> Row:
+        if labels is None and self._labels == "needed":
+            raise BadRowError(f"{record.where} has no label.")
+        return Row(text, None, record.where, kept=self._kept(fields, record.where), labels=labels)
+
+    def _ranked(self, fields: Fields, record: Record) -> list[Row]:
+        """A row for each positive with each negative. Without labels, a row for each passage."""
+        names, where = self._texts(fields, record), record.where
+        needed: tuple[str, ...] = other_heads.QUERIES[0], other_heads.PASSAGE
         if self._labels != "ignored":
-            if column := self._find(self._label_name, present, record):
-                label = self._label(fields[column], where)
-            elif self._labels == "needed":
-                hint = f"among {list(fields)}. Name its column with --label-column"
-                raise _fault(record, f"{where} has no label {hint}.")
+            names, needed = (*names, other_heads.TRIPLE[2]), other_heads.TRIPLE
+        if len(names) < len(needed) or names[-1] not in fields:
+            raise _fault(
+                record,
+                f"{where} has the columns {list(fields)}. A model with one output, as for "
+                f"regression, is taken as a reranker, and needs {list(needed)}.",
+            )
+        cells = (fields[name] for name in names)
+        choices = [cell if isinstance(cell, list) and cell else [cell] for cell in cells]
+        kept = self._kept(fields, where)
+        return [Row(_text(one, names, where), None, where, kept=kept) for one in product(*choices)]
+
+    def _ordinary(self, fields: Fields, record: Record) -> Row:
+        where, names = record.where, self._texts(fields, record)
+        text = _text([fields[name] for name in names], names, where)
+        label = self._label(self._label_cell(fields, record), where)
         kept = self._kept(fields, where)
         if record.task is None or (attack := attack_logs.advglue_attack(fields)) is None:
             return Row(text, label, where, record.task, None, None, kept)

@@ -49,7 +49,7 @@ def label_of(cell: object, where: str, known: Collection[str] | None = None) -> 
     if isinstance(cell, list | tuple):
         if len(cell) > 1:
             raise BadRowError(f"{where} has the labels {cell}. imkern needs one label for a row.")
-        cell = cell[0] if cell else None
+        return label_of(cell[0], where, known) if cell else None
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return None
     name = str(cell).strip()

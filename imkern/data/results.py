@@ -5,11 +5,11 @@ from typing import Any
 
 from imkern.data.columns import column_name
 from imkern.data.labels import Label, is_placeholder
+from imkern.data.other_heads import TEXTS
 from imkern.data.records import BadRowError
 from imkern.formats import check_format
 
 FORMAT = 1  # of a line of --predictions or --mistakes, and of `predict`'s JSON
-TEXTS = "text", "text_pair"
 PREDICTION = "format", "task", "kind", "where", "labels", "predictions", "texts"
 MISTAKE = "format", "task", "kind", "where", "label", "predictions", *TEXTS
 _SHARED = frozenset(PREDICTION) & frozenset(MISTAKE)

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from imkern.data import attack_logs, delimited, folders, results, workbooks
-from imkern.data.columns import USUAL_TEXTS, Columns, column_name
+from imkern.data import attack_logs, conll, delimited, folders, results, workbooks
+from imkern.data.columns import Columns, column_name
 from imkern.data.labels import Label
+from imkern.data.other_heads import TAGGER
 from imkern.data.records import Record, record_of, undecodable
 from imkern.formats import check_format
 
@@ -42,6 +43,9 @@ def records(source: Any, columns: Columns, name: str) -> Iterator[Record]:
         )
     if (reader := _READERS.get(path.suffix.lower())) is None:
         raise ValueError(f"{name} must be a {', '.join(_READERS)} file.")
+    lines = reader is _plain or path.suffix.lower() == ".tsv"
+    if lines and columns.head == TAGGER and conll.is_conll(path, columns):
+        reader = conll.records
     return reader(path, columns, name)
 
 
@@ -54,7 +58,7 @@ def _plain(path: Path, columns: Columns, name: str) -> Iterator[Record]:
         set(map(column_name, cells)) >= set(names)
         for separator, cells in delimited.splits(top).items()
         if separator == "\t" or f"{separator} " not in top  # which would be prose
-        for names in USUAL_TEXTS
+        for names in columns.usual_texts
     )
     if (headed or columns.text or columns.header) and not _FASTTEXT_LABEL.search(top):
         return delimited.records(path, columns, name)
@@ -129,7 +133,8 @@ def _parquet_features(schema: Any) -> Any:
         return {}
     from datasets import Features
 
-    whole = [field for field in schema if pyarrow.types.is_integer(field.type)]
+    kinds = {field: getattr(field.type, "value_type", field.type) for field in schema}  # of lists
+    whole = [field for field, kind in kinds.items() if pyarrow.types.is_integer(kind)]
     return Features.from_arrow_schema(pyarrow.schema(whole, schema.metadata))
 
 
@@ -173,13 +178,20 @@ def _in_memory(rows: Any, name: str) -> Iterator[Record]:
 
 
 def _numbered(rows: Iterable[Any], features: Mapping[str, Any], name: str) -> Iterator[Record]:
-    """A `datasets` ClassLabel gives its names, and -1 for no label."""
-    named = {column: kind.names for column, kind in features.items() if hasattr(kind, "names")}
+    """A `datasets` ClassLabel, or a list of them, gives its names, and -1 for no label."""
+    kinds = {column: getattr(kind, "feature", kind) for column, kind in features.items()}
+    named = {column: kind.names for column, kind in kinds.items() if hasattr(kind, "names")}
     for number, row in enumerate(rows, 1):
         for column, names in named.items():
-            index = -1 if row[column] is None else int(row[column])
-            row[column] = Label(names[index], index) if index >= 0 else None
+            row[column] = _named(row[column], names)
         yield record_of(row, f"{name}, row {number}")
+
+
+def _named(cell: Any, names: list[str]) -> Any:
+    if isinstance(cell, list):
+        return [_named(one, names) for one in cell]
+    index = -1 if cell is None else int(cell)
+    return Label(names[index], index) if index >= 0 else None
 
 
 _READERS = {
@@ -192,5 +204,6 @@ _READERS = {
     ".jsonl": _json_or_lines,
     ".ndjson": _json_or_lines,
     ".parquet": _parquet,
+    **dict.fromkeys((".conll", ".iob", ".bio"), conll.records),
     **dict.fromkeys((".train", ".valid", ".test"), _plain),  # as fastText's files are named
 }

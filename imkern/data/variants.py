@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from imkern.data import delimited
 from imkern.data.rows import Text
@@ -80,6 +80,13 @@ def _occurrences(word: str, part: str) -> Iterator[re.Match[str]]:
     return re.finditer(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", part, re.IGNORECASE)
 
 
+class Change(NamedTuple):
+    part: int  # of a pair
+    start: int
+    end: int
+    word: str  # in place of that span
+
+
 @dataclass(frozen=True)
 class Rule:
     """Which changes count."""
@@ -94,8 +101,7 @@ class Rule:
         present = (w for w in self.synonyms if w in lower and any(_occurrences(w, whole)))
         return replace(self, synonyms={w: list(dict.fromkeys(self.synonyms[w])) for w in present})
 
-    def changes(self, text: Text) -> Iterator[tuple[int, int, int, str]]:
-        """The part of the text, the span in it, and what goes there. Each is yielded once."""
+    def changes(self, text: Text) -> Iterator[Change]:
         for number, part in enumerate(text):
             if "typos" in self.kinds:
                 for found in WORD.finditer(part):
@@ -103,13 +109,13 @@ class Rule:
                     for typo in typos(found[0]):
                         if typo not in seen:
                             seen.add(typo)
-                            yield number, *found.span(), typo
+                            yield Change(number, *found.span(), typo)
             for word, others in self.synonyms.items():
                 for found in _occurrences(word, part):
                     for other in others:
-                        yield number, *found.span(), _in_case_of(found[0], other)
+                        yield Change(number, *found.span(), _in_case_of(found[0], other))
 
-    def variants(self, text: Text) -> Iterator[Text]:
-        for number, start, end, word in self.changes(text):
-            part = text[number]
-            yield *text[:number], part[:start] + word + part[end:], *text[number + 1 :]
+
+def changed(text: Text, change: Change) -> Text:
+    number, start, end, word = change
+    return *text[:number], text[number][:start] + word + text[number][end:], *text[number + 1 :]

@@ -1,25 +1,32 @@
 """Running any transformers classifier on rows of text, in batches of like length."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import math
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from itertools import chain, count, repeat
+from itertools import accumulate, chain, count, islice, repeat
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from imkern.data.labels import Classes
+from imkern.data.other_heads import words
 from imkern.data.rows import Text
 from imkern.models.frozen import freeze
+from imkern.models.heads import Choices, head_of
 from imkern.models.live import warn_slower
 from imkern.models.loading import max_length as position_limit
 from imkern.models.parts import UnfusableError
+from imkern.models.shares import ALONE, Share
 from imkern.text import quoted
 
 Batch = dict[str, Tensor]
+Advance = Callable[[int], object]  # is told how many more are done
 _BATCH_TOKENS = {"cpu": 1024}  # enough for the products, and little padding
 _DEVICE_BATCH_TOKENS = 16384
 _MOST_LENGTH = 2048  # by default
@@ -33,23 +40,23 @@ class Tokens(NamedTuple):
     types: tuple[int, ...] | None
 
 
-def check_head(model: PreTrainedModel) -> None:
-    kind, problem = type(model).__name__, getattr(model.config, "problem_type", None)
-    if not isinstance(model, PreTrainedModel) or not kind.endswith("ForSequenceClassification"):
-        hint = " Call merge_and_unload() first." if hasattr(model, "merge_and_unload") else ""
-        raise ValueError(f"A sequence classifier of transformers is needed, not a {kind}.{hint}")
-    if problem == "regression" or len(model.config.id2label or ()) < 2:
-        raise ValueError("This model has a regression head. imkern needs two or more classes.")
-    if problem == "multi_label_classification":
-        raise ValueError("This model has a multi-label head. imkern needs one label for a row.")
+class Decision(NamedTuple):
+    """All that a model sees of one of its choices."""
+
+    inputs: tuple[Tokens, ...]  # one for each of the head's sides
+    spot: int = 0  # a label's number, or the position of a word's first token
+
+    @property
+    def longest(self) -> Tokens:
+        return max(self.inputs, key=lambda one: len(one.ids))
 
 
-def classes_of(config: PreTrainedConfig, label_map: Mapping[Any, Any] | None = None) -> Classes:
-    return Classes([name for _, name in sorted((config.id2label or {}).items())], label_map)
+def spots_of(decisions: Iterable[Decision]) -> Tensor:
+    return torch.tensor([decision.spot for decision in decisions], dtype=torch.int64)
 
 
 class Classifier:
-    """A model with its tokenizer, its classes and the length at which texts are cut."""
+    """A model with its tokenizer, its head and the length at which texts are cut."""
 
     def __init__(
         self,
@@ -57,8 +64,9 @@ class Classifier:
         tokenizer: Any,
         max_length: int | None = None,
         label_map: Mapping[Any, Any] | None = None,
+        share: Share = ALONE,
     ) -> None:
-        check_head(model)
+        self.head = head_of(model, label_map)
         limit, least = position_limit(model), tokenizer.num_special_tokens_to_add(pair=True) + 2
         if max_length is None:
             max_length = min(limit, tokenizer.model_max_length, _MOST_LENGTH)
@@ -67,12 +75,22 @@ class Classifier:
                 f"max_length={max_length!r} is outside this model's range of {least} to {limit}."
             )
         self.model, self.tokenizer, self.max_length = model, tokenizer, max_length
-        self.classes = classes_of(model.config, label_map)
+        self.share = share
+
+    @property
+    def classes(self) -> Classes:
+        return self.head.classes
 
     def on(self, model: PreTrainedModel) -> "Classifier":
         """The same, for a copy of the model."""
         other = copy.copy(self)
         other.model = model
+        return other
+
+    def alone(self) -> "Classifier":
+        """The same, for passes that no other process takes part in."""
+        other = copy.copy(self)
+        other.share = ALONE
         return other
 
     def frozen(self, precision: str | None = None, backend: str = "auto") -> "Classifier":
@@ -104,14 +122,51 @@ class Classifier:
         pairs = zip(ids, types, strict=True)
         return [Tokens(tuple(row), kinds and tuple(kinds)) for row, kinds in pairs], truncated
 
+    def decisions(self, texts: Sequence[Text]) -> tuple[list[list[Decision | None]], list[bool]]:
+        """Each text's, by place, and whether it was truncated. A word with no token has None."""
+        if self.head.per_token:
+            return self._word_decisions(texts)
+        sides = self.head.sides
+        tokens, cut = self.encode([one for text in texts for one in self.head.inputs(text)])
+        spans = [slice(i * sides, (i + 1) * sides) for i in range(len(texts))]
+        return [
+            [Decision(tuple(tokens[span]), place) for place in range(self.head.places(text))]
+            for text, span in zip(texts, spans, strict=True)
+        ], [any(cut[span]) for span in spans]
+
+    def _word_decisions(
+        self, texts: Sequence[Text]
+    ) -> tuple[list[list[Decision | None]], list[bool]]:
+        if not self.tokenizer.is_fast:
+            raise ValueError("A tagger needs a fast tokenizer, which knows each token's word.")
+        if not texts:
+            return [], []
+        # As running text: split beforehand, a byte-level tokenizer would lose the spaces.
+        encoded = self._tokenize(texts, truncation=True, max_length=self.max_length)
+        found: list[list[Decision | None]] = []
+        for i, (text, encoding) in enumerate(zip(texts, encoded.encodings, strict=True)):
+            types = tuple(encoded["token_type_ids"][i]) if "token_type_ids" in encoded else None
+            inputs = (Tokens(tuple(encoding.ids), types),)
+            starts = list(accumulate((len(word) + 1 for word in words(text)), initial=0))
+            first: dict[int, Decision] = {}
+            for position, (start, end) in enumerate(encoding.offsets):
+                if text[0][start:end].strip():
+                    first.setdefault(bisect(starts, end - 1) - 1, Decision(inputs, position))
+            found.append([first.get(place) for place in range(len(starts) - 1)])
+        return found, [bool(encoding.overflowing) for encoding in encoded.encodings]
+
     def _tokenize(self, texts: Sequence[Text], **options: int) -> Any:
         inputs = [text if len(text) > 1 else text[0] for text in texts]
         return self.tokenizer(inputs, return_attention_mask=False, verbose=False, **options)
 
+    @property
+    def _pads_left(self) -> bool:
+        return getattr(self.model.config, "summary_type", None) == "last"  # as XLNet reads
+
     def collate(self, tokens: Sequence[Tokens]) -> Batch:
         lengths = numpy.array([len(one.ids) for one in tokens])
         real = numpy.arange(lengths.max()) < lengths[:, None]
-        if getattr(self.model.config, "summary_type", None) == "last":  # as XLNet reads
+        if self._pads_left:
             real = real[:, ::-1]
         device = self.model.device
 
@@ -163,30 +218,93 @@ class Classifier:
             logits: Tensor = self.model(**self.collate(tokens), return_dict=True).logits
         return logits
 
-    def logits(
-        self, tokens: Sequence[Tokens], advance: Callable[[int], object] = lambda rows: None
+    def pick(
+        self, values: Tensor, tokens: Sequence[Tokens], rows: Sequence[int], spots: Sequence[int]
     ) -> Tensor:
-        """[rows, classes], as fp64 on the CPU. `advance` is told of each batch's rows."""
-        logits = self.unchecked_logits(tokens, advance)
-        if not (finite := logits.isfinite().all(1)).all():
-            ids = list(tokens[int(finite.byte().argmin())].ids)
-            words = quoted([self.tokenizer.decode(ids, skip_special_tokens=True)])
-            raise ValueError(
-                f"The logits of {self.model.name_or_path or 'the model'} are not finite on "
-                f"{words}. Its weights are damaged, or it overflows in this precision."
-            )
-        return logits
+        """These rows of a batch's values, and for a tagger the token at each one's spot."""
+        if not self.head.per_token:
+            return values[list(rows)]
+        starts = [-len(tokens[row].ids) if self._pads_left else 0 for row in rows]
+        return values[list(rows), [start + i for start, i in zip(starts, spots, strict=True)]]
 
     @torch.no_grad()
-    def unchecked_logits(
-        self, tokens: Sequence[Tokens], advance: Callable[[int], object] = lambda rows: None
+    def read(
+        self,
+        decisions: Sequence[Decision],
+        run: Callable[[Sequence[Tokens]], Tensor],
+        like: Tensor,
+        advance: Advance = lambda done: None,
     ) -> Tensor:
-        """The same, for a caller that deals with NaN and infinity itself."""
-        logits = torch.empty(len(tokens), len(self.classes.names), dtype=torch.float64)
-        for batch in self.batches(tokens):
-            logits[batch] = self.forward([tokens[i] for i in batch]).cpu().double()
-            advance(len(batch))
+        """[decisions, sides, width]: what `run` gives for batches, which hold each sequence once.
+
+        The result has the width and dtype of `like`, and is on the CPU.
+        """
+        sides, slots = len(decisions[0].inputs) if decisions else self.head.sides, defaultdict(list)
+        for slot, tokens in enumerate(one for decision in decisions for one in decision.inputs):
+            slots[tokens].append(slot)
+        found = torch.zeros(len(decisions) * sides, like.shape[-1], dtype=like.dtype)
+        distinct = list(slots)
+        for chosen in self.share.of(self.batches(distinct)):
+            batch = [distinct[i] for i in chosen]
+            rows, into = zip(
+                *((n, s) for n, one in enumerate(batch) for s in slots[one]), strict=True
+            )
+            spots = [decisions[slot // sides].spot for slot in into]
+            found[list(into)] = self.pick(run(batch), batch, rows, spots).to(found)
+            advance(self.share.count * sum(slot % sides == 0 for slot in into))
+        return self.share.merged(found).unflatten(0, (-1, sides))
+
+    def outputs(
+        self,
+        decisions: Sequence[Decision],
+        advance: Advance = lambda done: None,
+        run: Callable[[Sequence[Tokens]], Tensor] | None = None,
+    ) -> Tensor:
+        """The model's, as fp64, for a caller that deals with NaN and infinity itself."""
+        like = torch.empty(len(self.classes.names), dtype=torch.float64)
+        return self.read(decisions, run or self.forward, like, advance)
+
+    def _finite_outputs(self, decisions: Sequence[Decision], advance: Advance) -> Tensor:
+        outputs = self.outputs(decisions, advance)
+        if not (finite := outputs.isfinite().flatten(1).all(1)).all():
+            ids = list(decisions[int(finite.byte().argmin())].longest.ids)
+            said = quoted([self.tokenizer.decode(ids, skip_special_tokens=True)])
+            raise ValueError(
+                f"The logits of {self.model.name_or_path or 'the model'} are not finite on "
+                f"{said}. Its weights are damaged, or it overflows in this precision."
+            )
+        return outputs
+
+    def logits(self, tokens: Sequence[Tokens], advance: Advance = lambda done: None) -> Tensor:
+        """[rows, outputs] of a model that reads whole texts, as fp64 on the CPU."""
+        return self._finite_outputs([Decision((one,)) for one in tokens], advance)[:, 0]
+
+    def decide(self, decisions: Sequence[Decision], advance: Advance = lambda done: None) -> Tensor:
+        """[decisions, classes]: their logits, as fp64 on the CPU."""
+        return self.head.logits(self._finite_outputs(decisions, advance), spots_of(decisions))
+
+    def decide_each(
+        self, places: Sequence[Sequence[Decision | None]], advance: Advance = lambda done: None
+    ) -> Tensor:
+        """`decide`, for all places of some texts in a row. One that is None gets NaN."""
+        flat = [decision for text in places for decision in text]
+        logits = torch.full((len(flat), len(self.head.names)), torch.nan, dtype=torch.float64)
+        seen = torch.tensor([decision is not None for decision in flat], dtype=torch.bool)
+        logits[seen] = self.decide([decision for decision in flat if decision], advance)
         return logits
+
+
+def by_text(values: Tensor, places: Sequence[Sized]) -> list[tuple[Any, ...]]:
+    """A value for each place, as a tuple for each text. NaN becomes None."""
+    flat = (None if math.isnan(value) else value for value in values.tolist())
+    return [tuple(islice(flat, len(text))) for text in places]
+
+
+def choices(logits: Tensor, places: Sequence[Sized]) -> list[Choices]:
+    """Each text's predictions, from `decide_each`."""
+    sure, best = logits.max(1)
+    found = by_text(best.double().where(~sure.isnan(), torch.nan), places)
+    return [tuple(None if one is None else int(one) for one in text) for text in found]
 
 
 def rival_gaps(logits: Tensor, labels: Tensor) -> Tensor:

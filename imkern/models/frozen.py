@@ -6,6 +6,8 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedModel
 
+from imkern.kernels import backends
+from imkern.kernels.cpu.packed import best
 from imkern.models.copies import shared_copy
 from imkern.models.packed import checked_input, read_encoder, reads_first_token_only, with_encoder
 from imkern.runtime.frozen import FrozenEncoder
@@ -25,3 +27,9 @@ def freeze(
         encoder = replace(encoder, first_only=reads_first_token_only(model))
         frozen = FrozenEncoder(encoder, checked_input(model, encoder), precision, limits)
     return copy.deepcopy(with_encoder(model, frozen, encoder.first_only))
+
+
+def instructions(precision: str, backend: str, device: torch.device) -> str:
+    """What a frozen encoder multiplies with here, and so how it rounds."""
+    resolved = backends.resolve(backend, device)
+    return best(precision) if resolved == "cpu" else f"{resolved} on {device.type}"

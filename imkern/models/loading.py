@@ -1,6 +1,7 @@
 """What a command loads for its MODEL argument."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from safetensors import SafetensorError
 from transformers import (
     AutoModel,
     AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
@@ -60,13 +62,18 @@ def load_encoder(
     return _placed(model, device), tokenizer, settings
 
 
+def _is_tagger(architectures: Iterable[str]) -> bool:
+    return any(kind.endswith("ForTokenClassification") for kind in architectures)
+
+
 def _other_head(model: PreTrainedModel) -> str | None:
-    """A tagger's weights fit a sequence classifier, which then loads and answers nonsense."""
+    """Another head's weights may fit a classifier, which then loads and answers nonsense."""
     for adapter in getattr(model, "peft_config", {}).values():  # it may bring a head of its own
         if (task := getattr(adapter.task_type, "value", adapter.task_type)) is not None:
             return None if task == "SEQ_CLS" else f"a {task} adapter"
     saved = model.config.architectures or ()
-    if any("SequenceClassification" in kind for kind in saved):
+    own = "TokenClassification" if _is_tagger([type(model).__name__]) else "SequenceClassification"
+    if any(own in kind for kind in saved):
         return None
     return next(filter(_OTHER_HEAD.search, saved), None)
 
@@ -74,14 +81,17 @@ def _other_head(model: PreTrainedModel) -> str | None:
 def load_classifier(
     name: str, device: torch.device, backend: str = "auto"
 ) -> tuple[PreTrainedModel, Any]:
-    """A trained classifier of any family, in its saved dtype, and its tokenizer."""
+    """A trained classifier or tagger of any family, in its saved dtype, and its tokenizer."""
     backends.check_name(backend)
     try:
         if is_im_model(name):
             model, missing = from_pretrained(name, backend), []
             model = model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
         else:
-            model, report = AutoModelForSequenceClassification.from_pretrained(
+            saved = PreTrainedConfig.get_config_dict(name)[0].get("architectures") or ()
+            auto: Any = AutoModelForSequenceClassification
+            auto = AutoModelForTokenClassification if _is_tagger(saved) else auto
+            model, report = auto.from_pretrained(
                 name, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True
             )
             missing = sorted([*report["missing_keys"], *(k for k, *_ in report["mismatched_keys"])])
@@ -89,10 +99,11 @@ def load_classifier(
         raise ValueError(f"The weights of {name} are damaged: {error}") from error
     if head := _other_head(model):
         raise ValueError(
-            f"{name} was saved with the head of {head}, and imkern needs one that classifies whole "
-            "texts. Choose a sequence classifier, or run `imkern train` first."
+            f"{name} was saved with the head of {head}, and imkern needs one that classifies texts "
+            "or tokens. Choose such a model, or run `imkern train` first."
         )
-    if missing or not type(model).__name__.endswith("ForSequenceClassification"):
+    heads = "ForSequenceClassification", "ForTokenClassification"
+    if missing or not type(model).__name__.endswith(heads):
         lacking = f"weights for {', '.join(missing[:4])}" if missing else "classification head"
         raise ValueError(
             f"{name} is not a trained classifier: it has no {lacking}. Run `imkern train` first."

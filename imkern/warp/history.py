@@ -1,7 +1,7 @@
 """The repairs that a model has had, so that the next one keeps their rows."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -10,11 +10,14 @@ from imkern.models.copies import uncompiled
 from imkern.warp.certify.certificate import FILE, PATCH_FILE, Certificate, read_certificate
 from imkern.warp.fingerprint import fingerprints
 
+if TYPE_CHECKING:
+    from imkern.warp.patch import Patch
+
 _KEY = "imkern_repairs"
 
 
-class _History(list[tuple[str, Certificate | None]]):
-    """The fingerprint after each patch. It follows a copy of the model, but no text is pickled."""
+class _History(list[tuple[str, "Patch | None"]]):
+    """Each patch, with the fingerprint after it. It follows a copy, but no text is pickled."""
 
     def __deepcopy__(self, memo: object) -> "_History":
         return _History(self)
@@ -27,8 +30,15 @@ def _history(model: nn.Module) -> _History:
     return _History(vars(uncompiled(model)).get(_KEY, ()))
 
 
-def remember(model: nn.Module, fingerprint: str, certificate: Certificate | None) -> None:
-    vars(uncompiled(model))[_KEY] = _History([*_history(model), (fingerprint, certificate)])
+def remember(model: nn.Module, patch: "Patch") -> None:
+    vars(uncompiled(model))[_KEY] = _History(
+        [*_history(model), (patch.repaired_fingerprint, patch)]
+    )
+
+
+def applied(model: nn.Module) -> list["Patch"]:
+    """In this process, oldest first."""
+    return [patch for _, patch in _history(model) if patch]
 
 
 def forget(model: nn.Module, fingerprint: str) -> None:
@@ -39,7 +49,8 @@ def forget(model: nn.Module, fingerprint: str) -> None:
 
 def earlier_certificate(model: PreTrainedModel) -> tuple[Certificate | None, list[str]]:
     """The one for the model's present weights, or else a notice if it was ever repaired."""
-    known, patched = _history(model), False
+    known = [(after, patch and patch._certificate) for after, patch in _history(model)]
+    patched = False
     if model.name_or_path:
         folder = Path(model.name_or_path)
         if (folder / FILE).is_file():

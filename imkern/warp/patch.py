@@ -18,6 +18,7 @@ from imkern.models.copies import saved_parameters
 from imkern.warp import history
 from imkern.warp.certify.certificate import PATCH_FILE, Certificate, read_certificate
 from imkern.warp.fingerprint import fingerprints
+from imkern.warp.reports.record import Record, read_report
 
 FORMAT = 1
 Model = TypeVar("Model", bound=nn.Module)
@@ -32,6 +33,7 @@ class Patch:
     base_fingerprint: str
     repaired_fingerprint: str
     _certificate: Certificate | None = None
+    _report: Record | None = None
 
     def __repr__(self) -> str:
         return f"Patch({', '.join(self._after)}; for weights {self.base_fingerprint[:12]})"
@@ -81,15 +83,17 @@ class Patch:
             raise ValueError(
                 f"{path} is not a patch of imkern's, or is damaged: {error}"
             ) from error
-        certificate = _certificate_in(path.parent, repaired)
-        return cls(sides["before"], sides["after"], base, repaired, certificate)
+        certificate, report = _records_in(path.parent, repaired)
+        return cls(sides["before"], sides["after"], base, repaired, certificate, report)
 
 
-def _certificate_in(folder: Path, fingerprint: str) -> Certificate | None:
+def _records_in(folder: Path, fingerprint: str) -> tuple[Certificate | None, Record | None]:
+    certificate = report = None
     with suppress(OSError, ValueError):  # a patch needs none, and a later repair gives the notice
-        if (certificate := read_certificate(folder))["fingerprint"] == fingerprint:
-            return certificate
-    return None
+        if (found := read_certificate(folder))["fingerprint"] == fingerprint:
+            certificate = found
+            report = read_report(folder)
+    return certificate, report
 
 
 def make_patch(model: nn.Module, weights: Mapping[str, Tensor]) -> Patch:
@@ -136,7 +140,7 @@ def _check(model: nn.Module, source: _Side, target: _Side, there: str) -> None:
 def write_patch(patch: Patch, model: nn.Module) -> None:
     """`apply` without its checks."""
     write_weights(model, patch._after)
-    history.remember(model, patch.repaired_fingerprint, patch._certificate)
+    history.remember(model, patch)
 
 
 @torch.no_grad()

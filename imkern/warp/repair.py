@@ -1,29 +1,39 @@
 """`imkern.repair`: solve a job, check it on the real model, and account for it."""
 
-import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
+from datetime import UTC, datetime
 from typing import Any
 
 import torch
 from torch.nn.modules import module as torch_module
-from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from imkern import text
 from imkern.data.columns import Columns
-from imkern.data.rows import read_rows
-from imkern.models.classifier import Classifier, check_head
+from imkern.data.variants import Rule
+from imkern.models.classifier import Classifier
 from imkern.models.copies import left_out, shared_copy, uncompiled
+from imkern.models.frozen import instructions
+from imkern.models.heads import head_of
+from imkern.models.shares import ALONE, Share
+from imkern.runtime import PRECISIONS
 from imkern.warp import requirements
-from imkern.warp.certify.certificate import dtype_name, make_certificate
+from imkern.warp.certify.certificate import dtype_name, make_certificate, misfit
+from imkern.warp.certify.check import Check, check
 from imkern.warp.certify.side_effects import side_effects
-from imkern.warp.certify.status import rows_of, status_of
+from imkern.warp.certify.status import Status
+from imkern.warp.cover import cover_rows, rule_of
+from imkern.warp.folder import earlier_patches
 from imkern.warp.history import earlier_certificate
-from imkern.warp.job import MAX_ROWS, Job, Options, read_requirements
-from imkern.warp.patch import make_patch, write_patch, write_weights
-from imkern.warp.result import FORMAT, RepairResult
-from imkern.warp.solve.search import search
+from imkern.warp.job import Job, Options, read_requirements, read_role
+from imkern.warp.patch import make_patch, write_patch
+from imkern.warp.progress import Progress
+from imkern.warp.reports import findings, record
+from imkern.warp.result import RepairResult
+from imkern.warp.solve.search import SearchResult, search
+
+_LIFTS = 6  # solves with ever higher margins, for a served precision below the head
 
 
 def repair(
@@ -43,20 +53,26 @@ def repair(
     max_length: int | None = None,
     label_map: Mapping[Any, Any] | None = None,
     backend: str = "auto",
+    cover: str | Iterable[str] = (),
+    synonyms: Any = None,
+    precision: str | None = None,
 ) -> RepairResult:
     """Change one Linear so that the `repair` rows come out right and the `remain` rows stay so.
 
     The model changes only if every margin holds on it, or if `allow_partial` repaired some rows.
-    Rows are dicts of text, label and maybe text_pair; or a Dataset, a DataFrame or a path.
+    Rows are dicts of text, label and maybe text_pair; or a Dataset, a DataFrame or a path. A
+    multi-label row has a list of labels, a reranker's has query, positive and negative, and a
+    tagger's has tokens and ner_tags.
 
     Args:
-        model: A sequence classifier. It is judged as it would be saved, without any wrappers,
-            hooks or compilation. An earlier repair's rows are guarded again.
+        model: A sequence classifier, reranker or tagger. It is judged as it would be saved, without
+            any wrappers, hooks or compilation. An earlier repair's rows are guarded again.
         tokenizer: Its tokenizer.
         repair: Rows whose label's logit must lead every other by `margin`.
         remain: Rows that must lead by `remain_margin`, or by as much as they do now if that is
             less. One with no label keeps its present prediction.
-        layer: A Linear's dotted name. By default, the one before the classifier.
+        layer: A Linear's dotted name. By default the one before the classifier, or a tagger's
+            classifier.
         margin: See `repair`.
         remain_margin: See `remain`.
         holdout: Rows on which to measure side effects. By default they are estimated by a trial
@@ -70,11 +86,16 @@ def repair(
         max_length: In tokens. By default an earlier repair's, or else the model's.
         label_map: From labels in the rows to the model's, as in {"negative": "LABEL_0"}.
         backend: As in `apply`.
+        cover: "typos", "synonyms" or both. Every text that is one such change away from a row to
+            repair gets the margin too.
+        synonyms: Your own: a file with a group on each line, or lists of words.
+        precision: "fp32", "bf16" or "int8". The margins also hold in that frozen encoder.
     """
     options = Options(
-        layer, margin, remain_margin, rank, metric, preprocess, allow_partial, backend
+        layer, margin, remain_margin, rank, metric, preprocess, allow_partial, backend, precision
     )
-    return run(model, tokenizer, repair, remain, holdout, options, max_length, label_map)
+    rows, rule = (repair, remain, holdout), rule_of(cover or (), synonyms)
+    return run(model, tokenizer, *rows, options, rule, max_length, label_map)
 
 
 @torch.inference_mode(False)
@@ -86,99 +107,106 @@ def run(
     remain: Any,
     holdout: Any,
     options: Options,
+    rule: Rule | None = None,
     max_length: int | None = None,
     label_map: Mapping[Any, Any] | None = None,
     columns: Columns | None = None,
+    share: Share = ALONE,
 ) -> RepairResult:
-    check_head(uncompiled(model))
+    head = head_of(uncompiled(model))
     if any(weight.is_meta for weight in model.parameters()):
         raise ValueError(
             "Some of this model's weights are offloaded, or on the meta device. A repair needs "
             "them all in memory: load the model without offloading."
         )
-    clock, unsaved, model = _Clock(), _unsaved(model), uncompiled(model)
-    earlier, notices = earlier_certificate(model)
-    if earlier and max_length is None:
-        max_length = earlier["max_length"]
-    classifier = Classifier(shared_copy(model), tokenizer, max_length, label_map)
-    given = read_requirements(classifier, repair, remain, options, columns, earlier)
-    unseen = []
-    if holdout is not None and holdout is not False:
-        rows = read_rows(holdout, columns, most=MAX_ROWS, name="holdout")
-        unseen = requirements.requirements_of(rows, "holdout", 0, classifier)
+    unsaved, model = _unsaved(model), uncompiled(model)
     # What is saved is the model in its own dtype, whatever the caller's autocast.
-    with torch.autocast(model.device.type, enabled=False), tqdm(unit="row", leave=False) as bar:
-
-        def stage(name: str, total: int) -> None:
-            clock.start(name)
-            bar.set_description(name.capitalize(), refresh=False)
-            bar.reset(total)
-
-        def left_unmet(unmet: int) -> None:
-            bar.update(bar.total - unmet - bar.n)
-
-        job = Job(classifier, given, options)
-        stage("read", len(job.tokens))
-        job.start(bar.update)
+    with torch.autocast(model.device.type, enabled=False), Progress() as progress:
+        (earlier, notices), (patches, lost) = earlier_certificate(model), earlier_patches(model)
+        if earlier and (problem := misfit(earlier, head)):
+            raise ValueError(f"An earlier repair's rows cannot be guarded. {problem}")
+        if earlier and max_length is None:
+            max_length = earlier["max_length"]
+        classifier = Classifier(shared_copy(model), tokenizer, max_length, label_map, share)
+        given = read_requirements(classifier, repair, remain, options, columns, earlier)
+        unseen = []
+        if holdout is not None and holdout is not False:
+            unseen = read_role(classifier, holdout, "holdout", 0, columns)
+        if rule:
+            count = cover_rows([row for row in given if row.role == "repair"], rule)
+            progress.say(f"Variants to cover: {count:,}.")
+        wanted = {options.precision, *(earlier or {}).get("precisions", ())}
+        job = Job(classifier, given, options, [name for name in PRECISIONS if name in wanted])
+        progress.stage("read", len(job.decisions) * job.submodel.passes)
+        job.start(progress.advance)
         effects = None
         if holdout is None and job.held_back.any():
-            stage("estimate", len(job.tokens))
-            effects = _estimate(job, left_unmet)
-        stage("solve", len(job.tokens))
-        found = search(job, job.problem, left_unmet)
-
-        stage("check", len(job.tokens))
-        repaired = classifier.on(shared_copy(model, job.submodel.weights))
-        write_weights(repaired.model, job.submodel.weights)
-        logits = repaired.logits(job.tokens, bar.update)
+            effects = _estimate(job, progress)
+        found, checked, status = _solve(job, progress)
         if unseen:
-            stage("holdout", 2 * len(unseen))
-            effects = _measure(job, repaired, unseen, bar.update)
+            effects = _measure(job, checked.repaired, unseen, progress)
+        progress.stage("certify")
+        rows = status.rows()
+        patch = None if status.name == "failed" else make_patch(model, job.submodel.weights)
 
-    clock.start("certify")
-    rows_report = rows_of(job, found, repaired, logits)
-    status = status_of(job, found, logits)
-    patch = None
-    if status != "failed":
-        patch = make_patch(model, job.submodel.weights)
-        certificate = make_certificate(
-            classifier, patch.repaired_fingerprint, job.cushion, rows_report
-        )
-        patch = replace(patch, _certificate=certificate)
-    notices += unsaved + requirements.notices(job.groups, classifier.classes.names) + _warnings(job)
+    precisions = {name: instructions(name, options.backend, model.device) for name in job.served}
+    notices += lost + unsaved + requirements.notices(job.groups, head) + _warnings(job)
     report = {
-        "format": FORMAT,
-        "status": status,
+        "format": record.FORMAT,
+        "status": status.name,
         "model": model.name_or_path,
+        "head": head.kind,
+        "unit": head.unit,
+        "date": datetime.now(UTC).strftime("%Y-%m-%d"),
+        "fingerprint": patch and patch.repaired_fingerprint,
         "dtype": dtype_name(model),
+        "precisions": precisions,
         "max_length": classifier.max_length,
-        "options": asdict(options) | {"layer": job.layer},
+        "options": asdict(options)
+        | {"layer": job.layer, "cover": list(rule.kinds if rule else ())},
         "cushion": job.cushion,
         "rounds": found.rounds,
+        "descent_steps": found.descent_steps,
+        "rerun": checked.rerun,
         "preprocessing": found.preprocessing,
         "truncated": job.truncated,
         "radius_around": job.structure.head and job.structure.head.entry,
-        "notices": notices,
+        "notices": (findings.shrunk_radii(rows) if patch else []) + notices,
         "side_effects": effects,
-        "seconds": clock.stop(),
-        "rows": rows_report,
+        "seconds": progress.seconds,
+        "rows": rows,
     }
-    result = RepairResult(status == "repaired", rows_report, patch, report, classifier.on(model))
+    if patch:
+        fingerprint = patch.repaired_fingerprint
+        certificate = make_certificate(classifier, fingerprint, job.cushion, precisions, rows)
+        patch = replace(patch, _certificate=certificate, _report=report)
+    success = status.name == "repaired"
+    result = RepairResult(success, rows, patch, report, classifier.on(model), patches)
     if patch:
         write_patch(patch, model)
     return result
 
 
-class _Clock:
-    def __init__(self) -> None:
-        self._starts = [("prepare", time.perf_counter())]
+def _solve(job: Job, progress: Progress) -> tuple[SearchResult, Check, Status]:
+    """Below the head, a served precision rounds anew after each change, so it has no Jacobian.
 
-    def start(self, name: str) -> None:
-        self._starts.append((name, time.perf_counter()))
-
-    def stop(self) -> dict[str, float]:
-        ends = [when for _, when in self._starts[1:]] + [time.perf_counter()]
-        return {name: end - start for (name, start), end in zip(self._starts, ends, strict=True)}
+    If it breaks a margin there, the solve starts over, with room for the errors that were seen.
+    """
+    problem, rounds = job.problem, 0
+    lifting = job.served and not job.submodel.in_head
+    for lift in range(1, _LIFTS + 1):
+        progress.stage("solve", len(job.decisions))
+        found = search(job, problem, progress.unmet)
+        found.rounds = rounds = rounds + found.rounds
+        progress.stage("check", len(job.decisions))
+        checked = check(job, progress.advance)
+        status = Status(job, found, checked)
+        if not (lifting and job.classifier.share.first(torch.tensor(int(status.only_served)))):
+            break
+        errors = checked.errors(problem.labels)
+        room = errors.clamp(0) + lift * errors.square().mean().sqrt() + job.cushion
+        problem = problem._replace(margins=problem.margins.maximum(job.problem.margins + room))
+    return found, checked, status
 
 
 def _unsaved(model: PreTrainedModel) -> list[str]:
@@ -208,30 +236,30 @@ def _warnings(job: Job) -> list[str]:
     return found
 
 
-def _estimate(job: Job, report: Any) -> dict[str, Any] | None:
-    if not search(job, job.problem.only(~job.held_back), report).solved:
+def _estimate(job: Job, progress: Progress) -> dict[str, Any] | None:
+    progress.stage("estimate", len(job.decisions))
+    if not search(job, job.problem.only(~job.held_back), progress.unmet).solved:
         return None
     held = job.problem.only(job.held_back)
     rows = [job.groups[i][0] for i in held.rows.tolist()]
     logits = job.logits[held.rows], job.submodel.logits(held.rows)
-    effects = side_effects(rows, held.labels, *logits, job.classifier.classes.names)
+    effects = side_effects(rows, held.labels, *logits, job.classifier.head)
     return {"source": "remain", "left_out": 0} | effects
 
 
 def _measure(
-    job: Job, repaired: Classifier, rows: list[requirements.Requirement], advance: Any
+    job: Job, repaired: Classifier, given: list[requirements.Requirement], progress: Progress
 ) -> dict[str, Any]:
     """Rows that are guarded too were seen, and are left out."""
-    tokens, truncated = repaired.encode([row.text for row in rows])
-    job.truncated += sum(truncated)
-    seen = set(job.tokens)
-    new = [i for i, one in enumerate(tokens) if one not in seen]
-    found = {"source": "holdout", "left_out": len(rows) - len(new), "rows": 0}
+    pairs, truncated = requirements.decisions_of(given, repaired)
+    job.truncated += truncated
+    seen = set(job.decisions)
+    new = [(row, decision) for row, decision in pairs if decision not in seen]
+    found = {"source": "holdout", "left_out": len(pairs) - len(new), "rows": 0}
     if not new:
         return found
-    models = job.classifier, repaired
-    before, after = (model.logits([tokens[i] for i in new], advance) for model in models)
-    labels = torch.tensor([rows[i].label for i in new])
-    return found | side_effects(
-        [rows[i] for i in new], labels, before, after, repaired.classes.names
-    )
+    rows, decisions = zip(*new, strict=True)
+    progress.stage("holdout", 2 * len(new))
+    before, after = (one.decide(decisions, progress.advance) for one in (job.classifier, repaired))
+    labels = torch.tensor([row.label for row in rows])
+    return found | side_effects(rows, labels, before, after, repaired.head)

@@ -2,24 +2,38 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from imkern import text
 from imkern.data.rows import Row, Text
-from imkern.models.classifier import Classifier, Tokens
+from imkern.data.variants import Rule
+from imkern.models.classifier import Classifier, Decision
+from imkern.models.heads import Head
 
 ROLES = ("repair", "remain", "inherited")  # each overrides those after it
 
 
+@dataclass(eq=False)
+class Cover:
+    """The promise that a row's variants under `rule` have `margin`."""
+
+    rule: Rule
+    margin: float
+    exceptions: frozenset[Text] = frozenset()  # variants that a later repair gave another label
+
+
 @dataclass
 class Requirement:
-    """One row as the user gave it."""
+    """One decision of a row as the user gave it, or of a variant of that row."""
 
     text: Text
     label: int | None  # None keeps the present prediction
     role: str
     margin: float
     where: str
+    place: int = 0  # among the text's decisions
+    covers: list[Cover] = field(default_factory=list)
+    under: Cover | None = None  # for a variant
     overridden: bool = False
 
     def __str__(self) -> str:
@@ -29,20 +43,46 @@ class Requirement:
 def requirements_of(
     rows: Iterable[Row], role: str, margin: float, classifier: Classifier
 ) -> list[Requirement]:
-    index = classifier.classes.index
+    """A word with no tag is left out, unless it is to remain as it is."""
+    head = classifier.head
     return [
-        Requirement(row.text, row.label and index(row.label, row.where), role, margin, row.where)
+        Requirement(row.text, label, role, margin, head.where(row, place), place)
         for row in rows
+        for place, label in enumerate(head.truth(row))
+        if label is not None or role == "remain"
     ]
 
 
-def group(
-    requirements: Sequence[Requirement], tokens: Sequence[Tokens]
-) -> dict[Tokens, list[Requirement]]:
-    """The requirements that a model cannot tell apart. Raises if two rows to repair conflict."""
+def decisions_of(
+    requirements: Sequence[Requirement], classifier: Classifier
+) -> tuple[list[tuple[Requirement, Decision]], int]:
+    """With the number of rows that were truncated.
+
+    A word that the model never sees is left out, or refused if it must be right.
+    """
+    texts = list(dict.fromkeys(requirement.text for requirement in requirements))
+    found = dict(zip(texts, zip(*classifier.decisions(texts), strict=True), strict=True))
+    seen = []
+    for requirement in requirements:
+        if decision := found[requirement.text][0][requirement.place]:
+            seen.append((requirement, decision))
+        elif requirement.role in ("repair", "inherited"):
+            raise ValueError(
+                f"{requirement} has no token among the first {classifier.max_length}, so the model "
+                "gives it no tag. Shorten the sentence, or remove the word."
+            )
+    rows = (one for one in requirements if not (one.under or one.place))
+    return seen, sum(found[row.text][1] for row in rows)
+
+
+def group(seen: Iterable[tuple[Requirement, Decision]]) -> dict[Decision, list[Requirement]]:
+    """The requirements that a model cannot tell apart, each in the order of `ROLES`.
+
+    Raises if two rows to repair conflict.
+    """
     groups = defaultdict(list)
-    for requirement, key in zip(requirements, tokens, strict=True):
-        groups[key].append(requirement)
+    for requirement, decision in sorted(seen, key=lambda pair: ROLES.index(pair[0].role)):
+        groups[decision].append(requirement)
     conflicts = []
     for same in groups.values():
         if len(labels := {g.label: g for g in same if g.role == "repair"}) > 1:
@@ -55,6 +95,12 @@ def group(
     return dict(groups)
 
 
+def ruling_labels(same: Sequence[Requirement]) -> list[int]:
+    """Those of the group's first role that has any."""
+    labelled = [(one.role, one.label) for one in same if one.label is not None]
+    return [label for role, label in labelled if role == labelled[0][0]]
+
+
 def settle(
     same: Sequence[Requirement], prediction: int, gap_of: Sequence[float], remain_margin: float
 ) -> tuple[int, float]:
@@ -63,14 +109,8 @@ def settle(
     `gap_of` is the present gap for each label. An inherited row keeps its old margin, unless it
     would get a larger one as a remain row.
     """
-    labelled = [requirement for requirement in same if requirement.label is not None]
-    first = min((requirement.role for requirement in labelled), key=ROLES.index, default=None)
     # Where remain rows disagree, the one that the model gets right stays right.
-    label = max(
-        (g.label for g in labelled if g.role == first and g.label is not None),
-        key=gap_of.__getitem__,
-        default=prediction,
-    )
+    label = max(ruling_labels(same), key=gap_of.__getitem__, default=prediction)
     for requirement in same:
         requirement.label = prediction if requirement.label is None else requirement.label
         requirement.overridden = requirement.label != label
@@ -82,14 +122,15 @@ def settle(
     return label, max(requirement.margin for requirement in same if not requirement.overridden)
 
 
-def notices(groups: Iterable[Sequence[Requirement]], names: Sequence[str]) -> list[str]:
+def notices(groups: Iterable[Sequence[Requirement]], head: Head) -> list[str]:
     found, duplicates = [], 0
     for same in groups:
         kept = [requirement for requirement in same if not requirement.overridden]
-        duplicates += max(sum(requirement.role != "inherited" for requirement in kept) - 1, 0)
+        duplicates += max(sum(one.role != "inherited" and not one.under for one in kept) - 1, 0)
         found += [
             f"{requirement} is overridden by {kept[0].where}: its label is now "
-            f"{names[kept[0].label or 0]!r}, not {names[requirement.label or 0]!r}."
+            f"{head.name(kept[0].place, kept[0].label or 0)!r}, "
+            f"not {head.name(requirement.place, requirement.label or 0)!r}."
             for requirement in same
             if requirement.overridden
         ]

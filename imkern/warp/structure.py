@@ -33,13 +33,14 @@ def matrix(module: nn.Module) -> Tensor:
     return torch.as_tensor(weight.T if isinstance(module, Conv1D) else weight)
 
 
-class Head(NamedTuple):
+class HeadLayers(NamedTuple):
     """logits = last(activation(first(v))), or just last(v)."""
 
     first: str | None
     activation: Callable[[Tensor], Tensor]
     lipschitz: float
     last: str
+    direct: bool = True  # False for a decoder, which picks one token's logits afterwards
 
     @property
     def entry(self) -> str:
@@ -58,14 +59,13 @@ class Structure:
     tuples: int  # how many items a block returns, or 0 for a bare tensor
     linears: list[str]  # in order of first use
     mixing: set[str]  # Linears with an input that is not divided among the batch's rows
-    head: Head | None
+    head: HeadLayers | None
+    default: str | None  # the Linear before the classifier, or a tagger's classifier
 
     def choose(self, model: nn.Module, layer: str | None) -> str:
-        """The Linear to edit: by default, the one before the classifier."""
-        if layer is None:
-            if len(self.linears) < 2:
-                raise ValueError(f"This {type(model).__name__} has no plain Linear to repair.")
-            layer = self.linears[-2]
+        """The Linear to edit."""
+        if (layer := self.default if layer is None else layer) is None:
+            raise ValueError(f"This {type(model).__name__} has no plain Linear to repair.")
         layer = layer.removesuffix(".weight")
         if layer not in self.linears:
             near = difflib.get_close_matches(layer, self.linears, 4, 0)
@@ -122,22 +122,29 @@ def trace(classifier: Classifier, sample: Tokens) -> Structure:
         blocks = []
     head = None
     if linears and outputs[linears[-1]].shape == logits.shape:
-        head = _find_head(runner, sample, [n for n in linears[-2:] if inputs[n].dim() == 2])
+        own = [name for name in linears[-2:] if inputs[name].dim() == 2]
+        head = _find_head(runner, sample, own or linears[-1:])
+    elif linears and outputs[linears[-1]].shape == (count, len(sample.ids), logits.shape[-1]):
+        head = _find_head(runner, sample, linears[-1:])
+        head = head and head._replace(direct=False)
     tuples = len(output) if isinstance(output, tuple) else 0
-    return Structure(calls, blocks, tuples, linears, mixing, head)
+    back = 1 if classifier.head.per_token else 2
+    default = linears[-back] if len(linears) >= back else None
+    return Structure(calls, blocks, tuples, linears, mixing, head, default)
 
 
 @torch.no_grad()
-def _find_head(runner: Classifier, sample: Tokens, names: list[str]) -> Head | None:
+def _find_head(runner: Classifier, sample: Tokens, names: list[str]) -> HeadLayers | None:
     """Feeds a wide ramp through the head, which tells the activations apart at any weights."""
     model = runner.model
     first = model.get_submodule(names[0])
     ramp = torch.linspace(-8, 8, len(matrix(first)), dtype=model.dtype, device=model.device)[None]
-    with first.register_forward_hook(lambda *_: ramp):
+    with first.register_forward_hook(lambda _, __, output: ramp.expand_as(output)):
         logits = runner.forward([sample])
     if len(names) == 1:
-        return Head(None, nn.Identity(), 1.0, names[0]) if torch.equal(logits, ramp) else None
+        same = torch.equal(logits, ramp.expand_as(logits))
+        return HeadLayers(None, nn.Identity(), 1.0, names[0]) if same else None
     for activation, lipschitz in _ACTIVATIONS:
         if torch.equal(model.get_submodule(names[1])(activation(ramp)), logits):
-            return Head(names[0], activation, lipschitz, names[1])
+            return HeadLayers(names[0], activation, lipschitz, names[1])
     return None

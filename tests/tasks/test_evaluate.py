@@ -72,13 +72,14 @@ def test_advglue_is_scored_by_kind_beside_its_originals(model, tmp_path, capsys)
 
 def test_the_attack_changes_few_words_and_reports_real_predictions(model):
     rows = reviews(40)
-    labels = logits_of(model, rows).argmax(1).tolist()
+    labels = [(label,) for label in logits_of(model, rows).argmax(1).tolist()]
     attack = Attack(Classifier(model, TOKENIZER), read_synonyms())
     found = attack([(row["text"],) for row in rows], labels)
     assert [guess for _, guess in found["none"]] == labels
     for kind in "synonyms", "typos":
         texts, claimed = zip(*found[kind], strict=True)
-        assert [*claimed] == logits_of(model, [{"text": t} for (t,) in texts]).argmax(1).tolist()
+        real = logits_of(model, [{"text": t} for (t,) in texts]).argmax(1).tolist()
+        assert [label for (label,) in claimed] == real
         assert [*claimed] != labels
         for row, (text,) in zip(rows, texts, strict=True):
             pairs = zip(row["text"].split(), text.split(), strict=True)
@@ -152,9 +153,9 @@ def test_logits_that_are_not_finite_give_no_answer(value, model, tmp_path, capsy
     assert "a.csv, line 3" in said
 
 
-@pytest.mark.parametrize("head", ["TokenClassification", "QuestionAnswering", "MultipleChoice"])
+@pytest.mark.parametrize("head", ["QuestionAnswering", "MultipleChoice"])
 def test_another_head_is_refused_by_name(head, tmp_path, capsys):
-    """A tagger that kept its pooler has every weight of a sequence classifier."""
+    """One that kept its pooler has every weight of a sequence classifier."""
     other = tiny_model(head=f"AutoModelFor{head}", layers=1)
     other.bert.pooler = tiny_classifier(layers=1).bert.pooler.double()
     status, _, said = command(capsys, "predict", save(other, tmp_path), "a.txt")

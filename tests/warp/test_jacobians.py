@@ -9,7 +9,7 @@ import torch
 import imkern
 from imkern import IMConfig
 from imkern.kernels import backends
-from imkern.models.classifier import Classifier, rival_gaps
+from imkern.models.classifier import Classifier, Decision, rival_gaps
 from imkern.models.families import encoder_layers
 from imkern.reference import eager_connections
 from imkern.reference.warp import gap_of, solve_primal
@@ -31,7 +31,7 @@ def ours(model, layer, backend="cpu"):
     classifier = Classifier(model, TOKENIZER)
     tokens = classifier.encode([(text,) for text in TEXTS])[0]
     submodel = Submodel(classifier, trace(classifier, tokens[0]), layer, backend)
-    rivals = rival_gaps(submodel.add(tokens), LABELS).argmin(1)
+    rivals = rival_gaps(submodel.add([Decision((one,)) for one in tokens]), LABELS).argmin(1)
     return submodel.factors(torch.arange(len(TEXTS)), LABELS, rivals)
 
 

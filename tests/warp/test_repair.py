@@ -6,10 +6,12 @@ import torch
 import imkern
 from imkern import IMConfig
 from imkern.models.classifier import Classifier
+from imkern.runtime.frozen import FrozenEncoder
 from imkern.warp import job
+from imkern.warp.certify import check
 from imkern.warp.certify.radius import spectral_bound
 from imkern.warp.linearise import submodel
-from imkern.warp.solve import qp
+from imkern.warp.solve import qp, solver
 from imkern.warp.structure import trace
 from tests.support import clone, tiny_classifier
 from tests.warp.cases import (
@@ -34,23 +36,29 @@ def repaired(model, repair, remain, **options):
 
 
 @pytest.mark.parametrize(
-    ("family", "layer", "radius"),
+    ("family", "layer"),
     [
-        ("bert", "bert.pooler.dense", True),
-        ("roberta", "classifier.dense", True),
-        ("distilbert", "pre_classifier", True),
-        ("electra", "classifier.dense", True),
-        ("deberta-v2", "pooler.dense", True),
-        ("gpt2", "transformer.h.1.mlp.c_proj", False),
-        ("qwen2", "model.layers.1.mlp.down_proj", False),
+        ("bert", "bert.pooler.dense"),
+        ("roberta", "classifier.dense"),
+        ("distilbert", "pre_classifier"),
+        ("electra", "classifier.dense"),
+        ("deberta-v2", "pooler.dense"),
+        ("gpt2", "transformer.h.1.mlp.c_proj"),
+        ("qwen2", "model.layers.1.mlp.down_proj"),
     ],
 )
-def test_the_default_layer_of_each_family(family, layer, radius):
+def test_the_default_layer_of_each_family(family, layer):
     model = classifier_of(family)
     result, before = repaired(model, *problem(model, 3, 12))
     assert changed(model, before) == [f"{layer}.weight"]
-    assert all((row["radius_after"] is not None) == radius for row in result.rows)
-    assert ("no certified radius" in str(result)) != radius
+    assert all(row["radius_after"] > 0 for row in result.rows)
+
+
+def test_a_head_with_a_norm_in_it_has_no_radius():
+    model = tiny_classifier("modernbert")
+    result, _ = repaired(model, *problem(model, 2, 4))
+    assert {row["radius_after"] for row in result.rows} == {None}
+    assert "no certified radius" in str(result)
 
 
 @pytest.mark.parametrize(
@@ -86,13 +94,33 @@ def test_a_low_rank_change_lies_in_the_top_singular_vectors():
 
 def test_200_repairs_over_77_labels():
     model = tiny_classifier(labels=77, hidden=128, layers=1)
-    repaired(model, *problem(model, 200, 100))
+    result, _ = repaired(model, *problem(model, 200, 100))
+    assert result.report["descent_steps"] > 0
+
+
+@pytest.mark.parametrize("options", [{}, {"rank": 32}], ids=str)
+def test_many_rows_in_bf16_start_by_descent(options, monkeypatch):
+    monkeypatch.setattr(solver, "_MANY", 4)
+    model = tiny_classifier(hidden=64, layers=1, dtype=torch.bfloat16)
+    result, _ = repaired(model, *problem(model, 12, 12), **options)
+    assert result.report["descent_steps"] > 0
+
+
+def test_rows_far_from_their_margins_run_again_only_if_the_frozen_encoder_is_off(monkeypatch):
+    monkeypatch.setattr(check, "_NEAREST", 4)
+    model = tiny_classifier(layers=1)
+    rows = problem(model, 2, 30)
+    assert 4 <= repaired(clone(model), *rows)[0].report["rerun"] < 32
+    call = FrozenEncoder.__call__
+    monkeypatch.setattr(FrozenEncoder, "__call__", lambda *args: 0.9 * call(*args))
+    result = imkern.repair(model, TOKENIZER, *rows, holdout=False)
+    assert (result.report["rerun"], result.success) == (32, False)
 
 
 @pytest.mark.parametrize("layer", [None, INNER])
-@pytest.mark.parametrize("solver", ["polyak", "anderson"])
-def test_an_im_model(layer, solver):
-    model = imkern.apply(tiny_classifier(hidden=64, inner=128), IMConfig(solver=solver))
+@pytest.mark.parametrize("inner_loop", ["polyak", "anderson"])
+def test_an_im_model(layer, inner_loop):
+    model = imkern.apply(tiny_classifier(hidden=64, inner=128), IMConfig(solver=inner_loop))
     repaired(model, *problem(model, 3, 10), layer=layer)
 
 
@@ -291,8 +319,8 @@ def test_bad_input_is_named(arguments, message):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda: tiny_classifier(labels=1), "regression"),
-        (lambda: tiny_classifier(problem_type="multi_label_classification"), "multi-label"),
+        (lambda: tiny_classifier(labels=1), "as for regression, is taken as a reranker"),
+        (lambda: tiny_classifier(problem_type="regression"), "regression head"),
         (lambda: tiny_classifier().bert, "not a BertModel"),
     ],
 )

@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification as Auto
 
 import imkern
 from imkern import IMConfig
-from imkern.warp import report
+from imkern.warp.reports import plot
 from tests.support import clone, command, save, tiny_classifier, write_rows
 from tests.warp.cases import INNER, TOKENIZER, assert_holds, changed, gaps_of, impossible, problem
 
@@ -231,7 +231,7 @@ def test_a_failed_write_leaves_no_file(failure, status, message, tmp_path, capsy
     def fail(*_):
         raise failure
 
-    monkeypatch.setattr(report, "plot_gaps", fail)
+    monkeypatch.setattr(plot, "plot_gaps", fail)
     model = tiny_classifier()
     words, before = arguments(tmp_path, model, *problem(model)), contents(tmp_path)
     for out, said in [("model", "input model's folder"), ("repair.jsonl", "exists")]:
@@ -245,8 +245,8 @@ def test_a_kill_while_saving_leaves_no_model_and_the_next_run_works(tmp_path, ca
     words = *arguments(tmp_path, model, *problem(model)), "--out", str(tmp_path / "out")
     before = contents(tmp_path / "model")
     script = (
-        "import os, sys, imkern.cli, imkern.warp.report as report\n"
-        "report.plot_gaps = lambda *_: os.kill(os.getpid(), 9)\n"
+        "import os, sys, imkern.cli, imkern.warp.reports.plot as plot\n"
+        "plot.plot_gaps = lambda *_: os.kill(os.getpid(), 9)\n"
         "imkern.cli.main(sys.argv[1:])"
     )
     killed = subprocess.run([sys.executable, "-c", script, *words], capture_output=True)

@@ -6,13 +6,14 @@ those of an unconverged inner loop are.
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 
 import torch
-from torch import Tensor
 
 from imkern.data.rows import Text
 from imkern.data.variants import KEYBOARD, WORD
-from imkern.models.classifier import Classifier, gaps
+from imkern.models.classifier import Classifier, by_text, choices, gaps
+from imkern.models.heads import Choices
 
 MAX_CHANGES = 3  # words of a row
 _CANDIDATES = 3  # for each word
@@ -38,7 +39,7 @@ def typos(word: str) -> list[str]:
 
 
 class _Target:
-    def __init__(self, text: Text, label: int) -> None:
+    def __init__(self, text: Text, label: Choices) -> None:
         self.label, self._pieces = label, [WORD.split(part) for part in text]
         self.words = {
             (part, i): pieces[i]
@@ -66,8 +67,8 @@ class Attack:
         }
 
     def __call__(
-        self, texts: Sequence[Text], labels: Sequence[int]
-    ) -> dict[str, list[tuple[Text, int]]]:
+        self, texts: Sequence[Text], labels: Sequence[Choices]
+    ) -> dict[str, list[tuple[Text, Choices]]]:
         """For "none" and each kind, each row's worst text that was found, and its prediction."""
         targets = [_Target(text, label) for text, label in zip(texts, labels, strict=True)]
         start = self._try([(target, [{}]) for target in targets])
@@ -76,7 +77,7 @@ class Attack:
             "none": [(text, guess[0]) for text, (_, guess) in zip(texts, start, strict=True)]
         }
         for kind, candidates in self._kinds.items():
-            states: list[tuple[Changes, float, int]] = [({}, g[0], p[0]) for g, p in start]
+            states: list[tuple[Changes, float, Choices]] = [({}, g[0], p[0]) for g, p in start]
             queues = [
                 [(place, words) for place in order if (words := candidates(target.words[place]))]
                 for target, order in zip(targets, places, strict=True)
@@ -119,11 +120,17 @@ class Attack:
 
     def _try(
         self, trials: Sequence[tuple[_Target, Sequence[Changes]]]
-    ) -> list[tuple[list[float], list[int]]]:
-        """The gaps and the predictions for each row's changes."""
+    ) -> list[tuple[list[float], list[Choices]]]:
+        """For each row's changes, the least gap among their decisions, and their predictions."""
         texts = [target.changed(changes) for target, tried in trials for changes in tried]
-        labels = torch.tensor([t.label for t, tried in trials for _ in tried], dtype=torch.int64)
-        logits: Tensor = self._classifier.logits(self._classifier.encode(texts)[0])
-        sizes = [len(tried) for _, tried in trials]
-        parts = zip(gaps(logits, labels).split(sizes), logits.argmax(1).split(sizes), strict=True)
-        return [(gap.tolist(), guess.tolist()) for gap, guess in parts]
+        truth = [label for t, tried in trials for _ in tried for label in t.label]
+        places = self._classifier.decisions(texts)[0]
+        logits = self._classifier.decide_each(places)
+        found = gaps(logits, torch.tensor([label or 0 for label in truth], dtype=torch.int64))
+        found[torch.tensor([label is None for label in truth], dtype=torch.bool)] = torch.inf
+        least = map(min, by_text(found.nan_to_num(torch.inf), places))
+        guesses = iter(choices(logits, places))
+        return [
+            (list(islice(least, len(tried))), list(islice(guesses, len(tried))))
+            for _, tried in trials
+        ]

@@ -6,22 +6,25 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from imkern.data import results
+from imkern.data.other_heads import fields_of
+from imkern.models.heads import Head
 from imkern.tasks.evaluation.scoring import Outcome
 from imkern.text import as_json
 
 
 class Lines:
-    """Call it with each outcome. `names` holds each model's classes, and `keep` the columns."""
+    """Call it with each outcome. `heads` holds each model's, and `keep` the columns."""
 
     def __init__(
         self,
-        names: Sequence[Sequence[str]],
+        heads: Sequence[Head],
         keep: Sequence[str],
         predictions: TextIO | None,
         mistakes: TextIO | None,
     ) -> None:
-        self._names, self._predictions, self._mistakes = names, predictions, mistakes
-        self._keep = results.kept_names(keep, {*results.PREDICTION, *results.MISTAKE})
+        self._heads, self._predictions, self._mistakes = heads, predictions, mistakes
+        own = heads[0].column, *fields_of(heads[0].kind, [""] * 3)
+        self._keep = results.kept_names(keep, {*results.PREDICTION, *results.MISTAKE, *own})
         self._written: set[bytes] = set()
 
     @property
@@ -32,7 +35,7 @@ class Lines:
         if not (self._predictions or self._mistakes):
             return
         labels, guesses = (
-            [of[index] for of, index in zip(self._names, indices, strict=True)]
+            [head.spelt(one) for head, one in zip(self._heads, indices, strict=True)]
             for indices in (outcome.labels, outcome.predictions)
         )
         head = {"format": results.FORMAT, **outcome.group._asdict(), "where": outcome.row.where}
@@ -44,14 +47,15 @@ class Lines:
                 "texts": outcome.texts,
             }
             self._predictions.write(as_json(head | body | kept) + "\n")
-        cases = zip(outcome.texts, outcome.labels, outcome.predictions, strict=True)
-        for text in (text for text, label, guess in cases if guess != label):
+        cases = zip(outcome.texts, outcome.right, strict=True)
+        for text in (text for text, right in cases if not right):
             # An original that several attacks share, or a row that the sample repeats, comes once.
             key = hashlib.sha256(json.dumps([text, labels]).encode()).digest()[:16]
             if self._mistakes and key not in self._written:
                 self._written.add(key)
                 seen = zip(outcome.texts, guesses, strict=True)
-                body = dict(zip(results.TEXTS, text, strict=False))
-                body["label"] = results.most_telling(labels)
+                body = fields_of(self._heads[0].kind, text)
+                single = isinstance(labels[0], str)
+                body[self._heads[0].column] = results.most_telling(labels) if single else labels[0]
                 body["predictions"] = [guess if its == text else None for its, guess in seen]
                 self._mistakes.write(as_json(head | body | kept) + "\n")

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
+from imkern.data.other_heads import MULTI_LABEL, SINGLE_LABEL
 from imkern.data.rows import Row, Text
-from imkern.models.classifier import Classifier
+from imkern.models.classifier import Classifier, choices
+from imkern.models.heads import Choices, Head
 from imkern.statistics import mcnemar, wilson
 from imkern.tasks.evaluation.attack import Attack
 
@@ -36,8 +38,16 @@ class Outcome(NamedTuple):
     group: Group
     row: Row
     texts: list[Text]
-    labels: list[int]
-    predictions: list[int]
+    labels: list[Choices]
+    predictions: list[Choices]
+
+    @property
+    def right(self) -> tuple[bool, ...]:
+        """For each model, whether every decision that has a label is right."""
+        return tuple(
+            all(label in (None, guess) for label, guess in zip(*pair, strict=True))
+            for pair in zip(self.labels, self.predictions, strict=True)
+        )
 
 
 def windows(items: Iterable[Item], size: int = _WINDOW) -> Iterator[list[Item]]:
@@ -46,9 +56,8 @@ def windows(items: Iterable[Item], size: int = _WINDOW) -> Iterator[list[Item]]:
         yield window
 
 
-def _labels(row: Row, classifiers: Sequence[Classifier]) -> list[int]:
-    assert row.label is not None
-    return [one.classes.index(row.label, row.where) for one in classifiers]
+def _labels(row: Row, classifiers: Sequence[Classifier]) -> list[Choices]:
+    return [one.head.truth(row) for one in classifiers]
 
 
 def count_rows(rows: Iterable[Row], classifiers: Sequence[Classifier]) -> int:
@@ -58,13 +67,22 @@ def count_rows(rows: Iterable[Row], classifiers: Sequence[Classifier]) -> int:
 
 @dataclass
 class _Tally:
-    labels: Counter[int] = field(default_factory=Counter)
+    heads: Sequence[Head]
+    labels: Counter[Choices] = field(default_factory=Counter)
     patterns: Counter[tuple[bool, ...]] = field(default_factory=Counter)  # which models are right
+    shared: Counter[int] = field(default_factory=Counter)  # for each model's F1: things in both
+    either: Counter[int] = field(default_factory=Counter)  # and those of truth plus prediction
 
     def add(self, outcome: Outcome) -> None:
-        self.labels[outcome.labels[0]] += 1
-        pairs = zip(outcome.labels, outcome.predictions, strict=True)
-        self.patterns[tuple(label == guess for label, guess in pairs)] += 1
+        if self.heads[0].kind in (SINGLE_LABEL, MULTI_LABEL):  # the others have no majority
+            self.labels[outcome.labels[0]] += 1
+        self.patterns[outcome.right] += 1
+        for i, head in enumerate(self.heads):
+            if (truth := head.found(labels := outcome.labels[i])) is not None:
+                pairs = zip(labels, outcome.predictions[i], strict=True)
+                guessed = head.found(tuple(None if a is None else b for a, b in pairs)) or set()
+                self.shared[i] += len(truth & guessed)
+                self.either[i] += len(truth) + len(guessed)
 
     def _count(self, right: int, wrong: int | None = None) -> int:
         return sum(
@@ -73,11 +91,12 @@ class _Tally:
             if pattern[right] and (wrong is None or not pattern[wrong])
         )
 
-    def summary(self, models: int) -> dict[str, Any]:
-        rows = self.labels.total()
-        return {
+    def summary(self) -> dict[str, Any]:
+        rows, models = self.patterns.total(), len(self.heads)
+        f1 = [2 * self.shared[i] / count if count else None for i, count in self.either.items()]
+        return ({"f1": f1} if f1 else {}) | {
             "rows": rows,
-            "majority": max(self.labels.values()) / rows,
+            "majority": max(self.labels.values()) / rows if self.labels else None,
             "accuracy": [self._count(i) / rows for i in range(models)],
             "interval": [wilson(self._count(i), rows) for i in range(models)],
             "paired": [
@@ -102,7 +121,8 @@ class Evaluation:
         observe: Callable[[Outcome], object] = lambda outcome: None,
     ) -> None:
         self._classifiers, self._observe = classifiers, observe
-        self._tallies: dict[Group, _Tally] = defaultdict(_Tally)
+        heads = [one.head for one in classifiers]
+        self._tallies: dict[Group, _Tally] = defaultdict(lambda: _Tally(heads))
         self._sample: list[Row] = []
         self._size, self._chooser, self._seen = sample, random.Random(seed), 0
         self._seconds, self._truncated = [0.0] * len(classifiers), [0] * len(classifiers)
@@ -124,13 +144,13 @@ class Evaluation:
                         self._consider(row)
                 bar.update(len(window))
 
-    def _predict(self, model: int, texts: Sequence[Text]) -> list[int]:
+    def _predict(self, model: int, texts: Sequence[Text]) -> list[Choices]:
         classifier = self._classifiers[model]
-        tokens, truncated = classifier.encode(texts)
+        places, truncated = classifier.decisions(texts)
         if not self._scored:
-            classifier.logits(tokens[:1])  # a first call may build kernels
+            classifier.alone().decide_each(places[:1])  # a first call may build kernels
         start = time.perf_counter()
-        guesses = classifier.logits(tokens).argmax(1).tolist()
+        guesses = choices(classifier.decide_each(places), places)
         self._seconds[model] += time.perf_counter() - start
         self._truncated[model] += sum(truncated)
         return guesses
@@ -168,9 +188,9 @@ class Evaluation:
 
     def _alone(self, classifier: Classifier) -> float:
         seconds = []
-        for tokens in classifier.encode(self._first)[0]:
+        for places in classifier.decisions(self._first)[0]:
             start = time.perf_counter()
-            classifier.logits([tokens])
+            classifier.decide_each([places])
             seconds.append(time.perf_counter() - start)
         return statistics.median(seconds)
 
@@ -180,16 +200,17 @@ class Evaluation:
         order = sorted(self._tallies, key=lambda g: (tasks.index(g.task), first.get(g.kind, 2), g))
         return {
             "format": FORMAT,
+            "head": self._classifiers[0].head.kind,
             "models": [
                 {
                     "name": name,
                     "truncated": self._truncated[i],
                     "batched_s": self._seconds[i] / self._scored,
-                    "alone_s": self._alone(self._classifiers[i]),
+                    "alone_s": self._alone(self._classifiers[i].alone()),
                 }
                 for i, name in enumerate(names)
             ],
-            "groups": [g._asdict() | self._tallies[g].summary(len(names)) for g in order],
+            "groups": [g._asdict() | self._tallies[g].summary() for g in order],
         }
 
 

@@ -124,8 +124,8 @@ def _run(cell: Cell, task: Task, machine: Machine, checkpoint: Path) -> dict[str
         source, kind = outcome.group
         name = {"data": "dev", "sample": f"attack/{kind}"}.get(source, "advglue")
         rows[name]["row"].append(numbers[outcome.row.where])
-        rows[name]["label"] += outcome.labels
-        rows[name]["prediction"] += outcome.predictions
+        rows[name]["label"] += outcome.labels[0]
+        rows[name]["prediction"] += outcome.predictions[0]
 
     frozen = run.classifier.frozen(None, machine.backend)
     evaluation = Evaluation([frozen], cell.attack_rows, cell.training.seed, keep)

@@ -15,7 +15,8 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 from imkern.data.labels import Classes, class_names
 from imkern.data.rows import Row
 from imkern.formats import stored
-from imkern.models.classifier import Classifier, classes_of
+from imkern.models.classifier import Classifier
+from imkern.models.heads import Head, classes_of
 from imkern.models.loading import load_tokenizer
 from imkern.models.patch import apply, fuse_stock_layers
 from imkern.tasks.training import base_model
@@ -88,7 +89,7 @@ class Run:
             apply(model, connection, machine.backend, recompute=machine.recompute)
         tokenizer = load_tokenizer(name, config)
         self.classifier = Classifier(model, tokenizer, settings.max_length)
-        self.classifier.classes = classes
+        self.classifier.head = Head(classes)
         tokenizer.model_max_length = self.classifier.max_length  # so that it is saved
         self._machine = machine
         self._tokens, truncated = self.classifier.encode([row.text for row in self._rows])

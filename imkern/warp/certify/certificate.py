@@ -1,83 +1,166 @@
 """The record of what a repaired model guarantees."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 
-from imkern.formats import read_record
+from imkern.data import variants
+from imkern.data.rows import Text
+from imkern.formats import check_format, read_record
 from imkern.models.classifier import Classifier
-from imkern.warp.requirements import Requirement
+from imkern.models.heads import Head
+from imkern.runtime import PRECISIONS
+from imkern.warp.requirements import Cover, Requirement
 
 FORMAT = 2
 FILE, PATCH_FILE = "certificate.json", "patch.safetensors"
 NOTICE = "This file holds the text of every guarded row. Share it only as you would those rows."
 Certificate = dict[str, Any]
+Record = dict[str, Any]
+_TEXTS = "text", "text_pair", "text_below"  # the last is a reranker's negative
+_ROW = *_TEXTS, "place", "label", "label_id", "margin"
+_RULE = "version", "kinds", "synonyms", "exceptions"
 
 
 def dtype_name(model: PreTrainedModel) -> str:
     return str(model.dtype).removeprefix("torch.")
 
 
+def text_record(row: Requirement, head: Head) -> Record:
+    """Which decision of which text, here and in a report."""
+    texts = dict.fromkeys(_TEXTS[:2]) | dict(zip(_TEXTS, row.text, strict=False))
+    return texts | ({} if head.unit == Head.unit else {"place": row.place})
+
+
+def text_of(row: Record) -> Text:
+    return tuple(row[name] for name in _TEXTS if row.get(name) is not None)
+
+
+def cover_record(cover: Cover, lost: Iterable[Text]) -> Record:
+    return {
+        "version": variants.VERSION,
+        "kinds": list(cover.rule.kinds),
+        "synonyms": cover.rule.synonyms,
+        "exceptions": [list(text) for text in sorted({*cover.exceptions, *lost})],
+    }
+
+
 def make_certificate(
-    classifier: Classifier, fingerprint: str, cushion: float, rows: Sequence[dict[str, Any]]
+    classifier: Classifier,
+    fingerprint: str,
+    cushion: float,
+    precisions: Mapping[str, str],
+    rows: Sequence[Record],
 ) -> Certificate:
-    """From the report's rows."""
-    entries: dict[object, dict[str, Any]] = {}
+    """From the report's rows. Of those that are the same, the largest margin stands."""
+    entries: dict[object, Record] = {}
     for row in sorted((r for r in rows if r["status"] == "holds"), key=lambda r: r["margin"]):
-        kept = {name: row[name] for name in ("text", "text_pair", "label", "label_id", "margin")}
-        measured = {"gap": row["gap_after"], "radius": row["radius_after"]}
-        entries[row["text"], row["text_pair"]] = kept | measured
+        key = text_of(row), row.get("place")
+        covers = entries.get(key, {}).get("covers", []) + [
+            {name: cover[name] for name in (*_RULE, "margin", "variants")}
+            for cover in row["covers"]
+            if cover["status"] == "holds"
+        ]
+        entries[key] = {name: row[name] for name in _ROW if name in row}
+        entries[key] |= {"gap": row["gap_after"], "radius": row["radius_after"]}
+        covers.sort(key=lambda cover: cover["margin"])
+        if rules := {json.dumps([cover[name] for name in _RULE]): cover for cover in covers}:
+            entries[key]["covers"] = list(rules.values())
     return {
         "format": FORMAT,
         "notice": NOTICE,
         "fingerprint": fingerprint,
+        "head": classifier.head.kind,
         "dtype": dtype_name(classifier.model),
+        "precisions": dict(precisions),
         "max_length": classifier.max_length,
         "cushion": cushion,
         "rows": list(entries.values()),
     }
 
 
+def _is_words(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(one, str) for one in value)
+
+
+def _is_cover(cover: Any) -> bool:
+    return (
+        isinstance(cover["version"], int)
+        and set(cover["kinds"]) <= set(variants.KINDS)
+        and all(word and _is_words(others) for word, others in cover["synonyms"].items())
+        and all(map(_is_words, cover["exceptions"]))
+        and math.isfinite(cover["margin"])
+        and isinstance(cover["variants"], int)
+    )
+
+
 def _is_row(row: Any) -> bool:
     return (
         isinstance(row["text"], str)
         and isinstance(row["text_pair"], str | None)
+        and isinstance(row.get("text_below", ""), str)
+        and isinstance(row.get("place", 0), int)
         and isinstance(row["label_id"], int)
         and math.isfinite(row["margin"])
         and math.isfinite(row["gap"])
         and math.isfinite(row["radius"] or 0)
         and "label" in row
+        and all(map(_is_cover, row.get("covers", ())))
     )
 
 
 def read_certificate(folder: Path) -> Certificate:
+    """As it was written. Format 1 has no head, precisions or cushion."""
     if not (path := folder / FILE).is_file():
         raise FileNotFoundError(f"{folder} has no {FILE}: it is not the output of a repair.")
     found = read_record(path, FORMAT)
-    if found["format"] == 1:
-        found["cushion"] = 0.0
     try:
         sound = found["rows"] and all(map(_is_row, found["rows"]))
         sound = sound and found.keys() >= {"fingerprint", "dtype", "max_length"}
-        sound = sound and 0 <= found["cushion"] < math.inf
-    except (KeyError, TypeError):
+        sound = sound and (found["format"] == 1 or 0 <= found["cushion"] < math.inf)
+        sound = sound and found.get("precisions", {}).keys() <= set(PRECISIONS)
+    except (AttributeError, KeyError, TypeError):
         sound = False
     if not sound:
         raise ValueError(f"{path} is damaged: it has no rows, or a field is missing or wrong.")
+    for cover in (cover for row in found["rows"] for cover in row.get("covers", ())):
+        check_format(cover["version"], variants.VERSION, f"A rule for variants in {path}")
     return found
+
+
+def misfit(certificate: Certificate, head: Head) -> str | None:
+    """Why the certificate's rows mean nothing to a model with this head, if so."""
+    if (kind := certificate.get("head", Head.kind)) != head.kind:
+        return f"The model's head is a {head.kind} one, and the certificate is for a {kind} one."
+    for row in certificate["rows"]:
+        text, place, label = text_of(row), row.get("place", 0), row["label_id"]
+        fits = 0 <= place < head.places(text) and 0 <= label < len(head.names)
+        if not fits or len(head.inputs(text)) != head.sides:
+            return f"The model's labels are not the certificate's: it lacks {row['label']!r}."
+    return None
 
 
 def certified_requirements(certificate: Certificate) -> list[Requirement]:
     return [
         Requirement(
-            (row["text"],) if row["text_pair"] is None else (row["text"], row["text_pair"]),
+            text_of(row),
             row["label_id"],
             "inherited",
             row["margin"],
             f"{FILE}, row {number}",
+            row.get("place", 0),
+            [
+                Cover(
+                    variants.Rule(tuple(cover["kinds"]), cover["synonyms"]),
+                    cover["margin"],
+                    frozenset(map(tuple, cover["exceptions"])),
+                )
+                for cover in row.get("covers", ())
+            ],
         )
         for number, row in enumerate(certificate["rows"], 1)
     ]

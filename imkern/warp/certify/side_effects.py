@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from imkern.models.heads import Head
 from imkern.statistics import mcnemar
 from imkern.warp.requirements import Requirement
 
 
 def side_effects(
-    rows: Sequence[Requirement], labels: Tensor, before: Tensor, after: Tensor, names: Sequence[str]
+    rows: Sequence[Requirement], labels: Tensor, before: Tensor, after: Tensor, head: Head
 ) -> dict[str, Any]:
     """From the rows' logits. Confidence is the probability of a row's label."""
     guesses = [logits.argmax(1) for logits in (before, after)]
@@ -29,14 +30,16 @@ def side_effects(
         "broken": broken,
         "fixed": fixed,
         "p": mcnemar(broken, fixed),
-        "classes": [{"label": names[k]} | scores(labels == k) for k in labels.unique().tolist()],
+        "classes": [
+            {"label": head.names[k]} | scores(labels == k) for k in labels.unique().tolist()
+        ],
         "flipped": [
             {
                 "where": rows[i].where,
                 "text": list(rows[i].text),
-                "label": names[int(labels[i])],
-                "before": names[int(guesses[0][i])],
-                "after": names[int(guesses[1][i])],
+                "label": head.name(rows[i].place, int(labels[i])),
+                "before": head.name(rows[i].place, int(guesses[0][i])),
+                "after": head.name(rows[i].place, int(guesses[1][i])),
             }
             for i in (guesses[0] != guesses[1]).nonzero()[:, 0].tolist()
         ],

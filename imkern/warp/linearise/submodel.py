@@ -1,7 +1,7 @@
 """The part of a model from the edited weight up. What lies below it is computed once."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from imkern.kernels import backends
 from imkern.kernels.contract import state_dtype
-from imkern.models.classifier import Classifier, Tokens, rival_gaps
+from imkern.models.classifier import Advance, Classifier, Decision, Tokens, rival_gaps, spots_of
 from imkern.models.copies import shared_copy
 from imkern.models.layer import FusedLayer
 from imkern.models.patch import fuse_stock_layers, overriding
@@ -25,8 +25,22 @@ MAX_CACHE_BYTES = 2**31  # of hidden states; past it, the lower layers run every
 _HEAD_ROWS = 4096
 
 
+def view_gaps(logits: Tensor, labels: Tensor) -> Tensor:
+    """[rows, views × classes], from [rows, views, classes]."""
+    return torch.cat([rival_gaps(view, labels) for view in logits.unbind(1)], 1)
+
+
+def _sequences(decisions: Iterable[Decision]) -> list[Tokens]:
+    return [one for decision in decisions for one in decision.inputs]
+
+
 class Submodel:
-    """It works on a copy of the model, and names rows in the order in which they were added."""
+    """It works on a copy of the model, and names rows in the order in which they were added.
+
+    A row is a decision. For an edit in the head it has a *view* for the model itself and for each
+    `served` form of it, since their encoders hand the head different vectors. Its gaps are those
+    of all views, side by side.
+    """
 
     def __init__(
         self,
@@ -34,6 +48,7 @@ class Submodel:
         structure: Structure,
         layer: str,
         backend: str,
+        served: Sequence[str] = (),
     ) -> None:
         names = list(dict.fromkeys(f"{name}.weight" for name in (layer, structure.linears[-1])))
         model = shared_copy(classifier.model, names)
@@ -41,13 +56,16 @@ class Submodel:
         self.weight = matrix(model.get_submodule(layer))
         self.kernels = backends.load(backend, model.device)
         self._original = [classifier.model.get_parameter(name).detach() for name in names]
-        self._runner, self._structure = classifier.on(model), structure
+        self._runner, self._structure, self._layer = classifier.on(model), structure, layer
         head = structure.head
-        self._head = head if head and layer in (head.first, head.last) else None
+        self._head = head if head and head.direct and layer in (head.first, head.last) else None
         self._alone = layer in structure.mixing
         self._below = [] if self._head else structure.below(layer)
-        self._tokens: list[Tokens] = []
-        self._cache: list[Any] = []
+        self._decisions: list[Decision] = []
+        self._spots = spots_of([])
+        self._vectors: Tensor | None = None  # [rows, views, sides, width]: the head's inputs
+        self._hidden: dict[Tokens, Tensor] = {}  # the output of the blocks below
+        self._served = [classifier.frozen(one, backend) for one in served] if self._head else []
         self._split: SplitEncoder | None = None
         if model.dtype.itemsize >= 4:  # in 16 bits, the kernels round less than the real model
             fuse_stock_layers(model, backend)
@@ -59,12 +77,22 @@ class Submodel:
         self._recorder = PairRecorder(model, layer)
 
     def __len__(self) -> int:
-        return len(self._tokens)
+        return len(self._decisions)
 
     @property
     def in_head(self) -> bool:
         """If so, rows cost next to nothing, and each Jacobian has one term."""
         return self._head is not None
+
+    @property
+    def on_frozen(self) -> bool:
+        """Whether the layers below the edit ran as a frozen encoder."""
+        return self._split is not None
+
+    @property
+    def passes(self) -> int:
+        """That `add` makes over its rows."""
+        return 1 + len(self._served)
 
     def load(self, weights: Sequence[Tensor]) -> None:
         for weight, value in zip(self.weights.values(), weights, strict=True):
@@ -75,69 +103,146 @@ class Submodel:
 
     @torch.no_grad()
     def add(
-        self, tokens: Sequence[Tokens], advance: Callable[[int], object] = lambda rows: None
+        self,
+        decisions: Sequence[Decision],
+        advance: Advance = lambda done: None,
+        views: bool = True,
     ) -> Tensor:
-        """Takes on more rows, and returns their logits. These whole passes fill the cache."""
-        model, first = self._runner.model, len(self._tokens)
-        self._tokens += tokens
-        self._cache += [None] * len(tokens)
-        size = sum(len(one.ids) for one in self._tokens) * model.config.hidden_size
-        if size * model.dtype.itemsize > MAX_CACHE_BYTES:
-            self._below = []
-        order = (first + i for batch in self._runner.batches(tokens) for i in batch)
+        """Takes on more rows, and returns their logits. These whole passes fill the cache.
 
-        def keep(rows: Iterable[Tensor]) -> None:
-            for row, i in zip(rows, order, strict=False):
-                self._cache[i] = (row if self._head else row[: len(self._tokens[i].ids)]).clone()
+        Without `views`, the model's own view stands for the served ones.
+        """
+        first = len(self)
+        self._decisions += decisions
+        self._spots = spots_of(self._decisions)
+        if not self._head:
+            return self._add_below(decisions, advance)
+        own = self._runner.on(self._split.model(None)) if self._split else self._runner
+        found = [self._head_inputs(own, decisions, advance)]
+        for served in self._served:
+            found.append(self._head_inputs(served, decisions, advance) if views else found[0])
+        new = torch.stack(found, 1).to(self.weight)
+        self._vectors = new if self._vectors is None else torch.cat([self._vectors, new])
+        return self.logits(torch.arange(first, len(self)))
+
+    def _head_inputs(
+        self, runner: Classifier, decisions: Sequence[Decision], advance: Advance
+    ) -> Tensor:
+        assert self._head
+        entry, seen = runner.model.get_submodule(self._head.entry), []
+
+        def run(tokens: Sequence[Tokens]) -> Any:
+            runner.forward(tokens)
+            return seen.pop()
+
+        like = torch.empty(matrix(entry).shape[1], dtype=state_dtype(self.weight.dtype))
+        with entry.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            return runner.read(decisions, run, like, advance)
+
+    def _add_below(self, decisions: Sequence[Decision], advance: Advance) -> Tensor:
+        model, seen = self._runner.model, []
+        new = [one for one in dict.fromkeys(_sequences(decisions)) if one not in self._hidden]
+        size = sum(len(one.ids) for one in (*self._hidden, *new)) * model.config.hidden_size
+        if size * model.dtype.itemsize > MAX_CACHE_BYTES:
+            self._below, self._hidden = [], {}
+        kept = new if self._below else []
+        lengths = [len(one.ids) for one in kept]
+        store = self.weight.new_zeros(sum(lengths), model.config.hidden_size)
+        slots = dict(zip(kept, store.split(lengths), strict=True))
 
         def hook(_: nn.Module, inputs: Any, output: Any) -> None:
-            keep(inputs[0] if self._head else output[0] if self._structure.tuples else output)
+            seen.append(output[0] if self._structure.tuples else output)
 
         runner, hooked = self._runner, self._below[-1:]
         if self._split:
-            runner, hooked = runner.on(self._split.model(keep if self._below else None)), []
-        with ExitStack() as hooks:
-            for name in [self._head.entry] if self._head else hooked:
-                hooks.enter_context(model.get_submodule(name).register_forward_hook(hook))
-            return runner.unchecked_logits(tokens, advance)
+            runner, hooked = runner.on(self._split.model(seen.append if self._below else None)), []
 
-    def _batches(self, rows: list[int], share: float = 1) -> Iterator[list[int]]:
+        def run(tokens: Sequence[Tokens]) -> Tensor:
+            outputs = runner.forward(tokens)
+            for one, hidden in zip(tokens, seen.pop() if seen else (), strict=False):
+                if one in slots:
+                    slots[one].copy_(hidden[: len(one.ids)])
+            return outputs
+
+        with ExitStack() as hooks:
+            for name in hooked:
+                hooks.enter_context(model.get_submodule(name).register_forward_hook(hook))
+            outputs = runner.outputs(decisions, advance, run)
+        runner.share.merged(store)
+        self._hidden |= slots
+        return runner.head.logits(outputs, spots_of(decisions))
+
+    def _batches(self, rows: Tensor, share: float = 1) -> Iterator[list[int]]:
         """Indices into `rows`."""
         if self._head:
             return (b.tolist() for b in torch.arange(len(rows)).split(_HEAD_ROWS) if len(b))
-        return self._runner.batches([self._tokens[i] for i in rows], share)
+        longest = [self._decisions[i].longest for i in rows.tolist()]
+        return self._runner.batches(longest, share / self._runner.head.sides)
 
-    def _forward(self, rows: list[int]) -> Tensor:
+    def head_inputs(self, rows: Tensor) -> Tensor:
+        """[rows, views, sides, width]: what the edited Linear of the head is given."""
+        assert self._head
+        assert self._vectors is not None
+        vectors, first = self._vectors[rows], self._head.first
+        if first and self._layer != first:
+            return self._head.activation(self._runner.model.get_submodule(first)(vectors))
+        return vectors
+
+    def edited(self, inputs: Tensor) -> Tensor:
+        return torch.as_tensor(self._runner.model.get_submodule(self._layer)(inputs))
+
+    def above(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        """[rows, views, classes]: the logits, from that Linear's outputs."""
+        assert self._head
+        if self._layer != self._head.last:
+            last = self._runner.model.get_submodule(self._head.last)
+            outputs = last(self._head.activation(outputs))
+        spots = self._spots[rows].repeat_interleave(views := outputs.shape[1])
+        return self._runner.head.logits(outputs.flatten(0, 1), spots).unflatten(0, (-1, views))
+
+    def _forward(self, rows: Tensor) -> Tensor:
+        """[rows, views, classes], for one batch."""
         if self._head:
-            return self._head.logits(
-                self._runner.model, torch.stack([self._cache[i] for i in rows])
-            )
-        with self._replaying(rows):
-            return self._runner.forward([self._tokens[i] for i in rows])
+            return self.above(self.edited(self.head_inputs(rows)), rows)
+        runner, spots, sides = self._runner, self._spots[rows], self._runner.head.sides
+        tokens = _sequences(self._decisions[i] for i in rows.tolist())
+        each = range(len(tokens)), spots.repeat_interleave(sides).tolist()
+        outputs = runner.pick(self._replayed(tokens), tokens, *each)
+        return runner.head.logits(outputs.unflatten(0, (-1, sides)), spots)[:, None]
 
-    @contextmanager
-    def _replaying(self, rows: list[int]) -> Iterator[None]:
-        """Within the block, each lower block just returns what the last of them once did."""
+    def _replayed(self, tokens: Sequence[Tokens]) -> Tensor:
+        """A pass in which each lower block just returns what the last of them once did."""
         blocks = [self._runner.model.get_submodule(name) for name in self._below]
         if blocks:
-            hidden = nn.utils.rnn.pad_sequence([self._cache[i] for i in rows], batch_first=True)
+            hidden = nn.utils.rnn.pad_sequence([self._hidden[t] for t in tokens], batch_first=True)
             size = self._structure.tuples
             output = (hidden, *[None] * (size - 1)) if size else hidden
         for block in blocks:
             block.forward = lambda *_, **__: output
         try:
-            yield
+            return self._runner.forward(tokens)
         finally:
             for block in blocks:
                 del block.forward
 
     @torch.no_grad()
+    def views(self, rows: Tensor) -> Tensor:
+        """[rows, views, classes]: their logits, as fp64 on the CPU."""
+        runner = self._runner.alone()
+        if self._head:
+            return (
+                torch.cat([self._forward(part) for part in rows.split(_HEAD_ROWS)]).cpu().double()
+            )
+        outputs = runner.outputs([self._decisions[i] for i in rows.tolist()], run=self._replayed)
+        return runner.head.logits(outputs, self._spots[rows])[:, None]
+
     def logits(self, rows: Tensor) -> Tensor:
-        """[rows, classes], as fp64 on the CPU."""
-        logits = torch.empty(len(rows), len(self._runner.classes.names), dtype=torch.float64)
-        for batch in self._batches(rows.tolist()):
-            logits[batch] = self._forward(rows[batch].tolist()).cpu().double()
-        return logits
+        """[rows, classes], in the model's own view."""
+        return self.views(rows)[:, 0]
+
+    def gaps(self, rows: Tensor, labels: Tensor) -> Tensor:
+        """[rows, rivals], where each view has its own rivals."""
+        return view_gaps(self.views(rows), labels)
 
     @torch.enable_grad()
     def factors(self, rows: Tensor, labels: Tensor, rivals: Tensor) -> Factors:
@@ -145,13 +250,14 @@ class Submodel:
         device, dtype = self.weight.device, state_dtype(self.weight.dtype)
         e, v = (torch.empty(0, width, dtype=dtype, device=device) for width in self.weight.shape)
         terms = [(e, v, torch.empty(0, dtype=torch.int64, device=device))]
+        sides = self._runner.head.sides
         with self._recorder.attached():
-            for batch in self._batches(rows.tolist(), 0 if self._alone else 0.5):
-                gaps = rival_gaps(self._forward(rows[batch].tolist()), labels[batch].to(device))
+            for batch in self._batches(rows, 0 if self._alone else 0.5):
+                gaps = view_gaps(self._forward(rows[batch]), labels[batch].to(device))
                 total = gaps.gather(1, rivals[batch, None].to(device)).sum()
-                place = torch.tensor(batch, device=device)
+                place = torch.tensor(batch, device=device).repeat_interleave(sides)
                 terms += [
-                    (e, v, place[owner]) for e, v, owner in self._recorder.pull(total, len(batch))
+                    (e, v, place[owner]) for e, v, owner in self._recorder.pull(total, len(place))
                 ]
         e, v, owner = map(torch.cat, zip(*terms, strict=True))
         del terms
@@ -163,8 +269,8 @@ class Submodel:
         weights = [weight.requires_grad_() for weight in self.weights.values()]
         sums = [torch.zeros_like(w, dtype=state_dtype(w.dtype)) for w in weights]
         try:
-            for batch in self._batches(rows.tolist(), 0.5):
-                logits = self._forward(rows[batch].tolist())
+            for batch in self._batches(rows, 0.5):
+                logits = self._forward(rows[batch])[:, 0]
                 loss = nn.functional.cross_entropy(
                     logits, labels[batch].to(logits.device), reduction="sum"
                 )

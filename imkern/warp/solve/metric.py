@@ -61,7 +61,11 @@ class Metric:
         if len(e) < min(e.shape[1], v.shape[1]):
             e, v = _times(e, self.left), _times(v, self.right)
             return replace(factors, e=e, v=v).combine(alpha)
-        return _times(_times(factors.combine(alpha), self.right).T, self.left).T.contiguous()
+        return self.back(factors.combine(alpha))
+
+    def back(self, b: Tensor) -> Tensor:
+        """ΔW for B."""
+        return _times(_times(b, self.right).T, self.left).T.contiguous()
 
 
 def _times(rows: Tensor, matrix: Tensor | None) -> Tensor:

@@ -22,6 +22,7 @@ class SearchResult:
     dropped: list[int] = field(default_factory=list)  # rows to repair that were left out
     opponents: dict[int, list[int]] = field(default_factory=dict)  # of rows that were not met
     rounds: int = 0
+    descent_steps: int = 0
     preprocessing: dict[str, float] | None = None
 
 
@@ -34,17 +35,19 @@ def search(
     def attempt(problem: Problem, preprocess: bool) -> Solver | None:
         """Returns the solver if it stalls."""
         submodel.reset()
-        logits, found.preprocessing = job.logits[problem.rows], None
-        found.changed = not job.satisfied()[problem.rows].all()
+        gaps, found.preprocessing = job.gaps[problem.rows], None
+        as_given = problem.margins == job.problem.margins[problem.rows]
+        found.changed = not (job.satisfied()[problem.rows] & as_given).all()
         if not found.changed:
             return None
         metric = job.metric(problem)
         if preprocess and problem.repair.any():
             found.preprocessing = raise_sensitivity(submodel, problem)
-            logits = submodel.logits(problem.rows)
-        solver = Solver(submodel, problem, metric, logits, job.cushion)
+            gaps = submodel.gaps(problem.rows, problem.labels)
+        solver = Solver(submodel, problem, metric, gaps, job.cushion)
         solver.run(report)
         found.rounds += solver.rounds
+        found.descent_steps += solver.descent_steps
         return solver if solver.unmet.any() else None
 
     stalled = attempt(problem, options.preprocess == "always")
@@ -59,7 +62,7 @@ def search(
         for row in stalled.unmet.nonzero()[: max(_NAMED - len(found.opponents), 0), 0].tolist():
             against = problem.rows[stalled.opponents(row)].tolist()
             found.opponents[int(problem.rows[row])] = against
-        leaving = _to_leave_out(stalled, problem)
+        leaving = _with_their_covers(job, problem, _to_leave_out(stalled, problem))
         if not options.allow_partial or not (problem.repair & ~leaving).any():
             return found
         found.dropped += problem.rows[leaving].tolist()
@@ -75,3 +78,14 @@ def _to_leave_out(solver: Solver, problem: Problem) -> Tensor:
     if not short.max() > 0:  # only remain rows are unmet, so blame whichever pushes hardest
         short = solver.alpha.sum(1).where(problem.repair, -torch.inf)
     return ~(short < short.max() / 2) & problem.repair
+
+
+def _with_their_covers(job: Job, problem: Problem, leaving: Tensor) -> Tensor:
+    """A cover is certified whole or not at all, so its other variants need not be held."""
+    groups = [job.groups[i] for i in problem.rows.tolist()]
+    gone = (
+        one for same, left in zip(groups, leaving.tolist(), strict=True) if left for one in same
+    )
+    lost = {cover for one in gone for cover in (one.under, *one.covers) if cover}
+    idle = torch.tensor([all(one.under in lost for one in same) for same in groups])
+    return leaving | (idle & problem.repair)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from imkern.kernels.contract import state_dtype
-from imkern.models.classifier import rival_gaps
 from imkern.warp.linearise.submodel import Submodel
 from imkern.warp.solve import qp
+from imkern.warp.solve.descent import descend
 from imkern.warp.solve.metric import Metric
 
 MAX_ROUNDS = 300
@@ -18,6 +18,7 @@ _REMAIN_CAP = 1e4 * _CAP  # in place of none, so that a QP in conflict still has
 _AIM = 0.02  # above each margin and its cushion
 _EARLY = 1  # rounds after which all rows are measured anyway: the first step is the largest
 _JOINING = 256  # constraints in one round, below the head
+_MANY = 128  # unmet rows, past which an edit in the head starts by descent
 _HALVINGS = 8
 _PATIENCE = 12  # rounds in which the shortfall must fall by a twentieth
 
@@ -40,23 +41,23 @@ def enough(margins: Tensor | float, cushion: float) -> Tensor:
 
 
 class Solver:
-    """Changes `submodel.weight`. A constraint is a cell of a [rows, classes] table of gaps."""
+    """Changes `submodel.weight`. A constraint is a cell of a [rows, rivals] table of gaps."""
 
     def __init__(
-        self, submodel: Submodel, problem: Problem, metric: Metric, logits: Tensor, cushion: float
+        self, submodel: Submodel, problem: Problem, metric: Metric, gaps: Tensor, cushion: float
     ) -> None:
-        """`logits` are the problem's rows' at the submodel's present weights."""
+        """`gaps` are the problem's rows' at the submodel's present weights."""
         self._submodel, self._problem, self._metric = submodel, problem, metric
         wide = state_dtype(submodel.weight.dtype)
         self._exact = submodel.weight.to(wide, copy=True)  # before rounding
         self._cushion = cushion
         self._needed = enough(problem.margins, cushion)[:, None]
         self._target = problem.margins[:, None] + cushion + max(cushion, _AIM)
-        self._fresh = torch.ones(len(logits), dtype=torch.bool)
-        self._watched = torch.zeros(logits.shape, dtype=torch.bool)
-        self.gaps = rival_gaps(logits, problem.labels)
+        self._fresh = torch.ones(len(gaps), dtype=torch.bool)
+        self._watched = torch.zeros(gaps.shape, dtype=torch.bool)
+        self.gaps = gaps.clone()
         self.alpha = torch.zeros_like(self.gaps)
-        self.rounds = 0
+        self.rounds = self.descent_steps = 0
 
     @property
     def missing(self) -> Tensor:
@@ -70,6 +71,10 @@ class Solver:
 
     def run(self, report: Callable[[int], object] = lambda unmet: None) -> None:
         """Until every gap is enough, or there is no more progress."""
+        if self._submodel.in_head and int(self.unmet.sum()) > _MANY:
+            rows = self._problem.rows, self._problem.labels, self._target
+            self._exact, self.descent_steps = descend(self._submodel, self._metric, *rows, report)
+            self._fresh[:] = False
         best, waited = torch.inf, 0
         while self.rounds < MAX_ROUNDS and waited < _PATIENCE:
             if self._submodel.in_head or self.rounds <= _EARLY or not self._short().any():
@@ -94,9 +99,7 @@ class Solver:
         return float((target - gaps).clamp(0).square().sum())
 
     def _measure(self, rows: Tensor) -> Tensor:
-        return rival_gaps(
-            self._submodel.logits(self._problem.rows[rows]), self._problem.labels[rows]
-        )
+        return self._submodel.gaps(self._problem.rows[rows], self._problem.labels[rows])
 
     def _refresh(self) -> None:
         stale = (~self._fresh).nonzero()[:, 0]

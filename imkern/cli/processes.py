@@ -1,0 +1,42 @@
+"""Running a command in every process that torchrun started, with one process's output."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from imkern.models.shares import Share
+
+
+@contextmanager
+def joined(args: argparse.Namespace) -> Iterator["Share"]:
+    """Gives each process its own GPU, in `args.device`. Only the first may print or write."""
+    import torch
+    from torch import distributed
+
+    from imkern.models.loading import find_device
+    from imkern.models.shares import ALONE, Share
+
+    if not distributed.is_torchelastic_launched() or int(os.environ["WORLD_SIZE"]) == 1:
+        yield ALONE
+        return
+    if (device := find_device(args.device)).type != "cpu":
+        if device.index is not None:
+            raise ValueError(
+                f"--device {device} names one GPU, and each process needs its own. Leave it out, "
+                "and choose the GPUs with CUDA_VISIBLE_DEVICES."
+            )
+        args.device = str(find_device(f"{device.type}:{os.environ['LOCAL_RANK']}"))
+        torch.accelerator.set_device_index(args.device)
+    with ExitStack() as stack:
+        if not distributed.is_initialized():
+            distributed.init_process_group("gloo")  # only tensors on the CPU are exchanged
+            stack.callback(distributed.destroy_process_group)
+        share = Share(distributed.get_rank(), distributed.get_world_size())
+        if share.rank:
+            nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+            stack.enter_context(redirect_stdout(nowhere))
+            stack.enter_context(redirect_stderr(nowhere))
+        yield share

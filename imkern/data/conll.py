@@ -1,0 +1,37 @@
+"""CoNLL files: a word on each line with its tag last, and an empty line after each sentence."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+
+from imkern.data import delimited
+from imkern.data.columns import Columns
+from imkern.data.other_heads import TAGS, TOKENS
+from imkern.data.records import Record
+
+_CELL = re.compile(r"[^ \t\r\n]+")
+_COMMENT = re.compile(r"-DOCSTART-|# \S+ =")
+_TAG = re.compile(r"O|[BIESLU]-\S+")
+
+
+def is_conll(path: Path, columns: Columns) -> bool:
+    """By its first line, for a file whose name does not say."""
+    cells = _CELL.findall(top := delimited.first_line(path))
+    tagged = len(cells) > 1 and (_TAG.fullmatch(cells[-1]) or cells[-1] in (columns.classes or ()))
+    return bool(tagged or _COMMENT.match(top))
+
+
+def records(path: Path, columns: Columns, name: str) -> Iterator[Record]:
+    lines = enumerate(delimited.unchecked_lines(path), 1)
+    cells = ((n, [] if _COMMENT.match(line) else _CELL.findall(line)) for n, line in lines)
+    for filled, group in groupby(cells, lambda line: bool(line[1])):
+        if filled:
+            numbers, rows = zip(*group, strict=True)
+            where = f"{name}, line {numbers[0]}"
+            if odd := [n for n, row in zip(numbers, rows, strict=True) if len(row) != len(rows[0])]:
+                fault = f"{name}, line {odd[0]}, has other columns than line {numbers[0]}."
+                yield Record(where, fault=fault)
+            else:
+                tags = [row[-1] for row in rows] if len(rows[0]) > 1 else None
+                yield Record(where, (TOKENS[0], TAGS[0]), ([row[0] for row in rows], tags), True)

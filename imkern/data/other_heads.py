@@ -1,0 +1,79 @@
+"""Rows for multi-label classifiers, rerankers and taggers."""
+
+import ast
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from imkern.data.labels import Label, label_of
+from imkern.data.records import BadRowError
+
+SINGLE_LABEL, MULTI_LABEL, RERANKER, TAGGER = "single-label", "multi-label", "reranker", "tagger"
+TRIPLE = "query", "positive", "negative"
+TEXTS, PASSAGE = ("text", "text_pair"), "passage"
+QUERIES = "query", "anchor", "question"
+TOKENS, TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels", "label")
+_WORD = re.compile(r"\w+(?:['’]\w+)*|\S")
+_IGNORED = "-100"  # transformers' mark for a token with no tag
+
+
+def words(text: Sequence[str]) -> list[str]:
+    """Of a tagger's row."""
+    return text[0].split(" ")
+
+
+def split_words(text: str) -> list[str]:
+    """Of running text, with punctuation apart."""
+    return _WORD.findall(text)
+
+
+def fields_of(kind: str, text: Sequence[str]) -> dict[str, Any]:
+    """A row's text, under the names by which it is read."""
+    if kind == TAGGER:
+        return {TOKENS[0]: words(text)}
+    ranked = TRIPLE if len(text) == 3 else (QUERIES[0], PASSAGE)
+    return dict(zip(ranked if kind == RERANKER else TEXTS, text, strict=False))
+
+
+def listed(cell: Any) -> Any:
+    """A list, if the cell is one or spells one as JSON or Python would. Otherwise the cell."""
+    if hasattr(cell, "tolist"):
+        cell = cell.tolist()
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            cell = ast.literal_eval(cell.strip())
+    return list(cell) if type(cell) is tuple else cell
+
+
+def _mark(cell: Any, name: str, where: str) -> bool:
+    if (mark := str(cell).strip().lower().removesuffix(".0")) not in ("0", "1", "false", "true"):
+        raise BadRowError(f"{where} has {cell!r:.60} for the label {name!r}. It must be 1 or 0.")
+    return mark in ("1", "true")
+
+
+def label_set(cell: Any, where: str, names: Sequence[str]) -> tuple[Label, ...] | None:
+    """The labels that a text has, among the model's `names`. None if that is unknown."""
+    cell = listed(cell)
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return None
+    marks = isinstance(cell, list) and len(cell) == len(names)
+    if marks and all(isinstance(one, int | float) for one in cell) and max(cell) <= 1:
+        cell = dict(zip(names, cell, strict=True))
+    if isinstance(cell, Mapping):
+        cell = [name for name, mark in cell.items() if _mark(mark, name, where)]
+    elif isinstance(cell, str) and cell.strip() not in names:
+        cell = re.split("[,;|]", cell)
+    found = (label_of(one, where, names) for one in (cell if isinstance(cell, list) else [cell]))
+    return tuple(filter(None, found))
+
+
+def tags_of(cell: Any, where: str, count: int) -> tuple[Label | None, ...] | None:
+    """One for each of `count` words."""
+    cell = listed(cell)
+    if not (tags := cell.split() if isinstance(cell, str) else cell):
+        return None
+    if not isinstance(tags, list) or len(tags) != count:
+        raise BadRowError(f"{where} has {count} words, and needs as many tags, not {cell!r:.80}.")
+    return tuple(None if str(tag) == _IGNORED else label_of(tag, where) for tag in tags)

@@ -1,0 +1,198 @@
+"""How each kind of model's outputs become choices among classes.
+
+A *decision* is one such choice: a text's class, whether it has one label, which of two passages
+ranks higher, or a word's tag. Its logits are an affine function of the outputs, so gaps are too.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from imkern.data import other_heads
+from imkern.data.columns import Columns
+from imkern.data.labels import Classes
+from imkern.data.rows import Row, Text
+
+Choices = tuple[int | None, ...]  # a class for each of a text's decisions, where it is known
+
+
+class Head:
+    """One label for each text. The other kinds override what differs."""
+
+    kind = other_heads.SINGLE_LABEL
+    unit = "rows"  # what its decisions are called
+    column = "label"  # in the files that imkern writes
+    sides = 1  # sequences that a decision reads
+    per_token = False
+
+    def __init__(self, classes: Classes) -> None:
+        self.classes = classes
+        self.names: Sequence[str] = classes.names  # what a decision chooses from
+
+    def reading(self, columns: Columns | None) -> Columns:
+        """The same columns, for this kind of row."""
+        return replace(columns or Columns(), head=self.kind, outputs=tuple(self.classes.names))
+
+    def inputs(self, text: Text) -> list[Text]:
+        """What is tokenized for each side."""
+        return [text]
+
+    def places(self, text: Text) -> int:
+        """How many decisions a text has."""
+        return 1
+
+    def truth(self, row: Row) -> Choices:
+        return (row.label and self.classes.index(row.label, row.where),)
+
+    def logits(self, outputs: Tensor, spots: Tensor) -> Tensor:
+        """[decisions, classes], from [decisions, sides, outputs] and each one's spot."""
+        return outputs[:, 0]
+
+    def spans(self, weight: Tensor, spots: Tensor, labels: Tensor) -> Tensor:
+        """[decisions, rivals]: the most that a gap moves, as the last Linear's inputs move by 1."""
+        return torch.cdist(weight, weight, compute_mode="donot_use_mm_for_euclid_dist")[labels]
+
+    def where(self, row: Row, place: int) -> str:
+        return row.where
+
+    def name(self, place: int, label: int) -> str:
+        return self.names[label]
+
+    def spelt(self, choices: Choices) -> Any:
+        """A text's label or labels, as a file would hold them."""
+        return self.names[choices[0] or 0]
+
+    def found(self, choices: Choices) -> set[Any] | None:
+        """What F1 counts, for a head with several decisions in a text."""
+        return None
+
+
+class MultiLabel(Head):
+    """Each label's logit against its threshold: a half, or the config's `thresholds`."""
+
+    kind, unit = other_heads.MULTI_LABEL, "labels"
+
+    def __init__(self, classes: Classes, thresholds: Any) -> None:
+        super().__init__(classes)
+        self.names = "absent", "present"
+        named = isinstance(thresholds, Mapping) and thresholds.keys() <= set(classes.names)
+        if not named or not all(isinstance(p, float) and 0 < p < 1 for p in thresholds.values()):
+            raise ValueError(
+                f"The model's config has thresholds={thresholds!r:.80}. It must map some of its "
+                "labels to probabilities between 0 and 1."
+            )
+        chances = [thresholds.get(name, 0.5) for name in classes.names]
+        self.thresholds = torch.tensor(
+            [math.log(p / (1 - p)) for p in chances], dtype=torch.float64
+        )
+
+    def places(self, text: Text) -> int:
+        return len(self.classes.names)
+
+    def truth(self, row: Row) -> Choices:
+        if row.labels is None:
+            return (None,) * len(self.classes.names)
+        present = {self.classes.index(label, row.where) for label in row.labels if label}
+        return tuple(int(place in present) for place in range(len(self.classes.names)))
+
+    def logits(self, outputs: Tensor, spots: Tensor) -> Tensor:
+        own = outputs[:, 0].gather(1, spots[:, None].to(outputs.device))
+        own = own.to(torch.promote_types(own.dtype, torch.float32))
+        return torch.cat([self.thresholds[spots, None].to(own), own], 1)
+
+    def spans(self, weight: Tensor, spots: Tensor, labels: Tensor) -> Tensor:
+        return weight.norm(dim=1)[spots, None].expand(-1, 2)
+
+    def where(self, row: Row, place: int) -> str:
+        return f"{row.where}, label {self.classes.names[place]}"
+
+    def name(self, place: int, label: int) -> str:
+        return ("not ", "")[label] + self.classes.names[place]
+
+    def spelt(self, choices: Choices) -> Any:
+        return [name for name, present in zip(self.classes.names, choices, strict=True) if present]
+
+    def found(self, choices: Choices) -> set[Any]:
+        return {place for place, present in enumerate(choices) if present}
+
+
+class Reranker(Head):
+    """A text is a query and two passages, and the classes are the passages."""
+
+    kind, sides = other_heads.RERANKER, 2
+
+    def __init__(self, classes: Classes) -> None:
+        super().__init__(classes)
+        self.names = other_heads.TRIPLE[1:]
+
+    def inputs(self, text: Text) -> list[Text]:
+        return [(text[0], passage) for passage in text[1:]]
+
+    def truth(self, row: Row) -> Choices:
+        return (0,)
+
+    def logits(self, outputs: Tensor, spots: Tensor) -> Tensor:
+        return outputs[:, :, 0]
+
+    def spans(self, weight: Tensor, spots: Tensor, labels: Tensor) -> Tensor:
+        return (2 * weight.norm()).expand(len(labels), 2)  # both passages' vectors may move
+
+
+class Tagger(Head):
+    """A text is words with one space between them, and each has the tag of its first token."""
+
+    kind, unit, column, per_token = other_heads.TAGGER, "words", other_heads.TAGS[0], True
+
+    def places(self, text: Text) -> int:
+        return len(other_heads.words(text))
+
+    def truth(self, row: Row) -> Choices:
+        tags = row.labels or [None] * self.places(row.text)
+        return tuple(tag and self.classes.index(tag, row.where) for tag in tags)
+
+    def where(self, row: Row, place: int) -> str:
+        return f"{row.where}, word {place + 1}"
+
+    def spelt(self, choices: Choices) -> Any:
+        return [None if tag is None else self.names[tag] for tag in choices]
+
+    def found(self, choices: Choices) -> set[Any]:
+        """Entities, as their first word, last word and type. A tag with no prefix is one alone."""
+        spans: list[tuple[int, int, str]] = []
+        for place, tag in enumerate(self.spelt(choices)):
+            if tag not in (None, "O"):
+                prefix, kind = (tag[0], tag[2:]) if tag[1:2] in ("-", "_") else ("B", tag)
+                goes_on = prefix in "IEL" and spans and spans[-1][1:] == (place - 1, kind)
+                spans.append((spans.pop()[0] if goes_on else place, place, kind))
+        return set(spans)
+
+
+def classes_of(config: PreTrainedConfig, label_map: Mapping[Any, Any] | None = None) -> Classes:
+    return Classes([name for _, name in sorted((config.id2label or {}).items())], label_map)
+
+
+def head_of(model: PreTrainedModel, label_map: Mapping[Any, Any] | None = None) -> Head:
+    kind = type(model).__name__
+    known = kind.endswith(("ForSequenceClassification", "ForTokenClassification"))
+    if not (isinstance(model, PreTrainedModel) and known):
+        hint = " Call merge_and_unload() first." if hasattr(model, "merge_and_unload") else ""
+        raise ValueError(
+            f"A sequence or token classifier of transformers is needed, not a {kind}.{hint}"
+        )
+    classes, problem = classes_of(model.config, label_map), model.config.problem_type
+    if kind.endswith("ForTokenClassification"):
+        if len(classes.names) < 2:
+            raise ValueError("This tagger has one output. imkern needs two or more tags.")
+        return Tagger(classes)
+    if problem == "multi_label_classification":
+        return MultiLabel(classes, getattr(model.config, "thresholds", {}))
+    if len(classes.names) == 1:
+        return Reranker(classes)
+    if problem == "regression":
+        raise ValueError("This model has a regression head with several outputs, and no classes.")
+    return Head(classes)

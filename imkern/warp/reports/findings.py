@@ -1,0 +1,177 @@
+"""What a report says, as plain sentences and tables that the terminal and the page share."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from imkern import text
+from imkern.statistics import wilson
+from imkern.warp.certify.certificate import text_of
+from imkern.warp.reports.record import Record, covers, of_role
+from imkern.warp.requirements import ROLES
+
+Table = tuple[list[str], list[list[Any]]]  # its header and its lines
+VERDICTS = {
+    "repaired": "Repaired: every margin holds",
+    "partial": "Repaired in part: the unmet rows are not certified",
+    "failed": "Not repaired: the solve stalled",
+}
+_SHRUNK = 0.5  # of a median radius
+
+
+def _change(before: float, after: float, style: str = ".3g") -> str:
+    return f"{before:{style}} -> {after:{style}}"
+
+
+def _named(row: Record) -> str:
+    return f"{row['where']} ({text.quoted(text_of(row))})"
+
+
+def _both(rows: Sequence[Record], kind: str, pick: Callable[[Any], float]) -> list[float]:
+    """Before and after, or nothing if no row has that measure."""
+    rows = [row for row in rows if row[f"{kind}_after"] is not None]
+    return [pick([row[f"{kind}_{when}"] for row in rows]) for when in ("before", "after") if rows]
+
+
+def margins(report: Record) -> Table:
+    def cell(rows: Sequence[Record], kind: str, pick: Callable[[Any], float]) -> str:
+        return "{:.3g} -> {:.3g}".format(*pair) if (pair := _both(rows, kind, pick)) else "none"
+
+    lines = []
+    for role in ROLES:
+        if rows := of_role(report, role):
+            holding = sum(row["status"] == "holds" for row in rows)
+            measures = cell(rows, "gap", min), cell(rows, "radius", statistics.median)
+            lines.append([role, len(rows), holding, *measures])
+    if found := covers(report):
+        holding = sum(one["variants"] for one in found if one["status"] == "holds")
+        count = sum(one["variants"] for one in found)
+        lines.append(["variants", count, holding, cell(found, "gap", min), "none"])
+    return [
+        report.get("unit", "rows"),
+        "count",
+        "margin holds",
+        "least gap",
+        "median radius",
+    ], lines
+
+
+def shrunk_radii(rows: Sequence[Record]) -> list[str]:
+    """A notice for each kind of guarded row whose median radius fell sharply."""
+    found = []
+    for role in ROLES[1:]:
+        pair = _both(of_role({"rows": rows}, role), "radius", statistics.median)
+        if pair and pair[1] < _SHRUNK * pair[0]:
+            found.append(
+                f"The median radius of the {role} rows fell from {pair[0]:.3g} to {pair[1]:.3g}, "
+                "so a much smaller change of the head's input may now flip them. Fewer rows to "
+                "repair, a smaller margin or another layer may shrink it less."
+            )
+    return found
+
+
+def unmet(report: Record) -> list[str]:
+    def line(name: str, one: Record) -> str:
+        reached = f"{one['gap_after']:.3g}" + "".join(
+            f", and {one[key]:.3g} in {precision}"
+            for precision in report.get("precisions", ())
+            if (key := f"gap_{precision}") in one
+        )
+        against = (
+            f". It pulls against {text.some(one['opposed_by'], 3)}" if one["opposed_by"] else ""
+        )
+        cushion = f"with a cushion of {report['cushion']:.2g}"
+        return f"{name} reached {reached}, and needs {one['margin']:.3g} {cushion}{against}"
+
+    return [
+        *(line(_named(row), row) for row in report["rows"] if row["status"] == "unmet"),
+        *(line(f"The variant {c['worst']}", c) for c in covers(report) if c["status"] == "unmet"),
+    ]
+
+
+def weak(report: Record) -> list[str]:
+    """Remain rows that began below their margin."""
+    return [
+        f"{_named(row)}: {_change(row['gap_before'], row['gap_after'])}"
+        for row in of_role(report, "remain")
+        if row["gap_before"] < report["options"]["remain_margin"]
+    ]
+
+
+def beyond_the_rows(report: Record) -> list[str]:
+    """The guarantees over variants and precisions."""
+    found = []
+    if held := [one for one in covers(report) if one["status"] == "holds"]:
+        kinds = sorted({kind.removesuffix("s") for one in held for kind in one["kinds"]})
+        count, wrong = (sum(one[name] for one in held) for name in ("variants", "wrong_before"))
+        found.append(
+            f"All {count:,} variants that are one {' or one '.join(kinds[::-1])} away from the "
+            f"{len(held):,} covered {report['unit']} have the margin too. {wrong:,} were wrong."
+        )
+        if excepted := sum(len(one["exceptions"]) for one in held):
+            found.append(f"Variants that a newer label overrode, and are left out: {excepted:,}.")
+    return found + [
+        f"The margins also hold in the frozen encoder in {name}, as checked with {instructions}."
+        for name, instructions in report.get("precisions", {}).items()
+    ]
+
+
+def radius_note(report: Record) -> str:
+    if not report["radius_around"]:
+        return (
+            "This head has no certified radius: it is not a Linear, or two around tanh, ReLU or "
+            "GELU."
+        )
+    return (
+        f"A radius is an L2 ball around the input of {report['radius_around']}. "
+        "It says nothing directly about changed words."
+    )
+
+
+def effects_source(effects: Record | None) -> str:
+    """On which rows side effects were measured, or why they were not. It has no full stop."""
+    if effects is None:
+        return "Side effects were not measured. Give holdout rows, or twenty or more remain rows"
+    source = "Side effects on the holdout rows"
+    if effects["source"] == "remain":
+        source = (
+            "Side effects, estimated by a trial repair without a fifth of the remain rows. If the "
+            "model was trained on those, this flatters it: prefer holdout rows"
+        )
+    if effects["left_out"]:
+        source += f", but for {effects['left_out']} that the repair saw"
+    return source if effects["rows"] else f"{source}: no row is left"
+
+
+def accuracies(effects: Record, most: int | None = None) -> Table:
+    """With Wilson's 95% intervals. Past `most` classes, those whose accuracy moved most rows."""
+
+    def accuracy(one: Record, when: str) -> str:
+        share, rows = one[f"accuracy_{when}"], one["rows"]
+        low, high = wilson(round(share * rows), rows)
+        return f"{share:.1%} ({100 * low:.1f} to {100 * high:.1f})"
+
+    def moved(one: Record) -> float:
+        return abs(float(one["accuracy_after"] - one["accuracy_before"]) * int(one["rows"]))
+
+    classes = effects["classes"]
+    if most is not None and len(classes) > most:
+        classes = sorted(filter(moved, classes), key=moved, reverse=True)[:most]
+    lines = [
+        [
+            one.get("label", "all"),
+            one["rows"],
+            accuracy(one, "before"),
+            accuracy(one, "after"),
+            _change(one["confidence_before"], one["confidence_after"], ".3f"),
+        ]
+        for one in (effects, *classes)
+    ]
+    return ["class", "count", "accuracy before", "accuracy after", "confidence in the label"], lines
+
+
+def flips_test(effects: Record) -> str:
+    return (
+        f"{effects['broken']} became wrong and {effects['fixed']} became right "
+        f"(McNemar's p = {effects['p']:.2g}). Intervals are Wilson's, at 95%."
+    )

@@ -1,0 +1,63 @@
+"""A report as the command prints it."""
+
+import textwrap
+from collections.abc import Sequence
+
+from imkern import text
+from imkern.warp.reports import findings
+from imkern.warp.reports.record import FILE, Record
+
+_LISTED = 10  # report.json has them all
+_CLASSES = 5
+
+
+def _listing(title: str, lines: Sequence[str]) -> list[str]:
+    shown = text.some([text.printable(line) for line in lines], _LISTED, "\n  ")
+    return [f"{title} ({len(lines)}):\n  {shown}"] if lines else []
+
+
+def _effects(effects: Record | None) -> list[str]:
+    source = textwrap.fill(findings.effects_source(effects), 100)
+    if not (effects and effects["rows"]):
+        return [f"{source}."]
+    header, lines = findings.accuracies(effects, _CLASSES)
+    parts = [f"{source}:", text.table(header, lines), findings.flips_test(effects)]
+    if (hidden := len(effects["classes"]) + 1 - len(lines)) > 0:
+        parts.insert(2, f"The other {hidden} classes moved no more than these. {FILE} has them.")
+    flips = [
+        f"{row['where']} ({text.quoted(row['text'])}): {row['before']} -> {row['after']}, "
+        f"and its label is {row['label']}"
+        for row in effects["flipped"]
+    ]
+    return ["\n".join(parts), *_listing("Predictions that flipped", flips)]
+
+
+def summary(report: Record) -> str:
+    failed = report["status"] == "failed"
+    where = f"{report['options']['layer']}, after {report['rounds']} rounds, in {report['dtype']}"
+    title = f"{findings.VERDICTS[report['status']]}. Layer {where}."
+    if failed:
+        title += (
+            " The model is as it was.\nCheck the labels of the rows below, or try another layer, a "
+            "smaller margin or a partial repair."
+        )
+    notes = [*([] if failed else findings.beyond_the_rows(report)), findings.radius_note(report)]
+    if report["truncated"]:
+        notes.append(f"Texts truncated to {report['max_length']} tokens: {report['truncated']}.")
+    if raised := report["preprocessing"]:
+        notes.append(
+            f"Preprocessing took the sensitivity from {raised['before']:.3g} to "
+            f"{raised['after']:.3g}, in {raised['steps']} steps."
+        )
+    weak = "Remain rows that began below their margin, and must only not get worse"
+    return "\n\n".join(
+        [
+            title,
+            text.table(*findings.margins(report)),
+            *_listing("Unmet", findings.unmet(report)),
+            *_listing(weak, findings.weak(report)),
+            *_listing("Notices", report["notices"]),
+            *([] if failed else _effects(report["side_effects"])),
+            "\n".join(notes),
+        ]
+    )

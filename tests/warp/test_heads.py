@@ -1,0 +1,208 @@
+"""Multi-label classifiers, rerankers and taggers, through every command."""
+
+import json
+
+import datasets
+import pytest
+import torch
+
+import imkern
+from imkern.data.columns import Columns
+from imkern.data.labels import Classes
+from imkern.data.rows import read_rows
+from imkern.models.classifier import Classifier
+from imkern.models.heads import MultiLabel, Reranker, Tagger
+from imkern.warp.job import Job, Options, read_requirements
+from tests.judging import error
+from tests.support import clone, command, save, sentences, tiny_classifier, tiny_model, write_rows
+from tests.warp.cases import INNER, TOKENIZER, encoded
+
+TAGS, TOPICS = ["O", "B-LOC", "I-LOC"], ["art", "law", "sport"]
+THRESHOLDS = torch.tensor([0.5, 0.8, 0.5]).logit()
+TEXTS = sentences(30)
+
+
+@torch.no_grad()
+def outputs(model, text, pair=None):
+    return model(**encoded(model, {"text": text, "text_pair": pair})).logits[0]
+
+
+class Topics:
+    """Each kind has a model, a row that it gets right or wrong, and that row's least gap."""
+
+    def model(self):
+        how = {"problem_type": "multi_label_classification", "thresholds": {"law": 0.8}}
+        return tiny_classifier(labels=3, id2label=dict(enumerate(TOPICS)), **how)
+
+    def row(self, model, i, wrong):
+        present = outputs(model, TEXTS[i]) > THRESHOLDS
+        present[i % 3] ^= wrong
+        return {"text": TEXTS[i], "label": [n for n, on in zip(TOPICS, present, strict=True) if on]}
+
+    def gap(self, model, row):
+        signs = torch.tensor([1 if name in row["label"] else -1 for name in TOPICS])
+        return (signs * (outputs(model, row["text"]) - THRESHOLDS)).min()
+
+
+class Ranks:
+    def model(self):
+        return tiny_classifier(labels=1)
+
+    def row(self, model, i, wrong):
+        query = TEXTS[i][:12]
+        low, high = sorted(TEXTS[i + 1 : i + 3], key=lambda text: outputs(model, query, text))
+        above, below = (low, high) if wrong else (high, low)
+        return {"query": query, "positive": above, "negative": below}
+
+    def gap(self, model, row):
+        above, below = (outputs(model, row["query"], row[key]) for key in ("positive", "negative"))
+        return (above - below)[0]
+
+
+class Tags:
+    def model(self):
+        names = {"num_labels": 3, "id2label": dict(enumerate(TAGS)), "hidden": 64}
+        return tiny_model("bert", "AutoModelForTokenClassification", torch.float32, **names)
+
+    def logits(self, model, words):
+        return outputs(model, " ".join(words))[[1, *range(3, len(words) + 2)]]
+
+    def row(self, model, i, wrong):
+        words = ["a.", *TEXTS[i].split()[:3]]  # the first has two tokens
+        tags = self.logits(model, words).argmax(1)
+        tags[2] = (tags[2] + wrong) % 3
+        return {"tokens": words, "ner_tags": [TAGS[tag] for tag in tags]}
+
+    def gap(self, model, row):
+        tags = torch.tensor([[TAGS.index(tag)] for tag in row["ner_tags"]])
+        logits = self.logits(model, row["tokens"])
+        return (logits.gather(1, tags) - logits.scatter(1, tags, -torch.inf)).min()
+
+
+@pytest.fixture(params=[Topics, Ranks, Tags])
+def case(request):
+    model = (kind := request.param()).model()
+    rows = [kind.row(model, i, wrong=i < 2) for i in range(8)]
+    return kind, model, rows[:2], rows[2:]
+
+
+def test_eval_finds_mistakes_that_repair_mends(case, tmp_path, capsys):
+    kind, model, repair, remain = case
+    folder, data = save(model, tmp_path / "m"), write_rows(tmp_path / "a.jsonl", repair + remain)
+    wrong, out = tmp_path / "wrong.jsonl", tmp_path / "out"
+    assert command(capsys, "eval", folder, data, "--attack", 0, "--mistakes", wrong)[0] == 0
+    kept = write_rows(tmp_path / "b.jsonl", remain)
+    words = "repair", folder, "--repair", wrong, "--remain", kept, "--precision", "int8"
+    assert command(capsys, *words, "--out", out)[0] == 0
+    after = imkern.from_pretrained(out)
+    assert all(kind.gap(model, row) < 0 and kind.gap(after, row) >= 1 for row in repair)
+    assert all(kind.gap(after, row) >= min(kind.gap(model, row), 0.3) for row in remain)
+    assert command(capsys, "verify", out, "--precision", "int8")[0] == 0
+
+    groups = json.loads(command(capsys, "eval", folder, out, data, "--json")[1])["groups"]
+    assert [group["accuracy"] for group in groups[:2]] == [[0.75, 1]] * 2
+    if not isinstance(kind, Ranks):
+        assert groups[0]["f1"][0] < groups[0]["f1"][1] == 1
+    found = json.loads(command(capsys, "predict", out, data, "--json")[1])["predictions"]
+    for row, one in zip(repair + remain, found, strict=True):
+        if isinstance(kind, Ranks):
+            score = outputs(after, row["query"], row["positive"]).item()
+            assert one["score"] == pytest.approx(score, abs=1e-4)
+        else:
+            assert row.items() <= one.items()
+
+
+def test_an_inner_layer_and_a_cover(case, tmp_path, capsys):
+    kind, model, repair, remain = case
+    how = {"layer": INNER, "cover": "synonyms", "synonyms": [[TEXTS[0].split()[0], "ticket"]]}
+    result = imkern.repair(after := clone(model), TOKENIZER, repair, remain[:2], margin=0.3, **how)
+    assert result.success
+    assert min(kind.gap(after, row) for row in repair) >= 0.3
+    result.save(tmp_path)
+    assert "variants. The closest" in command(capsys, "verify", tmp_path)[1]
+
+
+@pytest.mark.parametrize("layer", [None, INNER])
+def test_jacobians_agree_with_differences(case, layer):
+    _, model, repair, _ = case
+    classifier, options = Classifier(model.double(), TOKENIZER), Options(layer)
+    (job := Job(classifier, read_requirements(classifier, repair, None, options), options)).start()
+    (rows, labels, *_), submodel, rivals = job.problem, job.submodel, job.gaps.argmin(1)
+    got = submodel.factors(rows, labels, rivals).dots(change := torch.randn_like(submodel.weight))
+    ends = []
+    for step in 1e-7, -2e-7:
+        submodel.weight.add_(step * change)
+        ends.append(submodel.gaps(rows, labels)[rows, rivals])
+    assert error(got, (ends[0] - ends[1]) / 2e-7) < 1e-6
+
+
+def test_each_radius_is_that_of_its_own_gap(case):
+    kind, model, repair, remain = case
+    result = imkern.repair(model, TOKENIZER, repair, remain)
+    c = model.classifier.weight.detach().double()
+    for row in result.rows:
+        if isinstance(kind, Tags):
+            assert row["radius_after"] <= row["gap_after"] / torch.pdist(c).min()
+            assert row["radius_after"] >= (row["gap_after"] - 0.001) / torch.pdist(c).max() - 1e-9
+        else:
+            slope = c[row["place"]].norm() if isinstance(kind, Topics) else 2 * c.norm()
+            slope *= torch.linalg.matrix_norm(model.bert.pooler.dense.weight.detach().double(), 2)
+            assert row["radius_after"] == pytest.approx((row["gap_after"] - 0.001) / slope.item())
+
+
+def read(head, source):
+    columns = head.reading(Columns(classes=tuple(head.classes.names)))
+    return [(row.text, head.truth(row)) for row in read_rows(source, columns, most=9)]
+
+
+def written(path, content):
+    path.write_bytes(content.encode())
+    return path
+
+
+def test_the_ways_to_write_several_labels(tmp_path):
+    head = MultiLabel(Classes(TOPICS), {})
+    cells = (
+        ["art", "sport"],
+        [1, 0, 1],
+        [0, 2],
+        "Art; sport",
+        "['art', 'sport']",
+        {"art": 1, "sport": True},
+    )
+    sources = [[{"text": "a", "labels": cell}] for cell in cells]
+    sources.append(written(tmp_path / "a.csv", "text,Art,law,sport\na,1,0,1.0\n"))
+    assert [read(head, one) for one in sources] == [[(("a",), (1, 0, 1))]] * 7
+    assert read(head, written(tmp_path / "b.csv", "text,label\na,\n")) == [(("a",), (0, 0, 0))]
+    with pytest.raises(ValueError, match=r"0\.4 for the label 'law'"):
+        read(head, [{"text": "a", "labels": [1, 0.4, 0]}])
+
+
+def test_the_ways_to_write_tags(tmp_path):
+    head, words = Tagger(Classes(TAGS)), ["#", '"', "York"]
+    conll = '\ufeff-DOCSTART- -X- O\r\n\r\n# SYM O\r\n" SYM B-LOC\r\nYork NNP\tI-LOC\r\n\r\n\r\n'
+    tags = datasets.Sequence(datasets.ClassLabel(names=TAGS[::-1]))
+    features = datasets.Features(tokens=datasets.Sequence(datasets.Value("string")), ner_tags=tags)
+    hub = datasets.Dataset.from_dict({"tokens": [words], "ner_tags": [[2, 1, 0]]}, features)
+    hub.to_parquet(tmp_path / "a.parquet")
+    sources = [written(tmp_path / name, conll) for name in ("a.conll", "a.txt")]
+    sources += [hub, tmp_path / "a.parquet", [{"tokens": words, "ner_tags": [0, 1, 2]}]]
+    assert [read(head, one) for one in sources] == [[(('# " York',), (0, 1, 2))]] * 5
+    assert head.found((1, 2, 1, 0, 2)) == {(0, 1, "LOC"), (2, 2, "LOC"), (4, 4, "LOC")}
+    with pytest.raises(ValueError, match="has 3 words, and needs as many tags"):
+        read(head, [{"tokens": words, "ner_tags": ["O"]}])
+    with pytest.raises(ValueError, match="line 2, has other columns"):
+        read(head, written(tmp_path / "b.conll", "a O\nb\n"))
+
+
+def test_each_negative_makes_a_row():
+    rows = read(
+        Reranker(Classes(["score"])), [{"anchor": "q", "positive": "p", "negative": [*"ab"]}]
+    )
+    assert [text for text, _ in rows] == [("q", "p", "a"), ("q", "p", "b")]
+
+
+def test_a_word_past_the_length_is_refused():
+    rows = [{"tokens": ["a"] * 9, "ner_tags": ["O"] * 9}]
+    with pytest.raises(ValueError, match=r"row 1, word 7 .* no token among the first 8"):
+        imkern.repair(Tags().model(), TOKENIZER, rows, max_length=8)

@@ -1,0 +1,54 @@
+"""Under torchrun, the commands split their passes and give one process's result."""
+
+import os
+import subprocess
+import sys
+
+from imkern.models.classifier import Classifier
+from tests.support import command, save, tiny_classifier, write_rows
+from tests.warp.cases import INNER, problem
+
+SCRIPT = """
+import os, sys, torch
+from imkern import cli
+from imkern.models import classifier
+classifier._BATCH_TOKENS["cpu"], forward, rows = 64, classifier.Classifier.forward, []
+classifier.Classifier.forward = lambda self, tokens: rows.extend(tokens) or forward(self, tokens)
+torch.distributed.init_process_group("gloo")  # once for all the commands
+for line in sys.argv[1:]:
+    rows.clear()
+    assert cli.main(line.split()) == 0
+    torch.distributed.barrier()
+with open(f"rows{os.environ['RANK']}", "w") as file:
+    file.write(str(len(rows)))
+"""
+LINES = [
+    "repair m --repair a.jsonl --remain b.jsonl --out {0}/head --cover typos --precision int8",
+    f"repair m --repair a.jsonl --remain b.jsonl --out {{0}}/inner --layer {INNER} --no-estimate",
+    "verify {0}/head --precision int8",
+    "eval m b.jsonl --attack 2 --predictions {0}/eval.jsonl",
+    "predict {0}/inner b.jsonl --out {0}/predict.jsonl",
+]
+
+
+def test_two_processes_give_what_one_does(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    repair, remain = problem(model := tiny_classifier(), 1, 30)
+    save(model, tmp_path / "m")
+    write_rows(tmp_path / "a.jsonl", repair), write_rows(tmp_path / "b.jsonl", remain)
+    (tmp_path / "script.py").write_text(SCRIPT)
+    lines = [f"{line} --device cpu" for line in LINES]
+    launch = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"
+    words = *launch, "script.py", *(line.format("two") for line in lines)
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    two = subprocess.run(words, capture_output=True, text=True, env=environment, timeout=300)
+    assert two.returncode == 0, two.stderr
+    counts = [int((tmp_path / f"rows{rank}").read_text()) for rank in (0, 1)]
+    assert (sum(counts), min(counts) > 5) == (30, True)
+
+    monkeypatch.setitem(sys.modules[Classifier.__module__]._BATCH_TOKENS, "cpu", 64)
+    one = [command(capsys, *line.format("one").split())[1] for line in lines]
+    assert two.stdout.startswith("".join(one[:3]))
+    assert two.stdout.count("Wilson's 95% interval") == 1
+    for name in "head/certificate.json", "inner/certificate.json", "eval.jsonl", "predict.jsonl":
+        assert (tmp_path / "two" / name).read_text() == (tmp_path / "one" / name).read_text()
