@@ -1,6 +1,7 @@
 """Rows for multi-label classifiers, rerankers and taggers."""
 
 import ast
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,9 @@ TEXTS, PASSAGE = ("text", "text_pair"), "passage"
 QUERIES = "query", "anchor", "question"
 TOKENS, TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels", "label")
 _WORD = re.compile(r"\w+(?:['’]\w+)*|\S")
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,\[\]]+""")
+_MARKS = {"0": False, "false": False, "1": True, "true": True}
+_NUMBER = re.compile(r"[01](\.\d*)?|true|false", re.IGNORECASE)
 _IGNORED = "-100"  # transformers' mark for a token with no tag
 
 
@@ -38,19 +42,21 @@ def fields_of(kind: str, text: Sequence[str]) -> dict[str, Any]:
 
 
 def listed(cell: Any) -> Any:
-    """A list, if the cell is one or spells one as JSON or Python would. Otherwise the cell."""
+    """A list, if the cell is one or spells one as JSON, Python or NumPy would. Else the cell."""
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
     if isinstance(cell, str) and cell.lstrip().startswith("["):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            cell = ast.literal_eval(cell.strip())
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        with suppress(ValueError, SyntaxError, TypeError):
+            return [ast.literal_eval(item) for item in _ITEM.findall(cell)]
     return list(cell) if type(cell) is tuple else cell
 
 
 def _mark(cell: Any, name: str, where: str) -> bool:
-    if (mark := str(cell).strip().lower().removesuffix(".0")) not in ("0", "1", "false", "true"):
+    if (mark := _MARKS.get(re.sub(r"\.0*$", "", str(cell).strip().lower()))) is None:
         raise BadRowError(f"{where} has {cell!r:.60} for the label {name!r}. It must be 1 or 0.")
-    return mark in ("1", "true")
+    return mark
 
 
 def label_set(cell: Any, where: str, names: Sequence[str]) -> tuple[Label, ...] | None:
@@ -58,15 +64,16 @@ def label_set(cell: Any, where: str, names: Sequence[str]) -> tuple[Label, ...] 
     cell = listed(cell)
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return None
-    marks = isinstance(cell, list) and len(cell) == len(names)
-    if marks and all(isinstance(one, int | float) for one in cell) and max(cell) <= 1:
-        cell = dict(zip(names, cell, strict=True))
+    if isinstance(cell, str) and cell.strip() not in names:
+        cell = re.split("[,;|]", cell)
+    elif not isinstance(cell, list | Mapping):
+        cell = [cell]
+    if isinstance(cell, list) and len(cell) == len(names):
+        marks = all(_NUMBER.fullmatch(str(one).strip()) for one in cell)
+        cell = dict(zip(names, cell, strict=True)) if marks else cell
     if isinstance(cell, Mapping):
         cell = [name for name, mark in cell.items() if _mark(mark, name, where)]
-    elif isinstance(cell, str) and cell.strip() not in names:
-        cell = re.split("[,;|]", cell)
-    found = (label_of(one, where, names) for one in (cell if isinstance(cell, list) else [cell]))
-    return tuple(filter(None, found))
+    return tuple(filter(None, (label_of(one, where, names) for one in cell)))
 
 
 def tags_of(cell: Any, where: str, count: int) -> tuple[Label | None, ...] | None:

@@ -39,7 +39,8 @@ def test_each_revert_gives_back_the_earlier_folder(chain, tmp_path, capsys):
     counts = [(one["repaired"], one["guarded"]) for one in listed["repairs"]]
     assert counts == [(1, 4), (2, 9), (3, 15)]
     for turn in "210":
-        assert command(capsys, "revert", folder, "--out", folder := tmp_path / turn)[0] == 0
+        source, folder = folder, tmp_path / turn
+        assert command(capsys, "revert", source, "--out", folder)[0] == 0
         ours, theirs = files(folder), files(chain / turn)
         assert ours.keys() == theirs.keys()
         # safetensors writes a patch's metadata in any order, and a tokenizer notes how it was read.

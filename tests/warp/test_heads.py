@@ -170,9 +170,10 @@ def test_the_ways_to_write_several_labels(tmp_path):
         "['art', 'sport']",
         {"art": 1, "sport": True},
     )
+    cells += ("1,0,1", "[1. 0. 1.]", "['art' 'sport']")
     sources = [[{"text": "a", "labels": cell}] for cell in cells]
     sources.append(written(tmp_path / "a.csv", "text,Art,law,sport\na,1,0,1.0\n"))
-    assert [read(head, one) for one in sources] == [[(("a",), (1, 0, 1))]] * 7
+    assert [read(head, one) for one in sources] == [[(("a",), (1, 0, 1))]] * 10
     assert read(head, written(tmp_path / "b.csv", "text,label\na,\n")) == [(("a",), (0, 0, 0))]
     with pytest.raises(ValueError, match=r"0\.4 for the label 'law'"):
         read(head, [{"text": "a", "labels": [1, 0.4, 0]}])

@@ -114,7 +114,9 @@ def test_rows_far_from_their_margins_run_again_only_if_the_frozen_encoder_is_off
     call = FrozenEncoder.__call__
     monkeypatch.setattr(FrozenEncoder, "__call__", lambda *args: 0.9 * call(*args))
     result = imkern.repair(model, TOKENIZER, *rows, holdout=False)
-    assert (result.report["rerun"], result.success) == (32, False)
+    assert result.report["rerun"] == 32
+    reached = [row["gap_after"] for row in result.rows]
+    assert reached == pytest.approx(gaps_of(model, [*rows[0], *rows[1]]).tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize("layer", [None, INNER])

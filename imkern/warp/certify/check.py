@@ -69,6 +69,7 @@ def _logits(
     near, clear = slack.nan_to_num(-torch.inf).argsort(stable=True).tensor_split([count])
     logits[near] = run(near)
     if (gaps(logits, labels) - gaps(known, labels)).abs().max() <= job.cushion / 2:
+        advance(len(clear))
         return logits, len(near)
     logits[clear] = run(clear)
     return logits, len(logits)
