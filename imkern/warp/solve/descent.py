@@ -10,6 +10,7 @@ without which a tanh saturates and the rows behind it lose their gradient.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +25,12 @@ _ABOVE = 0.1  # each target, so that a gap need only come near its aim
 _NEAR = 0.5  # a row this close to its aim joins the working set, and stays
 _CURVATURE = 0.1  # the share of a gap's curvature that one output of the Linear is taken to have
 _PATIENCE = 5  # turns in which the shortfall must fall by a tenth
-_FEW = 4  # rows that are left to the QP
+
+
+class Descent(NamedTuple):
+    weight: Tensor  # before rounding
+    steps: int
+    reach: float  # the α that a shortfall of 1 had come to be worth
 
 
 def descend(
@@ -34,8 +40,8 @@ def descend(
     labels: Tensor,
     target: Tensor,
     report: Callable[[int], object],
-) -> tuple[Tensor, int]:
-    """Leaves its best weight in the submodel. Returns that before rounding, and the steps taken."""
+) -> Descent:
+    """Leaves its best weight in the submodel."""
     weight = submodel.weight
     kept = start = weight.to(state_dtype(weight.dtype), copy=True)
     b = start.new_zeros(len(start if metric.left is None else metric.left), start.shape[1])
@@ -59,10 +65,10 @@ def descend(
         waited = 0 if left < 0.9 * least else waited + 1
         if left < least:
             kept, least = moved, left
-        if short <= _FEW:
+        if not short:
             break
     weight.copy_(kept)
-    return kept, steps
+    return Descent(kept, steps, 1 / decay if steps and decay else 0)
 
 
 class _Turn:
@@ -109,5 +115,7 @@ class _Turn:
             x.grad = (grad + decay * now) @ inverse.T
             return total + decay * float(now.square().sum()) / 2
 
-        torch.optim.LBFGS([x], max_iter=_STEPS, line_search_fn="strong_wolfe").step(loss)
+        torch.optim.LBFGS(
+            [x], max_iter=_STEPS, max_eval=2 * _STEPS, line_search_fn="strong_wolfe"
+        ).step(loss)
         return torch.as_tensor(x @ inverse)

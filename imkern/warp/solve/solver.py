@@ -14,7 +14,7 @@ from imkern.warp.solve.metric import Metric
 
 MAX_ROUNDS = 300
 _CAP = 25.0  # on a repair row's α in one round: WARP's λ / ρ
-_REMAIN_CAP = 1e4 * _CAP  # in place of none, so that a QP in conflict still has a solution
+_REMAIN_CAPS = 1e4  # as many caps in place of none, so that a QP in conflict still has a solution
 _AIM = 0.02  # above each margin and its cushion
 _EARLY = 1  # rounds after which all rows are measured anyway: the first step is the largest
 _JOINING = 256  # constraints in one round, below the head
@@ -50,7 +50,7 @@ class Solver:
         self._submodel, self._problem, self._metric = submodel, problem, metric
         wide = state_dtype(submodel.weight.dtype)
         self._exact = submodel.weight.to(wide, copy=True)  # before rounding
-        self._cushion = cushion
+        self._cushion, self._cap = cushion, _CAP
         self._needed = enough(problem.margins, cushion)[:, None]
         self._target = problem.margins[:, None] + cushion + max(cushion, _AIM)
         self._fresh = torch.ones(len(gaps), dtype=torch.bool)
@@ -73,8 +73,10 @@ class Solver:
         """Until every gap is enough, or there is no more progress."""
         if self._submodel.in_head and int(self.unmet.sum()) > _MANY:
             rows = self._problem.rows, self._problem.labels, self._target
-            self._exact, self.descent_steps = descend(self._submodel, self._metric, *rows, report)
-            self._fresh[:] = False
+            self._exact, self.descent_steps, reach = descend(
+                self._submodel, self._metric, *rows, report
+            )
+            self._fresh[:], self._cap = False, max(_CAP, reach)
         best, waited = torch.inf, 0
         while self.rounds < MAX_ROUNDS and waited < _PATIENCE:
             if self._submodel.in_head or self.rounds <= _EARLY or not self._short().any():
@@ -120,7 +122,7 @@ class Solver:
         problem, (rows, rivals) = self._problem, self._watched.nonzero().T
         factors = self._submodel.factors(problem.rows[rows], problem.labels[rows], rivals)
         shortfall, warm = (self._target - self.gaps)[rows, rivals], self.alpha[rows, rivals]
-        cap = torch.where(problem.repair[rows], _CAP, _REMAIN_CAP).double()
+        cap = self._cap * torch.where(problem.repair[rows], 1.0, _REMAIN_CAPS).double()
         step, self.alpha[rows, rivals] = qp.solve(
             factors, self._metric, shortfall, cap, warm, self._cushion / 2
         )
