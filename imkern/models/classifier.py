@@ -252,7 +252,7 @@ class Classifier:
             spots = [decisions[slot // sides].spot for slot in into]
             found[list(into)] = self.pick(run(batch), batch, rows, spots).to(found)
             advance(self.share.count * sum(slot % sides == 0 for slot in into))
-        return self.share.merged(found).unflatten(0, (-1, sides))
+        return torch.unflatten(self.share.merged(found), 0, (-1, sides))
 
     def outputs(
         self,

@@ -106,7 +106,7 @@ class MultiLabel(Head):
         return torch.cat([self.thresholds[spots, None].to(own), own], 1)
 
     def spans(self, weight: Tensor, spots: Tensor, labels: Tensor) -> Tensor:
-        return weight.norm(dim=1)[spots, None].expand(-1, 2)
+        return weight.square().sum(1).sqrt()[spots, None].expand(-1, 2)
 
     def where(self, row: Row, place: int) -> str:
         return f"{row.where}, label {self.classes.names[place]}"
@@ -140,7 +140,7 @@ class Reranker(Head):
         return outputs[:, :, 0]
 
     def spans(self, weight: Tensor, spots: Tensor, labels: Tensor) -> Tensor:
-        return (2 * weight.norm()).expand(len(labels), 2)  # both passages' vectors may move
+        return weight.new_full((len(labels), 2), 2 * float(weight.norm()))  # both vectors may move
 
 
 class Tagger(Head):

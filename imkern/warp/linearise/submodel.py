@@ -129,9 +129,9 @@ class Submodel:
         self, runner: Classifier, decisions: Sequence[Decision], advance: Advance
     ) -> Tensor:
         assert self._head
-        entry, seen = runner.model.get_submodule(self._head.entry), []
+        entry, seen = runner.model.get_submodule(self._head.entry), list[Tensor]()
 
-        def run(tokens: Sequence[Tokens]) -> Any:
+        def run(tokens: Sequence[Tokens]) -> Tensor:
             runner.forward(tokens)
             return seen.pop()
 
@@ -198,7 +198,8 @@ class Submodel:
             last = self._runner.model.get_submodule(self._head.last)
             outputs = last(self._head.activation(outputs))
         spots = self._spots[rows].repeat_interleave(views := outputs.shape[1])
-        return self._runner.head.logits(outputs.flatten(0, 1), spots).unflatten(0, (-1, views))
+        logits = self._runner.head.logits(outputs.flatten(0, 1), spots)
+        return torch.unflatten(logits, 0, (-1, views))
 
     def _forward(self, rows: Tensor) -> Tensor:
         """[rows, views, classes], for one batch."""

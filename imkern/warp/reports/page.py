@@ -74,8 +74,8 @@ def _guaranteed(report: Record) -> list[str]:
         (repair, f"to repair are right, by a gap in logits of at least {options['margin']:g}."),
         (
             remain,
-            f"to keep have a gap of at least {options['remain_margin']:g}. The "
-            f"{len(findings.weak(report)):,} that began below that are no worse.",
+            f"to keep have a gap of at least {options['remain_margin']:g}, or are no worse "
+            f"if they began below that, as {len(findings.weak(report)):,} did.",
         ),
         (inherited, "of earlier repairs still have their margins."),
     ]
