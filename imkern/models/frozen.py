@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
+from imkern.kernels import backends
+from imkern.kernels.cpu.packed import best
 from imkern.models.copies import shared_copy
 from imkern.models.packed import checked_input, read_encoder, reads_first_token_only, with_encoder
 from imkern.models.requests import RequestGraphs, covers, with_requests, without_padding
@@ -30,6 +32,13 @@ def freeze(
         snapshot = with_encoder(model, frozen, encoder.first_only)
         if limits and covers(model) and (record := graphs.recorder(model.device)):
             run = partial(without_padding, frozen.without_graphs, encoder.first_only)
-            snapshot, twin = copy.deepcopy((snapshot, with_encoder(model, run, encoder.first_only)))
-            return with_requests(snapshot, RequestGraphs(twin, *limits, record))
+            padded = with_encoder(model, run, encoder.first_only)
+            snapshot, padded = copy.deepcopy((snapshot, padded))
+            return with_requests(snapshot, RequestGraphs(padded, *limits, record))
     return copy.deepcopy(snapshot)
+
+
+def instructions(precision: str, backend: str, device: torch.device) -> str:
+    """What a frozen encoder multiplies with here, and so how it rounds."""
+    resolved = backends.resolve(backend, device)
+    return best(precision) if resolved == "cpu" else f"{resolved} on {device.type}"

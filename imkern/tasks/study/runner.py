@@ -17,11 +17,11 @@ from imkern.data.attack_logs import ADVGLUE
 from imkern.data.columns import Columns
 from imkern.data.labels import Label
 from imkern.data.rows import Row, read_rows
+from imkern.data.variants import read_synonyms
 from imkern.files import staged
 from imkern.formats import read_record
 from imkern.tasks.bench.meters import hardware, versions
 from imkern.tasks.diagnosis.residuals import residual_ratio
-from imkern.tasks.evaluation.attack import read_synonyms
 from imkern.tasks.evaluation.scoring import Evaluation, Outcome
 from imkern.tasks.study.grid import Cell
 from imkern.tasks.training import base_model
@@ -124,8 +124,8 @@ def _run(cell: Cell, task: Task, machine: Machine, checkpoint: Path) -> dict[str
         source, kind = outcome.group
         name = {"data": "dev", "sample": f"attack/{kind}"}.get(source, "advglue")
         rows[name]["row"].append(numbers[outcome.row.where])
-        rows[name]["label"] += outcome.labels
-        rows[name]["prediction"] += outcome.predictions
+        rows[name]["label"] += outcome.labels[0]
+        rows[name]["prediction"] += outcome.predictions[0]
 
     frozen = run.classifier.frozen(None, machine.backend)
     evaluation = Evaluation([frozen], cell.attack_rows, cell.training.seed, keep)
