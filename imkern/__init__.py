@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from imkern.models.patch import apply, remove
     from imkern.models.saving import from_pretrained
     from imkern.tasks.diagnosis.diagnose import diagnose
+    from imkern.tasks.hardening.harden import harden
     from imkern.warp.patch import Patch
     from imkern.warp.repair import repair
 
@@ -22,6 +23,7 @@ __all__ = [
     "apply",
     "diagnose",
     "from_pretrained",
+    "harden",
     "optimize",
     "remove",
     "repair",
@@ -33,6 +35,7 @@ _HOMES = {
     "Patch": "warp.patch",
     "repair": "warp.repair",
     "diagnose": "tasks.diagnosis.diagnose",
+    "harden": "tasks.hardening.harden",
     "apply": "models.patch",
     "optimize": "models.optimized",
     "remove": "models.patch",

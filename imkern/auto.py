@@ -1,11 +1,12 @@
-"""Importing this lets the Auto classes, peft and the tools built on them load IM models."""
+"""Importing this lets the Auto classes, peft and their tools load IM models, and spelling."""
 
-from imkern.models import adapters, auto_classes, hooks
+from imkern.models import adapters, auto_classes, hooks, spelling
 from imkern.models.families import FAMILIES
 
 __all__: list[str] = []
 
 for _family in FAMILIES:
     auto_classes.register(_family)
+spelling.install()
 if hooks.has_peft():
     adapters.install()

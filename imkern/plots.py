@@ -8,6 +8,11 @@ from typing import Any
 from imkern.files import staged
 
 
+def check_kind(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot {path} must end in .png, .svg or .pdf.")
+
+
 @contextmanager
 def figure(path: Path, rows: int = 1, columns: int = 1, height: float = 3.6) -> Iterator[Any]:
     """Yields a list of axes, and saves them in the format of `path`'s suffix."""

@@ -13,6 +13,7 @@ from imkern.cli import (
     diagnose,
     doctor,
     evaluate,
+    harden,
     predict,
     repair,
     revert,
@@ -23,6 +24,7 @@ from imkern.cli import (
 
 _COMMANDS = {
     "bench": bench,
+    "harden": harden,
     "train": train,
     "eval": evaluate,
     "predict": predict,

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from imkern import plots
 from imkern.cli import options
 from imkern.data.rows import first_texts
 
@@ -19,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--plot {args.plot} must end in .png, .svg or .pdf.")
+    if args.plot:
+        plots.check_kind(args.plot)
 
     import torch
 

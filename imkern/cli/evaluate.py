@@ -7,15 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from imkern import plots
 from imkern.cli import options, processes
 from imkern.data.rows import stream_rows
-from imkern.data.variants import SYNONYMS, read_synonyms
 from imkern.files import staged_text
+from imkern.tasks.evaluation.limits import check_limits
 
 if TYPE_CHECKING:
     from imkern.models.shares import Share
-
-_MAX_ATTACKED = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("models", nargs="+", metavar="MODEL", help="hub names or folders")
     add("data", metavar="DATA", help="labelled rows, AdvGLUE's JSON or a TextAttack log")
     add("--adversarial", metavar="FILE", help="AdvGLUE's JSON or a TextAttack log, beside DATA")
-    add("--attack", type=int, default=50, metavar="N", help="clean rows to attack (default: 50)")
-    add("--synonyms", type=Path, metavar="FILE", help="your own, a group on each line")
-    add("--seed", type=int, default=0, help="for choosing the rows to attack")
+    options.add_attack_options(parser, certified=0)
+    add("--seed", type=int, default=0, help="for choosing the rows to attack, and their typos")
+    add("--plot", type=Path, metavar="FILE", help="the accuracies, as a .png, .svg or .pdf")
     add("--predictions", type=Path, metavar="FILE", help="write each row's as JSON Lines")
     add("--mistakes", type=Path, metavar="FILE", help="write the wrong rows, as a .jsonl to repair")
     options.add_keep_option(parser)
@@ -34,9 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
-    if not 0 <= args.attack <= _MAX_ATTACKED:
-        raise ValueError(f"--attack {args.attack} must be from 0 to {_MAX_ATTACKED:,}.")
-    for output in args.predictions, args.mistakes:
+    check_limits(args.attack, args.certify, args.queries)
+    if args.plot:
+        plots.check_kind(args.plot)
+    for output in args.predictions, args.mistakes, args.plot:
         options.check_not_input(output, args.data, args.adversarial, args.synonyms)
     if args.mistakes and args.mistakes.suffix.lower() != ".jsonl":
         raise ValueError(f"--mistakes {args.mistakes} must end in .jsonl.")
@@ -54,11 +54,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _evaluate(args: argparse.Namespace, share: "Share") -> None:
+    from imkern.data.thesaurus import Thesaurus
     from imkern.tasks.evaluation import report
+    from imkern.tasks.evaluation.attack import Threat
     from imkern.tasks.evaluation.lines import Lines
     from imkern.tasks.evaluation.scoring import Evaluation, count_rows
 
-    synonyms = read_synonyms(args.synonyms or SYNONYMS)
+    threat = Threat(Thesaurus(args.synonyms), queries=args.queries, seed=args.seed)
     classifiers = [
         options.classifier(name, args, share).frozen(args.precision, args.backend)
         for name in args.models
@@ -81,7 +83,7 @@ def _evaluate(args: argparse.Namespace, share: "Share") -> None:
         paths = (None, None) if share.rank else (args.predictions, args.mistakes)
         files = [path and stack.enter_context(staged_text(path)) for path in paths]
         lines = Lines(heads, columns.keep, *files)
-        evaluation = Evaluation(classifiers, args.attack, args.seed, lines)
+        evaluation = Evaluation(classifiers, max(args.attack, args.certify), args.seed, lines)
         evaluation.score(stream_rows(args.data, columns), totals[0])
         if args.adversarial:
             attacked = (
@@ -89,8 +91,11 @@ def _evaluate(args: argparse.Namespace, share: "Share") -> None:
                 for row in stream_rows(args.adversarial, columns)
             )
             evaluation.score(attacked, totals[1], sample=False)
-        evaluation.attack(synonyms)
+        evaluation.attack(threat, args.attack)
+        evaluation.certify(args.certify)
         record = evaluation.record(args.models) | {"left_out": dict(sum(left_out, Counter()))}
+    if args.plot and not share.rank:
+        report.plot(record, args.plot)
     options.show(args, record, report.table(record))
     if args.mistakes:
         options.notify(f"Wrote {args.mistakes}. Mistakes: {lines.mistakes:,}.")

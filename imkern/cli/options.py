@@ -12,6 +12,7 @@ from imkern.data.labels import Classes
 from imkern.files import check_free
 from imkern.runtime import PRECISIONS
 from imkern.solvers.config import CHOICES, PRESETS, IMConfig
+from imkern.tasks.evaluation.limits import QUERIES, ROWS
 from imkern.text import as_json, printable
 
 if TYPE_CHECKING:
@@ -138,6 +139,22 @@ def columns(args: argparse.Namespace, classes: Classes | None = None) -> Columns
     )
 
 
+def add_attack_options(parser: argparse.ArgumentParser, certified: int) -> None:
+    add = parser.add_argument_group("attack").add_argument
+    add("--attack", type=int, default=ROWS, metavar="N", help=f"clean rows (default: {ROWS})")
+    add("--queries", type=int, default=QUERIES, help=f"for each row and kind (default: {QUERIES})")
+    add("--synonyms", type=Path, metavar="FILE", help="your own, a group on each line")
+    add(
+        "--certify",
+        type=int,
+        nargs="?",
+        default=certified,
+        const=ROWS,
+        metavar="N",
+        help=f"rows to try under every single typo (default: {certified}; alone, {ROWS})",
+    )
+
+
 def add_device_option(parser: Any) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
 
@@ -163,7 +180,7 @@ def add_recompute_option(group: Any) -> None:
     )
 
 
-def add_training_machine_options(parser: argparse.ArgumentParser) -> None:
+def add_training_machine_options(parser: argparse.ArgumentParser) -> Any:
     add_recompute_option(group := add_execution_options(parser))
     group.add_argument(
         "--save-every",
@@ -172,6 +189,7 @@ def add_training_machine_options(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="a checkpoint (default: 120)",
     )
+    return group
 
 
 def quieten_transformers() -> None:
@@ -199,9 +217,13 @@ def classifier(name: str, args: argparse.Namespace, share: "Share") -> "Classifi
     return Classifier(model, tokenizer, args.max_length, args.label_map, share)
 
 
-def check_new_folder(out: Path, model: Path) -> None:
+def check_outside(out: Path, model: Path) -> None:
     if model.is_dir() and out.resolve().is_relative_to(model.resolve()):
         raise ValueError(f"--out {out} is the input model's folder, or in it.")
+
+
+def check_new_folder(out: Path, model: Path) -> None:
+    check_outside(out, model)
     check_free(out)
 
 

@@ -32,7 +32,10 @@ def joined(args: argparse.Namespace) -> Iterator["Share"]:
         torch.accelerator.set_device_index(args.device)
     with ExitStack() as stack:
         if not distributed.is_initialized():
-            distributed.init_process_group("gloo")  # only tensors on the CPU are exchanged
+            # Only training exchanges tensors on a GPU, and nccl connects when it is first used.
+            distributed.init_process_group(
+                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            )
             stack.callback(distributed.destroy_process_group)
         share = Share(distributed.get_rank(), distributed.get_world_size())
         if share.rank:

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of the steps, taken as stock",
     )
     add("--adversary", choices=ADVERSARIES, help="adversarial training")
+    add("--synonyms", type=Path, metavar="FILE", help="your own, for --adversary words")
     add(
         "--seeds", "--seed", type=options.numbers, default=[0], metavar="N,N", help="a run for each"
     )
@@ -67,6 +68,8 @@ def _settings(args: argparse.Namespace) -> Training:
             f"--lr is the step of the inner loop, and the {connection.solver} solver has none. "
             "The optimiser's is --learning-rate."
         )
+    if args.synonyms and args.adversary != "words":
+        raise ValueError("--synonyms is for --adversary words. Add that, or leave it out.")
     if args.placement and args.layers:
         raise ValueError("--placement and --layers both choose the layers. Give one.")
     return Training(
@@ -102,7 +105,8 @@ def run(args: argparse.Namespace) -> int:
     results: list[dict[str, Any]] = []
     for settings in runs:
         folder = args.out / f"seed-{settings.seed}" if len(runs) > 1 else args.out
-        one = Run(args.model, rows, settings, options.training_machine(args), args.label_map)
+        machine = options.training_machine(args)
+        one = Run(args.model, rows, settings, machine, args.label_map, args.synonyms)
         results.append({"folder": str(folder), "run": one.identity} | train_into(folder, one))
     if one.processes.rank == 0:
         options.show(args, {"format": 1, "runs": results}, _summary(results, one.settings))

@@ -69,7 +69,7 @@ def typos(word: str) -> Iterator[str]:
         yield from (before + key + after for key in _TOUCHING.get(letter, ""))
 
 
-def _in_case_of(word: str, other: str) -> str:
+def in_case_of(word: str, other: str) -> str:
     if len(word) > 1 and word.isupper():
         return other.upper()
     return other.capitalize() if word[0].isupper() else other
@@ -113,7 +113,7 @@ class Rule:
             for word, others in self.synonyms.items():
                 for found in _occurrences(word, part):
                     for other in others:
-                        yield Change(number, *found.span(), _in_case_of(found[0], other))
+                        yield Change(number, *found.span(), in_case_of(found[0], other))
 
 
 def changed(text: Text, change: Change) -> Text:

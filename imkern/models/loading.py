@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from imkern.kernels import backends
-from imkern.models import record
+from imkern.models import record, spelling
 from imkern.models.saving import from_pretrained, is_im_model, read_config
 from imkern.solvers.config import IMConfig
 
@@ -39,6 +39,7 @@ def find_device(name: str | None) -> torch.device:
 
 
 def load_tokenizer(name: str, config: PreTrainedConfig) -> Any:
+    spelling.install()
     tokenizer = AutoTokenizer.from_pretrained(name, config=config)
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers makes of no files
         raise ValueError(f"{name} has no tokenizer. Save one there with its save_pretrained.")

@@ -13,17 +13,20 @@ from imkern.warp.requirements import Cover, Requirement
 MAX_VARIANTS = 50_000
 
 
-def rule_of(kinds: str | Iterable[str], synonyms: Any = None) -> Rule | None:
-    """From `imkern.repair`'s `cover` and `synonyms`."""
-    asked = [kind.strip() for kind in kinds.split(",")] if isinstance(kinds, str) else list(kinds)
+def kinds_of(cover: str | Iterable[str]) -> tuple[str, ...]:
+    asked = [kind.strip() for kind in cover.split(",")] if isinstance(cover, str) else list(cover)
     if any(kind not in KINDS for kind in asked):
         raise ValueError(f"cover={asked!r} must name some of {KINDS}.")
-    if "synonyms" in asked:
-        words = read_synonyms(SYNONYMS if synonyms is None else synonyms)
-        return Rule(tuple(kind for kind in KINDS if kind in asked), words)
+    return tuple(kind for kind in KINDS if kind in asked)
+
+
+def rule_of(cover: str | Iterable[str], synonyms: Any = None) -> Rule | None:
+    """From `imkern.repair`'s `cover` and `synonyms`."""
+    if "synonyms" in (asked := kinds_of(cover)):
+        return Rule(asked, read_synonyms(SYNONYMS if synonyms is None else synonyms))
     if synonyms is not None:
         raise ValueError("A list of synonyms was given, and cover does not name synonyms. Add it.")
-    return Rule(("typos",)) if asked else None
+    return Rule(asked) if asked else None
 
 
 def cover_rows(rows: Sequence[Requirement], rule: Rule) -> int:

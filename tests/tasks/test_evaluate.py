@@ -11,10 +11,8 @@ import torch
 import transformers
 from scipy import stats
 
-from imkern.data.variants import read_synonyms
 from imkern.models.classifier import Classifier
 from imkern.statistics import mcnemar, wilson
-from imkern.tasks.evaluation.attack import MAX_CHANGES, Attack
 from tests.support import clone, command, save, sentences, tiny_classifier, tiny_model, write_rows
 from tests.tasks.cases import reviews, write_csv
 from tests.warp.cases import TOKENIZER, logits_of
@@ -68,22 +66,6 @@ def test_advglue_is_scored_by_kind_beside_its_originals(model, tmp_path, capsys)
     for kind, marks in expected.items():
         assert found["sst2", kind]["accuracy"] == [sum(marks) / len(marks)]
     assert "a worse classifier can score higher" in command(capsys, "eval", folder, path)[1]
-
-
-def test_the_attack_changes_few_words_and_reports_real_predictions(model):
-    rows = reviews(40)
-    labels = [(label,) for label in logits_of(model, rows).argmax(1).tolist()]
-    attack = Attack(Classifier(model, TOKENIZER), read_synonyms())
-    found = attack([(row["text"],) for row in rows], labels)
-    assert [guess for _, guess in found["none"]] == labels
-    for kind in "synonyms", "typos":
-        texts, claimed = zip(*found[kind], strict=True)
-        real = logits_of(model, [{"text": t} for (t,) in texts]).argmax(1).tolist()
-        assert [label for (label,) in claimed] == real
-        assert [*claimed] != labels
-        for row, (text,) in zip(rows, texts, strict=True):
-            pairs = zip(row["text"].split(), text.split(), strict=True)
-            assert sum(a != b for a, b in pairs) <= MAX_CHANGES
 
 
 @pytest.mark.parametrize(("a", "b"), [(0, 9), (3, 12), (20, 20)])
@@ -253,7 +235,7 @@ def test_mistakes_and_predictions_feed_repair_and_train(model, tmp_path, capsys)
     assert groups(capsys, new, wrong, "--attack", "0")["data", "clean"]["accuracy"] == [1]
     flags = "--stock", "--epochs", "1", "--json", "--out", tmp_path / "trained"
     (run,) = json.loads(command(capsys, "train", folder, every, *flags)[1])["runs"]
-    assert (run["labels"], run["rows"]) == (NAMES, 8 * 3)
+    assert (run["labels"], run["rows"]) == (NAMES, 8 * 6)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import imkern
 from imkern.data.rows import read_rows
 from imkern.models.classifier import Classifier
 from imkern.tasks.training import checkpoint, objectives
-from imkern.tasks.training.processes import Processes
+from imkern.tasks.training.processes import launched
 from imkern.tasks.training.run import Machine, Run
 from imkern.tasks.training.schedule import Schedule, subset
 from imkern.tasks.training.settings import Training
@@ -120,7 +120,7 @@ def test_the_model_goes_to_the_gpu_that_was_named(words, monkeypatch):
 
     monkeypatch.setitem(PartialState._shared_state, "num_processes", 2)
     with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES"):
-        Processes(torch.device("cuda:1"))
+        launched(torch.device("cuda:1"))
 
 
 def test_a_run_that_blows_up_says_so_and_saves_no_model(words, tmp_path, capsys):

@@ -1,5 +1,6 @@
 """Under torchrun, the commands split their passes and give one process's result."""
 
+import json
 import os
 import subprocess
 import sys
@@ -27,6 +28,7 @@ LINES = [
     f"repair m --repair a.jsonl --remain b.jsonl --out {{0}}/inner --layer {INNER} --no-estimate",
     "verify {0}/head --precision int8",
     "eval m b.jsonl --attack 2 --predictions {0}/eval.jsonl",
+    "harden m b.jsonl --out {0}/hard --attack 2 --certify 1 --epochs 2 --max-cost 100 --json",
     "predict {0}/inner b.jsonl --out {0}/predict.jsonl",
 ]
 
@@ -49,6 +51,11 @@ def test_two_processes_give_what_one_does(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules[Classifier.__module__]._BATCH_TOKENS, "cpu", 64)
     one = [command(capsys, *line.format("one").split())[1] for line in lines]
     assert two.stdout.startswith("".join(one[:3]))
+    stages = [
+        json.loads((tmp_path / n / "hard/hardening.json").read_text()) for n in ("one", "two")
+    ]
+    scores = [[stage["accuracy"] for stage in one["results"]["stages"]] for one in stages]
+    assert (len(scores[0]), scores[0]) == (3, scores[1])
     assert two.stdout.count("Wilson's 95% interval") == 1
     for name in "head/certificate.json", "inner/certificate.json", "eval.jsonl", "predict.jsonl":
         assert (tmp_path / "two" / name).read_text() == (tmp_path / "one" / name).read_text()

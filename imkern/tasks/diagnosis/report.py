@@ -1,7 +1,9 @@
 """A diagnosis in tables, in plots and in plain words."""
 
+import math
 import statistics
 import textwrap
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -108,22 +110,42 @@ def summary(record: Record) -> str:
 
 
 def plot(record: Record, path: Path) -> None:
+    """Two settings may give the same curve, so each has its own marker, dashes and shift."""
     layers = record["layers"]
-    colours = {name: f"C{i}" for i, name in enumerate(_TITLES)}
+    dashes = "-", "--", ":", "-."
+    styles: dict[str, Any] = {
+        name: {"color": f"C{i}", "marker": "os^Dv"[i % 5], "ls": dashes[i % 4], "lw": 1}
+        | {"markerfacecolor": "none", "markersize": 4}
+        for i, name in enumerate(_TITLES)
+    }
+
+    def shifted(name: str, count: int) -> list[float]:
+        return [at + 0.06 * ([*_TITLES].index(name) - len(_TITLES) / 2) for at in range(count)]
+
     with plots.figure(path, 2, 2) as (residuals, rates, distances, growth):
         for name in record["settings"]:
-            style = {"color": colours[name], "marker": "."}
-            for layer in layers:
-                residuals.plot(layer[name]["residuals"], color=colours[name], lw=0.7, alpha=0.7)
-            rates.plot([layer[name]["stable_lr"] for layer in layers], **style)
-            distances.plot([layer[name]["distance"] or float("nan") for layer in layers], **style)
+            style, across = styles[name], shifted(name, len(layers))
+            steps = [*zip_longest(*(layer[name]["residuals"] for layer in layers))]
+            steps = [sorted(value for value in step if value is not None) for step in steps]
+            steps = [step or [math.nan] for step in steps]
+            at = shifted(name, len(steps))
+            residuals.plot(at, [statistics.median(step) for step in steps], **style)
+            bounds = ([step[end] for step in steps] for end in (0, -1))
+            residuals.vlines(at, *bounds, color=style["color"], lw=0.7)
+            rates.plot(across, [layer[name]["stable_lr"] for layer in layers], **style)
+            distances.plot(
+                across, [layer[name]["distance"] or math.nan for layer in layers], **style
+            )
         for name, curve in record["growth"].items():
-            growth.plot(curve, color=colours[name], marker=".", label=_TITLES[name])
-        rates.axhline(record["settings"]["paper"]["lr"], color="black", lw=0.8, ls="--")
-        residuals.set(title="Residual over the start's, a line for each layer", xlabel="step")
-        rates.set(title="Largest stable lr; the paper's is dashed", xlabel="layer")
-        distances.set(title="Distance to the exact solution", xlabel="layer")
+            growth.plot(shifted(name, len(curve)), curve, label=_TITLES[name], **styles[name])
+        rates.axhline(record["settings"]["paper"]["lr"], color="black", lw=0.8)
+        residuals.set(title="Residual: the layers' median and range", xlabel="step")
+        residuals.set(ylabel="‖r‖ over the start's")
+        rates.set(title="Largest stable lr; the paper's is black", xlabel="layer", ylabel="lr")
+        distances.set(title="Distance to the exact solution", xlabel="layer", ylabel="relative")
         growth.set(title="Growth of a small change of the embeddings", xlabel="layer")
-        growth.legend()
+        growth.set(ylabel="its size over the start's")
+        growth.figure.legend(loc="outside lower center", ncols=5)
         for axes in (residuals, rates, distances, growth):
             plots.logarithmic(axes)
+            axes.xaxis.get_major_locator().set_params(integer=True)

@@ -4,9 +4,10 @@ import random
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations, islice
+from functools import partial
+from itertools import combinations, islice, product
 from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
@@ -16,19 +17,24 @@ from imkern.data.rows import Row, Text
 from imkern.models.classifier import Classifier, choices
 from imkern.models.heads import Choices, Head
 from imkern.statistics import mcnemar, wilson
-from imkern.tasks.evaluation.attack import Attack
+from imkern.tasks.evaluation import certify
+from imkern.tasks.evaluation.attack import Attack, Threat
+from imkern.tasks.evaluation.changes import SEEN
+from imkern.tasks.evaluation.queries import Answer
 
 FORMAT = 1
 _WINDOW = 1024  # rows that are sorted into batches together
 _ATTACK_WINDOW = 32
 _TIMED_ALONE = 9
+_EXAMPLES = 2  # successful attacks of each kind on each model
+_OWN = ("sample", "certified")
 Item = TypeVar("Item")
 
 
 class Group(NamedTuple):
     """A line of the report."""
 
-    task: str  # AdvGLUE's, "data" for other rows, or "sample" for the rows that we attack
+    task: str  # AdvGLUE's; "data" for other rows; "sample" and "certified" for those that we change
     kind: str  # "clean", "adversarial" for all of a task's attacks, or one attack's name
 
 
@@ -111,7 +117,7 @@ class _Tally:
 
 
 class Evaluation:
-    """Feed it rows with `score`, then `attack` a sample of them, then read `record`."""
+    """Feed it rows with `score`, then `attack` or `certify` a sample, then read `record`."""
 
     def __init__(
         self,
@@ -128,6 +134,8 @@ class Evaluation:
         self._seconds, self._truncated = [0.0] * len(classifiers), [0] * len(classifiers)
         self._scored = 0
         self._first: list[Text] = []
+        self._threat: Threat | None = None
+        self._examples: dict[tuple[int, str], list[dict[str, Any]]] = defaultdict(list)
 
     def score(self, rows: Iterable[Row], total: int | None = None, *, sample: bool = True) -> None:
         with tqdm(desc="Scoring", total=total, unit="row", leave=False) as bar:
@@ -146,10 +154,10 @@ class Evaluation:
 
     def _predict(self, model: int, texts: Sequence[Text]) -> list[Choices]:
         classifier = self._classifiers[model]
-        places, truncated = classifier.decisions(texts)
-        if not self._scored:
-            classifier.alone().decide_each(places[:1])  # a first call may build kernels
+        if not self._scored:  # a first call may build kernels
+            classifier.alone().decide_each(classifier.decisions(texts[:1])[0])
         start = time.perf_counter()
+        places, truncated = classifier.decisions(texts)
         guesses = choices(classifier.decide_each(places), places)
         self._seconds[model] += time.perf_counter() - start
         self._truncated[model] += sum(truncated)
@@ -157,7 +165,7 @@ class Evaluation:
 
     def _add(self, outcome: Outcome) -> None:
         task, kind = outcome.group
-        if task != "sample" and kind != "clean":
+        if task not in _OWN and kind != "clean":
             self._tallies[Group(task, "adversarial")].add(outcome)
         self._tallies[outcome.group].add(outcome)
         self._observe(outcome)
@@ -170,33 +178,61 @@ class Evaluation:
         elif (slot := self._chooser.randrange(self._seen)) < self._size:
             self._sample[slot] = row
 
-    def attack(self, synonyms: Mapping[str, Sequence[str]]) -> None:
-        attacks = [Attack(one, synonyms) for one in self._classifiers]
-        with tqdm(desc="Attacking", total=len(self._sample), unit="row", leave=False) as bar:
-            for rows in windows(self._sample, _ATTACK_WINDOW):
+    def _drawn(self, count: int | None) -> list[Row]:
+        """The reservoir is in the file's order until it is full."""
+        if count is None or count >= len(self._sample):
+            return self._sample
+        return random.Random(0).sample(self._sample, count)
+
+    def attack(self, threat: Threat, count: int | None = None) -> None:
+        """`count` rows of the sample, or all."""
+        self._threat = threat
+        attacks = [Attack(one, threat) for one in self._classifiers]
+        self._change("sample", self._drawn(count), attacks, "Attacking", _ATTACK_WINDOW)
+
+    def certify(self, count: int | None = None) -> None:
+        searches = [partial(certify.certify, one) for one in self._classifiers]
+        self._change("certified", self._drawn(count), searches, "Certifying", 1)
+
+    def _change(
+        self,
+        task: str,
+        sample: Sequence[Row],
+        searches: Sequence[Callable[[list[Text], list[Choices]], dict[str, list[Answer]]]],
+        doing: str,
+        window: int,
+    ) -> None:
+        with tqdm(desc=doing, total=len(sample), unit="row", leave=False) as bar:
+            for rows in windows(sample, window):
                 texts = [row.text for row in rows]
                 labels = [_labels(row, self._classifiers) for row in rows]
-                found = [
-                    attack(texts, [of[i] for of in labels]) for i, attack in enumerate(attacks)
-                ]
-                for kind in found[0]:
-                    group = Group("sample", "clean" if kind == "none" else kind)
-                    for n, row in enumerate(rows):
-                        worst, guesses = zip(*(of[kind][n] for of in found), strict=True)
-                        self._add(Outcome(group, row, list(worst), labels[n], list(guesses)))
+                found = [run(texts, [of[i] for of in labels]) for i, run in enumerate(searches)]
+                for kind, (n, row) in product(found[0], enumerate(rows)):
+                    worst, _, guesses = zip(*(of[kind][n] for of in found), strict=True)
+                    self._add(Outcome(Group(task, kind), row, [*worst], labels[n], [*guesses]))
+                    for model, of in enumerate(found):
+                        self._note(model, kind, of["clean"][n], of[kind][n])
                 bar.update(len(rows))
+
+    def _note(self, model: int, kind: str, before: Answer, after: Answer) -> None:
+        if before.gap > 0 >= after.gap and len(self._examples[model, kind]) < _EXAMPLES:
+            spelt = self._classifiers[model].head.spelt
+            self._examples[model, kind].append(
+                {"model": model, "kind": kind, "text": before.text, "changed": after.text}
+                | {"label": spelt(before.prediction), "prediction": spelt(after.prediction)}
+            )
 
     def _alone(self, classifier: Classifier) -> float:
         seconds = []
-        for places in classifier.decisions(self._first)[0]:
+        for text in self._first:
             start = time.perf_counter()
-            classifier.decide_each([places])
+            classifier.decide_each(classifier.decisions([text])[0])
             seconds.append(time.perf_counter() - start)
         return statistics.median(seconds)
 
     def record(self, names: Sequence[str]) -> dict[str, Any]:
         tasks = list(dict.fromkeys(group.task for group in self._tallies))
-        first = {"clean": 0, "adversarial": 1}
+        first = {"clean": 0, "adversarial": 1} | dict.fromkeys(SEEN, 1)
         order = sorted(self._tallies, key=lambda g: (tasks.index(g.task), first.get(g.kind, 2), g))
         return {
             "format": FORMAT,
@@ -211,6 +247,8 @@ class Evaluation:
                 for i, name in enumerate(names)
             ],
             "groups": [g._asdict() | self._tallies[g].summary() for g in order],
+            "attack": self._threat and self._threat.record(),
+            "examples": [one for key in sorted(self._examples) for one in self._examples[key]],
         }
 
 

@@ -15,7 +15,7 @@ from imkern.tasks.training.settings import Training
 
 FORMAT = 1
 SUPPLIED = ("small", "full")
-_CONNECTION = {field.name for field in fields(IMConfig)} - {"layers"}
+_CONNECTION = {field.name for field in fields(IMConfig)}
 _TRAINING = {field.name for field in fields(Training)} - {"connection"}
 _DEFAULTS = {"setting": "anderson", "placement": "all", "dev_rows": None, "attack_rows": 100}
 
@@ -55,7 +55,7 @@ def read_grid(name: str) -> dict[str, list[Cell]]:
     cells: dict[str, list[Cell]] = {}
     for number, table in enumerate(tables, 1):
         title, table = str(table.pop("title", f"Table {number}")), _DEFAULTS | shared | table
-        axes = [value if isinstance(value, list) else [value] for value in table.values()]
+        axes = [_axis(name, value) for name, value in table.items()]
         if not all(axes):
             raise ValueError(f"{path}, table {title!r}: a list is empty, so it has no runs.")
         try:
@@ -64,6 +64,12 @@ def read_grid(name: str) -> dict[str, list[Cell]]:
             raise ValueError(f"{path}, table {title!r}: {error}") from error
         cells[title] = list(dict.fromkeys([*cells.get(title, []), *found]))
     return cells
+
+
+def _axis(name: str, value: Any) -> list[Any]:
+    """`layers = [3, 4]` is one value, and `layers = [[3, 4], [5]]` two."""
+    one = name == "layers" and isinstance(value, list) and all(type(v) is int for v in value)
+    return value if isinstance(value, list) and not one else [value]
 
 
 def _cell(point: dict[str, Any]) -> Cell:
@@ -83,6 +89,8 @@ def _cell(point: dict[str, Any]) -> Cell:
     connection = None
     if setting == "stock":
         point |= {"placement": "all", "warm_start": 0.0}
+    elif point.get("layers") and point["placement"] != "all":
+        raise ValueError("placement and layers both choose the layers. Give one.")
     else:
         connection = replace(PRESETS[setting], **{k: point[k] for k in point.keys() & _CONNECTION})
     training = Training(connection, **{k: point[k] for k in point.keys() & _TRAINING})

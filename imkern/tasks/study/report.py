@@ -23,12 +23,29 @@ SCORES = {
     "attack/typos": "typos",
 }
 _COMPARED = ("dev", "advglue")
+AVERAGE = "the average over tasks"
 
 
 def _accuracy(run: Record, score: str) -> float | None:
     if run["diverged"] or (rows := run["predictions"].get(score)) is None:
         return None
     return statistics.fmean(a == b for a, b in zip(rows["label"], rows["prediction"], strict=True))
+
+
+def _by_method(runs: Sequence[Record]) -> dict[str, tuple[int, float]]:
+    """For each of AdvGLUE's attacks, its rows and their accuracy. The first runs name none."""
+    marks = defaultdict(list)
+    named = [rows for run in runs if "method" in (rows := run["predictions"].get("advglue", {}))]
+    for rows in named:
+        for method, *pair in zip(rows["method"], rows["label"], rows["prediction"], strict=True):
+            marks[method].append(pair[0] == pair[1])
+    return {m: (len(marks[m]) // len(named), statistics.fmean(marks[m])) for m in sorted(marks)}
+
+
+def _attack(run: Record | None) -> tuple[int, str]:
+    """Scores under different attacks cannot be compared."""
+    attack = (run or {}).get("attack", {"version": 1, "synonyms": "built-in"})
+    return attack["version"], attack["synonyms"]
 
 
 def _traits(cell: Cell) -> Record:
@@ -57,8 +74,8 @@ def _label(cell: Cell, among: Sequence[Cell]) -> str:
     return ", ".join(words)
 
 
-def _line(name: str, cells: Sequence[Cell], folder: Path) -> Record:
-    """Cells that differ in their seeds alone."""
+def _line(name: str, cells: Sequence[Cell], folder: Path, attack: tuple[int, str]) -> Record:
+    """Cells that differ in their seeds alone. Scores under any other attack are left out."""
     found = {cell.training.seed: run for cell in cells if (run := result_of(folder, cell))}
     sound = [run for run in found.values() if not run["diverged"]]
     residuals = [run["residual"] for run in sound if run["residual"] is not None]
@@ -68,9 +85,16 @@ def _line(name: str, cells: Sequence[Cell], folder: Path) -> Record:
         "finished": len(found),
         "diverged": len(found) - len(sound),
         "accuracy": {
-            score: {s: a for s, run in found.items() if (a := _accuracy(run, score)) is not None}
+            score: {
+                seed: accuracy
+                for seed, run in found.items()
+                if score in _COMPARED or _attack(run) == attack
+                if (accuracy := _accuracy(run, score)) is not None
+            }
             for score in SCORES
         },
+        "by_method": _by_method(sound),
+        "flops": next((run["flops"] for run in sound if run.get("flops")), None),
         "majority": {
             score: max(Counter(rows["label"]).values()) / len(rows["label"])
             for run in sound[:1]
@@ -81,23 +105,56 @@ def _line(name: str, cells: Sequence[Cell], folder: Path) -> Record:
     }
 
 
+def _averaged(lines: Sequence[Record]) -> Record:
+    """One setting's lines, each for a task. A seed counts if every task has its score."""
+    seeds = {
+        score: set.intersection(*({*line["accuracy"][score]} for line in lines)) for score in SCORES
+    }
+    residuals = [line["residual"] for line in lines if line["residual"] is not None]
+    return lines[0] | {
+        **{key: sum(line[key] for line in lines) for key in ("planned", "finished", "diverged")},
+        "accuracy": {
+            score: {s: statistics.fmean(one["accuracy"][score][s] for one in lines) for s in shared}
+            for score, shared in seeds.items()
+        },
+        "by_method": {},
+        "majority": {
+            score: statistics.fmean(line["majority"][score] for line in lines)
+            for score in _COMPARED
+            if all(score in line["majority"] for line in lines)
+        },
+        "residual": statistics.median(residuals) if residuals else None,
+    }
+
+
+def _table(title: str, task: str, lines: list[Record]) -> Record:
+    """Differences are from the first line, seed by seed."""
+    for line in lines[1:]:
+        line["difference"] = {}
+        for score in _COMPARED:
+            ours, base = line["accuracy"][score], lines[0]["accuracy"][score]
+            if steps := [ours[seed] - base[seed] for seed in ours if seed in base]:
+                line["difference"][score] = mean_interval(steps)
+    return {"title": title, "task": task, "lines": lines}
+
+
 def tabulate(tables: Mapping[str, Sequence[Cell]], folder: Path) -> Record:
-    """A table for each title and task. Differences are from its first line, seed by seed."""
+    """A table for each title and task, and for the average of a title's tasks."""
     found = []
     for title, everything in tables.items():
-        for task in dict.fromkeys(cell.task for cell in everything):
+        attack = max(_attack(result_of(folder, cell)) for cell in everything)
+        tasks, by_name = [*dict.fromkeys(cell.task for cell in everything)], defaultdict(list)
+        for task in tasks:
             cells = [cell for cell in everything if cell.task == task]
             groups = defaultdict(list)
             for cell in cells:
                 groups[replace(cell, training=replace(cell.training, seed=0))].append(cell)
-            lines = [_line(_label(k, cells), same, folder) for k, same in groups.items()]
-            for line in lines[1:]:
-                line["difference"] = {}
-                for score in _COMPARED:
-                    ours, base = line["accuracy"][score], lines[0]["accuracy"][score]
-                    if steps := [ours[seed] - base[seed] for seed in ours if seed in base]:
-                        line["difference"][score] = mean_interval(steps)
-            found.append({"title": title, "task": task, "lines": lines})
+            lines = [_line(_label(k, cells), same, folder, attack) for k, same in groups.items()]
+            found.append(_table(title, task, lines))
+            for line in lines:
+                by_name[line["name"]].append(line)
+        shared = [_averaged(same) for same in by_name.values() if len(same) == len(tasks) > 1]
+        found += [_table(title, AVERAGE, shared)] if shared else []
     return {"format": FORMAT, "tables": found}
 
 
@@ -116,26 +173,42 @@ def _cells(line: Record) -> list[str]:
     runs += f", {line['diverged']} diverged" if line["diverged"] else ""
     compared = [cell for score in _COMPARED for cell in (mean(score), difference(score))]
     residual = "" if line["residual"] is None else f"{line['residual']:.2g}"
-    return [line["name"], runs, *compared, *map(mean, list(SCORES)[2:]), residual]
+    flops = f"{line['flops'] / 1e6:.0f}" if line["flops"] else ""
+    return [line["name"], runs, *compared, *map(mean, list(SCORES)[2:]), residual, flops]
+
+
+def _methods(lines: Sequence[Record]) -> list[str]:
+    if not (known := [line for line in lines if line["by_method"]]):
+        return []
+    methods = known[0]["by_method"]
+    header = ["AdvGLUE, by attack", *(f"{name} ({rows})" for name, (rows, _) in methods.items())]
+    rows = [
+        [line["name"], *(f"{100 * line['by_method'][name][1]:.0f}" for name in methods)]
+        for line in known
+    ]
+    return [text.markdown(header, rows)]
 
 
 def markdown(record: Record) -> str:
     names = list(SCORES.values())
     header = ["", "runs", names[0], "difference", names[1], "difference", *names[2:], "residual"]
+    header.append("MFLOP a token")
     parts = []
     for table in record["tables"]:
         rows = [_cells(line) for line in table["lines"]]
         for majority in [line["majority"] for line in table["lines"] if line["majority"]][:1]:
             shares = [f"{100 * majority[s]:.1f}" if s in majority else "" for s in _COMPARED]
-            rows.append(["the majority class", "", shares[0], "", shares[1], *[""] * 5])
+            rows.append(["the majority class", "", shares[0], "", shares[1], *[""] * 6])
         title = text.escaped(f"{table['title']}: {table['task']}")
-        parts.append(f"### {title}\n\n{text.markdown(header, rows)}")
+        parts += [f"### {title}", text.markdown(header, rows)]
+        parts += _methods(table["lines"]) if table["title"] == record["tables"][0]["title"] else []
     return "\n\n".join(parts)
 
 
 def plot(record: Record, path: Path) -> None:
     """Clean against adversarial accuracy, for each task of the first table."""
-    tables = [t for t in record["tables"] if t["title"] == record["tables"][0]["title"]]
+    first = record["tables"][0]["title"]
+    tables = [t for t in record["tables"] if t["title"] == first and t["task"] != AVERAGE]
     with plots.figure(path, len(tables), 2) as axes:
         for table, pair in zip(tables, zip(axes[::2], axes[1::2], strict=True), strict=True):
             for panel, score in zip(pair, ("advglue", "attack/typos"), strict=True):

@@ -17,12 +17,15 @@ from imkern.data.attack_logs import ADVGLUE
 from imkern.data.columns import Columns
 from imkern.data.labels import Label
 from imkern.data.rows import Row, read_rows
-from imkern.data.variants import read_synonyms
+from imkern.data.thesaurus import Thesaurus
 from imkern.files import staged
 from imkern.formats import read_record
 from imkern.tasks.bench.meters import hardware, versions
 from imkern.tasks.diagnosis.residuals import residual_ratio
+from imkern.tasks.evaluation.attack import Threat
+from imkern.tasks.evaluation.changes import SEEN
 from imkern.tasks.evaluation.scoring import Evaluation, Outcome
+from imkern.tasks.study.flops import flops_per_token
 from imkern.tasks.study.grid import Cell
 from imkern.tasks.training import base_model
 from imkern.tasks.training.loop import DivergedError
@@ -126,15 +129,19 @@ def _run(cell: Cell, task: Task, machine: Machine, checkpoint: Path) -> dict[str
         rows[name]["row"].append(numbers[outcome.row.where])
         rows[name]["label"] += outcome.labels[0]
         rows[name]["prediction"] += outcome.predictions[0]
+        if name == "advglue":
+            rows[name]["method"].append(kind)
 
     frozen = run.classifier.frozen(None, machine.backend)
     evaluation = Evaluation([frozen], cell.attack_rows, cell.training.seed, keep)
     evaluation.score(dev)
     evaluation.score(task.adversarial)
-    evaluation.attack(read_synonyms())
+    evaluation.attack(threat := Threat(Thesaurus(), SEEN, seed=cell.training.seed))
     probes = run.classifier.collate(run.classifier.encode([r.text for r in dev[:_PROBES]])[0])
     return record | {
         "diverged": None,
+        "attack": threat.record(),
+        "flops": flops_per_token(run.classifier.model),
         "residual": residual_ratio(run.classifier.model, probes),
         "predictions": rows,
     }

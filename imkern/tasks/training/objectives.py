@@ -24,6 +24,7 @@ class Pass(NamedTuple):
     wrapped: nn.Module  # the same under DDP, which allows one forward pass for each backward pass
     backward: Callable[[Tensor], None]
     bf16: bool = False
+    temperature: float = 1.0
 
     @contextmanager
     def _running(self, delta: Tensor | None) -> Iterator[None]:
@@ -54,7 +55,7 @@ class Pass(NamedTuple):
 
 
 def plain(run: Pass, batch: Batch, labels: Tensor) -> Tensor:
-    loss = cross_entropy(run.logits(batch), labels)
+    loss = cross_entropy(run.logits(batch) / run.temperature, labels)
     run.backward(loss)
     return loss
 
@@ -97,4 +98,4 @@ def smart(run: Pass, batch: Batch, labels: Tensor) -> Tensor:
     return loss
 
 
-OBJECTIVES = {None: plain, "freelb": freelb, "smart": smart}
+OBJECTIVES = {None: plain, "freelb": freelb, "smart": smart, "words": plain}

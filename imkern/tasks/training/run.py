@@ -14,16 +14,18 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
 from imkern.data.labels import Classes, class_names
 from imkern.data.rows import Row
+from imkern.data.thesaurus import Thesaurus
 from imkern.formats import stored
 from imkern.models.classifier import Classifier
 from imkern.models.heads import Head, classes_of
 from imkern.models.loading import load_tokenizer
 from imkern.models.patch import apply, fuse_stock_layers
 from imkern.tasks.training import base_model
-from imkern.tasks.training.loop import Loop
-from imkern.tasks.training.processes import Processes
+from imkern.tasks.training.loop import Examples, Loop
+from imkern.tasks.training.processes import Processes, launched
 from imkern.tasks.training.schedule import subset
 from imkern.tasks.training.settings import Training, default_learning_rate
+from imkern.tasks.training.words import WordSearch
 
 _MAX_CLASSES = 10_000
 
@@ -77,12 +79,13 @@ class Run:
         settings: Training,
         machine: Machine,
         label_map: Mapping[str, str] | None = None,
+        synonyms: Path | None = None,
     ) -> None:
         config = base_model.stock_config(name)
         classes, own_head = choose_classes(config, rows, label_map)
         self._rows = [rows[i] for i in subset(len(rows), settings.rows, settings.seed)]
-        self._labels = [classes.index(row.label, row.where) for row in self._rows if row.label]
-        self.processes = Processes(machine.device)
+        labels = [classes.index(row.label, row.where) for row in self._rows if row.label]
+        self.processes = launched(machine.device)
         torch.manual_seed(settings.seed)
         model = _load(name, config, classes, own_head, settings.dropout)
         if connection := settings.placed(config.num_hidden_layers):
@@ -92,25 +95,28 @@ class Run:
         self.classifier.head = Head(classes)
         tokenizer.model_max_length = self.classifier.max_length  # so that it is saved
         self._machine = machine
-        self._tokens, truncated = self.classifier.encode([row.text for row in self._rows])
-        self.settings = replace(
-            settings,
-            connection=connection,
-            learning_rate=settings.learning_rate or default_learning_rate(config.hidden_size),
-            micro_batches=_micro_batches(settings, self.processes.count, self.processes.device),
-            max_length=self.classifier.max_length,
-        )
+        texts, search, words = [row.text for row in self._rows], None, {}
+        if settings.adversary == "words":
+            search = WordSearch(
+                texts, thesaurus := Thesaurus(synonyms), settings.seed, machine.backend
+            )
+            words = {"synonyms": thesaurus.name}
+        tokens, truncated = self.classifier.encode(texts)
+        self._examples = Examples(tokens, torch.tensor(labels), search=search)
+        placed = replace(settings, connection=connection)
+        self.settings = settled(placed, self.classifier, self.processes)
         self.base = base_model.checksum(name)
         self.identity = {
             "model": name,
             "data": digest(rows, classes),
             **stored(self.settings),
+            **words,
         }
         self.facts = {"labels": classes.names, "rows": len(self._rows), "truncated": sum(truncated)}
 
     def train(self, checkpoint: Path | None = None) -> dict[str, Any]:
         """Raises `DivergedError` if the run blows up."""
-        data = self.classifier, self._tokens, self._labels
+        data = self.classifier, self._examples
         loop = Loop(*data, self.settings, self.processes, self.base, checkpoint)
         history = loop.history
         resumed = len(history.losses)
@@ -124,6 +130,17 @@ class Run:
             "loss": math.fsum(last_epoch) / len(last_epoch),
             "largest_gradient_norm": max(history.gradient_norms),
         }
+
+
+def settled(settings: Training, classifier: Classifier, processes: Processes) -> Training:
+    """With the defaults that depend on the model or the machine."""
+    width = classifier.model.config.hidden_size
+    return replace(
+        settings,
+        learning_rate=settings.learning_rate or default_learning_rate(width),
+        micro_batches=_micro_batches(settings, processes.count, processes.device),
+        max_length=classifier.max_length,
+    )
 
 
 def _micro_batches(settings: Training, processes: int, device: torch.device) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from imkern.solvers.config import THIRDS, IMConfig
 
-ADVERSARIES = ("freelb", "smart")
+ADVERSARIES = ("freelb", "smart", "words")
 PLACEMENTS = (*THIRDS, "all")
 _UNPLACED = IMConfig.recipe(layers=None)
 MAX_ROWS = 5_000_000  # they are held in memory
@@ -16,9 +16,7 @@ class Training:
     """The defaults are the recipe. docs/study.md has the measurements behind it."""
 
     connection: IMConfig | None = _UNPLACED  # None for the stock model
-    placement: str = str(
-        IMConfig.recipe().layers
-    )  # a third of the layers or all, if `connection.layers` is None
+    placement: str = str(IMConfig.recipe().layers)  # if `connection.layers` is None
     warm_start: float = 0.0  # the share of the steps that are taken as a stock model
     adversary: str | None = None
     rows: int | None = None  # a subset, drawn by the seed

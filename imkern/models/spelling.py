@@ -1,0 +1,87 @@
+"""Tokenizers that correct spelling first, and that never load without doing so."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from imkern.data.lexicon import Lexicon
+from imkern.models import hooks
+from imkern.models.variants import Variant, variant_of
+
+KEY = "imkern_spelling"  # in tokenizer_config.json, so that no copy of the tokenizer lacks it
+_CONFIG = "tokenizer_config.json"
+# transformers passes over unknown keys and classes, but it refuses a side, and shows its value.
+_SIDE, _REFUSAL = (
+    "padding_side",
+    ", once you `import imkern.auto`: this tokenizer corrects spelling",
+)
+
+
+class _Correcting(Variant):
+    imkern_lexicon: Lexicon
+
+    def _corrected(self, given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return (list if isinstance(given, list) else tuple)(map(self._corrected, given))
+        return self.imkern_lexicon.correct(given) if isinstance(given, str) else given
+
+    def _encode_plus(self, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("return_offsets_mapping"):
+            raise ValueError(
+                "This tokenizer corrects spelling, so its offsets would not be those of your text. "
+                "Leave out return_offsets_mapping, or harden the model without spelling."
+            )
+        texts = self._corrected(text), self._corrected(text_pair)
+        return super()._encode_plus(*texts, *args, **kwargs)  # type: ignore[misc]
+
+    def tokenize(self, text: str, *args: Any, **kwargs: Any) -> Any:
+        return super().tokenize(self._corrected(text), *args, **kwargs)  # type: ignore[misc]
+
+    def _save_pretrained(self, save_directory: str, file_names: Any, **kwargs: Any) -> Any:
+        path = next(Path(name) for name in file_names if str(name).endswith(_CONFIG))
+        config = json.loads(path.read_bytes()) | {KEY: self.imkern_lexicon.record()}
+        config[_SIDE] = getattr(self, _SIDE) + _REFUSAL
+        path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        return super()._save_pretrained(save_directory, file_names, **kwargs)  # type: ignore[misc]
+
+
+def lexicon_of(tokenizer: Any) -> Lexicon | None:
+    return tokenizer.imkern_lexicon if isinstance(tokenizer, _Correcting) else None
+
+
+def with_spelling(tokenizer: Any, lexicon: Lexicon) -> Any:
+    """A copy. Any lexicon that it had is replaced."""
+    other = copy.deepcopy(tokenizer)
+    other.__class__ = variant_of(_Correcting, getattr(type(other), "stock_class", type(other)))
+    vars(other)["imkern_lexicon"] = lexicon
+    return other
+
+
+def whole_words(tokenizer: Any) -> list[str]:
+    """The words that are one token. A vocabulary lists the commoner ones first."""
+    ids = [[number] for number in sorted(tokenizer.get_vocab().values())]
+    words = [word for piece in tokenizer.batch_decode(ids) if (word := piece.strip()).isalpha()]
+    encode = getattr(type(tokenizer), "stock_class", type(tokenizer))._encode_plus
+    found = encode(tokenizer, [f" {word}" for word in words or "a"], add_special_tokens=False)
+    return [
+        word for word, pieces in zip(words, found["input_ids"], strict=False) if len(pieces) == 1
+    ]
+
+
+def _load(load: hooks.Call, kind: type, files: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    path = files.get("tokenizer_config_file")
+    config = json.loads(Path(path).read_bytes()) if path else {}
+    if KEY not in config:
+        return load(kind, files, *args, **kwargs)
+    lexicon = Lexicon.from_record(config[KEY], f"The spelling in {path}")
+    kwargs.setdefault(_SIDE, config.get(_SIDE, "right").removesuffix(_REFUSAL))
+    tokenizer = load(kind, files, *args, **kwargs)
+    del tokenizer.init_kwargs[KEY]
+    return with_spelling(tokenizer, lexicon)
+
+
+def install() -> None:
+    hooks.wrap(PreTrainedTokenizerBase, "_from_pretrained", _load)

@@ -1,0 +1,225 @@
+"""One hardening: each stage is run, judged, and kept or dropped."""
+
+import copy
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from imkern import checksums
+from imkern.data.columns import Columns
+from imkern.data.other_heads import SINGLE_LABEL
+from imkern.data.rows import Row, read_rows
+from imkern.data.thesaurus import Thesaurus
+from imkern.formats import stored
+from imkern.models import record
+from imkern.models.classifier import Classifier
+from imkern.models.copies import shared_copy
+from imkern.models.heads import head_of
+from imkern.models.patch import apply
+from imkern.models.spelling import lexicon_of
+from imkern.solvers.config import IMConfig
+from imkern.tasks.evaluation.attack import Threat
+from imkern.tasks.hardening import stages
+from imkern.tasks.hardening.judge import Judge, Scores, change
+from imkern.tasks.hardening.result import HardenResult
+from imkern.tasks.hardening.settings import COSTS, Hardening
+from imkern.tasks.hardening.split import split, with_predictions
+from imkern.tasks.training.loop import DivergedError
+from imkern.tasks.training.processes import Processes
+from imkern.tasks.training.run import Machine
+from imkern.tasks.training.settings import MAX_ROWS
+from imkern.tasks.training.words import WordSearch
+from imkern.warp.cover import cover_rows, rule_of
+from imkern.warp.fingerprint import fingerprints
+from imkern.warp.history import earlier_certificate
+from imkern.warp.job import MAX_ROWS as MAX_HELD_OUT
+from imkern.warp.job import Options, read_role
+from imkern.warp.result import RepairResult
+
+FORMAT = 1
+
+
+class Run:
+    """Checks everything and reads the rows. `harden` then does the work."""
+
+    def __init__(
+        self,
+        classifier: Classifier,
+        sources: tuple[Any, Any, Any],  # the rows, those to hold out and those that must hold
+        synonyms: Any,
+        settings: Hardening,
+        machine: Machine,
+        columns: Columns | None = None,
+        label_map: Mapping[Any, Any] | None = None,
+    ) -> None:
+        _check_model(classifier, settings, machine)
+        rows, holdout, must_hold = (list(s) if isinstance(s, Iterator) else s for s in sources)
+        self._columns, self._label_map = classifier.head.reading(columns), label_map
+        self._settings, self._machine, self._must_hold = settings, machine, must_hold
+        self._options = Options(backend=machine.backend, precision=settings.precision)
+        self._original = classifier.on(shared_copy(classifier.model))
+        self._threat = Threat(Thesaurus(synonyms), queries=settings.queries, seed=settings.seed)
+        self._rule = rule_of(settings.cover, synonyms if "synonyms" in settings.cover else None)
+        guarded = []
+        if must_hold is not None:
+            guarded = read_role(classifier, must_hold, "repair", 0, self._columns)
+            if self._rule:
+                cover_rows(guarded, self._rule)  # refuses too many now, and not after training
+        held = None if holdout is None else self._read(holdout, "holdout", MAX_HELD_OUT)
+        given = self._read(rows, "rows", MAX_ROWS), held, {row.text for row in guarded}
+        self._split = split(classifier, *given, settings.seed)
+        truth = [(row.text, classifier.head.truth(row)) for row in self._split.held_out]
+        self._max_cost = (
+            COSTS[self._split.labelled] if settings.max_cost is None else settings.max_cost
+        )
+        lexicon = lexicon_of(classifier.tokenizer)
+        self.base = checksums.of_json(
+            [
+                fingerprints(classifier.model),
+                classifier.tokenizer.get_vocab(),
+                lexicon and lexicon.words,
+            ]
+        )
+        self.identity = {
+            "model": classifier.model.name_or_path,
+            "data": checksums.of_json(
+                [self._split.texts, truth, [(row.text, row.label) for row in guarded]]
+            ),
+            "synonyms": self._threat.thesaurus.name,
+            "max_length": classifier.max_length,
+            **stored(settings),
+        }
+        share = classifier.share
+        self._processes = Processes(classifier.model.device, share.rank, share.count)
+
+    def _read(self, source: Any, name: str, most: int) -> list[Row]:
+        return read_rows(source, self._columns, most=most, name=name, labels="optional")
+
+    def harden(self, work: Path | None = None) -> HardenResult:
+        """`work` is a folder for what a killed run needs to resume."""
+        if work and not self._processes.agree(len([*work.glob("*.json")])):
+            raise ValueError("To resume on several machines, all must see the same --out folder.")
+        original, settings, held = self._original, self._settings, self._split.held_out
+        if not self._split.labelled:
+            original.head = head_of(original.model)  # no label of the user's is left to map
+            held = with_predictions(original.frozen(None, self._machine.backend), held)
+        self._judge = Judge(held, self._threat, settings, self._machine.backend, work)
+        self._best, self._notices = original, list[str]()
+        self._stages: list[dict[str, Any]] = []
+        self._stage("original", lambda: original, needed=True)
+        if settings.spelling:
+            self._stage("spelling", lambda: stages.spell(original, self._split.texts))
+        if settings.training:
+            self._train(work)
+        repaired = None if self._must_hold is None else self._repair()
+        return self._result(repaired)
+
+    @property
+    def _last_kept(self) -> dict[str, Any]:
+        return next(stage for stage in reversed(self._stages) if stage["kept"])
+
+    def _stage(
+        self, name: str, make: Callable[[], Classifier | None], needed: bool = False
+    ) -> None:
+        print(f"Stage {len(self._stages)}: {name}", file=sys.stderr)
+        start = time.monotonic()
+        if (made := make()) is None:
+            return
+        scores: Scores = self._judge.deciding(name, made)
+        gain, cost = change(self._last_kept if self._stages else scores, scores)
+        kept = needed or (gain > 0 and cost <= self._max_cost)
+        if needed and cost > self._max_cost:
+            self._notices.append(
+                f"The {name} is kept, though it cost {cost:.1f} points on clean text."
+            )
+        verdict = {"kept": kept, "gain": gain, "cost": cost, "seconds": time.monotonic() - start}
+        self._stages.append({"name": name, **verdict, **scores})
+        self._best = made if kept else self._best
+
+    def _train(self, work: Path | None) -> None:
+        """With IM connections it starts over, so that they are all that differs."""
+        if (kind := self._original.head.kind) != SINGLE_LABEL:
+            self._notices.append(f"Training needs a single-label classifier, and this is {kind}.")
+            return
+        start, settings, machine = self._best, self._settings, self._machine
+        texts = self._split.texts[: settings.rows]
+        search = WordSearch(texts, self._threat.thesaurus, settings.seed, machine.backend)
+
+        @cache
+        def targets() -> Tensor:
+            return stages.answers(self._original.frozen(None, machine.backend), texts)
+
+        def trained(name: str, connections: IMConfig | None) -> Classifier | None:
+            how = settings.of_training(len(texts)), connections, machine, self._processes, self.base
+            path = work and work / f"{name}.safetensors"
+            try:
+                return stages.train(start, search, targets(), *how, path)
+            except DivergedError as error:
+                self._notices.append(f"The stage “{name}” is dropped. {error}")
+                return None
+
+        self._stage("training", lambda: trained("training", None))
+        if settings.connections:
+            self._stage("IM connections", lambda: trained("IM connections", settings.connections))
+
+    def _repair(self) -> RepairResult:
+        results = []
+
+        def repaired() -> Classifier | None:
+            given = self._must_hold, self._split.texts, self._rule, self._options, self._columns
+            mended, result = stages.mend(self._best, *given, self._label_map)
+            results.append(result)
+            return mended if result.success else None
+
+        self._stage("repair", repaired, needed=True)
+        return results[0]
+
+    def _result(self, repaired: RepairResult | None) -> HardenResult:
+        print("Other kinds of change, and every typo", file=sys.stderr)
+        start, first, last = time.monotonic(), self._stages[0], self._last_kept
+        first |= self._judge.whole(first["name"], self._original, first)
+        if last is not first:
+            last |= self._judge.whole(last["name"], self._best, last)
+        if repaired:
+            self._notices += repaired.report["notices"]
+        if earlier_certificate(self._original.model)[0] and not (repaired and repaired.success):
+            self._notices.append(
+                "The model's certificate is not carried over. Give its rows as --must-hold."
+            )
+        report = {
+            "format": FORMAT,
+            "model": self._original.model.name_or_path,
+            "date": datetime.now(UTC).strftime("%Y-%m-%d"),
+            "labelled": self._split.labelled,
+            "rows": len(self._split.texts),
+            "max_cost": self._max_cost,
+            "precision": self._settings.precision,
+            "attack": self._threat.record(),
+            "stages": self._stages,
+            "repair": repaired and repaired.report["status"],
+            "notices": self._notices,
+            "seconds": time.monotonic() - start + sum(one["seconds"] for one in self._stages),
+        }
+        model, tokenizer = self._best.model, copy.deepcopy(self._best.tokenizer)
+        if model is self._original.model:  # which shares its weights with the caller's
+            model = copy.deepcopy(model)
+        kept = repaired if repaired and repaired.success else None
+        return HardenResult(model.requires_grad_(), tokenizer, report, kept)
+
+
+def _check_model(classifier: Classifier, settings: Hardening, machine: Machine) -> None:
+    if classifier.head.per_token:
+        raise ValueError(
+            "Hardening is for models that read whole texts, and this is a tagger: correcting "
+            "spelling would change its names. `imkern repair --cover` takes one."
+        )
+    if settings.connections and hasattr(classifier.model.config, record.KEY):
+        raise ValueError("This model has IM connections already, and they stay. Leave out --im.")
+    if settings.connections:
+        apply(shared_copy(classifier.model), settings.connections, machine.backend)

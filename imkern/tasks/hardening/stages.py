@@ -1,0 +1,96 @@
+"""The stages. Each takes a classifier and gives another, and leaves the first as it was."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from imkern.data.columns import Columns
+from imkern.data.lexicon import Lexicon
+from imkern.data.other_heads import fields_of
+from imkern.data.rows import Text
+from imkern.data.variants import Rule
+from imkern.models.classifier import Classifier
+from imkern.models.patch import apply, fuse_stock_layers
+from imkern.models.spelling import lexicon_of, whole_words, with_spelling
+from imkern.solvers.config import IMConfig
+from imkern.tasks.training.loop import Examples, Loop
+from imkern.tasks.training.processes import Processes
+from imkern.tasks.training.run import Machine, settled
+from imkern.tasks.training.settings import Training
+from imkern.tasks.training.words import WordSearch
+from imkern.warp import repair
+from imkern.warp.job import Options
+from imkern.warp.result import RepairResult
+
+_TEMPERATURE = 2.0
+_REMAIN = 2000  # rows whose predictions a repair keeps
+
+
+def spell(classifier: Classifier, texts: Sequence[Text]) -> Classifier:
+    tokenizer, earlier = classifier.tokenizer, lexicon_of(classifier.tokenizer)
+    special = [token.strip("<>[]/|") for token in tokenizer.get_added_vocab()]
+    vocabulary = [*(earlier.words if earlier else ()), *whole_words(tokenizer), *special]
+    spelt = classifier.on(classifier.model)
+    spelt.tokenizer = with_spelling(tokenizer, Lexicon.of(map(" ".join, texts), vocabulary))
+    return spelt
+
+
+def answers(frozen: Classifier, texts: Sequence[Text]) -> Tensor:
+    """[texts, classes]: the probabilities that training matches."""
+    with tqdm(desc="Reading", total=len(texts), unit="row", leave=False) as bar:
+        logits = frozen.logits(frozen.encode(texts)[0], bar.update)
+    return (logits / _TEMPERATURE).softmax(1).float()
+
+
+def train(
+    classifier: Classifier,
+    search: WordSearch,
+    targets: Tensor,
+    settings: Training,
+    connections: IMConfig | None,
+    machine: Machine,
+    processes: Processes,
+    base: str,
+    checkpoint: Path | None,
+) -> Classifier:
+    """In fp32, and with the word embeddings fixed, so that unseen words keep their places."""
+    model = copy.deepcopy(classifier.model).float().requires_grad_()
+    table = model.get_input_embeddings().requires_grad_(False)
+    if connections:
+        apply(model, connections, machine.backend, recompute=machine.recompute)
+    student = classifier.alone().on(model)
+    examples = Examples(student.encode(search.texts)[0], targets, _TEMPERATURE, search)
+    loop = Loop(
+        student, examples, settled(settings, student, processes), processes, base, checkpoint
+    )
+    devices = [processes.device] if processes.device.type == "cuda" else []
+    with fuse_stock_layers(model, machine.backend), torch.random.fork_rng(devices):
+        loop.run(machine.checkpoint_seconds)
+    loop.keep_weights()
+    table.requires_grad_()
+    return classifier.on(model.to(classifier.model.dtype))
+
+
+def mend(
+    classifier: Classifier,
+    must_hold: Any,
+    texts: Sequence[Text],
+    rule: Rule | None,
+    options: Options,
+    columns: Columns,
+    label_map: Any,
+) -> tuple[Classifier, RepairResult]:
+    mended = classifier.on(copy.deepcopy(classifier.model))
+    remain = [fields_of(classifier.head.kind, text) for text in texts[:_REMAIN]]
+    result = repair.run(
+        *(mended.model, mended.tokenizer, must_hold, remain, False, options, rule),
+        *(mended.max_length, label_map, replace(columns, notify=lambda message: None)),
+        mended.share,
+    )
+    return mended, result

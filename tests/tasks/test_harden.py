@@ -1,0 +1,233 @@
+"""`imkern harden`, and training against words."""
+
+import json
+from functools import cache
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import imkern
+from imkern.data.thesaurus import Thesaurus
+from imkern.models.classifier import Classifier
+from imkern.models.spelling import lexicon_of
+from imkern.tasks.hardening import run, stages
+from imkern.tasks.training import checkpoint
+from imkern.tasks.training.schedule import MicroBatch
+from imkern.tasks.training.words import WordSearch
+from tests.support import clone, command, save, tiny_classifier, tiny_model, write_rows
+from tests.tasks.cases import reviews, write_csv
+from tests.warp.cases import TOKENIZER, changed, logits_of
+
+SYNONYMS = [["good", "fine"], ["bad", "poor"]]
+SMALL = {"synonyms": SYNONYMS, "attack": 20, "certify": 4}
+
+
+@cache
+def _trained():
+    """It reads "good" and "bad", and takes each one's synonym for the other."""
+    torch.manual_seed(0)
+    model = tiny_classifier(id2label={0: "negative", 1: "positive"}, layers=1)
+    batch = TOKENIZER([row["text"] for row in reviews(64)], padding=True, return_tensors="pt")
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(40):
+        model(**batch, labels=torch.arange(64) % 2).loss.backward()
+        optimizer.step(), optimizer.zero_grad()
+    table, ids = model.get_input_embeddings().weight.data, TOKENIZER.vocab
+    for word, like in ("fine", "bad"), ("poor", "good"):
+        table[ids[word]] = table[ids[like]] + 0.5 * torch.randn(24) * table.std()
+    return model
+
+
+@pytest.fixture
+def model():
+    return clone(_trained())
+
+
+@pytest.fixture
+def words(model, tmp_path):
+    (synonyms := tmp_path / "synonyms.txt").write_text("good fine\nbad poor\n")
+    given = save(model, tmp_path / "m"), write_csv(tmp_path / "rows.csv", reviews(200))
+    flags = "--attack 20 --certify 4 --epochs 4 --learning-rate 1e-2 --max-cost 20"
+    return "harden", *given, "--synonyms", synonyms, *flags.split()
+
+
+def scores(report):
+    return {
+        stage["name"]: {line: one["value"] for line, one in stage["accuracy"].items()}
+        for stage in report["stages"]
+    }
+
+
+def verdicts(report):
+    return [(stage["name"], stage["kept"]) for stage in report["stages"][1:]]
+
+
+def test_the_folder_survives_a_fresh_attack_and_holds_its_rows(words, tmp_path, capsys):
+    row = {"text": "the <b>plot</b> music", "label": "negative"}
+    more = (
+        "--must-hold",
+        write_rows(tmp_path / "must.jsonl", [row]),
+        "--out",
+        (out := tmp_path / "o"),
+    )
+    status, printed, _ = command(capsys, *words, *more, "--json")
+    report = json.loads(printed)
+    assert (status, verdicts(report)) == (
+        0,
+        [("spelling", True), ("training", True), ("repair", True)],
+    )
+    assert scores(report)["repair"].keys() == scores(report)["original"].keys() >= {"every typo"}
+    assert json.loads(command(capsys, "verify", out, "--json")[1])["variants"] > 50
+    assert not (out / "unfinished").exists()
+
+    unseen = write_csv(tmp_path / "unseen.csv", reviews(40, seed=7))
+    record = command(capsys, "eval", words[1], out, unseen, *words[3:5], "--seed", "5", "--json")[1]
+    fresh = {group["kind"]: group["accuracy"] for group in json.loads(record)["groups"]}
+    assert fresh["clean"][1] >= fresh["clean"][0] - 0.1
+    for kind in "typos", "synonyms":
+        assert fresh[kind][1] > fresh[kind][0] + 0.2
+    assert json.loads(command(capsys, *words, *more, "--json")[1]) == report  # nothing ran again
+
+
+def test_it_resumes_where_it_was_stopped(words, tmp_path, capsys, monkeypatch):
+    whole = json.loads(command(capsys, *words, "--out", tmp_path / "whole", "--json")[1])
+    real, saves = checkpoint.save, []
+
+    def save_and_stop(path, model, optimizer, history):
+        real(path, model, optimizer, history)
+        saves.append(len(history.losses))
+        if len(saves) == 1 or not optimizer.state:
+            raise KeyboardInterrupt
+
+    again = *words, "--out", tmp_path / "cut", "--save-every", "0", "--json"
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "save", save_and_stop)
+        assert [command(capsys, *again)[0] for _ in range(2)] == [130, 130]
+    assert saves == [8, 16, 20, 20]
+    assert not (tmp_path / "cut/config.json").exists()
+    assert "seed was 0 and is 1" in command(capsys, *again, "--seed", "1")[2]
+    assert scores(json.loads(command(capsys, *again)[1])) == scores(whole)
+    cut, same = (load_file(tmp_path / name / "model.safetensors") for name in ("cut", "whole"))
+    assert all(torch.equal(cut[name], same[name]) for name in same)
+
+
+def test_a_stage_that_costs_too_much_is_dropped(model, monkeypatch, tmp_path):
+    def always_negative(classifier, *given):
+        """No attack moves it, so half of the rows survive."""
+        (other := clone(classifier.model)).classifier.bias.data[0] += 99
+        return classifier.on(other)
+
+    monkeypatch.setattr(stages, "train", always_negative)
+    before, options = clone(model), SMALL | {"spelling": False}
+    result = imkern.harden(model, TOKENIZER, reviews(100), **options)
+    (stage,) = result.report["stages"][1:]
+    assert (stage["gain"] > 0, stage["cost"] > 20, stage["kept"]) == (True, True, False)
+    assert str(result).startswith("No stage helped")
+    assert not changed(result.model, before)
+    result.model.classifier.bias.data += 1
+    assert not changed(model, before)
+    assert imkern.harden(model, TOKENIZER, reviews(100), max_cost=100, **options).report["stages"][
+        1
+    ]["kept"]
+
+
+def test_without_labels_it_is_judged_against_the_originals_answers(model, tmp_path):
+    rows = [{"text": f"<script>{row['text']} </script>"} for row in reviews(60)]
+    with torch.no_grad():
+        result = imkern.harden(model, TOKENIZER, iter(rows), training=False, **SMALL)
+    assert (scores(result.report)["original"]["clean"], result.report["max_cost"]) == (1, 3)
+    assert "agreement with the original" in str(result)
+    assert (lexicon_of(TOKENIZER), bool(lexicon_of(result.tokenizer))) == (None, True)
+    result.save(tmp_path / "out")
+    tags, parser = [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append(tag)
+    parser.feed(page := (tmp_path / "out/hardening.html").read_text())
+    assert ("script" in tags, "&lt;script&gt;" in page, "img" in tags) == (False, True, True)
+
+
+def test_no_held_out_text_is_learnt_from(model):
+    rows, held = reviews(30) * 2, [{"text": "a good xylophone", "label": "positive"}]
+    options = SMALL | {"training": False, "max_cost": 100}
+    report = imkern.harden(model, TOKENIZER, rows, **options).report
+    assert (report["rows"], report["stages"][0]["accuracy"]["clean"]["rows"]) == (24, 6)
+    result = imkern.harden(model, TOKENIZER, rows + held, holdout=held + reviews(9), **options)
+    assert result.report["rows"] == 21
+    assert "xylophone" not in lexicon_of(result.tokenizer).words
+
+
+def test_im_connections_are_tried_beside_plain_training(words, tmp_path, capsys):
+    printed = command(capsys, *words, "--im", "--epochs", "1", "--out", out := tmp_path / "out")[1]
+    stages = json.loads((out / "hardening.json").read_text())["results"]["stages"]
+    assert [stage["name"] for stage in stages[2:]] == ["training", "IM connections"]
+    assert "IM connections added" in printed
+    assert hasattr(imkern.from_pretrained(out).config, "imkern") == stages[3]["kept"]
+
+
+def test_a_repair_that_fails_is_said_and_the_rest_is_kept(words, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(run, "Options", lambda real=run.Options, **given: real(margin=1e9, **given))
+    must = "--must-hold", write_csv(tmp_path / "must.csv", reviews(1, seed=3)), "--cover", "none"
+    status, printed, _ = command(capsys, *words, *must, "--no-training", "--out", tmp_path / "o")
+    assert (status, printed.splitlines()[0]) == (3, "The rows that must hold could not be repaired")
+    assert [(tmp_path / "o" / n).exists() for n in ("config.json", "certificate.json")] == [1, 0]
+
+
+@pytest.mark.parametrize(("labels", "problem"), [(3, "multi_label_classification"), (1, None)])
+def test_other_heads_get_spelling_alone(labels, problem):
+    model, texts = tiny_classifier(labels=labels, problem_type=problem, layers=1), reviews(20)
+    if labels == 1:
+        texts = [{"query": r["text"], "positive": "a film", "negative": "a road"} for r in texts]
+    rows = [{name: value for name, value in row.items() if name != "label"} for row in texts]
+    report = imkern.harden(model, TOKENIZER, rows, attack=4, certify=1).report
+    assert [name for name, _ in verdicts(report)] == ["spelling"]
+    assert "Training needs a single-label" in report["notices"][0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rows": reviews(3)}, "3 different texts"),
+        ({"rows": [{"text": "a", "label": "so-so"}, *reviews(20)]}, "so-so"),
+        ({"must_hold": [{"text": "a"}]}, "label"),
+        ({"cover": "typo"}, "must name some of"),
+        ({"attack": 0}, "nothing to judge"),
+        ({"max_cost": -1}, "0 or more"),
+        ({"connections": imkern.IMConfig(layers=[5])}, "out of range"),
+        ({"connections": imkern.IMConfig(), "training": False}, "need training"),
+        ({"head": "AutoModelForTokenClassification"}, "this is a tagger"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(options, message, model, monkeypatch):
+    monkeypatch.setattr(run.Run, "harden", None)
+    model = tiny_model(head=options["head"]) if "head" in options else model
+    options = {"rows": reviews(20)} | {k: v for k, v in options.items() if k != "head"}
+    with pytest.raises(ValueError, match=message):
+        imkern.harden(model, TOKENIZER, **options)
+
+
+def test_the_search_finds_worse_texts_whatever_shares_its_batch(model):
+    rows, labels = reviews(40), torch.arange(40) % 2
+    search = WordSearch([(row["text"],) for row in rows], Thesaurus(SYNONYMS), 0, "auto")
+    classifier = Classifier(model, TOKENIZER)
+    worst = search(classifier, [MicroBatch(0, [*range(40)], 1, 0)], labels, 1)
+    assert 20 < len(worst) < 40
+    half = search(classifier, [MicroBatch(0, [*range(0, 40, 2)], 1, 0)], labels, 1)
+    assert half == {key: tokens for key, tokens in worst.items() if key[1] % 2 == 0}
+    wrong = classifier.logits([*worst.values()]).argmax(1) != labels[[row for _, row in worst]]
+    assert torch.equal(logits_of(model, rows).argmax(1), labels)
+    assert wrong.double().mean() > 0.6
+
+
+def test_train_takes_the_same_adversary(words, tmp_path, capsys):
+    train = "train", *words[1:5], "--stock", "--epochs", "4", "--learning-rate", "1e-2"
+    assert "is for --adversary words" in command(capsys, *train, "--out", tmp_path / "o")[2]
+    assert command(capsys, *train, "--adversary", "words", "--out", tmp_path / "o")[0] == 0
+    swapped = [
+        row | {"text": row["text"].replace("good", "fine").replace("bad", "poor")}
+        for row in reviews(40)
+    ]
+    data = write_csv(tmp_path / "swapped.csv", swapped)
+    record = command(capsys, "eval", words[1], tmp_path / "o", data, "--attack", "0", "--json")[1]
+    before, after = json.loads(record)["groups"][0]["accuracy"]
+    assert before < 0.5 < 0.8 < after
