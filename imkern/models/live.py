@@ -40,8 +40,8 @@ def check_wrappers(model: PreTrainedModel) -> None:
 
 class LiveEncoder:
     def __init__(self, model: PreTrainedModel, limits: tuple[int, int], int8: bool) -> None:
-        check_wrappers(model)
         encoder, self._model = read_encoder(model), model
+        check_wrappers(model)
         if not encoder.reads_the_same_memory(read_encoder(model)):
             raise ValueError("This model has a LoRA adapter. Merge it first, with merge_adapter().")
         like = checked_input(model, encoder)

@@ -41,6 +41,7 @@ def real_calls():
         cpu.segment_gram(e @ e.T, e @ e.T, segments, segments)
         cpu.segment_scale(e, torch.ones(2), segments)
         cpu.first_rows(e, segments)
+        cpu.gelu(e)
         PackedProduct([e], [e[:, 0]], "int8", "portable_int8").apply(e, bias=True, skip=e @ e.T)
     assert calls.keys() == set(found)
     return calls

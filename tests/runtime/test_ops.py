@@ -159,7 +159,7 @@ def products(monkeypatch):
         original = getattr(BlasProduct, verb)
 
         def call(self, first, *args, **kwargs):
-            weight, rows = (first, args[0]) if verb == "accumulate" else (self._weight, first)
+            weight, rows = (first, args[0]) if verb == "accumulate" else (self.weight, first)
             work[verb] += weight.numel() * len(rows) / TOKENS
             work["products that accumulate"] += verb == "accumulate"
             return original(self, first, *args, **kwargs)

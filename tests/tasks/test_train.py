@@ -40,7 +40,7 @@ def test_from_a_csv_to_a_trained_evaluated_and_repaired_model(words, tmp_path, c
     data, out = write_csv(tmp_path / "many.csv", reviews(200)), tmp_path / "trained"
     assert command(capsys, *words[:2], data, "--learning-rate", "1e-2", "--out", out)[0] == 0
     saved = imkern.from_pretrained(out).config
-    assert (saved.imkern["solver"], saved.imkern["layers"]) == ("anderson", (0,))
+    assert (saved.imkern["solver"], saved.imkern["layers"]) == ("anderson", [0])
     assert saved.id2label == {0: "negative", 1: "positive"}
     assert not [file for file in out.iterdir() if file.suffix not in (".json", ".safetensors")]
 
