@@ -13,7 +13,8 @@ from tests.judging import ROOT
 from tests.support import batch_of, save, sentences, tiny_classifier, tiny_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PARSED_ONLY = ("bench", "build", "study")  # they take minutes, and have tests of their own
+# They take minutes or never end, and have tests of their own.
+PARSED_ONLY = ("bench", "build", "export", "serve", "study")
 
 
 def scene(folder):

@@ -122,7 +122,10 @@ def test_each_setting(backend, config):
     if backend.interpreted:
         check((MINILM, 2, 2), replace(config, layers=[1]), backend, [torch.float32])
     else:
-        check((MINILM, 3), config, backend, [torch.float64, torch.float32])
+        # In fp32, through all layers' descents, a change in the input's last bit moves eager's own
+        # error tenfold. So there one layer has the connection.
+        check((MINILM, 3), config, backend, [torch.float64])
+        check((MINILM, 3, 2), replace(config, layers=[1]), backend, [torch.float32])
 
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)

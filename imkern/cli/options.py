@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -215,6 +217,17 @@ def classifier(name: str, args: argparse.Namespace, share: "Share") -> "Classifi
     quieten_transformers()
     model, tokenizer = load_classifier(name, find_device(args.device), args.backend)
     return Classifier(model, tokenizer, args.max_length, args.label_map, share)
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around the imports of a command that needs one of the package's extras."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"This command needs {error.name}. Install imkern with the extra [{extra}]."
+        ) from error
 
 
 def check_outside(out: Path, model: Path) -> None:

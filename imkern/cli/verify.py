@@ -24,15 +24,15 @@ def _precisions(found: dict[str, Any]) -> Iterator[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from imkern.warp.certify.verify import verify
+    from imkern.warp.certify.verify import failure, verify
 
     options.quieten_transformers()
     with processes.joined(args) as share:
         found = verify(args.folder, args.device, args.precision, share)
     if share.rank:
         return 0
-    if problems := [text.printable(problem) for problem in found["problems"]]:
-        words = "The certificate does not hold:\n  " + text.some(problems, 20, "\n  ")
+    if problems := found["problems"]:
+        words = failure(problems)
     else:
         variants = f" and their {found['variants']:,} variants" if found["variants"] else ""
         words = (

@@ -9,7 +9,7 @@ from confusable_homoglyphs import confusables
 DIGITS = {"o": "0", "i": "1", "l": "1", "e": "3", "a": "4", "s": "5", "t": "7"}
 LATIN = regex.compile(r"\p{Latin}")
 _INVISIBLE, _ACCENT = regex.compile(r"\p{Cf}"), regex.compile(r"\p{M}")
-_NEIGHBOURING_SCRIPT = regex.compile(r"\p{Cyrillic}|\p{Greek}")
+_NEIGHBOURING_LETTER = regex.compile(r"(?=\p{Ll}|\p{Lu})[\p{Cyrillic}\p{Greek}]")
 
 
 def _confusable(character: str) -> list[str]:
@@ -39,7 +39,7 @@ def unaccented(word: str) -> str:
 @lru_cache(4096)
 def disguises(letter: str) -> tuple[str, ...]:
     """What a reader still takes for this letter."""
-    foreign = [other for other in _confusable(letter) if _NEIGHBOURING_SCRIPT.fullmatch(other)]
+    foreign = [other for other in _confusable(letter) if _NEIGHBOURING_LETTER.fullmatch(other)]
     accented = unicodedata.normalize("NFC", f"{letter}\N{COMBINING ACUTE ACCENT}")
     hidden = f"{letter}\N{ZERO WIDTH SPACE}"
     return *sorted(foreign)[:2], *DIGITS.get(letter.lower(), ""), accented, hidden

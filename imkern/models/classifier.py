@@ -1,4 +1,4 @@
-"""Running any transformers classifier on rows of text, in batches of like length."""
+"""Running any transformers classifier on rows of text."""
 
 import copy
 import math
@@ -6,10 +6,9 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from itertools import accumulate, chain, count, islice, repeat
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -17,27 +16,12 @@ from transformers import PreTrainedModel
 from imkern.data.labels import Classes
 from imkern.data.other_heads import words
 from imkern.data.rows import Text
-from imkern.models.frozen import freeze
 from imkern.models.heads import Choices, head_of
-from imkern.models.live import warn_slower
-from imkern.models.loading import max_length as position_limit
-from imkern.models.parts import UnfusableError
 from imkern.models.shares import ALONE, Share
+from imkern.models.text_model import TextModel, Tokens
 from imkern.text import quoted
 
-Batch = dict[str, Tensor]
 Advance = Callable[[int], object]  # is told how many more are done
-_BATCH_TOKENS = {"cpu": 1024}  # enough for the products, and little padding
-_DEVICE_BATCH_TOKENS = 16384
-_MOST_LENGTH = 2048  # by default
-_MOST_CHARACTERS = 100  # for each token that is kept; the rest is cut before tokenizing
-
-
-class Tokens(NamedTuple):
-    """All that a model sees of a row."""
-
-    ids: tuple[int, ...]
-    types: tuple[int, ...] | None
 
 
 class Decision(NamedTuple):
@@ -55,8 +39,8 @@ def spots_of(decisions: Iterable[Decision]) -> Tensor:
     return torch.tensor([decision.spot for decision in decisions], dtype=torch.int64)
 
 
-class Classifier:
-    """A model with its tokenizer, its head and the length at which texts are cut."""
+class Classifier(TextModel):
+    """With a head, which turns the model's outputs into decisions."""
 
     def __init__(
         self,
@@ -67,60 +51,18 @@ class Classifier:
         share: Share = ALONE,
     ) -> None:
         self.head = head_of(model, label_map)
-        limit, least = position_limit(model), tokenizer.num_special_tokens_to_add(pair=True) + 2
-        if max_length is None:
-            max_length = min(limit, tokenizer.model_max_length, _MOST_LENGTH)
-        if not isinstance(max_length, int) or not least <= max_length <= limit:
-            raise ValueError(
-                f"max_length={max_length!r} is outside this model's range of {least} to {limit}."
-            )
-        self.model, self.tokenizer, self.max_length = model, tokenizer, max_length
+        super().__init__(model, tokenizer, max_length)
         self.share = share
 
     @property
     def classes(self) -> Classes:
         return self.head.classes
 
-    def on(self, model: PreTrainedModel) -> "Classifier":
-        """The same, for a copy of the model."""
-        other = copy.copy(self)
-        other.model = model
-        return other
-
     def alone(self) -> "Classifier":
         """The same, for passes that no other process takes part in."""
         other = copy.copy(self)
         other.share = ALONE
         return other
-
-    def frozen(self, precision: str | None = None, backend: str = "auto") -> "Classifier":
-        """The same, for inference on a snapshot. By default, in the model's own precision."""
-        try:
-            return self.on(freeze(self.model, precision, backend))
-        except UnfusableError as error:
-            problem = f"The kernels cannot run {self.model.name_or_path or 'this model'}: {error}"
-        if precision:
-            raise ValueError(f"{problem}. Leave out --precision.")
-        warn_slower(f"{problem}, so transformers does")
-        return self
-
-    def encode(self, texts: Sequence[Text]) -> tuple[list[Tokens], list[bool]]:
-        """Each text's tokens, and whether it was truncated."""
-        most = _MOST_CHARACTERS * self.max_length
-        left = self.tokenizer.truncation_side == "left"
-        inputs = [tuple(part[-most:] if left else part[:most] for part in text) for text in texts]
-        if not inputs:
-            return [], []
-        encoded = self._tokenize(inputs, truncation=True, max_length=self.max_length)
-        ids, types = encoded["input_ids"], encoded.get("token_type_ids") or [None] * len(texts)
-        truncated = [kept != tuple(text) for kept, text in zip(inputs, texts, strict=True)]
-        for i in (i for i, row in enumerate(ids) if len(row) == self.max_length):
-            if encoded.encodings:
-                truncated[i] |= bool(encoded.encodings[i].overflowing)
-            else:  # a tokenizer in Python keeps no record of what it cut
-                truncated[i] |= len(self._tokenize([inputs[i]])["input_ids"][0]) > self.max_length
-        pairs = zip(ids, types, strict=True)
-        return [Tokens(tuple(row), kinds and tuple(kinds)) for row, kinds in pairs], truncated
 
     def decisions(self, texts: Sequence[Text]) -> tuple[list[list[Decision | None]], list[bool]]:
         """Each text's, by place, and whether it was truncated. A word with no token has None."""
@@ -154,53 +96,6 @@ class Classifier:
                     first.setdefault(bisect(starts, end - 1) - 1, Decision(inputs, position))
             found.append([first.get(place) for place in range(len(starts) - 1)])
         return found, [bool(encoding.overflowing) for encoding in encoded.encodings]
-
-    def _tokenize(self, texts: Sequence[Text], **options: int) -> Any:
-        inputs = [text if len(text) > 1 else text[0] for text in texts]
-        return self.tokenizer(inputs, return_attention_mask=False, verbose=False, **options)
-
-    @property
-    def _pads_left(self) -> bool:
-        return getattr(self.model.config, "summary_type", None) == "last"  # as XLNet reads
-
-    def collate(self, tokens: Sequence[Tokens]) -> Batch:
-        lengths = numpy.array([len(one.ids) for one in tokens])
-        real = numpy.arange(lengths.max()) < lengths[:, None]
-        if self._pads_left:
-            real = real[:, ::-1]
-        device = self.model.device
-
-        def padded(values: Iterable[int], filler: int) -> Tensor:
-            table = numpy.full(real.shape, filler, numpy.int64)
-            table[real] = numpy.fromiter(values, numpy.int64, lengths.sum())
-            return torch.from_numpy(table).to(device)
-
-        batch = {
-            "input_ids": padded(chain(*(one.ids for one in tokens)), self._filler(tokens)),
-            "attention_mask": padded(repeat(1), 0),
-        }
-        if tokens[0].types is not None:
-            batch["token_type_ids"] = padded(chain(*(one.types or () for one in tokens)), 0)
-        return batch
-
-    def _filler(self, tokens: Sequence[Tokens]) -> int:
-        """A decoder reads its last token that is not padding, and GPT-2 names no padding."""
-        if (named := getattr(self.model.config, "pad_token_id", None)) is not None:
-            return int(named)
-        last = {one.ids[-1] for one in tokens}
-        return next(i for i in count() if i not in last)
-
-    def batches(self, tokens: Sequence[Tokens], share: float = 1) -> Iterator[list[int]]:
-        """Indices into `tokens`. `share` scales a batch down, for work that keeps activations."""
-        budget = share * _BATCH_TOKENS.get(self.model.device.type, _DEVICE_BATCH_TOKENS)
-        batch: list[int] = []
-        for i in sorted(range(len(tokens)), key=lambda i: len(tokens[i].ids)):
-            if batch and (len(batch) + 1) * len(tokens[i].ids) > budget:
-                yield batch
-                batch = []
-            batch.append(i)
-        if batch:
-            yield batch
 
     @contextmanager
     def padding_of(self, tokens: Sequence[Tokens]) -> Iterator[None]:

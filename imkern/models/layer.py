@@ -32,6 +32,7 @@ class Setup:
     heads: int
     earlier: int = 0  # connections below this one
     run: Callable[..., Tensor] = ops.run
+    run_in_onnx: Callable[..., Tensor] = run_padded
 
     def read(self, layer: nn.Module) -> Layer:
         return read_layer(layer, self.paths, self.heads, self.solver, self.backend)
@@ -77,7 +78,7 @@ class FusedLayer(Variant, nn.Module):
         angles = {kind: args[0] if args else kwargs["position_embeddings"]} if kind else {}
         packing = layout.packing(x, angles)
         if torch.onnx.is_in_onnx_export():
-            return run_padded(layer, x, layout.real, packing)
+            return setup.run_in_onnx(layer, x, layout.real, packing)
         rows, recompute = layout.pack(x), setup.recompute
         if recompute is None:
             recompute = must_recompute(layer, rows, setup.earlier)

@@ -17,7 +17,7 @@ from transformers import (
 
 from imkern.kernels import backends
 from imkern.models import record, spelling
-from imkern.models.saving import from_pretrained, is_im_model, read_config
+from imkern.models.saving import from_pretrained, is_im_model, read_adapter_config, read_config
 from imkern.solvers.config import IMConfig
 
 _NO_LIMIT = 2**20
@@ -77,6 +77,13 @@ def _other_head(model: PreTrainedModel) -> str | None:
     if any(own in kind for kind in saved):
         return None
     return next(filter(_OTHER_HEAD.search, saved), None)
+
+
+def has_no_head(name: str) -> bool:
+    """Whether it was saved as an encoder alone, or with the head that it was pretrained with."""
+    if read_adapter_config(name) is not None:
+        return False
+    return not any(map(_OTHER_HEAD.search, read_config(name)[0].architectures or ()))
 
 
 def load_classifier(

@@ -101,7 +101,7 @@ def _base_of(
     path: str | os.PathLike[str], adapter: dict[str, Any], hub: dict[str, Any]
 ) -> tuple[str, dict[str, Any]]:
     """The name of an adapter's base model, and the options that find it."""
-    if not _find_file(path, "adapter_model.safetensors", **hub):
+    if not find_file(path, "adapter_model.safetensors", **hub):
         raise FileNotFoundError(
             f"{path} has no adapter_model.safetensors. imkern loads no pickles."
         )
@@ -143,21 +143,21 @@ def read_config(
 
 
 def _config_fields(path: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
-    if not _find_file(path, "config.json", **hub):
+    if not find_file(path, "config.json", **hub):
         raise FileNotFoundError(
             f"{path} has no config.json: it is not a saved model here or on the hub."
         )
     return PreTrainedConfig.get_config_dict(path, **hub)[0]
 
 
-def _find_file(path: str | os.PathLike[str], name: str, **hub: Any) -> str | None:
+def find_file(path: str | os.PathLike[str], name: str, **hub: Any) -> str | None:
     if os.fspath(path).startswith((".", os.sep)) and not os.path.isdir(path):
         raise FileNotFoundError(f"There is no folder {path}.")
     return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub)
 
 
 def read_adapter_config(path: str | os.PathLike[str], **hub: Any) -> dict[str, Any] | None:
-    found = _find_file(path, "adapter_config.json", **hub)
+    found = find_file(path, "adapter_config.json", **hub)
     return json.loads(Path(found).read_bytes()) if found else None
 
 

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from imkern.blocks.block import Packing
 from imkern.kernels import backends
-from imkern.kernels.contract import Sequences
+from imkern.kernels.contract import Kernels, Sequences
 from imkern.runtime.encoder import Layer
+from imkern.solvers.equation import Equation
 from imkern.solvers.solver import NOTHING
 
 
@@ -38,17 +39,22 @@ class _PaddedSequences(Sequences):
         return ~self.real
 
 
-@torch.no_grad()
-def run_padded(layer: Layer, x: Tensor, real: Tensor | None, packing: Packing) -> Tensor:
-    """Inference only. x is [batch, length, hidden], and `real` [batch, length] or None for all.
+def padded_equation(
+    layer: Layer, x: Tensor, real: Tensor | None, packing: Packing, kernels: Kernels
+) -> Equation:
+    """x is [batch, length, hidden], and `real` [batch, length] or None for all.
 
-    `packing` has a row for every position, padding included.
+    `packing` has a row for every position, padding included. `kernels` are the `torch` back end's.
     """
     batch, length, _ = x.shape
     real = x.new_ones(batch, length, dtype=torch.bool) if real is None else real
     sequences = _PaddedSequences(packing.sequences.offsets, batch * length, length, real)
-    weights = layer.bind(backends.module("torch"))
-    equation = layer.equation(
-        sequences.pack(x), packing._replace(sequences=sequences), None, weights
-    )
-    return sequences.pad(layer.solver.solve(equation, NOTHING)[0]).to(x.dtype)
+    packing = packing._replace(sequences=sequences)
+    return layer.equation(sequences.pack(x), packing, None, layer.bind(kernels))
+
+
+@torch.no_grad()
+def run_padded(layer: Layer, x: Tensor, real: Tensor | None, packing: Packing) -> Tensor:
+    """Inference only, with every step spelt out."""
+    equation = padded_equation(layer, x, real, packing, backends.module("torch"))
+    return equation.sequences.pad(layer.solver.solve(equation, NOTHING)[0]).to(x.dtype)

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from imkern.models.classifier import Classifier, Tokens
+from imkern.models.classifier import Classifier
 from imkern.models.copies import shared_copy
 from imkern.models.layer import FusedLayer
 from imkern.models.patch import remove
+from imkern.models.text_model import Tokens
 
 _SOME = 5  # rows of the traced batch, a number that no other dimension is likely to have
 

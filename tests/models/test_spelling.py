@@ -13,7 +13,7 @@ from imkern.models.spelling import lexicon_of, whole_words, with_spelling
 from tests.judging import run_python
 from tests.support import WORDS, command, tiny_classifier, tiny_tokenizer, write_rows
 
-WRONG, RIGHT = ("a goood flim", "the mucis"), ("a good film", "the music")
+WRONG, RIGHT = ("a goood flim", "the muisc"), ("a good film", "the music")
 
 
 @pytest.fixture
@@ -67,4 +67,4 @@ def test_without_imkern_it_refuses_to_load(folder):
 def test_a_vocabularys_whole_words_are_found_in_order(name):
     words = Lexicon(whole_words(transformers.AutoTokenizer.from_pretrained(name))).words
     assert words.index("the") < words.index("film") < words.index("terrible")
-    assert "tion" not in words
+    assert "ically" not in words

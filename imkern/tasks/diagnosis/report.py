@@ -125,9 +125,10 @@ def plot(record: Record, path: Path) -> None:
     with plots.figure(path, 2, 2) as (residuals, rates, distances, growth):
         for name in record["settings"]:
             style, across = styles[name], shifted(name, len(layers))
-            steps = [*zip_longest(*(layer[name]["residuals"] for layer in layers))]
-            steps = [sorted(value for value in step if value is not None) for step in steps]
-            steps = [step or [math.nan] for step in steps]
+            steps = [
+                sorted(value for value in step if value is not None) or [math.nan]
+                for step in zip_longest(*(layer[name]["residuals"] for layer in layers))
+            ]
             at = shifted(name, len(steps))
             residuals.plot(at, [statistics.median(step) for step in steps], **style)
             bounds = ([step[end] for step in steps] for end in (0, -1))

@@ -95,6 +95,7 @@ class Run:
             "max_length": classifier.max_length,
             **stored(settings),
         }
+        self._stages: list[dict[str, Any]] = []
         share = classifier.share
         self._processes = Processes(classifier.model.device, share.rank, share.count)
 
@@ -111,7 +112,6 @@ class Run:
             held = with_predictions(original.frozen(None, self._machine.backend), held)
         self._judge = Judge(held, self._threat, settings, self._machine.backend, work)
         self._best, self._notices = original, list[str]()
-        self._stages: list[dict[str, Any]] = []
         self._stage("original", lambda: original, needed=True)
         if settings.spelling:
             self._stage("spelling", lambda: stages.spell(original, self._split.texts))

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
-from imkern.models.classifier import Classifier, Tokens
+from imkern.models.classifier import Classifier
 from imkern.models.patch import overriding
+from imkern.models.text_model import Tokens
 from imkern.solvers.solver import STOCK
 from imkern.tasks.training import checkpoint
 from imkern.tasks.training.objectives import OBJECTIVES, Pass

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from imkern.models.classifier import Batch
+from imkern.models.text_model import Batch
 
 # FreeLB's ascent steps, their length and the start's, in the L2 norm over a text's embeddings.
 _ASCENTS, _ASCENT, _START = 3, 0.1, 0.1

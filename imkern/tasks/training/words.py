@@ -12,10 +12,11 @@ from imkern.data.rows import Text
 from imkern.data.thesaurus import Thesaurus
 from imkern.data.variants import typos
 from imkern.kernels import backends
-from imkern.models.classifier import Classifier, Tokens
+from imkern.models.classifier import Classifier
 from imkern.models.copies import shared_copy
 from imkern.models.frozen import freeze
 from imkern.models.parts import UnfusableError
+from imkern.models.text_model import Tokens
 from imkern.tasks.evaluation.changes import CANDIDATES
 from imkern.tasks.evaluation.queries import Place, Target
 from imkern.tasks.training.schedule import MicroBatch

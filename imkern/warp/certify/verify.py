@@ -1,7 +1,7 @@
 """Checking a repair's folder again, by plain forward passes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +38,12 @@ def verify(
     device: str | None = None,
     precision: str | None = None,
     share: Share = ALONE,
+    forms: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The certificate holds if `problems` is empty. `precision` checks its margins there too."""
+    """The certificate holds if `problems` is empty.
+
+    Its margins are also checked in `precision`, and in each of `forms`: a named stand-in model.
+    """
     certificate = read_certificate(Path(folder))
     model, tokenizer = load_classifier(os.fspath(folder), find_device(device))
     classifier = Classifier(model, tokenizer, certificate["max_length"], share=share)
@@ -94,7 +98,15 @@ def verify(
     if precision and served:
         slack = slack.minimum(checked(served, f" in {precision}")[1])
         result["checked_precisions"] = {precision: instructions(precision, "auto", model.device)}
+    for name, form in (forms or {}).items():
+        slack = slack.minimum(checked(classifier.on(form), f" in {name}")[1])
     return result | {"variants": len(variants), "least_slack": float(slack.min())}
+
+
+def failure(problems: list[str]) -> str:
+    return "The certificate does not hold:\n  " + text.some(
+        [*map(text.printable, problems)], 20, "\n  "
+    )
 
 
 def _renamed(certificate: Certificate, classifier: Classifier) -> str | None:

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from imkern.kernels import backends
 from imkern.kernels.contract import state_dtype
-from imkern.models.classifier import Advance, Classifier, Decision, Tokens, rival_gaps, spots_of
+from imkern.models.classifier import Advance, Classifier, Decision, rival_gaps, spots_of
 from imkern.models.copies import shared_copy
 from imkern.models.layer import FusedLayer
 from imkern.models.patch import fuse_stock_layers, overriding
+from imkern.models.text_model import Tokens
 from imkern.solvers.config import solver_for
 from imkern.warp.linearise.factors import Factors
 from imkern.warp.linearise.recorder import PairRecorder
