@@ -37,7 +37,7 @@ class Embedder(TextModel):
     def embed(self, tokens: Sequence[Tokens], prompt_lengths: Sequence[int]) -> Tensor:
         batch = self.collate(tokens)
         h, mask = self.model(**batch)[0], batch["attention_mask"]
-        found = h.new_empty(len(tokens), self.width)
+        found: Tensor = h.new_empty(len(tokens), self.width)
         for length in set(prompt_lengths):
             rows = [row for row, own in enumerate(prompt_lengths) if own == length]
             found[rows] = _pooled(self.after, h[rows], mask[rows], length)

@@ -147,14 +147,15 @@ def test_without_labels_it_is_judged_against_the_originals_answers(model, tmp_pa
     assert ("script" in tags, "&lt;script&gt;" in page, "img" in tags) == (False, True, True)
 
 
-def test_no_held_out_text_is_learnt_from(model):
+def test_no_held_out_text_is_learnt_from(model, monkeypatch):
     rows, held = reviews(30) * 2, [{"text": "a good xylophone", "label": "positive"}]
     options = SMALL | {"training": False, "max_cost": 100}
     report = imkern.harden(model, TOKENIZER, rows, **options).report
     assert (report["rows"], report["stages"][0]["accuracy"]["clean"]["rows"]) == (24, 6)
-    result = imkern.harden(model, TOKENIZER, rows + held, holdout=held + reviews(9), **options)
-    assert result.report["rows"] == 21
-    assert "xylophone" not in lexicon_of(result.tokenizer).words
+    learnt, spell = [], stages.spell
+    monkeypatch.setattr(stages, "spell", lambda *given: learnt.extend(given[1]) or spell(*given))
+    imkern.harden(model, TOKENIZER, rows + held, holdout=held + reviews(9), **options)
+    assert sorted(learnt) == sorted((row["text"],) for row in reviews(30)[9:])
 
 
 def test_im_connections_are_tried_beside_plain_training(words, tmp_path, capsys):

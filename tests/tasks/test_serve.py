@@ -124,7 +124,7 @@ def test_each_form_of_input_gets_the_models_answer(site, model):
 
 
 def test_the_hubs_client_classifies(site, model):
-    client, logits = InferenceClient(site.url, token=False), expected(model, TEXTS[0])
+    client, logits = InferenceClient(site.url, token="none"), expected(model, TEXTS[0])
     assert scores(client.text_classification(TEXTS[0])) == near(logits.softmax(0))
     (best,) = client.text_classification(TEXTS[0], top_k=1, function_to_apply="sigmoid")
     assert (best.label, [best.score]) == ("abc"[logits.argmax()], near(logits.max().sigmoid()))
@@ -312,7 +312,7 @@ def embedder(folder, pooling, dense=False, **saving):
 def test_embeddings_are_those_of_sentence_transformers(pooling, dense, tmp_path):
     whole, folder = embedder(tmp_path, pooling, dense)
     with serving(folder) as site:
-        hub = InferenceClient(site.url, token=False)
+        hub = InferenceClient(site.url, token="none")
         found = hub.feature_extraction(TEXTS[:3], normalize=False, prompt_name="query")
         assert found.flatten().tolist() == near(whole.encode(TEXTS[:3], prompt_name="query"))
         unit = whole.encode(TEXTS[:2], normalize_embeddings=True, truncate_dim=4)

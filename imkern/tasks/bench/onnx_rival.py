@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnxruntime
 import torch
 from torch import Tensor, nn
@@ -42,7 +43,10 @@ def quantize(path: Path, into: Path) -> None:
     logging.disable(logging.WARNING)
     try:  # without VNNI its sums can saturate, unless the weights have seven bits
         quantize_dynamic(
-            path, into, ["MatMul", "Attention"], per_channel=True, reduce_range=not vnni
+            *(path, into, ["MatMul", "Attention"]),
+            per_channel=True,
+            reduce_range=not vnni,
+            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},  # after a fused operation
         )
     finally:
         logging.disable(logging.NOTSET)

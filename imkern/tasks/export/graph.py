@@ -69,6 +69,7 @@ def _traced(module: nn.Module, inputs: tuple[Any, ...], axes: Any, **options: An
         return torch.onnx.export(
             module.eval(),
             inputs,
+            kwargs={},  # or a dict that ends the inputs would be taken for them
             dynamic_shapes=axes,
             opset_version=OPSET,
             verbose=False,

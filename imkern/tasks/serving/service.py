@@ -126,7 +126,7 @@ class Service:
 
     @torch.no_grad()
     def _run(self, inputs: Sequence[Input]) -> list[Any]:
-        model, found = self.model, {}
+        model, found = self.model, dict[int, Any]()
         tokens: list[Tokens] = [one.tokens for one in inputs]
         for part in model.batches(tokens, _PADDING * self.budget / model.batch_tokens):
             batch = [tokens[i] for i in part]
