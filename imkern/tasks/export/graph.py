@@ -64,12 +64,11 @@ def _quietly() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _traced(module: nn.Module, inputs: tuple[Any, ...], axes: Any, **options: Any) -> Any:
+def _traced(module: nn.Module, inputs: dict[str, Any], axes: Any, **options: Any) -> Any:
     with _quietly(), torch.no_grad():
         return torch.onnx.export(
             module.eval(),
-            inputs,
-            kwargs={},  # or a dict that ends the inputs would be taken for them
+            kwargs=inputs,
             dynamic_shapes=axes,
             opset_version=OPSET,
             verbose=False,
@@ -78,7 +77,7 @@ def _traced(module: nn.Module, inputs: tuple[Any, ...], axes: Any, **options: An
 
 
 def _function(
-    name: str, module: nn.Module, inputs: tuple[Any, ...], axes: Any
+    name: str, module: nn.Module, inputs: dict[str, Any], axes: Any
 ) -> onnx.FunctionProto:
     graph = _traced(module, inputs, axes).model_proto.graph
     constants = [helper.make_node("Constant", [], [t.name], value=t) for t in graph.initializer]
@@ -124,8 +123,8 @@ def _functions(name: str, layer: Layer, shapes: Sequence[list[int]]) -> list[onn
     state = [one.contiguous() for one in Start(layer)(given)]
     state_axes = [tokens, history, history, gram][: len(state)]
     return [
-        _function(f"{name}Start", Start(layer), (given,), (axes,)),
-        _function(f"{name}Step", Step(layer), (state, given), (state_axes, axes)),
+        _function(f"{name}Start", Start(layer), {"given": given}, (axes,)),
+        _function(f"{name}Step", Step(layer), {"state": state, "given": given}, (state_axes, axes)),
         _loop(name, cast(Iterative, layer.solver).config.steps, len(state), len(given)),
     ]
 
@@ -135,7 +134,7 @@ def write_graph(module: nn.Module, batch: Mapping[str, Tensor], output: str, pat
     calls, axes = _Calls(), {name: {0: "batch", 1: "length"} for name in batch}
     with overriding(module.modules(), run_in_onnx=calls):
         program = _traced(
-            module, (dict(batch),), (axes,), input_names=list(batch), output_names=[output]
+            module, {"batch": dict(batch)}, (axes,), input_names=list(batch), output_names=[output]
         )
     for kind in calls.kinds.values():
         for function in map(onnx_ir.serde.deserialize_function, _functions(*kind)):

@@ -122,7 +122,7 @@ class Run:
 
     @property
     def _last_kept(self) -> dict[str, Any]:
-        return next(stage for stage in reversed(self._stages) if stage["kept"])
+        return [stage for stage in self._stages if stage["kept"]][-1]
 
     def _stage(
         self, name: str, make: Callable[[], Classifier | None], needed: bool = False
