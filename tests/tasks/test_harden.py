@@ -17,26 +17,34 @@ from imkern.tasks.training import checkpoint
 from imkern.tasks.training.schedule import MicroBatch
 from imkern.tasks.training.words import WordSearch
 from tests.support import clone, command, save, tiny_classifier, tiny_model, write_rows
-from tests.tasks.cases import reviews, write_csv
+from tests.tasks import cases
+from tests.tasks.cases import write_csv
 from tests.warp.cases import TOKENIZER, changed, logits_of
 
 SYNONYMS = [["good", "fine"], ["bad", "poor"]]
 SMALL = {"synonyms": SYNONYMS, "attack": 20, "certify": 4}
+THOROUGH = "--epochs", "32", "--learning-rate", "3e-3"
+
+
+def reviews(count, seed=0):
+    """With "poor" for "bad", which a typo can make too short to correct."""
+    rows = cases.reviews(count, seed)
+    return [row | {"text": row["text"].replace("bad", "poor")} for row in rows]
 
 
 @cache
 def _trained():
-    """It reads "good" and "bad", and takes each one's synonym for the other."""
+    """It reads "good" and "poor", and takes each one's synonym for the other."""
     torch.manual_seed(0)
     model = tiny_classifier(id2label={0: "negative", 1: "positive"}, layers=1)
-    batch = TOKENIZER([row["text"] for row in reviews(64)], padding=True, return_tensors="pt")
+    batch = TOKENIZER([row["text"] for row in reviews(256, 9)], padding=True, return_tensors="pt")
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-    for _ in range(40):
-        model(**batch, labels=torch.arange(64) % 2).loss.backward()
+    for _ in range(20):
+        model(**batch, labels=torch.arange(256) % 2).loss.backward()
         optimizer.step(), optimizer.zero_grad()
     table, ids = model.get_input_embeddings().weight.data, TOKENIZER.vocab
-    for word, like in ("fine", "bad"), ("poor", "good"):
-        table[ids[word]] = table[ids[like]] + 0.5 * torch.randn(24) * table.std()
+    for word, like in ("fine", "poor"), ("bad", "good"):
+        table[ids[word]] += 0.5 * table[ids[like]]
     return model
 
 
@@ -66,12 +74,8 @@ def verdicts(report):
 
 def test_the_folder_survives_a_fresh_attack_and_holds_its_rows(words, tmp_path, capsys):
     row = {"text": "the <b>plot</b> music", "label": "negative"}
-    more = (
-        "--must-hold",
-        write_rows(tmp_path / "must.jsonl", [row]),
-        "--out",
-        (out := tmp_path / "o"),
-    )
+    must = "--must-hold", write_rows(tmp_path / "must.jsonl", [row])
+    more = *must, *THOROUGH, "--out", (out := tmp_path / "o")
     status, printed, _ = command(capsys, *words, *more, "--json")
     report = json.loads(printed)
     assert (status, verdicts(report)) == (
@@ -221,11 +225,12 @@ def test_the_search_finds_worse_texts_whatever_shares_its_batch(model):
 
 
 def test_train_takes_the_same_adversary(words, tmp_path, capsys):
-    train = "train", *words[1:5], "--stock", "--epochs", "4", "--learning-rate", "1e-2"
+    assert command(capsys, *words, "--no-training", "--out", spelt := tmp_path / "spelt")[0] == 0
+    train = "train", spelt, *words[2:5], "--stock", *THOROUGH
     assert "is for --adversary words" in command(capsys, *train, "--out", tmp_path / "o")[2]
     assert command(capsys, *train, "--adversary", "words", "--out", tmp_path / "o")[0] == 0
     swapped = [
-        row | {"text": row["text"].replace("good", "fine").replace("bad", "poor")}
+        row | {"text": row["text"].replace("good", "fine").replace("poor", "bad")}
         for row in reviews(40)
     ]
     data = write_csv(tmp_path / "swapped.csv", swapped)
