@@ -1,18 +1,24 @@
-"""Files of format 2, made from format 1's base model and rows. Never regenerate them."""
+"""Files of format 2 and of the formats that came with it. Never regenerate them."""
 
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import imkern
+from imkern.models.classifier import Classifier
+from imkern.models.loading import load_classifier
+from imkern.tasks.training.loop import Loop
 from imkern.warp.fingerprint import fingerprints
 from tests.support import command
 
 FORMAT_1, FORMAT_2 = (Path(__file__).with_name(f"format{number}") for number in (1, 2))
 TRAIN = "train base rows.csv --batch-size 4 --epochs 2 --device cpu --json --out"
+HARDEN = "harden base texts.csv --synonyms synonyms.txt --epochs 10 --certify 1 --json --out"
 
 
 @pytest.fixture(autouse=True)
@@ -45,3 +51,19 @@ def test_a_training_run_resumes_or_is_found_finished(folder, resumed_at, capsys)
 def test_an_im_model_keeps_the_fingerprint_that_format_1_gave_it():
     recorded = "f0465837d6d618c173330bcbe5d5bc7c8e86f156274daca4a6fb71eb5b57cf2e"
     assert fingerprints(imkern.from_pretrained(FORMAT_1 / "connected")) == [recorded]
+
+
+def test_spelling_covers_and_history_open(capsys):
+    with_spelling = Classifier(*load_classifier("covered", torch.device("cpu")))
+    assert len({*with_spelling.encode([("the film",), ("the flim",)])[0]}) == 1
+    status, output, _ = command(capsys, "verify", "covered", "--json")
+    assert (status, json.loads(output)["rows"], json.loads(output)["variants"]) == (0, 2, 135)
+    assert command(capsys, "revert", "covered", "--out", "once")[0] == 0
+    assert json.loads(command(capsys, "verify", "once", "--json")[1])["rows"] == 1
+
+
+@pytest.mark.parametrize(("folder", "steps_left"), [("hardening", 2), ("hardened", 0)])
+def test_a_hardening_resumes_or_is_found_finished(folder, steps_left, capsys):
+    with patch.object(Loop, "_step", autospec=True, side_effect=Loop._step) as step:
+        stages = json.loads(command(capsys, *HARDEN.split(), folder)[1])["stages"]
+    assert (step.call_count, len(stages)) == (steps_left, 3)

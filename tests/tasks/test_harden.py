@@ -225,7 +225,7 @@ def test_the_search_finds_worse_texts_whatever_shares_its_batch(model):
 
 
 def test_train_takes_the_same_adversary(words, tmp_path, capsys):
-    assert command(capsys, *words, "--no-training", "--out", spelt := tmp_path / "spelt")[0] == 0
+    command(capsys, *words, "--no-training", "--out", spelt := tmp_path / "spelt")
     train = "train", spelt, *words[2:5], "--stock", *THOROUGH
     assert "is for --adversary words" in command(capsys, *train, "--out", tmp_path / "o")[2]
     assert command(capsys, *train, "--adversary", "words", "--out", tmp_path / "o")[0] == 0

@@ -1,6 +1,7 @@
 """`imkern study`."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -61,6 +62,23 @@ def test_a_study_saves_predictions_records_divergence_and_resumes(tmp_path, caps
     assert "whose files have changed" in command(capsys, *words)[2]
     write_csv(data / "sst2/dev.tsv", reviews(10, seed=2), delimiter="\t")
     assert "on other data" in command(capsys, *words)[2]
+
+
+def test_lists_of_layers_flops_attacks_and_the_average_over_tasks(tmp_path, capsys):
+    table = 'task = ["sst2", "other"]\nsteps = 2\nlayers = [[1], [0, 1]]'
+    words = study(tmp_path, GRID.partition("seed =")[0] + table)
+    shutil.copytree(tmp_path / "data/sst2", tmp_path / "data/other")
+    write_csv(tmp_path / "data/other/dev.tsv", reviews(7, seed=4), delimiter="\t")
+    sst2, other, average = (t["lines"] for t in json.loads(command(capsys, *words)[1])["tables"])
+    one_pass = 2 * (4 * 24 * 24 + 2 * 24 * 40)
+    assert [line["flops"] / one_pass for line in sst2] == [1 + 3, 3 + 3]
+    assert [(line["by_method"].keys(), line["by_method"]["T3"][0]) for line in sst2] == [
+        ({"T3"}, 1)
+    ] * 2
+    for lines in zip(sst2, other, average, strict=True):
+        first, second, mean = (line["accuracy"]["dev"]["0"] for line in lines)
+        assert mean == (first + second) / 2 != first
+    assert not average[0]["accuracy"]["advglue"]  # one task has none
 
 
 def test_runs_in_bf16_and_in_fp32_share_a_process(tmp_path, capsys):

@@ -32,11 +32,11 @@ class Judge:
 
     def deciding(self, name: str, classifier: Classifier) -> Scores:
         """Clean, and under the kinds of change that training sees."""
-        return self._scores(f"{name}, deciding", classifier, SEEN, 0)
+        return self._scores(f"{name}-deciding", classifier, SEEN, 0)
 
     def whole(self, name: str, classifier: Classifier, deciding: Scores) -> Scores:
         """With what no decision depends on: the other kinds, and every typo."""
-        rest = self._scores(f"{name}, rest", classifier, UNSEEN, self.settings.certify)
+        rest = self._scores(f"{name}-rest", classifier, UNSEEN, self.settings.certify)
         return deciding | {
             "accuracy": deciding["accuracy"] | rest["accuracy"],
             "examples": deciding["examples"] + rest["examples"],
