@@ -7,6 +7,7 @@ WORK keeps the narrow model and the rows that were chosen, which take minutes to
 
 import argparse
 import json
+import random
 import statistics
 from pathlib import Path
 
@@ -19,7 +20,8 @@ from imkern.data.rows import read_rows
 from imkern.data.variants import Rule, changed
 from imkern.models.classifier import Classifier
 from imkern.models.loading import load_classifier
-from imkern.tasks.bench.meters import timed
+from imkern.tasks.bench.meters import timed, watch_memory
+from imkern.warp.job import MAX_REPAIR_ROWS, MAX_ROWS
 
 ATTACKED = "advglue/dev_ann.json", "formats/textattack_mr.csv"
 
@@ -77,6 +79,15 @@ class Cases:
         rows = kept(path, lambda: cases.mistakes_and_remain(model.frozen(), pool, 500, 8000))
         return model, *rows, self._dev, {}
 
+    def limits(self):
+        """The narrow case's mistakes among the most rows to repair, and the most to keep."""
+        model, mistakes, right, dev, _ = self.narrow()
+        phrases = [row["text"] for row in self._train[17000:] if len(row["text"].split()) <= 3]
+        chooser = random.Random(0)
+        joined = ({"text": " , ".join(chooser.sample(phrases, 2))} for _ in range(2 * MAX_ROWS))
+        repair = (mistakes + right)[:MAX_REPAIR_ROWS]
+        return model, repair, cases.different(joined)[:MAX_ROWS], dev, {}
+
     def variants(self):
         """As near the limit on variants as whole rows come."""
         model, rows = self._narrow(), []
@@ -96,6 +107,7 @@ def measure(classifier, repair, remain, unseen, options):
     model, before = (classifier.model, classifier.tokenizer), accuracy()
     classifier.frozen().logits(tokens[:8])  # it may build the kernels
     forward = timed(lambda: classifier.logits(tokens), DEVICE)[1]
+    peak = watch_memory(DEVICE)
     result, seconds = timed(lambda: imkern.repair(*model, repair, remain, **options), DEVICE)
     after, report = accuracy(), result.report
     if result.patch:
@@ -110,6 +122,7 @@ def measure(classifier, repair, remain, unseen, options):
         "texts": len(tokens),
         "forward_s": forward,
         "repair_s": seconds,
+        "peak_bytes": peak(),
         "accuracy": [before, after],
         "remain_radius": [
             statistics.median(row[f"radius_{when}"] for row in others)
