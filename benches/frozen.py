@@ -6,6 +6,7 @@ python -m benches.frozen DATA --precision fp32 > frozen-fp32.json
 import argparse
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def main(argv=None):
     model = AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=32).eval()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     batches = {shape: batch_of(shape, tokenizer, args.data) for shape in args.shapes}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         rivals = runtimes.installed(
             model, args.precision, Path(folder), list(batches.values()), args.runtimes
         )

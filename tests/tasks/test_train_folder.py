@@ -9,9 +9,10 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 
 from imkern.cli import main
-from imkern.tasks.training import base_model, folder
+from imkern.tasks.training import base_model
 from tests.support import command, save, tiny_model
 from tests.tasks.cases import reviews, write_csv
 
@@ -19,7 +20,7 @@ WORDS = "train", "base", "rows.csv", "--batch-size", "4", "--epochs", "1", "--sa
 CHECKPOINT = Path("cut/checkpoint.safetensors")
 
 
-def interrupt(*_):
+def interrupt(*_, **__):
     raise KeyboardInterrupt
 
 
@@ -32,7 +33,7 @@ def runs(tmp_path_factory):
         save(tiny_model(dtype=torch.float32, layers=1), "base")
         write_csv(Path("rows.csv"), reviews(8))
         assert main([*WORDS, "--out", "done"]) == 0
-        patch.setattr(folder, "_save_model", interrupt)
+        patch.setattr(PreTrainedModel, "save_pretrained", interrupt)
         assert main([*WORDS, "--out", "cut"]) == 130
     return root
 

@@ -5,15 +5,15 @@ import os
 import subprocess
 import sys
 
-from imkern.models.classifier import Classifier
+from imkern.models import text_model
 from tests.support import command, save, tiny_classifier, write_rows
 from tests.warp.cases import INNER, problem
 
 SCRIPT = """
 import os, sys, torch
 from imkern import cli
-from imkern.models import classifier
-classifier._BATCH_TOKENS["cpu"], forward, rows = 64, classifier.Classifier.forward, []
+from imkern.models import classifier, text_model
+text_model._BATCH_TOKENS["cpu"], forward, rows = 64, classifier.Classifier.forward, []
 classifier.Classifier.forward = lambda self, tokens: rows.extend(tokens) or forward(self, tokens)
 torch.distributed.init_process_group("gloo")  # once for all the commands
 for line in sys.argv[1:]:
@@ -48,7 +48,7 @@ def test_two_processes_give_what_one_does(tmp_path, capsys, monkeypatch):
     counts = [int((tmp_path / f"rows{rank}").read_text()) for rank in (0, 1)]
     assert (sum(counts), min(counts) > 5) == (30, True)
 
-    monkeypatch.setitem(sys.modules[Classifier.__module__]._BATCH_TOKENS, "cpu", 64)
+    monkeypatch.setitem(text_model._BATCH_TOKENS, "cpu", 64)
     one = [command(capsys, *line.format("one").split())[1] for line in lines]
     assert two.stdout.startswith("".join(one[:3]))
     stages = [
