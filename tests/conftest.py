@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from dataclasses import replace
@@ -85,6 +86,13 @@ def _seeded_and_poisoned():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """The libraries that earlier files imported would make each collection take half a second."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -94,10 +102,13 @@ def pytest_runtest_setup(item):
 LONGEST = (
     "test_cuda",
     "test_triton",
-    "test_gradients",
     "test_export",
     "test_cpu",
     "test_pretrained",
+    "test_sanitizers",
+    "test_gradients",
+    "test_ops",
+    "test_processes",
 )
 
 

@@ -11,9 +11,11 @@ import re
 import sys
 
 import torch
+import triton
 from transformers import BertConfig, ModernBertConfig
 
 from imkern import IMConfig
+from imkern.kernels.triton import attention_kernels, fused_product
 from imkern.kernels.triton.ahead import compiling_for, resources
 from imkern.models.dry_run import trace_layers, trace_repair
 from imkern.runtime.first_use import BACKWARD, FUSED
@@ -29,6 +31,16 @@ FEATURES = {
 }
 
 
+def only_products():
+    """Until `compiling_for` ends, and puts its own `run` back."""
+    run, modules = triton.JITFunction.run, (attention_kernels.__name__, fused_product.__name__)
+
+    def chosen(self, *args, **options):
+        return run(self, *args, **options) if self.fn.__module__ in modules else None
+
+    triton.JITFunction.run = chosen
+
+
 def report(options):
     parser = argparse.ArgumentParser()
     parser.add_argument("architecture", type=int)
@@ -39,6 +51,7 @@ def report(options):
     parser.add_argument("--both-blocks", action="store_true")
     parser.add_argument("--frozen", choices=("stock", "all"), help="lean inference too")
     parser.add_argument("--reshape", action="store_true", help="then try other batches")
+    parser.add_argument("--products", action="store_true", help="leave out the row kernels")
     args = parser.parse_args(options)
     torch.set_float32_matmul_precision(args.precision)
     sizes = {"hidden_size": args.hidden, "num_attention_heads": args.heads}
@@ -67,6 +80,8 @@ def report(options):
             trace_repair(model, shape)
 
     with compiling_for(args.architecture) as compiled:
+        if args.products:
+            only_products()
         every_solver((32, 128), *[(1, 128)] * (args.frozen == "all"))  # for each size of tile
         first = len(compiled.kernels)
         if args.reshape:

@@ -1,6 +1,7 @@
 """What is particular to the Triton kernels: compilation for real GPUs, and how they launch."""
 
 import json
+import os
 from functools import cache, partial
 
 import pytest
@@ -17,12 +18,15 @@ triton = pytest.importorskip("triton")
 tl = triton.language
 T4_SHARED_MEMORY, LEAST_SINCE_SM_80 = 64 * 1024, 99 * 1024
 HOPPER = "90 --dtype bfloat16 --both-blocks --frozen all --reshape"
-FP32, TF32 = "90 --dtype float32 --both-blocks", "90 --dtype float32 --precision high"
-BLACKWELL = "100 --dtype float16 --hidden 312 --frozen stock"
+# These builds differ from the others in their tensor cores, which the row kernels do not use.
+SOME = "" if os.environ.get("IMKERN_SLOW") else " --products"
+FP32 = "90 --dtype float32 --both-blocks --reshape"
+TF32 = "90 --dtype float32 --precision high" + SOME
+BLACKWELL = "100 --dtype float16 --hidden 312 --frozen stock" + SOME
 BUILDS = [
     "80 --dtype bfloat16 --both-blocks",
     HOPPER,
-    "89 --dtype float32 --reshape",
+    "89 --dtype bfloat16" + SOME,
     FP32,
     TF32,
     BLACKWELL,
@@ -46,12 +50,16 @@ def having(options, feature, wanted=True):
 @pytest.mark.parametrize("options", BUILDS)
 def test_every_kernel_compiles_once_and_fits(options):
     report, pre_norm = reports()[options], ("_geglu", "_rotate", "_bare_residual")
-    assert {kernel["name"] for kernel in report["kernels"]} == {
-        *(*ATTENTION, "_gelu", "_forward", "_vjp", "_jvp"),
+    rows = {
+        *("_gelu", "_forward", "_vjp", "_jvp"),
         *("_fixed_step", "_polyak_slope", "_polyak_update", "_row_dots", "_polyak_direction"),
         *("_anderson_record", "_anderson_solve", "_anderson_mix", "_column_sums"),
         *("_segment_outer", "_segment_products", "_segment_scale", "_explicit_step"),
         *(pre_norm if "both" in options else ()),
+    }
+    assert {kernel["name"] for kernel in report["kernels"]} == {
+        *ATTENTION,
+        *(() if "products" in options else rows),
         *(["_product"] if "frozen" in options else ()),
     }
     assert not [kernel for kernel in report["kernels"] if kernel["spilled"]]

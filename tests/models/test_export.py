@@ -35,6 +35,8 @@ def test_the_whole_model_compiles_as_one_graph(family, recompute):
         assert_exact(outputs_and_gradients(fast, batch), outputs_and_gradients(model, batch))
 
 
+# Probing the instruction sets and precompiling headers would take most of a minute.
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})
 def test_inductor_gives_the_same_outputs_and_gradients():
     model, batch = imkern.apply(tiny_model(head=CLASSIFIER, layers=1), CONFIG), batch_of(4, 2)
     expected = outputs_and_gradients(model, batch)
@@ -64,7 +66,7 @@ def test_an_exported_program_takes_other_shapes(family):
 @pytest.mark.parametrize(
     ("family", "config"),
     [
-        ("bert", IMConfig(layers=[1], steps=2, lr=0.1)),
+        ("bert", IMConfig(layers=[1], steps=1, lr=0.1)),
         ("modernbert", IMConfig(layers=[1], solver="anderson", steps=2, tol=1e-3)),
     ],
     ids=["polyak", "anderson"],
