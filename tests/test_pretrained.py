@@ -110,6 +110,13 @@ def check(case, config, backend, dtypes):
         assert_as_accurate(outputs_and_gradients(fused, batch), eager, truth, MODEL)
 
 
+def check_descents(name, sentences, layers, config, backend):
+    """In fp32, through several layers' descents, a change in the input's last bit moves eager's
+    own error tenfold. So there one layer has the connection."""
+    check((name, sentences, layers), config, backend, [torch.float64])
+    check((name, sentences, 2), replace(config, layers=[1]), backend, [torch.float32])
+
+
 @pytest.mark.parametrize(
     "backend", BACKENDS, ids=lambda backend: backend.name
 )  # they share a truth
@@ -122,10 +129,7 @@ def test_each_setting(backend, config):
     if backend.interpreted:
         check((MINILM, 2, 2), replace(config, layers=[1]), backend, [torch.float32])
     else:
-        # In fp32, through all layers' descents, a change in the input's last bit moves eager's own
-        # error tenfold. So there one layer has the connection.
-        check((MINILM, 3), config, backend, [torch.float64])
-        check((MINILM, 3, 2), replace(config, layers=[1]), backend, [torch.float32])
+        check_descents(MINILM, 3, None, config, backend)
 
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
@@ -148,7 +152,7 @@ def test_all_of_an_ill_conditioned_setting_in_fp64(backend, config, layers):
     ],
 )
 def test_each_family(name):
-    check((name, 2, 2), IMConfig(), CPU, [torch.float64, torch.float32])
+    check_descents(name, 2, 2, IMConfig(), CPU)
 
 
 @pytest.mark.parametrize(
