@@ -6,6 +6,7 @@ The callers share the machine with the servers, and each request is one text.
 """
 
 import argparse
+import gc
 import json
 import statistics
 import subprocess
@@ -14,6 +15,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -50,6 +52,11 @@ def ask(connection, text):
     return response.status, json.loads(response.read())
 
 
+def health(connection):
+    connection.request("GET", "/health")
+    connection.getresponse().read()
+
+
 class Load:
     def __init__(self, name, texts, precision):
         self.model = Classifier(*load_classifier(name, DEVICE)).frozen(precision)
@@ -76,16 +83,20 @@ class Load:
 
     @torch.no_grad()
     def alone(self, port):
-        """For each text, the seconds of the frozen model here, and of a request."""
+        """For each text, the seconds of a request, and of those parts that any server would pay."""
         with connect(port) as connection:
             for text, tokens in zip(self.texts[:ALONE], self.tokens, strict=False):
-                times = []
-                for call, given in (self.model.forward, [[tokens]]), (ask, [connection, text]):
+                calls = {
+                    "encoder_s": partial(self.model.forward, [tokens]),
+                    "request_s": partial(ask, connection, text),
+                    "tokenizing_s": partial(self.model.encode, [(text,)]),
+                    "http_s": partial(health, connection),
+                }
+                times = {}
+                for name, call in calls.items():
                     time.sleep(0.03)  # until the other process's threads have stopped spinning
-                    start = time.perf_counter()
-                    call(*given)
-                    times.append(time.perf_counter() - start)
-                yield times
+                    times[name] = timed(call, DEVICE)[1]
+                yield times | {"added_s": times["request_s"] - times["encoder_s"]}
 
     def overload(self, port, pid, rate, seconds):
         """Requests arrive at a steady rate, whatever becomes of them."""
@@ -113,7 +124,7 @@ def main(argv=None):
     add("data")
     add("--precision", default="fp32")
     add("--texts", type=int, default=256)
-    add("--rounds", type=int, default=3)
+    add("--rounds", type=int, default=5)
     add("--overload", type=float, default=600, help="seconds at twice the server's capacity")
     args = parser.parse_args(argv)
     load = Load(
@@ -127,15 +138,14 @@ def main(argv=None):
             ]
         medians = map(statistics.median, zip(*rounds, strict=True))
         rates = dict(zip(("encoder", "imkern", "pipeline"), medians, strict=True))
-        pairs = [pair for _ in range(args.rounds) for pair in load.alone(port)]
-        alone = {
-            "encoder_s": statistics.median(own for own, _ in pairs),
-            "added_s": statistics.median(served - own for own, served in pairs),
-        }
+        times = [one for _ in range(args.rounds) for one in load.alone(port)]
+        alone = {name: statistics.median(one[name] for one in times) for name in times[0]}
         overload = args.overload and load.overload(port, pid, 2 * rates["imkern"], args.overload)
     setting = {"model": Path(args.model).name, "precision": args.precision, "callers": CALLERS}
     show(**setting, rates=rates, alone=alone, overload=overload or None)
 
 
 if __name__ == "__main__":
+    gc.freeze()  # a full collection would stall the callers
     main()
+    gc.unfreeze()

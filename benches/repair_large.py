@@ -14,7 +14,7 @@ from pathlib import Path
 import imkern
 from benches import repair_cases as cases
 from benches.machine import DEVICE, show
-from benches.repair_rows import MODEL
+from benches.repair_rows import INNER, MODEL
 from imkern.data.columns import Columns
 from imkern.data.rows import read_rows
 from imkern.data.variants import Rule, changed
@@ -66,6 +66,9 @@ class Cases:
     def small(self):
         return self._distilbert, self._mistakes()[:50], self._train[:800], [], {}
 
+    def inner(self):
+        return *self.small()[:-1], {"layer": INNER}
+
     def large(self):
         return self._distilbert, self._mistakes(), self._train[:8000], [], {}
 
@@ -102,7 +105,7 @@ def measure(classifier, repair, remain, unseen, options):
     def accuracy():
         return float(cases.right(classifier.frozen(), unseen).double().mean()) if unseen else None
 
-    rows = repair + remain + (typos(repair) if options else [])
+    rows = repair + remain + (typos(repair) if "cover" in options else [])
     tokens = list(dict.fromkeys(classifier.encode([(row["text"],) for row in rows])[0]))
     model, before = (classifier.model, classifier.tokenizer), accuracy()
     classifier.frozen().logits(tokens[:8])  # it may build the kernels

@@ -12,6 +12,7 @@ from imkern.models.loading import find_device, load_classifier
 from imkern.warp.requirements import decisions_of, requirements_of
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+INNER = "distilbert.transformer.layer.4.ffn.lin1"
 REMAIN = 800
 
 
@@ -49,9 +50,3 @@ class Rows:
 
 def labels(requirements):
     return torch.tensor([requirement.label for requirement in requirements])
-
-
-def dicts(requirements):
-    return [
-        {"text": requirement.text[0], "label": requirement.label} for requirement in requirements
-    ]

@@ -1,27 +1,23 @@
-"""A repair's time and memory, each beside its baseline.
+"""A repair's solve and its Jacobians, each beside its baseline.
 
 pytest benches/test_repair.py --data DATA --benchmark-json=repair.json
 """
 
 import copy
-import statistics
 from contextlib import nullcontext
-from functools import partial
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import imkern
 from benches.machine import DEVICE
-from benches.repair_rows import MODEL, REMAIN, Rows, dicts, labels
+from benches.repair_rows import INNER, MODEL, REMAIN, Rows, labels
 from imkern.reference.warp import gap_jacobian, published_repair
-from imkern.tasks.bench.meters import timed, watch_memory
+from imkern.tasks.bench.meters import timed
 from imkern.warp.job import Job, Options
 from imkern.warp.solve.search import search
 
 SEED, JACOBIANS = 100, 128
-INNER = "distilbert.transformer.layer.4.ffn.lin1"
 
 
 @pytest.fixture(scope="module")
@@ -69,24 +65,6 @@ def test_solve(rows, repair, remain, race):
     race(ours, {"published": published}, 1)
 
 
-def repair_once(rows, repair, remain, **options):
-    model, tokenizer = rows.classifier.model, rows.classifier.tokenizer
-    result = imkern.repair(model, tokenizer, dicts(repair), dicts(remain), **options)
-    assert result.success, str(result)
-    result.patch.revert(model)
-    return result.report
-
-
-def test_whole(rows, repair, remain, race, benchmark):
-    """The forward pass is the stock model's, with SDPA, on batches sorted by length."""
-    phases, forward = [], partial(rows.gaps, repair + remain)
-    race(lambda: phases.append(repair_once(rows, repair, remain)), {"forward": forward}, 3)
-    benchmark.extra_info["phases_s"] = {
-        name: statistics.median(one["seconds"][name] for one in phases)
-        for name in phases[0]["seconds"]
-    }
-
-
 def test_jacobians(rows, repair, remain, race, benchmark):
     """The rivals start from the tokens. Ours need `cache_s` once, and their own time each round."""
     requirements = (repair[: JACOBIANS // 4] + remain)[:JACOBIANS]
@@ -131,17 +109,3 @@ def test_jacobians(rows, repair, remain, race, benchmark):
     benchmark.extra_info.update(layer=INNER, rows=len(truth), cache_s=cache, difference=apart)
     rivals = {"per-row autograd": lambda: sum(1 for _ in by_rows()), "vmap": lambda: all(by_vmap())}
     race(ours, rivals, 3)
-
-
-@pytest.mark.parametrize("layer", [None, INNER], ids=["head", "inner"])
-def test_scale(rows, repair, remain, race, benchmark, layer):
-    """Memory is the peak above the loaded model."""
-    peaks = benchmark.extra_info["peak_bytes"] = {}
-
-    def with_rows(more):
-        peak = watch_memory(DEVICE)
-        repair_once(rows, repair, more, layer=layer, holdout=False)
-        peaks[len(more)] = peak()
-
-    tenfold = rows.remain(10 * REMAIN, SEED)
-    race(partial(with_rows, tenfold), {"a tenth of the rows": partial(with_rows, remain)}, 1)

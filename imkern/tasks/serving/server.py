@@ -1,5 +1,6 @@
 """Loading a model for serving, and running the server until it is told to stop."""
 
+import gc
 import signal
 import socket
 from collections.abc import Callable
@@ -108,7 +109,9 @@ def run(app: Any, reserved: socket.socket, ready: Callable[[str], object]) -> No
         reserved.listen()
         host, port = reserved.getsockname()[:2]
         ready(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+        gc.freeze()  # or a full collection stalls every request while it walks through torch
         try:
             server.run([reserved])
         finally:
+            gc.unfreeze()
             signal.signal(signal.SIGTERM, before)
