@@ -18,10 +18,12 @@ ROOT = Path(__file__).resolve().parents[1]
 RESULTS, DOCS = ROOT / "benches" / "results", ROOT / "docs"
 RIVALS = ("eager", "compile", "onnxruntime")
 RUNTIMES = ("onnxruntime", "OpenVINO", "CTranslate2", "torch.compile")
-ZEN1, PRECISIONS = "amd-epyc-zen1", ("fp32", "int8")
+PRECISIONS = ("fp32", "bf16", "int8")
+OTHER_PROCESSORS = {"Zen 1": "amd-epyc-zen1", "Skylake": "intel-skylake"}
+ZEN3, ZEN4 = "amd-epyc-zen3", "amd-epyc-zen4"
 
 
-def read(name, machine="amd-epyc-avx2"):
+def read(name, machine=ZEN3):
     return json.loads((RESULTS / machine / f"{name}.json").read_text())
 
 
@@ -68,8 +70,8 @@ def layers():
     return _inference(cases("layers", "layer"))
 
 
-def _frozen(precision):
-    return read(f"frozen-{precision}", ZEN1)["cases"]
+def _frozen(precision, machine=ZEN4):
+    return read(f"frozen-{precision}", machine)["cases"]
 
 
 def _best(case, runtime):
@@ -79,21 +81,34 @@ def _best(case, runtime):
     )
 
 
+def _fastest_rival(case):
+    return min(filter(None, (_best(case, name) for name in RUNTIMES)))
+
+
 def serving():
     rows = []
     for precision in PRECISIONS:
         for case in _frozen(precision):
-            times = [_best(case, name) for name in RUNTIMES]
-            fastest, recipe = min(filter(None, times)), seconds(case, "imkern, recipe")
+            times, recipe = [_best(case, n) for n in RUNTIMES], seconds(case, "imkern, recipe")
             rows.append(
                 [
                     *(precision, shape(case["name"]), duration(seconds(case))),
                     *(f"{time / seconds(case):.2f}×" if time else "" for time in times),
-                    *(ahead(case, "eager fp32"), duration(recipe), f"{recipe / fastest:.2f}×"),
+                    *(ahead(case, "eager fp32"), duration(recipe)),
+                    f"{recipe / _fastest_rival(case):.2f}×",
                 ]
             )
     header = ["Precision", "Batch", "imkern", *RUNTIMES, "eager fp32"]
-    return markdown([*header, "The recipe", "Over the fastest rival"], rows)
+    return markdown([*header, "The recipe", "Its time over the fastest rival's"], rows)
+
+
+def other_processors():
+    found = {name: _frozen("fp32", machine) for name, machine in OTHER_PROCESSORS.items()}
+    rows = [
+        [name, *(f"{_fastest_rival(case) / seconds(case):.2f}×" for case in same)]
+        for name, same in found.items()
+    ]
+    return markdown(["", *(shape(case["name"]) for case in _frozen("fp32"))], rows)
 
 
 def precision():
@@ -105,7 +120,7 @@ def precision():
             one["changed"],
             f"{one['logit_error']:.3f}",
         ]
-        for case in read("precision", ZEN1)["cases"]
+        for case in read("precision")["cases"]
         for way, one in case["results"].items()
     ]
     return markdown(["Model", "Products", "Accuracy", "Predictions changed", "Logits' error"], rows)
@@ -120,7 +135,7 @@ def predict():
                 f"{case['peak_bytes'] / 2**20:,.0f} MiB",
             ),
         ]
-        for record in (read(name, ZEN1) for name in ("predict", "predict-memory"))
+        for record in (read(name) for name in ("predict", "predict-memory"))
         for case in record["cases"]
     ]
     return markdown(["Model", "Rows", "Time", "In the encoder", "Peak memory"], rows)
@@ -132,7 +147,7 @@ def floor():
             *("Training step" if case["training"] else "Frozen", shape(case["name"])),
             *(duration(seconds(case)), ahead(case, "imkern", "floor"), ahead(case, "eager")),
         ]
-        for case in read("floor", ZEN1)["cases"]
+        for case in read("floor", ZEN4)["cases"]
     ]
     return markdown(["Work", "Batch", "imkern", "Over the floor", "Speed-up over eager"], rows)
 
@@ -144,13 +159,51 @@ def modernbert():
             *(duration(seconds(case, n)) for n in ("imkern", "eager")),
             ahead(case, "eager"),
         ]
-        for case in read("modernbert", ZEN1)["cases"]
+        for case in read("modernbert")["cases"]
     ]
     return markdown(["Work", "imkern", "eager", "Speed-up"], rows)
 
 
+def modernbert_solvers():
+    layers, rows = read("modernbert-diagnosis")["layers"], []
+    names = {"anderson": "Anderson", "chosen": "`IMConfig()`", "paper": "`IMConfig.paper()`"}
+    for name, title in names.items():
+        left = [layer[name]["residuals"][-1] for layer in layers]
+        rows.append([title, *(f"{x:.2g}" for x in (statistics.median(left), left[0], max(left[1:])))])
+    return markdown(["Solver", "Median layer", "First layer", "Worst of the others"], rows)
+
+
+def endpoint():
+    record = read("load")
+    rates, alone, overload = record["rates"], record["alone"], record["overload"]
+    outcomes, memory = overload["outcomes"], [b / 2**20 for b in overload["resident_bytes"]]
+    rows = {
+        f"{record['callers']} callers": f"{rates['imkern']:.0f} texts a second",
+        "Beside a `pipeline` behind the same framework": f"{rates['imkern'] / rates['pipeline']:.2f}×",
+        "Beside the frozen encoder, on sorted batches": f"{rates['imkern'] / rates['encoder']:.0%}",
+        "One caller": f"{duration(alone['added_s'])} over the encoder's {duration(alone['encoder_s'])}",
+        "Of that, an empty request and the tokenizer": (
+            f"{duration(alone['http_s'])} and {duration(alone['tokenizing_s'])}"
+        ),
+        f"{overload['seconds'] / 60:.0f} minutes at twice its capacity": ", ".join(
+            f"{count:,} {'right' if name == 'right' else f'with status {name}'}"
+            for name, count in outcomes.items()
+        ),
+        "Its memory meanwhile": f"{memory[0]:.0f} MiB after a minute, {memory[-1]:.0f} at the end",
+    }
+    return markdown(["Load", "Result"], list(rows.items()))
+
+
+def export():
+    rows = [
+        [f"`{case['connections']['solver']}`", duration(case["seconds"]), f"{case['difference']:.0e}"]
+        for case in read("export")["cases"]
+    ]
+    return markdown(["Solver", "Time", "onnxruntime's difference"], rows)
+
+
 def bench():
-    found, names = read("bench", "amd-epyc")["cases"], ("imkern", "eager", "stock", "floor")
+    found, names = read("bench", ZEN4)["cases"], ("imkern", "eager", "stock", "floor")
     rows = [
         [case["name"], *(duration(seconds(case, n)) for n in names), ahead(case, "eager")]
         for case in found
@@ -183,36 +236,31 @@ def kernels():
     return markdown(["Kernel", "Rate", "Of the limit", "Speed-up over torch"], rows)
 
 
+def repairs():
+    rows = [
+        [
+            *(title, f"{case['repair']:,}", f"{case['remain']:,}", f"{case['texts']:,}"),
+            *(duration(case["repair_s"]), f"{case['repair_s'] / case['forward_s']:.2f}"),
+            f"{case['peak_bytes'] / 1e9:.1f} GB",
+            " → ".join(f"{100 * x:.1f}" for x in case["accuracy"] if x),
+        ]
+        for record in (read("repair-large", ZEN4), read("repair-limits"))
+        for case in record["cases"]
+        for title in [f"`{case['name']}`"]
+    ]
+    header = ["Case", "To repair", "To keep", "Different texts", "Time", "In forward passes"]
+    return markdown([*header, "Memory", "SST-2 dev"], rows)
+
+
 def repair_speed():
     found = {case["name"]: case for case in read("repair")["cases"]}
-    solve, whole, inner = found["solve"], found["whole"], found["jacobians"]
-    phases = whole["phases_s"]
-    lines = [
-        ("The solve", seconds(solve), "the published form", seconds(solve, "published")),
-        (
-            "The whole repair",
-            sum(phases.values()) - phases["check"],
-            "a forward pass",
-            seconds(whole, "forward"),
-        ),
-    ]
+    solve, inner = found["solve"], found["jacobians"]
+    lines = [("The solve", seconds(solve), "the published form", seconds(solve, "published"))]
     for name, extra in ("Inner Jacobians", 0), ("The same, with the cache", inner["cache_s"]):
         for rival in ("per-row autograd", "vmap"):
             lines.append((name, seconds(inner) + extra, rival, seconds(inner, rival)))
-    for where, case in cases("repair-scale", "scale").items():
-        name = f"8,000 remain rows, {where}; {case['peak_bytes']['8000'] / 1e9:.1f} GB"
-        lines.append((name, seconds(case), "800 rows", seconds(case, "a tenth of the rows")))
-    rows = [
-        [
-            name,
-            duration(a),
-            rival,
-            duration(b),
-            f"{b / a:.3g}× as fast" if a < b else f"{a / b:.3g}× as long",
-        ]
-        for name, a, rival, b in lines
-    ]
-    return markdown(["Work", "imkern", "Beside", "Its time", "Ratio"], rows)
+    rows = [[name, duration(a), rival, duration(b), f"{b / a:.3g}×"] for name, a, rival, b in lines]
+    return markdown(["Work", "imkern", "Beside", "Its time", "Speed-up"], rows)
 
 
 def repair_effects():

@@ -1,5 +1,6 @@
 """`imkern.diagnose`, against dense Jacobians by autograd."""
 
+import copy
 import json
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import imkern
 from imkern import IMConfig
 from imkern.reference.connection import connection
+from imkern.tasks.diagnosis.report import recommend
 from tests.support import clone, command, save, tiny_model, tiny_tokenizer
 
 TEXT = [{"text": "a good film"}]
@@ -76,6 +78,13 @@ def test_the_recommendation_is_for_the_models_own_setting(config, words):
     assert words in imkern.diagnose(model, tiny_tokenizer(), TEXT).recommendation
     assert model.training
     assert all(map(torch.equal, model.parameters(), before.parameters()))
+
+
+def test_one_layer_in_which_anderson_fails_is_told_from_the_median(case):
+    report = copy.deepcopy(case[2])
+    for layer, left in zip(report["layers"], (1.2, 0.1), strict=True):
+        layer["chosen"]["residuals"][-1], layer["anderson"]["residuals"][-1] = 0.9, left
+    assert "leave 0.65 in the median layer, and 1.2 in the worst" in recommend(report)
 
 
 def test_the_command(tmp_path, capsys):

@@ -181,3 +181,14 @@ def test_the_dual_on_a_working_set_solves_the_published_primal(spread, monkeypat
     found = qp.solve(factors, Metric(), shortfall * scale, cap / scale, 0 * cap, 1e-9)
     assert np.linalg.norm(found.change.flatten().numpy() - truth) < 1e-3 * np.linalg.norm(truth)
     assert 6 <= found.alpha.count_nonzero() < 30
+
+
+def test_one_qp_takes_on_only_so_many_constraints_and_the_next_goes_on(monkeypatch):
+    factors, _ = random_factors(CPU, [2] * 60)
+    given = factors, Metric(), torch.rand(60).double() + 1, torch.full((60,), 25.0).double()
+    whole = qp.solve(*given, 0 * given[3], 1e-9).alpha
+    monkeypatch.setattr(qp, "_ADDED", 4)
+    monkeypatch.setattr(qp, "_MAX_GROWTH", 8)
+    first = qp.solve(*given, 0 * given[3], 1e-9).alpha
+    second = qp.solve(*given, first, 1e-9).alpha
+    assert 8 <= first.count_nonzero() < 12 < second.count_nonzero() < whole.count_nonzero()

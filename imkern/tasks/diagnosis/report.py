@@ -56,7 +56,8 @@ def recommend(record: Record) -> str:
         )
     else:
         words.append(
-            "Anderson's steps do not halve it either: take more steps, or connect fewer layers."
+            f"Anderson's steps leave {statistics.median(rival):.2g} in the median layer, and "
+            f"{max(rival):.3g} in the worst: take more steps, or connect fewer layers."
         )
     ours, stock = (record["growth"][name][-1] for name in ("chosen", "stock"))
     words.append(

@@ -19,6 +19,7 @@ from imkern.warp.solve.metric import Metric
 _RIDGE = 1e-6  # on K's unit diagonal: K is rounded, and may be singular
 _ADDED = 256  # constraints at a time
 _MAX_PASSES = 50
+_MAX_GROWTH = 1024  # of the active set. K is dense, and OSQP takes minutes on thousands.
 
 
 class Solution(NamedTuple):
@@ -74,8 +75,11 @@ def solve(
     start: Tensor,
     tolerance: float,
 ) -> Solution:
-    """Grows the working set until no other constraint falls short by more than `tolerance`."""
-    alpha, left = start.clone(), shortfall
+    """Grows the working set until no other constraint falls short by more than `tolerance`.
+
+    Where that takes too many, the result meets only the most urgent.
+    """
+    alpha, left, warm = start.clone(), shortfall, int((start > 0).sum())
     change = factors.e.new_zeros(factors.e.shape[1], factors.v.shape[1])
     working, gram = torch.empty(0, dtype=torch.int64), torch.empty(0, 0, dtype=torch.float64)
     whitened = metric.into(factors.take(working))  # only the working set ever is
@@ -83,7 +87,7 @@ def solve(
         urgency = left.index_fill(0, working, -torch.inf)
         if turn == 0:
             urgency = urgency.masked_fill(start > 0, torch.inf)
-        most = _ADDED + (int((start > 0).sum()) if turn == 0 else 0)
+        most = _ADDED + (warm if turn == 0 else 0)
         new = urgency.topk(min(most, int((urgency > tolerance).sum()))).indices
         if not len(new):
             break
@@ -98,7 +102,7 @@ def solve(
         alpha[working] = solve_box(gram, shortfall[working], cap[working], alpha[working])
         active = alpha[working].nonzero()[:, 0]
         change = metric.change(whitened.take(active), alpha[working[active]])
-        if len(working) == len(factors):
+        if len(working) == len(factors) or len(active) >= warm + _MAX_GROWTH:
             break
         left = shortfall - factors.dots(change).cpu()
     return Solution(change, alpha)
