@@ -111,6 +111,15 @@ def other_processors():
     return markdown(["", *(shape(case["name"]) for case in _frozen("fp32"))], rows)
 
 
+def hotspots():
+    found = read("hotspots", ZEN4)["cases"]
+    rows = [
+        [case["precision"], shape(case["name"]), *(f"{x:.0%}" for x in case["shares"].values())]
+        for case in found
+    ]
+    return markdown(["Precision", "Batch", *found[0]["shares"]], rows)
+
+
 def precision():
     rows = [
         [
@@ -120,7 +129,7 @@ def precision():
             one["changed"],
             f"{one['logit_error']:.3f}",
         ]
-        for case in read("precision")["cases"]
+        for case in read("precision", ZEN4)["cases"]
         for way, one in case["results"].items()
     ]
     return markdown(["Model", "Products", "Accuracy", "Predictions changed", "Logits' error"], rows)
@@ -129,16 +138,13 @@ def precision():
 def predict():
     rows = [
         [
-            *(record["model"], f"{case['rows']:,}", duration(case["seconds"])),
-            *(
-                f"{case['encoder_s'] / case['seconds']:.0%}",
-                f"{case['peak_bytes'] / 2**20:,.0f} MiB",
-            ),
+            *(f"{case['rows']:,}", duration(case["seconds"])),
+            f"{case['encoder_s'] / case['seconds']:.0%}",
+            f"{case['peak_bytes'] / 2**20:,.0f} MiB",
         ]
-        for record in (read(name) for name in ("predict", "predict-memory"))
-        for case in record["cases"]
+        for case in read("predict", ZEN4)["cases"]
     ]
-    return markdown(["Model", "Rows", "Time", "In the encoder", "Peak memory"], rows)
+    return markdown(["Rows", "Time", "In the encoder", "Peak memory"], rows)
 
 
 def floor():
@@ -169,12 +175,14 @@ def modernbert_solvers():
     names = {"anderson": "Anderson", "chosen": "`IMConfig()`", "paper": "`IMConfig.paper()`"}
     for name, title in names.items():
         left = [layer[name]["residuals"][-1] for layer in layers]
-        rows.append([title, *(f"{x:.2g}" for x in (statistics.median(left), left[0], max(left[1:])))])
+        rows.append(
+            [title, *(f"{x:.2g}" for x in (statistics.median(left), left[0], max(left[1:])))]
+        )
     return markdown(["Solver", "Median layer", "First layer", "Worst of the others"], rows)
 
 
 def endpoint():
-    record = read("load")
+    record = read("load", ZEN4)
     rates, alone, overload = record["rates"], record["alone"], record["overload"]
     outcomes, memory = overload["outcomes"], [b / 2**20 for b in overload["resident_bytes"]]
     rows = {
@@ -196,10 +204,31 @@ def endpoint():
 
 def export():
     rows = [
-        [f"`{case['connections']['solver']}`", duration(case["seconds"]), f"{case['difference']:.0e}"]
+        [
+            f"`{case['connections']['solver']}`",
+            duration(case["seconds"]),
+            f"{case['difference']:.0e}",
+        ]
         for case in read("export")["cases"]
     ]
     return markdown(["Solver", "Time", "onnxruntime's difference"], rows)
+
+
+def hardening():
+    def score(found):
+        low, high = (100 * end for end in found["interval"])
+        return f"{100 * found['value']:.1f} ({low:.0f} to {high:.0f})"
+
+    stages = read("hardening-sst2-0")["stages"]
+    rows = [
+        [
+            *(kind.capitalize(), first["rows"]),
+            *(score(s["accuracy"][kind]) if kind in s["accuracy"] else "" for s in stages),
+        ]
+        for kind, first in stages[0]["accuracy"].items()
+    ]
+    names = [s["name"].capitalize() + ("" if s["kept"] else ", not kept") for s in stages]
+    return markdown(["Accuracy", "Rows", *names], rows)
 
 
 def bench():
@@ -239,14 +268,14 @@ def kernels():
 def repairs():
     rows = [
         [
-            *(title, f"{case['repair']:,}", f"{case['remain']:,}", f"{case['texts']:,}"),
+            f"`{case['name']}`",
+            *(f"{case[count]:,}" for count in ("repair", "remain", "texts")),
             *(duration(case["repair_s"]), f"{case['repair_s'] / case['forward_s']:.2f}"),
             f"{case['peak_bytes'] / 1e9:.1f} GB",
             " → ".join(f"{100 * x:.1f}" for x in case["accuracy"] if x),
         ]
-        for record in (read("repair-large", ZEN4), read("repair-limits"))
-        for case in record["cases"]
-        for title in [f"`{case['name']}`"]
+        for name in ("repair-large", "repair-limits")
+        for case in read(name, ZEN4)["cases"]
     ]
     header = ["Case", "To repair", "To keep", "Different texts", "Time", "In forward passes"]
     return markdown([*header, "Memory", "SST-2 dev"], rows)
