@@ -185,14 +185,13 @@ def endpoint():
     record = read("load", ZEN4)
     rates, alone, overload = record["rates"], record["alone"], record["overload"]
     outcomes, memory = overload["outcomes"], [b / 2**20 for b in overload["resident_bytes"]]
+    ours, times = rates["imkern"], {name: duration(value) for name, value in alone.items()}
     rows = {
-        f"{record['callers']} callers": f"{rates['imkern']:.0f} texts a second",
-        "Beside a `pipeline` behind the same framework": f"{rates['imkern'] / rates['pipeline']:.2f}×",
-        "Beside the frozen encoder, on sorted batches": f"{rates['imkern'] / rates['encoder']:.0%}",
-        "One caller": f"{duration(alone['added_s'])} over the encoder's {duration(alone['encoder_s'])}",
-        "Of that, an empty request and the tokenizer": (
-            f"{duration(alone['http_s'])} and {duration(alone['tokenizing_s'])}"
-        ),
+        f"{record['callers']} callers": f"{ours:.0f} texts a second",
+        "Beside a `pipeline` behind the same framework": f"{ours / rates['pipeline']:.2f}×",
+        "Beside the frozen encoder, on sorted batches": f"{ours / rates['encoder']:.0%}",
+        "One caller": "{added_s} over the encoder's {encoder_s}".format_map(times),
+        "Of that, an empty request and the tokenizer": "{http_s}, {tokenizing_s}".format_map(times),
         f"{overload['seconds'] / 60:.0f} minutes at twice its capacity": ", ".join(
             f"{count:,} {'right' if name == 'right' else f'with status {name}'}"
             for name, count in outcomes.items()
