@@ -83,9 +83,9 @@ class Cases:
         return model, *rows, self._dev, {}
 
     def limits(self):
-        """The narrow case's mistakes among the most rows to repair, and the most to keep.
+        """Fifty of the narrow case's mistakes among the most rows to repair, and the most to keep.
 
-        Those have a gap of 1 or more. With the texts that the model is unsure of, it stalls.
+        With all 500 it stalls: the layer is too small to tell them from so many neighbours.
         """
         model, mistakes, right, dev, _ = self.narrow()
         phrases = [row["text"] for row in self._train[17000:] if len(row["text"].split()) <= 3]
@@ -94,7 +94,7 @@ class Cases:
         pool, frozen = cases.different(joined)[: 3 * MAX_ROWS // 2], model.frozen()
         gaps = frozen.logits(frozen.encode([(row["text"],) for row in pool])[0]).diff().abs()
         sure = [row for row, gap in zip(pool, gaps[:, 0].tolist(), strict=True) if gap >= 1]
-        repair = (mistakes + right)[:MAX_REPAIR_ROWS]
+        repair = (mistakes[:50] + right)[:MAX_REPAIR_ROWS]
         return model, repair, sure[:MAX_ROWS], dev, {"holdout": False}
 
     def variants(self):

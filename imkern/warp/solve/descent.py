@@ -47,7 +47,7 @@ def descend(
     b = start.new_zeros(len(start if metric.left is None else metric.left), start.shape[1])
     gaps, aim = submodel.gaps(rows, labels), target + _ABOVE
     push, working = torch.zeros_like(gaps), torch.zeros(len(rows), dtype=torch.bool)
-    decay, least, waited, steps = None, torch.inf, 0, 0
+    decay, least, mark, waited, steps = None, torch.inf, torch.inf, 0, 0
     while steps < _TURNS * _STEPS and waited < _PATIENCE:
         working |= (gaps < aim + _NEAR).any(1)
         weight.copy_(start)
@@ -62,7 +62,7 @@ def descend(
         push, decay = _FALL * (push + aim - gaps).clamp(0), _FALL * decay
         report(short := int((gaps < target).any(1).sum()))
         left = float((target - gaps).clamp(0).sum())
-        waited = 0 if left < 0.9 * least else waited + 1
+        mark, waited = (left, 0) if left < 0.9 * mark else (mark, waited + 1)
         if left < least:
             kept, least = moved, left
         if not short:
