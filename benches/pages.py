@@ -172,7 +172,7 @@ def modernbert():
 
 def modernbert_solvers():
     layers, rows = read("modernbert-diagnosis")["layers"], []
-    names = {"anderson": "Anderson", "chosen": "`IMConfig()`", "paper": "`IMConfig.paper()`"}
+    names = {"anderson": "Anderson", "chosen": "IMConfig()", "paper": "IMConfig.paper()"}
     for name, title in names.items():
         left = [layer[name]["residuals"][-1] for layer in layers]
         rows.append(
@@ -188,7 +188,7 @@ def endpoint():
     ours, times = rates["imkern"], {name: duration(value) for name, value in alone.items()}
     rows = {
         f"{record['callers']} callers": f"{ours:.0f} texts a second",
-        "Beside a `pipeline` behind the same framework": f"{ours / rates['pipeline']:.2f}×",
+        "Beside a pipeline behind the same framework": f"{ours / rates['pipeline']:.2f}×",
         "Beside the frozen encoder, on sorted batches": f"{ours / rates['encoder']:.0%}",
         "One caller": "{added_s} over the encoder's {encoder_s}".format_map(times),
         "Of that, an empty request and the tokenizer": "{http_s}, {tokenizing_s}".format_map(times),
@@ -204,7 +204,7 @@ def endpoint():
 def export():
     rows = [
         [
-            f"`{case['connections']['solver']}`",
+            case["connections"]["solver"],
             duration(case["seconds"]),
             f"{case['difference']:.0e}",
         ]
@@ -267,7 +267,7 @@ def kernels():
 def repairs():
     rows = [
         [
-            f"`{case['name']}`",
+            case["name"],
             *(f"{case[count]:,}" for count in ("repair", "remain", "texts")),
             *(duration(case["repair_s"]), f"{case['repair_s'] / case['forward_s']:.2f}"),
             f"{case['peak_bytes'] / 1e9:.1f} GB",
