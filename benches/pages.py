@@ -10,6 +10,7 @@ from pathlib import Path
 
 from imkern import plots
 from imkern.statistics import mean_interval
+from imkern.tasks.hardening.report import shown
 from imkern.tasks.study import report
 from imkern.tasks.study.grid import read_grid
 from imkern.text import markdown
@@ -214,15 +215,11 @@ def export():
 
 
 def hardening():
-    def score(found):
-        low, high = (100 * end for end in found["interval"])
-        return f"{100 * found['value']:.1f} ({low:.0f} to {high:.0f})"
-
     stages = read("hardening-sst2-0")["stages"]
     rows = [
         [
             *(kind.capitalize(), first["rows"]),
-            *(score(s["accuracy"][kind]) if kind in s["accuracy"] else "" for s in stages),
+            *(shown(s, kind) if kind in s["accuracy"] else "" for s in stages),
         ]
         for kind, first in stages[0]["accuracy"].items()
     ]

@@ -30,6 +30,7 @@ def recommend(record: Record) -> str:
     config, chosen = record["settings"]["chosen"], _judged(record, "chosen")
     left, rival = _left(record, "chosen"), _left(record, "anderson")
     typical, stable = statistics.median(left), min(layer["stable_lr"] for layer in chosen)
+    rival_typical = statistics.median(rival)
     expanding = sum(layer["paper"]["growth_rate"] >= 0 for layer in record["layers"])
     words = [
         f"The dynamics contract, as IM-BERT assumes, in {len(record['layers']) - expanding} of "
@@ -48,15 +49,14 @@ def recommend(record: Record) -> str:
         words.append(f"Its lr of {config['lr']:g} is past the largest stable one, {stable:.2g}.")
     if config["steps"] and typical <= _ENOUGH and max(left) <= 1:
         words.append("It solves its equation well enough: keep it.")
-    elif statistics.median(rival) <= _ENOUGH and max(rival) <= 1:
+    elif rival_typical <= _ENOUGH and max(rival) <= 1:
         words.append(
-            f"Use solver='anderson' with phi='increment', which leaves "
-            f"{statistics.median(rival):.2g} here "
+            f"Use solver='anderson' with phi='increment', which leaves {rival_typical:.2g} here "
             "(--preset anderson), or `IMConfig.recipe()`, and fine-tune with it."
         )
     else:
         words.append(
-            f"Anderson's steps leave {statistics.median(rival):.2g} in the median layer, and "
+            f"Anderson's steps leave {rival_typical:.2g} in the median layer, and "
             f"{max(rival):.3g} in the worst: take more steps, or connect fewer layers."
         )
     ours, stock = (record["growth"][name][-1] for name in ("chosen", "stock"))

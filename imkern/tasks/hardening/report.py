@@ -19,7 +19,7 @@ def _ends(report: Record) -> tuple[Record, Record]:
     return kept[0], kept[-1]
 
 
-def _shown(stage: Record, line: str) -> str:
+def shown(stage: Record, line: str) -> str:
     return score(stage["accuracy"][line]["value"], stage["accuracy"][line]["interval"]).strip()
 
 
@@ -55,7 +55,7 @@ def _stages(report: Record) -> Table:
     lines = ("clean", *SEEN)
     rows: list[list[object]] = [
         [
-            *(stage["name"], _outcome(stage, report), *(_shown(stage, line) for line in lines)),
+            *(stage["name"], _outcome(stage, report), *(shown(stage, line) for line in lines)),
             *(f"{1e3 * stage[key]:.1f}" for key in ("batched_s", "alone_s")),
         ]
         for stage in report["stages"]
@@ -67,7 +67,7 @@ def _before_and_after(report: Record) -> Table:
     first, last = _ends(report)
     rows = [
         [
-            *(_name(line), one["rows"], _shown(first, line), _shown(last, line)),
+            *(_name(line), one["rows"], shown(first, line), shown(last, line)),
             f"{_rise(report, line):+.1f}",
         ]
         for line, one in first["accuracy"].items()
