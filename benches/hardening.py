@@ -2,7 +2,8 @@
 
 python -m benches.hardening MODEL DATA [--seed 0] [--take 6400] [harden's options] > harden.json
 
-The record leaves out the successful attacks, which quote the data.
+Without --holdout, the rows that are not taken are held out. With --fit, MODEL is first trained as a
+stock classifier on those that are. The record leaves out the successful attacks, which quote rows.
 """
 
 import argparse
@@ -19,25 +20,43 @@ from imkern.cli import main as imkern
 from imkern.data.other_heads import SINGLE_LABEL, fields_of
 from imkern.data.rows import read_rows
 
+
+def written(rows, path):
+    lines = (fields_of(SINGLE_LABEL, row.text) | {"label": row.label.name} for row in rows)
+    path.write_text("\n".join(map(json.dumps, lines)))
+    return path
+
+
+def command(*words):
+    if status := imkern([*map(str, words)]):
+        raise SystemExit(status)
+
+
 if __name__ == "__main__":
     add = (parser := argparse.ArgumentParser(description=__doc__, allow_abbrev=False)).add_argument
     add("model")
     add("data", type=Path)
     add("--seed", default="0")
     add("--take", type=int, default=6400)
+    add("--holdout", type=Path)
+    add("--fit", type=int, metavar="EPOCHS")
     add("--out", type=Path, help="keep the hardened model")
     args, options = parser.parse_known_args()
     rows = [*{row.text: row for row in read_rows(args.data, most=10**6)}.values()]
-    rows = random.Random(args.seed).sample(rows, min(args.take, len(rows)))
-    lines = (fields_of(SINGLE_LABEL, row.text) | {"label": row.label.name} for row in rows)
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        (path := Path(folder, "rows.jsonl")).write_text("\n".join(map(json.dumps, lines)))
-        out, start = args.out or Path(folder, "out"), time.monotonic()
-        words = "harden", args.model, path, "--out", out, "--seed", args.seed, *options
-        if status := imkern([*map(str, words)]):
-            raise SystemExit(status)
+    taken = random.Random(args.seed).sample(rows, min(args.take, len(rows)))
+    with tempfile.TemporaryDirectory() as name, redirect_stdout(sys.stderr):
+        folder, model, seed = Path(name), args.model, ("--seed", args.seed)
+        path, texts = written(taken, folder / "rows.jsonl"), {row.text for row in taken}
+        left = (row for row in rows if row.text not in texts)
+        holdout = args.holdout or written(left, folder / "holdout.jsonl")
+        if args.fit:
+            model, how = folder / "fitted", ("--stock", "--epochs", args.fit, "--batch-size", 16)
+            command("train", args.model, path, "--out", model, *how, *seed)
+        out, start = args.out or folder / "out", time.monotonic()
+        command("harden", model, path, "--holdout", holdout, "--out", out, *seed, *options)
         seconds = time.monotonic() - start
         report = json.loads((out / "hardening.json").read_text())["results"]
     for stage in report["stages"]:
         del stage["examples"]
-    show(**report | {"model": Path(args.model).name, "seconds": seconds})
+    given = {"model": Path(args.model).name, "fit": args.fit, "options": options}
+    show(**report | given | {"seconds": seconds})

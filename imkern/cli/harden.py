@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-cost",
         type=float,
         metavar="POINTS",
-        help=f"of clean accuracy, a stage (default: {COSTS[True]:g}; no labels, {COSTS[False]:g})",
+        help=f"of clean accuracy, in all (default: {COSTS[True]:g}; no labels, {COSTS[False]:g})",
     )
     add(
         "--rows",
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="to train on (default: %(default)s)",
     )
     add("--epochs", type=options.count, help="(default: 1, and more for few rows)")
-    add("--learning-rate", type=float, help="AdamW's (default: 5e-5 at BERT-base's width)")
+    add("--learning-rate", type=float, help="AdamW's (default: 3e-5 at BERT-base's width)")
     options.add_attack_options(parser, CERTIFIED)
     options.add_data_options(parser)
     options.add_precision_option(options.add_training_machine_options(parser))

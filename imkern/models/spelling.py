@@ -60,15 +60,14 @@ def with_spelling(tokenizer: Any, lexicon: Lexicon) -> Any:
     return other
 
 
-def whole_words(tokenizer: Any) -> list[str]:
-    """The words that are one token. A vocabulary lists the commoner ones first."""
+def whole_words(tokenizer: Any) -> dict[str, int]:
+    """The words that are one token, with it. A vocabulary lists the commoner ones first."""
     ids = [[number] for number in sorted(tokenizer.get_vocab().values())]
     words = [word for piece in tokenizer.batch_decode(ids) if (word := piece.strip()).isalpha()]
     encode = getattr(type(tokenizer), "stock_class", type(tokenizer))._encode_plus
     found = encode(tokenizer, [f" {word}" for word in words or "a"], add_special_tokens=False)
-    return [
-        word for word, pieces in zip(words, found["input_ids"], strict=False) if len(pieces) == 1
-    ]
+    pairs = zip(words, found["input_ids"], strict=False)
+    return {word: pieces[0] for word, pieces in pairs if len(pieces) == 1}
 
 
 def _load(load: hooks.Call, kind: type, files: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

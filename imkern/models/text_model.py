@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, count, repeat
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from imkern.data.rows import Text
+from imkern.kernels import backends
 from imkern.models.frozen import freeze
 from imkern.models.live import warn_slower
 from imkern.models.loading import max_length as position_limit
@@ -63,6 +65,13 @@ class TextModel:
             raise ValueError(f"{problem}. Leave out --precision.")
         warn_slower(f"{problem}, so transformers does")
         return self
+
+    def scout(self, backend: str) -> Self | None:
+        """A snapshot in int8, for a search that only ranks texts. None where there is no such."""
+        if backends.resolve(backend, self.model.device) == "cpu":
+            with suppress(UnfusableError), torch.no_grad():
+                return self.on(freeze(self.model, "int8", backend))
+        return None
 
     def encode(self, texts: Sequence[Text]) -> tuple[list[Tokens], list[bool]]:
         """Each text's tokens, and whether it was truncated."""

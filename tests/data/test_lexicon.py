@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -14,9 +15,9 @@ TEXTS = ["The film is good", "a good film, and a firm café", "see flim.com or @
 LEXICON = Lexicon.of(TEXTS, ["food", "mood", "terrible", "big", "sth", "##ing", "кот", "cop"])
 
 
-def test_the_texts_words_come_first_by_their_counts():
-    assert LEXICON.words[:3] == ["a", "film", "good"]
-    assert LEXICON.words[-6:] == ["food", "mood", "terrible", "big", "sth", "cop"]
+def test_words_are_ranked_by_their_counts_and_the_vocabularys_order():
+    assert Lexicon.of(TEXTS * 99, ["mood", "is"]).words[:4] == ["a", "film", "good", "is"]
+    assert LEXICON.words[:6] == ["food", "mood", "terrible", "big", "sth", "cop"]  # few texts
     assert not {"flim", "com", "##ing", "кот"} & {*LEXICON.words}
 
 
@@ -25,7 +26,9 @@ def test_the_texts_words_come_first_by_their_counts():
     [
         ("a  terible\tflim!", "a  terrible\tfilm!"),
         ("Terible TERIBLE (terible)", "Terrible TERRIBLE (terrible)"),
-        ("xood", "good"),  # and not food or mood, which are rarer
+        ("xood", "food"),  # and not mood or good, which are rarer
+        ("hood", "good"),  # h touches g
+        ("bg Bg", "big Big"),
         ("fi\N{CYRILLIC SMALL LETTER O}m g\N{GREEK SMALL LETTER OMICRON}od", "film good"),
         ("ter\N{ZERO WIDTH SPACE}ri\N{SOFT HYPHEN}ble ｇｏｏｄ", "terrible good"),
         (
@@ -43,13 +46,14 @@ def test_unknown_words_are_corrected_once_and_for_all(given, corrected):
     "text",
     [
         "food firm Café zzzzzz",
+        "BG it'bg it’bg iz x",
         "5th 100 3.14 good2 A1B2 x² ½",
         "https://terible.org/flim flim@terible.org terible.txt /usr/flim/ #terible my_flim",
         "кот сор хорошо γεια 很好 我喜欢flim می\N{ZERO WIDTH NON-JOINER}خواهم",
         "👩\N{ZERO WIDTH JOINER}💻 ❤️good",
         "terible" * 20_000,
     ],
-    ids=["words", "numbers", "addresses", "scripts", "emoji", "long"],
+    ids=["words", "short", "numbers", "addresses", "scripts", "emoji", "long"],
 )
 def test_what_is_left_alone(text):
     assert LEXICON.correct(text) == text
@@ -66,11 +70,26 @@ def test_every_typo_and_disguise_of_a_lone_word_is_undone():
     assert {LEXICON.correct(one) for one in (*typos(word), *disguised)} == {word}
 
 
+def test_a_rare_word_that_the_texts_lack_is_taken_for_a_typo_of_a_common_one():
+    vocabulary = [*map("".join, product("qxz", repeat=6)), "god", "food", "hood", "mood"]
+    often, seldom = (Lexicon.of(["good"] * n + ["food"], vocabulary, ["hood"]) for n in (99, 9))
+    assert often.correct("god food hood mood") == "good food hood mood"
+    assert seldom.correct("god") == "god"
+
+
+def test_format_1_keeps_its_rule():
+    record = {"format": 1, "words": "mood good big"}
+    old = Lexicon.from_record(record, "it")
+    for copy in old, pickle.loads(pickle.dumps(old)):
+        assert (copy.correct("hood bg"), copy.record()) == ("mood bg", record)
+    assert Lexicon(old.words).correct("hood bg") == "good big"
+
+
 def test_it_is_stored_with_a_format():
     for copy in Lexicon.from_record(LEXICON.record(), "it"), pickle.loads(pickle.dumps(LEXICON)):
-        assert (copy.words, copy.correct("xood")) == (LEXICON.words, "good")
+        assert (copy.words, copy.correct("xood")) == (LEXICON.words, "food")
     with pytest.raises(ValueError, match="upgrade imkern"):
-        Lexicon.from_record(LEXICON.record() | {"format": 2}, "it")
+        Lexicon.from_record(LEXICON.record() | {"format": 3}, "it")
     with pytest.raises(ValueError, match="damaged"):
         Lexicon.from_record({"format": 1}, "it")
 

@@ -13,7 +13,7 @@ from imkern.tasks.evaluation import certify, queries
 from imkern.tasks.evaluation.attack import Attack, Threat
 from imkern.tasks.evaluation.changes import SEEN, UNSEEN, Changes
 from imkern.tasks.evaluation.limits import MAX_CHANGES
-from tests.support import WORDS, command, save, tiny_classifier
+from tests.support import WORDS, clone, command, save, tiny_classifier
 from tests.tasks.cases import reviews, write_csv
 from tests.warp.cases import TOKENIZER, logits_of
 
@@ -71,7 +71,29 @@ def test_it_keeps_to_its_budget(budget, model, monkeypatch):
     monkeypatch.setattr(queries.Queries, "__call__", counted)
     model.classifier.bias.data[0] += 99  # so that it never succeeds
     Attack(Classifier(model, TOKENIZER), Threat(THESAURUS, ["typos"], budget))(TEXTS[:1], [(0,)])
-    assert len(asked) == 1 + budget
+    assert len({*asked}) == 1 + budget
+
+
+def test_a_scout_saves_the_models_passes_and_never_answers_for_it(model):
+    labels, threat = guesses(model, TEXTS), Threat(THESAURUS, ["typos", "insertions"])
+
+    def found(scout):
+        classifier, asked = Classifier(model, TOKENIZER), []
+        decide = classifier.decide
+        classifier.decide = lambda new: asked.extend(new) or decide(new)
+        attack = Attack(classifier, threat, scout and Classifier(scout, TOKENIZER))
+        return attack(TEXTS, labels), len(asked)
+
+    near, far = clone(model), clone(model)
+    for weight in near.classifier.parameters():
+        weight.data *= 1.01
+    far.classifier.weight.data *= -1
+    (exact, passes), scouted = found(None), found(near)
+    for kind in threat.kinds:
+        assert [a.text for a in scouted[0][kind]] == [a.text for a in exact[kind]]
+        assert [a.gap for a in scouted[0][kind]] == pytest.approx([a.gap for a in exact[kind]])
+    assert scouted[1] < passes
+    assert found(far) == (exact, passes)  # it does not follow the model, so it is not used
 
 
 def test_it_attacks_the_spelling_too(model):

@@ -13,6 +13,7 @@ from imkern.data.thesaurus import Thesaurus
 from imkern.models.classifier import Classifier
 from imkern.models.spelling import lexicon_of
 from imkern.tasks.hardening import run, stages
+from imkern.tasks.hardening.tying import tie_embeddings
 from imkern.tasks.training import checkpoint
 from imkern.tasks.training.schedule import MicroBatch
 from imkern.tasks.training.words import WordSearch
@@ -135,6 +136,52 @@ def test_a_stage_that_costs_too_much_is_dropped(model, monkeypatch, tmp_path):
     assert imkern.harden(model, TOKENIZER, reviews(100), max_cost=100, **options).report["stages"][
         1
     ]["kept"]
+
+
+def test_training_that_costs_too_much_is_taken_part_of_the_way(model, monkeypatch):
+    rows = reviews(100)
+    gaps = logits_of(model, rows).diff()[1::2]
+
+    def biased(classifier, *given):
+        """It loses every positive row. Half of it loses none."""
+        (other := clone(classifier.model)).classifier.bias.data[0] += 1.9 * gaps.min()
+        return classifier.on(other)
+
+    monkeypatch.setattr(stages, "train", biased)
+    report = imkern.harden(model, TOKENIZER, rows, spelling=False, **SMALL).report
+    assert report["stages"][1]["cost"] == 0
+    assert "50% of its change" in report["notices"][0]
+
+
+def test_the_cost_is_that_of_all_stages_together(model, monkeypatch):
+    steps = iter(range(9))
+
+    def deciding(self, name, classifier):
+        step = next(steps)
+        values = {"clean": 0.9 - 0.007 * step, "typos": step / 9, "synonyms": step / 9}
+        return {"accuracy": {line: {"value": value} for line, value in values.items()}}
+
+    monkeypatch.setattr(run.Judge, "deciding", deciding)
+    monkeypatch.setattr(run.Judge, "whole", lambda *given: {})
+    monkeypatch.setattr(stages, "train", lambda classifier, *given: classifier)
+    report = imkern.harden(model, TOKENIZER, reviews(20), **SMALL).report
+    assert verdicts(report) == [("spelling", True), ("training", False)]
+
+
+def test_tying_moves_a_rare_synonym_to_its_common_word_and_nothing_else(model):
+    before, ids = clone(model).get_input_embeddings().weight, TOKENIZER.vocab
+    texts = [("good",)] * 50_000
+    tie_embeddings(Classifier(model, TOKENIZER), texts, Thesaurus([["good", "fine", "zzz"]]))
+    after = model.get_input_embeddings().weight
+    assert (after != before).any(1).nonzero().flatten().tolist() == sorted(
+        [ids["good"], ids["fine"]]
+    )
+    mean = before[[i for word, i in ids.items() if word.isalpha() and len(word) > 2]].mean(0)
+    good, fine = (before[ids[word]] - mean for word in ("good", "fine"))
+    assert (
+        torch.dist(after[ids["fine"]] - mean, good * fine.norm() / good.norm()) < 0.02 * fine.norm()
+    )
+    assert torch.dist(after[ids["good"]] - mean, good) < 0.001 * good.norm()
 
 
 def test_without_labels_it_is_judged_against_the_originals_answers(model, tmp_path):

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from imkern.data.lexicon import Lexicon
 from imkern.tasks.study.grid import SUPPLIED, read_grid
 from tests.support import command, save, tiny_model
 from tests.tasks.cases import reviews, write_csv
@@ -81,6 +82,15 @@ def test_lists_of_layers_flops_attacks_and_the_average_over_tasks(tmp_path, caps
     assert not average[0]["accuracy"]["advglue"]  # one task has none
 
 
+def test_spelling_is_a_line_of_its_own_and_is_attacked(tmp_path, capsys, monkeypatch):
+    corrected, correct = [], Lexicon.correct
+    monkeypatch.setattr(Lexicon, "correct", lambda *given: corrected.append(1) or correct(*given))
+    grid = GRID.partition("seed =")[0] + 'setting = "stock"\nspelling = [false, true]'
+    (table,) = json.loads(command(capsys, *study(tmp_path, grid))[1])["tables"]
+    assert [line["name"] for line in table["lines"]] == ["stock", "stock, spelling"]
+    assert len(corrected) > 10 + 1 + 2  # the dev rows, AdvGLUE's, and the attacked ones unchanged
+
+
 def test_runs_in_bf16_and_in_fp32_share_a_process(tmp_path, capsys):
     grid = GRID.partition("seed =")[0] + "bf16 = [true, false]"
     assert command(capsys, *study(tmp_path, grid))[0] == 0
@@ -98,7 +108,13 @@ def test_the_supplied_grids_cover_the_papers_comparisons(name):
     assert {cell.setting for cell in cells} == settings
     assert {run.connection.steps for run in runs if run.connection} >= {1, 5, 10, 15}
     assert {run.rows for run in runs} >= {500, 1000}
-    assert len({(run.adversary, run.connection is None) for run in runs}) == 6
+    assert len({(run.adversary, run.connection is None) for run in runs}) == 8
+    assert len({(cell.spelling, cell.training.connection is None) for cell in cells}) == 4
+    papers = [cell.training.connection for cell in cells if cell.setting == "paper"]
+    assert {(one.backward, one.layers) for one in papers} >= {
+        ("first_order", None),
+        ("first_order", (3, 4, 5)),
+    }
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ those of an unconverged inner loop are.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 
 from imkern.data.rows import Text
 from imkern.data.thesaurus import Thesaurus
@@ -16,6 +17,7 @@ from imkern.tasks.evaluation.limits import MAX_CHANGES, QUERIES
 from imkern.tasks.evaluation.queries import Answer, Place, Queries, Target
 
 VERSION = 2  # scores under different ones cannot be compared
+_SCOUT_ERROR = 0.05  # of a usual gap: beyond it, a scout's ranking could flatter the model
 
 
 @dataclass(frozen=True)
@@ -50,25 +52,29 @@ class _Search:
         self.queries -= len(trials)
         return trials
 
-    def learn(self, trials: Sequence[dict[Place, str]], answers: Sequence[Answer]) -> None:
+    def learn(self, changes: dict[Place, str], answer: Answer) -> None:
         """A word that nothing makes worse stays, and uses up no change."""
-        for changes, answer in zip(trials, answers, strict=True):
-            if answer.gap < self.worst.gap:
-                self.changes, self.worst = changes, answer
+        if answer.gap < self.worst.gap:
+            self.changes, self.worst = changes, answer
 
 
 class Attack:
-    def __init__(self, classifier: Classifier, threat: Threat) -> None:
-        self._classifier, self._threat = classifier, threat
+    """A `scout` is a cheaper copy that ranks words and candidates. Every answer is the model's."""
+
+    def __init__(
+        self, classifier: Classifier, threat: Threat, scout: Classifier | None = None
+    ) -> None:
+        self._classifier, self._threat, self._scout = classifier, threat, scout
         self._changes = Changes(classifier.tokenizer, threat.thesaurus, threat.seed)
 
     def __call__(self, texts: Sequence[Text], labels: Sequence[Choices]) -> dict[str, list[Answer]]:
         """For "clean" and each kind, each row's worst text that was found."""
         ask, budget = Queries(self._classifier), self._threat.queries
         targets = list(map(Target, texts, labels))
-        clean = [answer for (answer,) in ask([(target, [target.text]) for target in targets])]
+        clean = ask.unchanged(targets)
+        rank = self._ranking(ask, targets)
         right = [target for target, answer in zip(targets, clean, strict=True) if answer.gap > 0]
-        orders = dict(zip(right, ask.by_importance(right, budget // 2), strict=True))
+        orders = dict(zip(right, rank.by_importance(right, budget // 2), strict=True))
         searches = {
             kind: [
                 _Search(t, answer, self._words(kind, t, order), budget - len(order))
@@ -79,11 +85,26 @@ class Attack:
         }
         going = [search for same in searches.values() for search in same]
         while turn := [(search, trials) for search in going if (trials := search.next_trials())]:
-            answers = ask([(s.target, [*map(s.target.changed, trials)]) for s, trials in turn])
-            for (search, trials), found in zip(turn, answers, strict=True):
-                search.learn(trials, found)
             going = [search for search, _ in turn]
+            ranked = rank([(s.target, [*map(s.target.changed, trials)]) for s, trials in turn])
+            best = [
+                min(zip(trials, found, strict=True), key=lambda pair: pair[1].gap)[0]
+                for (_, trials), found in zip(turn, ranked, strict=True)
+            ]
+            chosen = list(zip(going, best, strict=True))
+            answers = ask([(s.target, [s.target.changed(changes)]) for s, changes in chosen])
+            for (search, changes), (answer,) in zip(chosen, answers, strict=True):
+                search.learn(changes, answer)
         return {"clean": clean} | {k: [one.worst for one in same] for k, same in searches.items()}
+
+    def _ranking(self, ask: Queries, targets: Sequence[Target]) -> Queries:
+        """The scout's, if it follows the model on these rows."""
+        if self._scout is None:
+            return ask
+        scout = Queries(self._scout)
+        pairs = list(zip(ask.unchanged(targets), scout.unchanged(targets), strict=True))
+        error = median(abs(exact.gap - rough.gap) for exact, rough in pairs)
+        return scout if error <= _SCOUT_ERROR * median(abs(one.gap) for one, _ in pairs) else ask
 
     def _words(
         self, kind: str, target: Target, order: Sequence[Place]

@@ -19,7 +19,7 @@ def certify(
 ) -> dict[str, list[Answer]]:
     """As an `Attack` gives them: a text that the model gets wrong, or else the worst one of all."""
     ask, targets = Queries(classifier), list(map(Target, texts, labels))
-    clean = [answer for (answer,) in ask([(target, [target.text]) for target in targets])]
+    clean = ask.unchanged(targets)
     return {"clean": clean, KIND: list(map(partial(_worst, ask), targets, clean))}
 
 

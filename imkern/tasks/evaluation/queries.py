@@ -67,6 +67,9 @@ class Queries:
         answers = map(Answer, texts, least, choices(logits, places))
         return [list(islice(answers, len(tried))) for _, tried in trials]
 
+    def unchanged(self, targets: Sequence[Target]) -> list[Answer]:
+        return [answer for (answer,) in self([(target, [target.text]) for target in targets])]
+
     def by_importance(self, targets: Sequence[Target], most: int) -> list[list[Place]]:
         """Up to `most` words of each, the one whose loss lowers the gap most first."""
         probes = [random.Random(0).sample([*t.words], min(len(t.words), most)) for t in targets]

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import combinations, islice, product
+from itertools import combinations, islice, product, zip_longest
 from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
@@ -184,10 +184,14 @@ class Evaluation:
             return self._sample
         return random.Random(0).sample(self._sample, count)
 
-    def attack(self, threat: Threat, count: int | None = None) -> None:
-        """`count` rows of the sample, or all."""
+    def attack(
+        self, threat: Threat, count: int | None = None, scouts: Sequence[Classifier | None] = ()
+    ) -> None:
+        """`count` rows of the sample, or all. `scouts` are as in `Attack`, one for each model."""
         self._threat = threat
-        attacks = [Attack(one, threat) for one in self._classifiers]
+        attacks = [
+            Attack(one, threat, scout) for one, scout in zip_longest(self._classifiers, scouts)
+        ]
         self._change("sample", self._drawn(count), attacks, "Attacking", _ATTACK_WINDOW)
 
     def certify(self, count: int | None = None) -> None:

@@ -56,7 +56,7 @@ def harden(
         spelling: Whether to try correcting unknown words.
         training: Whether to try training against changed words.
         connections: Also try that training with these IM connections.
-        max_cost: The points of clean accuracy that a stage may cost: 1, or 3 without labels.
+        max_cost: The points of clean accuracy that the stages may cost: 1, or 3 without labels.
         attack: How many held-out rows to attack.
         certify: How many to try under every single typo.
         seed: For the rows that are held out, the training and the attack.

@@ -15,7 +15,7 @@ from imkern.tasks.evaluation.changes import SEEN, UNSEEN
 from imkern.tasks.evaluation.scoring import Evaluation
 from imkern.tasks.hardening.settings import Hardening
 
-FORMAT = 1
+FORMAT = 2  # scores of an earlier one are of other stages, and are taken again
 ATTACKED = "attacked rows, clean"
 Scores = dict[str, Any]
 
@@ -29,6 +29,11 @@ class Judge:
     settings: Hardening
     backend: str
     work: Path | None
+
+    def clean(self, classifier: Classifier) -> float:
+        evaluation = Evaluation([classifier.frozen(self.settings.precision, self.backend)])
+        evaluation.score(self.rows, len(self.rows))
+        return float(evaluation.record([""])["groups"][0]["accuracy"][0])
 
     def deciding(self, name: str, classifier: Classifier) -> Scores:
         """Clean, and under the kinds of change that training sees."""
@@ -45,13 +50,15 @@ class Judge:
     def _scores(
         self, name: str, classifier: Classifier, kinds: Sequence[str], certified: int
     ) -> Scores:
-        if (path := self.work and self.work / f"{name}.json") and path.exists():
-            return dict(read_record(path, FORMAT)["scores"])
+        path = self.work and self.work / f"{name}.json"
+        if path and path.exists() and (saved := read_record(path, FORMAT))["format"] == FORMAT:
+            return dict(saved["scores"])
         settings = self.settings
         frozen = classifier.frozen(settings.precision, self.backend)
         evaluation = Evaluation([frozen], max(settings.attack, settings.certify), settings.seed)
         evaluation.score(self.rows, len(self.rows))
-        evaluation.attack(replace(self.threat, kinds=kinds), settings.attack)
+        scout = None if settings.precision == "int8" else classifier.scout(self.backend)
+        evaluation.attack(replace(self.threat, kinds=kinds), settings.attack, [scout])
         evaluation.certify(certified)
         record = evaluation.record([name])
         names = {("sample", "clean"): ATTACKED, ("certified", "clean"): None}
@@ -67,11 +74,13 @@ class Judge:
         return scores
 
 
+def lost(original: Scores, clean: float) -> float:
+    """In points of clean accuracy."""
+    return round(100 * (float(original["accuracy"]["clean"]["value"]) - clean), 9)
+
+
 def change(before: Scores, after: Scores) -> tuple[float, float]:
     """In points: the mean gain under the attacks that decide, and the cost on clean text."""
 
-    def rise(line: str) -> float:
-        values = after["accuracy"][line]["value"], before["accuracy"][line]["value"]
-        return round(100 * float(values[0] - values[1]), 9)
-
-    return round(fmean(map(rise, SEEN)), 9), 0.0 - rise("clean")
+    rises = (after["accuracy"][k]["value"] - before["accuracy"][k]["value"] for k in SEEN)
+    return round(100 * fmean(rises), 9), lost(before, after["accuracy"]["clean"]["value"])

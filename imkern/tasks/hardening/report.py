@@ -8,6 +8,7 @@ from imkern import html_page, text
 from imkern.tasks.evaluation import certify
 from imkern.tasks.evaluation.changes import SEEN
 from imkern.tasks.evaluation.report import attack_note, example_cells, marked, plot_scores, score
+from imkern.tasks.hardening.judge import lost
 
 FILE, PAGE = "hardening.json", "hardening.html"
 Record = dict[str, Any]
@@ -48,7 +49,8 @@ def _outcome(stage: Record, report: Record) -> str:
         return ""
     if stage["kept"]:
         return "kept"
-    return "dropped: no gain" if stage["gain"] <= 0 else f"dropped: cost {stage['cost']:.1f}"
+    cost = lost(report["stages"][0], stage["accuracy"]["clean"]["value"])
+    return "dropped: no gain" if stage["gain"] <= 0 else f"dropped: cost {cost:.1f}"
 
 
 def _stages(report: Record) -> Table:
@@ -84,8 +86,8 @@ def _notes(report: Record) -> list[str]:
     if not report["labelled"]:
         notes.append("The rows have no labels, so accuracy is agreement with the original model.")
     notes.append(
-        f"A stage is kept if it gains under {' and '.join(SEEN)} together, and costs at most "
-        f"{report['max_cost']:g} in points of clean accuracy. A repair is always kept."
+        f"A stage is kept if it gains under {' and '.join(SEEN)} together, and leaves clean "
+        f"accuracy at most {report['max_cost']:g} below the original's. A repair is always kept."
     )
     for stage in report["stages"]:
         if stage["name"] == "IM connections":

@@ -26,7 +26,7 @@ from imkern.models.spelling import lexicon_of
 from imkern.solvers.config import IMConfig
 from imkern.tasks.evaluation.attack import Threat
 from imkern.tasks.hardening import stages
-from imkern.tasks.hardening.judge import Judge, Scores, change
+from imkern.tasks.hardening.judge import Judge, Scores, change, lost
 from imkern.tasks.hardening.result import HardenResult
 from imkern.tasks.hardening.settings import COSTS, Hardening
 from imkern.tasks.hardening.split import split, with_predictions
@@ -43,6 +43,7 @@ from imkern.warp.job import Options, read_role
 from imkern.warp.result import RepairResult
 
 FORMAT = 1
+_SHARES = 1, 0.75, 0.5  # of what training changed
 
 
 class Run:
@@ -133,14 +134,31 @@ class Run:
             return
         scores: Scores = self._judge.deciding(name, made)
         gain, cost = change(self._last_kept if self._stages else scores, scores)
-        kept = needed or (gain > 0 and cost <= self._max_cost)
-        if needed and cost > self._max_cost:
+        affordable = not self._stages or self._affordable(scores["accuracy"]["clean"]["value"])
+        kept = needed or (gain > 0 and affordable)
+        if needed and cost > 0 and not affordable:
             self._notices.append(
                 f"The {name} is kept, though it cost {cost:.1f} points on clean text."
             )
         verdict = {"kept": kept, "gain": gain, "cost": cost, "seconds": time.monotonic() - start}
         self._stages.append({"name": name, **verdict, **scores})
         self._best = made if kept else self._best
+
+    def _affordable(self, clean: float) -> bool:
+        """The cost is that of all stages together."""
+        return lost(self._stages[0], clean) <= self._max_cost
+
+    def _within_cost(self, start: Classifier, trained: Classifier) -> Classifier:
+        """The most of the training that is affordable, or else all of it."""
+        for share in _SHARES:
+            if self._affordable(self._judge.clean(made := stages.part_way(start, trained, share))):
+                if share < 1:
+                    self._notices.append(
+                        f"Training cost too much on clean text, so {share:.0%} of its change to "
+                        "the weights was judged."
+                    )
+                return made
+        return trained
 
     def _train(self, work: Path | None) -> None:
         """With IM connections it starts over, so that they are all that differs."""
@@ -159,10 +177,11 @@ class Run:
             how = settings.of_training(len(texts)), connections, machine, self._processes, self.base
             path = work and work / f"{name}.safetensors"
             try:
-                return stages.train(start, search, targets(), *how, path)
+                made = stages.train(start, search, targets(), *how, path)
             except DivergedError as error:
                 self._notices.append(f"The stage “{name}” is dropped. {error}")
                 return None
+            return made if connections else self._within_cost(start, made)
 
         self._stage("training", lambda: trained("training", None))
         if settings.connections:

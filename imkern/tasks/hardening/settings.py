@@ -8,7 +8,7 @@ from imkern.solvers.config import IMConfig
 from imkern.tasks.evaluation.limits import QUERIES, ROWS, check_limits
 from imkern.tasks.training.settings import Training
 
-TRAINING_ROWS, CERTIFIED = 6400, 100
+TRAINING_ROWS, CERTIFIED = 6400, 50
 COSTS = {True: 1.0, False: 3.0}  # with labels, and without: then every changed answer is a cost
 _MOST_EPOCHS = 8
 

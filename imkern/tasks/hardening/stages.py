@@ -19,25 +19,28 @@ from imkern.models.classifier import Classifier
 from imkern.models.patch import apply, fuse_stock_layers
 from imkern.models.spelling import lexicon_of, whole_words, with_spelling
 from imkern.solvers.config import IMConfig
+from imkern.tasks.hardening.tying import tie_embeddings
 from imkern.tasks.training.loop import Examples, Loop
 from imkern.tasks.training.processes import Processes
 from imkern.tasks.training.run import Machine, settled
-from imkern.tasks.training.settings import Training
+from imkern.tasks.training.settings import Training, default_learning_rate
 from imkern.tasks.training.words import WordSearch
 from imkern.warp import repair
 from imkern.warp.job import Options
 from imkern.warp.result import RepairResult
 
 _TEMPERATURE = 2.0
+_GENTLE = 0.6  # of the learning rate for a new task
 _REMAIN = 2000  # rows whose predictions a repair keeps
 
 
 def spell(classifier: Classifier, texts: Sequence[Text]) -> Classifier:
     tokenizer, earlier = classifier.tokenizer, lexicon_of(classifier.tokenizer)
     special = [token.strip("<>[]/|") for token in tokenizer.get_added_vocab()]
-    vocabulary = [*(earlier.words if earlier else ()), *whole_words(tokenizer), *special]
+    kept = [*(earlier.words if earlier else ()), *special]
+    lexicon = Lexicon.of(map(" ".join, texts), whole_words(tokenizer), kept)
     spelt = classifier.on(classifier.model)
-    spelt.tokenizer = with_spelling(tokenizer, Lexicon.of(map(" ".join, texts), vocabulary))
+    spelt.tokenizer = with_spelling(tokenizer, lexicon)
     return spelt
 
 
@@ -59,22 +62,35 @@ def train(
     base: str,
     checkpoint: Path | None,
 ) -> Classifier:
-    """In fp32, and with the word embeddings fixed, so that unseen words keep their places."""
+    """In fp32. The word embeddings are tied and then fixed, so that unseen words keep their places.
+
+    There is no dropout, since the targets had none.
+    """
     model = copy.deepcopy(classifier.model).float().requires_grad_()
+    tie_embeddings(classifier.on(model), search.texts, search.thesaurus)
     table = model.get_input_embeddings().requires_grad_(False)
     if connections:
         apply(model, connections, machine.backend, recompute=machine.recompute)
     student = classifier.alone().on(model)
     examples = Examples(student.encode(search.texts)[0], targets, _TEMPERATURE, search)
-    loop = Loop(
-        student, examples, settled(settings, student, processes), processes, base, checkpoint
-    )
+    rate = settings.learning_rate or _GENTLE * default_learning_rate(model.config.hidden_size)
+    settings = settled(replace(settings, learning_rate=rate), student, processes)
+    loop = Loop(student, examples, settings, processes, base, checkpoint)
     devices = [processes.device] if processes.device.type == "cuda" else []
     with fuse_stock_layers(model, machine.backend), torch.random.fork_rng(devices):
-        loop.run(machine.checkpoint_seconds)
+        loop.run(machine.checkpoint_seconds, dropout=False)
     loop.keep_weights()
     table.requires_grad_()
     return classifier.on(model.to(classifier.model.dtype))
+
+
+def part_way(start: Classifier, end: Classifier, share: float) -> Classifier:
+    """With that share of the change in the weights."""
+    model, before = copy.deepcopy(end.model), dict(start.model.named_parameters())
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.lerp_(before[name], 1 - share)
+    return end.on(model)
 
 
 def mend(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from imkern.data import delimited
-from imkern.formats import check_format, stored
+from imkern.formats import added, check_format, stored
 from imkern.solvers.config import PRESETS, IMConfig
 from imkern.tasks.training.settings import Training
 
@@ -17,7 +17,13 @@ FORMAT = 1
 SUPPLIED = ("small", "full")
 _CONNECTION = {field.name for field in fields(IMConfig)}
 _TRAINING = {field.name for field in fields(Training)} - {"connection"}
-_DEFAULTS = {"setting": "anderson", "placement": "all", "dev_rows": None, "attack_rows": 100}
+_DEFAULTS = {
+    "setting": "anderson",
+    "placement": "all",
+    "spelling": False,
+    "dev_rows": None,
+    "attack_rows": 100,
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Cell:
     dev_rows: int | None
     attack_rows: int
     training: Training
+    spelling: bool = added(False, before=False)  # as `imkern harden` adds it, after training
 
     def as_json(self) -> dict[str, Any]:
         return stored(self)
@@ -86,6 +93,8 @@ def _cell(point: dict[str, Any]) -> Cell:
     sizes = point["dev_rows"], point["attack_rows"]
     if not all(isinstance(size, int) and size >= 0 for size in (sizes[0] or 0, sizes[1])):
         raise ValueError("dev_rows and attack_rows must be whole numbers.")
+    if not isinstance(point["spelling"], bool):
+        raise ValueError(f"spelling={point['spelling']!r} must be true or false.")
     connection = None
     if setting == "stock":
         point |= {"placement": "all", "warm_start": 0.0}
@@ -94,4 +103,4 @@ def _cell(point: dict[str, Any]) -> Cell:
     else:
         connection = replace(PRESETS[setting], **{k: point[k] for k in point.keys() & _CONNECTION})
     training = Training(connection, **{k: point[k] for k in point.keys() & _TRAINING})
-    return Cell(str(point["model"]), task, setting, *sizes, training)
+    return Cell(str(point["model"]), task, setting, *sizes, training, point["spelling"])

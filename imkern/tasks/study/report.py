@@ -70,7 +70,8 @@ def _label(cell: Cell, among: Sequence[Cell]) -> str:
         always = name in vars(PRESETS["default"]) or (name == "placement" and value != "all")
         varies = len({str(other[name]) for other in others if name in other}) > 1
         if name != "setting" and value and (always or varies):
-            words.append(value if isinstance(value, str) else f"{name}={value}")
+            plain = name if value is True else value
+            words.append(plain if isinstance(plain, str) else f"{name}={value}")
     return ", ".join(words)
 
 

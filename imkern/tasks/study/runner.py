@@ -25,6 +25,7 @@ from imkern.tasks.diagnosis.residuals import residual_ratio
 from imkern.tasks.evaluation.attack import Threat
 from imkern.tasks.evaluation.changes import SEEN
 from imkern.tasks.evaluation.scoring import Evaluation, Outcome
+from imkern.tasks.hardening.stages import spell
 from imkern.tasks.study.flops import flops_per_token
 from imkern.tasks.study.grid import Cell
 from imkern.tasks.training import base_model
@@ -133,6 +134,8 @@ def _run(cell: Cell, task: Task, machine: Machine, checkpoint: Path) -> dict[str
             rows[name]["method"].append(kind)
 
     frozen = run.classifier.frozen(None, machine.backend)
+    if cell.spelling:
+        frozen = spell(frozen, [row.text for row in task.train])
     evaluation = Evaluation([frozen], cell.attack_rows, cell.training.seed, keep)
     evaluation.score(dev)
     evaluation.score(task.adversarial)

@@ -67,10 +67,10 @@ class Loop:
         if not processes.agree(len(self.history.losses)):
             raise ValueError("To resume on several machines, all must see the same --out folder.")
 
-    def run(self, checkpoint_seconds: float) -> None:
+    def run(self, checkpoint_seconds: float, dropout: bool = True) -> None:
         processes, history, start = self._processes, self.history, len(self.history.losses)
         wrapped = DistributedDataParallel(self._model) if processes.count > 1 else self._model
-        wrapped.train()
+        wrapped.train(dropout)
         feed = self.schedule.micro_batches(start, processes.rank, processes.count)
         # A search sees the model as a period starts, so only there can a run resume.
         period = PERIOD if self._examples.search else 1

@@ -2,20 +2,15 @@
 
 import random
 from collections.abc import Sequence
-from contextlib import suppress
 
-import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from imkern.data.rows import Text
 from imkern.data.thesaurus import Thesaurus
 from imkern.data.variants import typos
-from imkern.kernels import backends
 from imkern.models.classifier import Classifier
 from imkern.models.copies import shared_copy
-from imkern.models.frozen import freeze
-from imkern.models.parts import UnfusableError
 from imkern.models.text_model import Tokens
 from imkern.tasks.evaluation.changes import CANDIDATES
 from imkern.tasks.evaluation.queries import Place, Target
@@ -25,7 +20,7 @@ PERIOD = 8  # steps that share one snapshot of the model
 _ROUNDS, _TRIES = 2, 3  # each round starts from the worst text so far
 _CLEAN = 0.25  # of the rows
 _CHANGED, _MOST_CHANGED = 0.4, 5  # a row's words in each try: their share, and their number
-_SYNONYM = 0.6  # of the changes to a word that has any
+_SYNONYM = 0.3  # of the changes to a word that has any
 
 Key = tuple[int, int]  # a step and a row
 Changes = dict[Place, str]
@@ -37,7 +32,7 @@ class WordSearch:
     def __init__(
         self, texts: Sequence[Text], thesaurus: Thesaurus, seed: int, backend: str
     ) -> None:
-        self.texts, self._thesaurus, self._seed, self._backend = texts, thesaurus, seed, backend
+        self.texts, self.thesaurus, self._seed, self._backend = texts, thesaurus, seed, backend
 
     def __call__(
         self,
@@ -76,12 +71,8 @@ class WordSearch:
         return {key: tokens for key, (_, _, tokens) in worst.items()}
 
     def _snapshot(self, classifier: Classifier) -> Classifier:
-        """In int8 on a CPU: the search only ranks texts."""
-        model, alone = classifier.model, classifier.alone()
-        on_cpu = backends.resolve(self._backend, model.device) == "cpu"
-        with suppress(UnfusableError), torch.no_grad():
-            return alone.on(freeze(model, "int8" if on_cpu else None, self._backend))
-        return alone.on(shared_copy(model)).frozen()  # which warns
+        alone = classifier.alone().on(shared_copy(classifier.model))
+        return alone.scout(self._backend) or alone.frozen(None, self._backend)
 
     def _moved(self, target: Target, start: Changes, chooser: random.Random) -> Changes:
         """Half of the changes so far stay, and others are drawn."""
@@ -91,7 +82,7 @@ class WordSearch:
         return kept | {place: self._change(target.words[place], chooser) for place in places}
 
     def _change(self, word: str, chooser: random.Random) -> str:
-        synonyms = self._thesaurus(word)[:CANDIDATES]
+        synonyms = self.thesaurus(word)[:CANDIDATES]
         if synonyms and chooser.random() < _SYNONYM:
             return chooser.choice(synonyms)
         return chooser.choice([*typos(word[:64])]) + word[64:]

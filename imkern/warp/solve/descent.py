@@ -18,13 +18,13 @@ from torch import Tensor
 from imkern.kernels.contract import state_dtype
 from imkern.warp.linearise.submodel import Submodel, view_gaps
 from imkern.warp.solve.metric import Metric
+from imkern.warp.solve.patience import Patience
 
 _STEPS, _TURNS = 10, 40
 _FALL = 0.3  # of the decay, in each turn
 _ABOVE = 0.1  # each target, so that a gap need only come near its aim
 _NEAR = 0.5  # a row this close to its aim joins the working set, and stays
 _CURVATURE = 0.1  # the share of a gap's curvature that one output of the Linear is taken to have
-_PATIENCE = 5  # turns in which the shortfall must fall by a tenth
 
 
 class Descent(NamedTuple):
@@ -47,8 +47,8 @@ def descend(
     b = start.new_zeros(len(start if metric.left is None else metric.left), start.shape[1])
     gaps, aim = submodel.gaps(rows, labels), target + _ABOVE
     push, working = torch.zeros_like(gaps), torch.zeros(len(rows), dtype=torch.bool)
-    decay, least, mark, waited, steps = None, torch.inf, torch.inf, 0, 0
-    while steps < _TURNS * _STEPS and waited < _PATIENCE:
+    decay, least, steps, patience = None, torch.inf, 0, Patience(5, 0.9)
+    while steps < _TURNS * _STEPS and patience:
         working |= (gaps < aim + _NEAR).any(1)
         weight.copy_(start)
         turn = _Turn(submodel, metric, rows[working], labels[working], (aim + push)[working])
@@ -61,8 +61,7 @@ def descend(
         gaps = submodel.gaps(rows, labels)
         push, decay = _FALL * (push + aim - gaps).clamp(0), _FALL * decay
         report(short := int((gaps < target).any(1).sum()))
-        left = float((target - gaps).clamp(0).sum())
-        mark, waited = (left, 0) if left < 0.9 * mark else (mark, waited + 1)
+        patience.note(left := float((target - gaps).clamp(0).sum()))
         if left < least:
             kept, least = moved, left
         if not short:

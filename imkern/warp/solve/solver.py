@@ -11,6 +11,7 @@ from imkern.warp.linearise.submodel import Submodel
 from imkern.warp.solve import qp
 from imkern.warp.solve.descent import descend
 from imkern.warp.solve.metric import Metric
+from imkern.warp.solve.patience import Patience
 
 MAX_ROUNDS = 300
 _CAP = 25.0  # on a repair row's α in one round: WARP's λ / ρ
@@ -20,7 +21,6 @@ _EARLY = 1  # rounds after which all rows are measured anyway: the first step is
 _JOINING = 256  # constraints in one round, below the head
 _MANY = 128  # unmet rows, past which an edit in the head starts by descent
 _HALVINGS = 8
-_PATIENCE = 12  # rounds in which the shortfall must fall by a twentieth
 
 
 class Problem(NamedTuple):
@@ -77,21 +77,20 @@ class Solver:
                 self._submodel, self._metric, *rows, report
             )
             self._fresh[:], self._cap = False, max(_CAP, reach)
-        best, waited = torch.inf, 0
-        while self.rounds < MAX_ROUNDS and waited < _PATIENCE:
+        patience = Patience(12, 0.95)
+        while self.rounds < MAX_ROUNDS and patience:
             if self._submodel.in_head or self.rounds <= _EARLY or not self._short().any():
                 self._refresh()
                 if not self._short().any():
                     return
             if self._watch():
-                best = torch.inf
+                patience.forget()
             moved = self._round()
             self.rounds += 1
             report(int(self.unmet.sum()))
             if not moved:
                 break
-            left = self._shortfall(self.gaps, self._target)
-            best, waited = (left, 0) if left < 0.95 * best else (best, waited + 1)
+            patience.note(self._shortfall(self.gaps, self._target))
         self._refresh()
 
     def _short(self) -> Tensor:

@@ -1,0 +1,61 @@
+"""Tying embeddings: a token's moves towards those of the words that it may stand for.
+
+With n a token's count and e its embedding less the mean word's, e_t becomes n_t e_t + Σ n_w p e_w,
+at its former length. p is the chance that word w was replaced by a synonym or a typo that holds
+token t. So a common token hardly moves, and a rare one takes on the meaning of common words.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch.nn.functional import normalize
+
+from imkern.data.lexicon import usual_count
+from imkern.data.rows import Text
+from imkern.data.thesaurus import Thesaurus
+from imkern.data.variants import WORD, typos
+from imkern.models.classifier import Classifier
+from imkern.models.spelling import whole_words
+from imkern.tasks.evaluation.changes import CANDIDATES
+
+_REPLACED = 0.15  # of a word's uses by a synonym, and as many by a typo
+_MISTYPED = 3  # a rarer word's typos are too unlikely to move anything
+
+
+def _swaps(
+    words: Mapping[str, int], counts: Sequence[float], thesaurus: Thesaurus
+) -> Iterator[tuple[int, str, float]]:
+    """A word's token, what may replace it, and the chance of that."""
+    for word, token in words.items():
+        mistyped = sorted({*typos(word)} - {word}) if counts[token] >= _MISTYPED else []
+        for others in thesaurus(word)[:CANDIDATES], mistyped:
+            yield from ((token, f" {other}", _REPLACED / len(others)) for other in others)
+
+
+@torch.no_grad()
+def tie_embeddings(classifier: Classifier, texts: Sequence[Text], thesaurus: Thesaurus) -> None:
+    """In place."""
+    tokenizer, table = classifier.tokenizer, classifier.model.get_input_embeddings().weight
+    words = {word: token for word, token in whole_words(tokenizer).items() if WORD.fullmatch(word)}
+    used = torch.tensor([token for one in classifier.encode(texts)[0] for token in one.ids])
+    counts = used.bincount(minlength=len(table)) + usual_count(torch.arange(len(table)))
+    swaps = list(_swaps(words, counts.tolist(), thesaurus))
+    split = tokenizer([other for _, other, _ in swaps] or [""], add_special_tokens=False)
+    special = set(tokenizer.all_special_ids)
+    links = [
+        (piece, token, chance / len(pieces))
+        for (token, _, chance), pieces in zip(swaps, split["input_ids"], strict=False)
+        for piece in pieces
+        if piece not in special
+    ]
+    if not links:
+        return
+    pieces, tokens, chances = map(torch.tensor, zip(*links, strict=True))
+    before = table.to("cpu", torch.float32)
+    mean = before[[*words.values()]].mean(0)
+    centred = before - mean
+    weighted, places = counts[:, None] * centred, torch.stack([pieces, tokens])
+    p = torch.sparse_coo_tensor(places, chances, [len(table)] * 2, check_invariants=True)
+    after = mean + normalize(weighted + p @ weighted) * centred.norm(dim=1, keepdim=True)
+    moved = pieces.unique()
+    table[moved] = after[moved].to(table)
