@@ -19,7 +19,8 @@ from imkern.formats import check_format
 FORMAT = 2  # 1 takes the commonest word one edit away, and leaves words of two letters alone
 MAX_WORDS = 500_000
 _LONGEST = 40  # letters of a word that is corrected
-_RARER = 50  # a keyboard typo than the word itself, and any other edit than a keyboard typo
+_PER_TYPO = 50  # uses of a word for each given keyboard typo of it
+_PER_EDIT = 10  # such typos for each given edit of another kind
 _CHUNK = regex.compile(r"\S+")
 _ADDRESS = regex.compile(r"://|[@#_\\]|\w\.\w|/[^/]*/")  # with paths, tags and identifiers
 _WORD = regex.compile(r"[\p{L}\p{Nd}\p{Cf}][\p{L}\p{M}\p{Nd}\p{Cf}]*")
@@ -62,7 +63,7 @@ class Lexicon:
             typo
             for word in cls(counts).words
             for typo in typos(word)
-            if len(word) > 2 and 0 < _RARER * often[typo] < often[word]
+            if len(word) > 2 and 0 < _PER_TYPO * often[typo] < often[word]
         }
         known = often.keys() - mistyped.difference(counts, kept)
         return cls(sorted(known, key=lambda word: (-often[word], word)))
@@ -94,7 +95,9 @@ class Lexicon:
 
     def _likeliest(self, word: str) -> str:
         def chance(other: str) -> float:
-            return float(usual_count(self._known[other])) / (1 if word in typos(other) else _RARER)
+            return float(usual_count(self._known[other])) / (
+                1 if word in typos(other) else _PER_EDIT
+            )
 
         if self._version == 1:
             return next(iter(self.near(word)), word) if len(word) > 2 else word
@@ -110,7 +113,7 @@ class Lexicon:
         return str(_WORD.sub(self._word, chunk))
 
     def _word(self, found: regex.Match[str]) -> str:
-        given = found[0]
+        given: str = found[0]
         if given.lower() in self._known:
             return given
         word = look_alikes.plain(given)

@@ -74,7 +74,8 @@ def train(
     student = classifier.alone().on(model)
     examples = Examples(student.encode(search.texts)[0], targets, _TEMPERATURE, search)
     rate = settings.learning_rate or _GENTLE * default_learning_rate(model.config.hidden_size)
-    settings = settled(replace(settings, learning_rate=rate), student, processes)
+    settings = replace(settings, learning_rate=rate, micro_batches=processes.count)
+    settings = settled(settings, student, processes)
     loop = Loop(student, examples, settings, processes, base, checkpoint)
     devices = [processes.device] if processes.device.type == "cuda" else []
     with fuse_stock_layers(model, machine.backend), torch.random.fork_rng(devices):

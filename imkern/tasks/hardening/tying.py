@@ -35,7 +35,8 @@ def _swaps(
 @torch.no_grad()
 def tie_embeddings(classifier: Classifier, texts: Sequence[Text], thesaurus: Thesaurus) -> None:
     """In place."""
-    tokenizer, table = classifier.tokenizer, classifier.model.get_input_embeddings().weight
+    tokenizer = classifier.tokenizer
+    table = classifier.model.get_input_embeddings().get_parameter("weight")
     words = {word: token for word, token in whole_words(tokenizer).items() if WORD.fullmatch(word)}
     used = torch.tensor([token for one in classifier.encode(texts)[0] for token in one.ids])
     counts = used.bincount(minlength=len(table)) + usual_count(torch.arange(len(table)))
