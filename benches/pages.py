@@ -10,7 +10,7 @@ from pathlib import Path
 
 from imkern import plots
 from imkern.statistics import mean_interval
-from imkern.tasks.hardening.report import shown
+from imkern.tasks.hardening.report import ends
 from imkern.tasks.study import report
 from imkern.tasks.study.grid import read_grid
 from imkern.text import markdown
@@ -214,17 +214,39 @@ def export():
     return markdown(["Solver", "Time", "onnxruntime's difference"], rows)
 
 
+def _hardenings(name):
+    paths = sorted((RESULTS / ZEN4).glob(f"hardening-{name}-[0-9].json"))
+    return [read(path.stem, ZEN4) for path in paths]
+
+
+def _percent(stage, kind):
+    return 100 * stage["accuracy"][kind]["value"]
+
+
+def _mean_percent(stages, kind):
+    if not all(kind in stage["accuracy"] for stage in stages):
+        return ""
+    return f"{statistics.fmean(_percent(stage, kind) for stage in stages):.1f}"
+
+
 def hardening():
-    stages = read("hardening-sst2-0")["stages"]
+    runs = _hardenings("sst2")
+    first, last = zip(*map(ends, runs), strict=True)
+    spelt = [run["stages"][1] for run in runs]
     rows = [
         [
-            *(kind.capitalize(), first["rows"]),
-            *(shown(s, kind) if kind in s["accuracy"] else "" for s in stages),
+            *(kind.capitalize(), one["rows"]),
+            *(_mean_percent(stages, kind) for stages in (first, spelt, last)),
+            ", ".join(
+                f"{_percent(after, kind) - _percent(before, kind):+.1f}"
+                for before, after in zip(first, last, strict=True)
+            ),
         ]
-        for kind, first in stages[0]["accuracy"].items()
+        for kind, one in first[0]["accuracy"].items()
     ]
-    names = [s["name"].capitalize() + ("" if s["kept"] else ", not kept") for s in stages]
-    return markdown(["Accuracy", "Rows", *names], rows)
+    minutes = ["Minutes", *[""] * 4, ", ".join(f"{run['seconds'] / 60:.1f}" for run in runs)]
+    header = ["Accuracy", "Rows", "Original", "Spelling", "And training", "Change, by seed"]
+    return markdown(header, [*rows, minutes])
 
 
 def bench():

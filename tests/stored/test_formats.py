@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
 import imkern
+from imkern.tasks.study import report
+from imkern.tasks.study.grid import read_grid
 from tests.support import command
 
 
@@ -61,3 +63,11 @@ def test_an_exported_program_gives_its_answers_and_gradients(solver):
     torch.testing.assert_close(
         program.get_parameter(f"model.{name}").grad, model.get_parameter(name).grad
     )
+
+
+def test_a_studys_runs_are_tabulated():
+    """They have no checksum of the model, no FLOPs and no record of the attack."""
+    cells = [cell for cell in read_grid("small")["Settings"] if cell.task == "sst2"]
+    (table,) = report.tabulate({"Settings": cells}, Path("study"))["tables"]
+    stock, _, paper, *_ = table["lines"]
+    assert (stock["accuracy"]["dev"], paper["diverged"]) == ({0: 0.794}, 1)

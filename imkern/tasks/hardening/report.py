@@ -15,12 +15,12 @@ Record = dict[str, Any]
 Table = tuple[list[str], list[list[object]]]
 
 
-def _ends(report: Record) -> tuple[Record, Record]:
+def ends(report: Record) -> tuple[Record, Record]:
     kept = [stage for stage in report["stages"] if stage["kept"]]
     return kept[0], kept[-1]
 
 
-def shown(stage: Record, line: str) -> str:
+def _shown(stage: Record, line: str) -> str:
     return score(stage["accuracy"][line]["value"], stage["accuracy"][line]["interval"]).strip()
 
 
@@ -29,13 +29,13 @@ def _name(line: str) -> str:
 
 
 def _rise(report: Record, line: str) -> float:
-    before, after = (stage["accuracy"][line]["value"] for stage in _ends(report))
+    before, after = (stage["accuracy"][line]["value"] for stage in ends(report))
     return float(100 * (after - before))
 
 
 def verdict(report: Record) -> tuple[str, bool]:
     """With whether it is good news."""
-    first, last = _ends(report)
+    first, last = ends(report)
     if report["repair"] not in (None, "repaired"):
         return "The rows that must hold could not be repaired", False
     if first is last:
@@ -57,7 +57,7 @@ def _stages(report: Record) -> Table:
     lines = ("clean", *SEEN)
     rows: list[list[object]] = [
         [
-            *(stage["name"], _outcome(stage, report), *(shown(stage, line) for line in lines)),
+            *(stage["name"], _outcome(stage, report), *(_shown(stage, line) for line in lines)),
             *(f"{1e3 * stage[key]:.1f}" for key in ("batched_s", "alone_s")),
         ]
         for stage in report["stages"]
@@ -66,10 +66,10 @@ def _stages(report: Record) -> Table:
 
 
 def _before_and_after(report: Record) -> Table:
-    first, last = _ends(report)
+    first, last = ends(report)
     rows = [
         [
-            *(_name(line), one["rows"], shown(first, line), shown(last, line)),
+            *(_name(line), one["rows"], _shown(first, line), _shown(last, line)),
             f"{_rise(report, line):+.1f}",
         ]
         for line, one in first["accuracy"].items()
@@ -78,7 +78,7 @@ def _before_and_after(report: Record) -> Table:
 
 
 def _examples(report: Record) -> Table:
-    return ["kind", "was", "is", "text"], [*map(example_cells, _ends(report)[1]["examples"])]
+    return ["kind", "was", "is", "text"], [*map(example_cells, ends(report)[1]["examples"])]
 
 
 def _notes(report: Record) -> list[str]:
