@@ -13,6 +13,7 @@ from imkern.data.thesaurus import Thesaurus
 from imkern.models.classifier import Classifier
 from imkern.models.spelling import lexicon_of
 from imkern.tasks.hardening import run, stages
+from imkern.tasks.hardening.anchors import anchors
 from imkern.tasks.hardening.tying import tie_embeddings
 from imkern.tasks.training import checkpoint
 from imkern.tasks.training.schedule import MicroBatch
@@ -269,6 +270,29 @@ def test_the_search_finds_worse_texts_whatever_shares_its_batch(model):
     wrong = classifier.logits([*worst.values()]).argmax(1) != labels[[row for _, row in worst]]
     assert torch.equal(logits_of(model, rows).argmax(1), labels)
     assert wrong.double().mean() > 0.6
+
+
+def test_an_anchor_starts_as_one_row_and_ends_as_another_on_both_sides():
+    pairs = [tuple(" ".join(f"{s}{row}.{i}" for i in range(8)) for s in "ab") for row in range(40)]
+    found = anchors(pairs, 0)
+    assert (len(found), found == anchors(pairs, 0), found == anchors(pairs, 1)) == (20, True, False)
+    for left, right in found:
+        assert left.replace("a", "b") == right
+        assert any(left.split()[:4] == text.split()[:4] for text, _ in pairs)
+        assert any(left.split()[-4:] == text.split()[-4:] for text, _ in pairs)
+    assert not {*found} & {*pairs}
+
+
+@pytest.mark.parametrize(("spelling", "count"), [(True, 0), (False, 40)])
+def test_anchors_are_the_clean_rows_where_there_is_no_lexicon(spelling, count, model, monkeypatch):
+    calls = []
+    monkeypatch.setattr(stages, "train", lambda *given: calls.append(given) or given[0])
+    imkern.harden(model, TOKENIZER, reviews(100), spelling=spelling, **SMALL)
+    ((classifier, search, targets, *_),) = calls
+    answers = logits_of(model, [{"text": text} for (text,) in search.rows])
+    torch.testing.assert_close(targets, (answers / 2).softmax(1).float())
+    worst = search(classifier, [MicroBatch(0, [*range(80 + count)], 1, 0)], targets, 2)
+    assert (len(targets), [row for _, row in worst] == [*range(80)]) == (80 + count, not spelling)
 
 
 def test_train_takes_the_same_adversary(words, tmp_path, capsys):

@@ -26,6 +26,7 @@ from imkern.models.spelling import lexicon_of
 from imkern.solvers.config import IMConfig
 from imkern.tasks.evaluation.attack import Threat
 from imkern.tasks.hardening import stages
+from imkern.tasks.hardening.anchors import anchors
 from imkern.tasks.hardening.judge import Judge, Scores, change, lost
 from imkern.tasks.hardening.result import HardenResult
 from imkern.tasks.hardening.settings import COSTS, Hardening
@@ -167,11 +168,13 @@ class Run:
             return
         start, settings, machine = self._best, self._settings, self._machine
         texts = self._split.texts[: settings.rows]
-        search = WordSearch(texts, self._threat.thesaurus, settings.seed, machine.backend)
+        # With no lexicon in front every typo reaches the model, and training moves it further.
+        spliced = [] if lexicon_of(start.tokenizer) else anchors(texts, settings.seed)
+        search = WordSearch(texts, self._threat.thesaurus, settings.seed, machine.backend, spliced)
 
         @cache
         def targets() -> Tensor:
-            return stages.answers(self._original.frozen(None, machine.backend), texts)
+            return stages.answers(self._original.frozen(None, machine.backend), search.rows)
 
         def trained(name: str, connections: IMConfig | None) -> Classifier | None:
             how = settings.of_training(len(texts)), connections, machine, self._processes, self.base

@@ -72,7 +72,7 @@ def train(
     if connections:
         apply(model, connections, machine.backend, recompute=machine.recompute)
     student = classifier.alone().on(model)
-    examples = Examples(student.encode(search.texts)[0], targets, _TEMPERATURE, search)
+    examples = Examples(student.encode(search.rows)[0], targets, _TEMPERATURE, search)
     rate = settings.learning_rate or _GENTLE * default_learning_rate(model.config.hidden_size)
     settings = replace(settings, learning_rate=rate, micro_batches=processes.count)
     settings = settled(settings, student, processes)

@@ -27,12 +27,21 @@ Changes = dict[Place, str]
 
 
 class WordSearch:
-    """What it finds depends on the seed, the step, the row and the model alone."""
+    """What it finds depends on the seed, the step, the row and the model alone.
+
+    `anchors` are the rows after `texts`. If there are any, they alone stay clean.
+    """
 
     def __init__(
-        self, texts: Sequence[Text], thesaurus: Thesaurus, seed: int, backend: str
+        self,
+        texts: Sequence[Text],
+        thesaurus: Thesaurus,
+        seed: int,
+        backend: str,
+        anchors: Sequence[Text] = (),
     ) -> None:
         self.texts, self.thesaurus, self._seed, self._backend = texts, thesaurus, seed, backend
+        self.rows, self._clean = [*texts, *anchors], 0 if anchors else _CLEAN
 
     def __call__(
         self,
@@ -50,7 +59,7 @@ class WordSearch:
         rows = {
             key: Target(self.texts[key[1]], ())
             for key, chooser in choosers.items()
-            if chooser.random() >= _CLEAN
+            if key[1] < len(self.texts) and chooser.random() >= self._clean
         }
         if not rows:
             return {}

@@ -1,0 +1,30 @@
+"""Spliced texts, on which training keeps the original's answers.
+
+A model is sure of nearly all rows that it learnt from, so matching it there leaves its boundary
+free to drift. It is unsure of far more texts that start as one row and end as another.
+"""
+
+import math
+import random
+from collections.abc import Sequence
+
+from imkern.data.rows import Text
+
+_ROWS_EACH = 2
+
+
+def anchors(texts: Sequence[Text], seed: int) -> list[Text]:
+    chooser = random.Random(seed)
+    return [
+        _spliced(*chooser.choices(texts, k=2), chooser.uniform(0.5, 1), chooser.uniform(0, 0.5))
+        for _ in range(len(texts) // _ROWS_EACH)
+    ]
+
+
+def _spliced(first: Text, second: Text, end: float, start: float) -> Text:
+    """Both sides of a pair are cut at the same shares of their words."""
+    sides = zip(map(str.split, first), map(str.split, second), strict=False)
+    return tuple(
+        " ".join(head[: math.ceil(end * len(head))] + tail[int(start * len(tail)) :])
+        for head, tail in sides
+    )
