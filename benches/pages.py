@@ -10,6 +10,7 @@ from pathlib import Path
 
 from imkern import plots
 from imkern.statistics import mean_interval
+from imkern.tasks.evaluation.changes import SEEN, UNSEEN
 from imkern.tasks.hardening.report import ends
 from imkern.tasks.study import report
 from imkern.tasks.study.grid import read_grid
@@ -21,7 +22,7 @@ RIVALS = ("eager", "compile", "onnxruntime")
 RUNTIMES = ("onnxruntime", "OpenVINO", "CTranslate2", "torch.compile")
 PRECISIONS = ("fp32", "bf16", "int8")
 OTHER_PROCESSORS = {"Zen 1": "amd-epyc-zen1", "Skylake": "intel-skylake"}
-ZEN3, ZEN4 = "amd-epyc-zen3", "amd-epyc-zen4"
+ZEN3, ZEN4, ZEN5 = (f"amd-epyc-zen{number}" for number in (3, 4, 5))
 
 
 def read(name, machine=ZEN3):
@@ -214,9 +215,9 @@ def export():
     return markdown(["Solver", "Time", "onnxruntime's difference"], rows)
 
 
-def _hardenings(name):
-    paths = sorted((RESULTS / ZEN4).glob(f"hardening-{name}-[0-9].json"))
-    return [read(path.stem, ZEN4) for path in paths]
+def _hardenings(name, machine):
+    paths = sorted((RESULTS / machine).glob(f"hardening-{name}-[0-9].json"))
+    return [read(path.stem, machine) for path in paths]
 
 
 def _percent(stage, kind):
@@ -229,24 +230,46 @@ def _mean_percent(stages, kind):
     return f"{statistics.fmean(_percent(stage, kind) for stage in stages):.1f}"
 
 
+def _over_seeds(kind, *stages):
+    """A line of means, and each seed's change from the first stage to the last."""
+    changes = (
+        f"{_percent(after, kind) - _percent(before, kind):+.1f}"
+        for before, after in zip(stages[0], stages[-1], strict=True)
+    )
+    means = (_mean_percent(seeds, kind) for seeds in stages)
+    return [kind.capitalize(), stages[0][0]["accuracy"][kind]["rows"], *means, ", ".join(changes)]
+
+
 def hardening():
-    runs = _hardenings("sst2")
+    runs = _hardenings("sst2", ZEN4)
     first, last = zip(*map(ends, runs), strict=True)
     spelt = [run["stages"][1] for run in runs]
-    rows = [
-        [
-            *(kind.capitalize(), one["rows"]),
-            *(_mean_percent(stages, kind) for stages in (first, spelt, last)),
-            ", ".join(
-                f"{_percent(after, kind) - _percent(before, kind):+.1f}"
-                for before, after in zip(first, last, strict=True)
-            ),
-        ]
-        for kind, one in first[0]["accuracy"].items()
-    ]
+    rows = [_over_seeds(kind, first, spelt, last) for kind in first[0]["accuracy"]]
     minutes = ["Minutes", *[""] * 4, ", ".join(f"{run['seconds'] / 60:.1f}" for run in runs)]
     header = ["Accuracy", "Rows", "Original", "Spelling", "And training", "Change, by seed"]
     return markdown(header, [*rows, minutes])
+
+
+def without_spelling():
+    runs = _hardenings("unspelt", ZEN5)
+    first, trained = zip(*(run["stages"] for run in runs), strict=True)
+    rows = [_over_seeds(kind, first, trained) for kind in ("clean", *SEEN)]
+    kept = ["Kept", "", "", "", ", ".join("yes" if one["kept"] else "no" for one in trained)]
+    return markdown(["Accuracy", "Rows", "Original", "Trained", "Change, by seed"], [*rows, kept])
+
+
+def other_tasks():
+    kinds = "clean", *SEEN, *UNSEEN
+    rows = [
+        [
+            *(task, stage["name"] + ("" if stage["kept"] else ", dropped")),
+            *(_mean_percent([stage], kind) for kind in kinds),
+        ]
+        for task in ("Banking77", "QQP")
+        for run in _hardenings(task.lower(), ZEN5)
+        for stage in run["stages"]
+    ]
+    return markdown(["Task", "Stage", *map(str.capitalize, kinds)], rows)
 
 
 def bench():
