@@ -15,14 +15,13 @@ _ROWS_EACH = 2
 
 def anchors(texts: Sequence[Text], seed: int) -> list[Text]:
     chooser = random.Random(seed)
-    return [
-        _spliced(*chooser.choices(texts, k=2), chooser.uniform(0.5, 1), chooser.uniform(0, 0.5))
-        for _ in range(len(texts) // _ROWS_EACH)
-    ]
+    return [_spliced(texts, chooser) for _ in range(len(texts) // _ROWS_EACH)]
 
 
-def _spliced(first: Text, second: Text, end: float, start: float) -> Text:
+def _spliced(texts: Sequence[Text], chooser: random.Random) -> Text:
     """Both sides of a pair are cut at the same shares of their words."""
+    first, second = chooser.choices(texts, k=2)
+    end, start = chooser.uniform(0.5, 1), chooser.uniform(0, 0.5)
     sides = zip(map(str.split, first), map(str.split, second), strict=False)
     return tuple(
         " ".join(head[: math.ceil(end * len(head))] + tail[int(start * len(tail)) :])
