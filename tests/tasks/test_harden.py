@@ -288,11 +288,20 @@ def test_anchors_are_the_clean_rows_where_there_is_no_lexicon(spelling, count, m
     calls = []
     monkeypatch.setattr(stages, "train", lambda *given: calls.append(given) or given[0])
     imkern.harden(model, TOKENIZER, reviews(100), spelling=spelling, **SMALL)
-    ((classifier, search, targets, *_),) = calls
-    answers = logits_of(model, [{"text": text} for (text,) in search.rows])
+    ((classifier, search, rows, targets, *_),) = calls
+    answers = logits_of(model, [{"text": text} for (text,) in rows])
     torch.testing.assert_close(targets, (answers / 2).softmax(1).float())
     worst = search(classifier, [MicroBatch(0, [*range(80 + count)], 1, 0)], targets, 2)
     assert (len(targets), [row for _, row in worst] == [*range(80)]) == (80 + count, not spelling)
+
+
+@pytest.mark.parametrize("spelling", [True, False])
+def test_pieces_are_fitted_in_place_of_tied_where_there_is_no_lexicon(spelling, model, monkeypatch):
+    calls = []
+    monkeypatch.setattr(stages, "tie_embeddings", lambda *_, with_typos: calls.append(with_typos))
+    monkeypatch.setattr(stages, "fit_pieces", lambda *_: calls.append("fitted"))
+    imkern.harden(model, TOKENIZER, reviews(100), spelling=spelling, **SMALL)
+    assert calls == ([True] if spelling else [False, "fitted"])
 
 
 def test_train_takes_the_same_adversary(words, tmp_path, capsys):

@@ -81,6 +81,5 @@ def lost(original: Scores, clean: float) -> float:
 
 def change(before: Scores, after: Scores) -> tuple[float, float]:
     """In points: the mean gain under the attacks that decide, and the cost on clean text."""
-
     rises = (after["accuracy"][k]["value"] - before["accuracy"][k]["value"] for k in SEEN)
     return round(100 * fmean(rises), 9), lost(before, after["accuracy"]["clean"]["value"])

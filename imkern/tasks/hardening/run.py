@@ -35,7 +35,7 @@ from imkern.tasks.training.loop import DivergedError
 from imkern.tasks.training.processes import Processes
 from imkern.tasks.training.run import Machine
 from imkern.tasks.training.settings import MAX_ROWS
-from imkern.tasks.training.words import WordSearch
+from imkern.tasks.training.words import CLEAN, WordSearch
 from imkern.warp.cover import cover_rows, rule_of
 from imkern.warp.fingerprint import fingerprints
 from imkern.warp.history import earlier_certificate
@@ -169,18 +169,19 @@ class Run:
         start, settings, machine = self._best, self._settings, self._machine
         texts = self._split.texts[: settings.rows]
         # With no lexicon in front every typo reaches the model, and training moves it further.
-        spliced = [] if lexicon_of(start.tokenizer) else anchors(texts, settings.seed)
-        search = WordSearch(texts, self._threat.thesaurus, settings.seed, machine.backend, spliced)
+        spelt, seed = bool(lexicon_of(start.tokenizer)), settings.seed
+        rows, clean = (texts, CLEAN) if spelt else ([*texts, *anchors(texts, seed)], 0)
+        search = WordSearch(texts, self._threat.thesaurus, seed, machine.backend, clean)
 
         @cache
         def targets() -> Tensor:
-            return stages.answers(self._original.frozen(None, machine.backend), search.rows)
+            return stages.answers(self._original.frozen(None, machine.backend), rows)
 
         def trained(name: str, connections: IMConfig | None) -> Classifier | None:
             how = settings.of_training(len(texts)), connections, machine, self._processes, self.base
             path = work and work / f"{name}.safetensors"
             try:
-                made = stages.train(start, search, targets(), *how, path)
+                made = stages.train(start, search, rows, targets(), *how, path)
             except DivergedError as error:
                 self._notices.append(f"The stage “{name}” is dropped. {error}")
                 return None

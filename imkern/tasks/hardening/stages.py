@@ -19,6 +19,7 @@ from imkern.models.classifier import Classifier
 from imkern.models.patch import apply, fuse_stock_layers
 from imkern.models.spelling import lexicon_of, whole_words, with_spelling
 from imkern.solvers.config import IMConfig
+from imkern.tasks.hardening.pieces import fit_pieces
 from imkern.tasks.hardening.tying import tie_embeddings
 from imkern.tasks.training.loop import Examples, Loop
 from imkern.tasks.training.processes import Processes
@@ -54,6 +55,7 @@ def answers(frozen: Classifier, texts: Sequence[Text]) -> Tensor:
 def train(
     classifier: Classifier,
     search: WordSearch,
+    rows: Sequence[Text],
     targets: Tensor,
     settings: Training,
     connections: IMConfig | None,
@@ -62,17 +64,19 @@ def train(
     base: str,
     checkpoint: Path | None,
 ) -> Classifier:
-    """In fp32. The word embeddings are tied and then fixed, so that unseen words keep their places.
+    """In fp32. The word embeddings are moved and then fixed, so that unseen words stay in place.
 
     There is no dropout, since the targets had none.
     """
     model = copy.deepcopy(classifier.model).float().requires_grad_()
-    tie_embeddings(classifier.on(model), search.texts, search.thesaurus)
+    student, spelt = classifier.alone().on(model), bool(lexicon_of(classifier.tokenizer))
+    tie_embeddings(student, search.texts, search.thesaurus, with_typos=spelt)
+    if not spelt:
+        fit_pieces(student, search.texts)
     table = model.get_input_embeddings().requires_grad_(False)
     if connections:
         apply(model, connections, machine.backend, recompute=machine.recompute)
-    student = classifier.alone().on(model)
-    examples = Examples(student.encode(search.rows)[0], targets, _TEMPERATURE, search)
+    examples = Examples(student.encode(rows)[0], targets, _TEMPERATURE, search)
     rate = settings.learning_rate or _GENTLE * default_learning_rate(model.config.hidden_size)
     settings = replace(settings, learning_rate=rate, micro_batches=processes.count)
     settings = settled(settings, student, processes)

@@ -8,6 +8,7 @@ token t. So a common token hardly moves, and a rare one takes on the meaning of 
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
+from torch import Tensor
 from torch.nn.functional import normalize
 
 from imkern.data.lexicon import usual_count
@@ -22,25 +23,34 @@ _REPLACED = 0.15  # of a word's uses by a synonym, and as many by a typo
 _MISTYPED = 3  # a rarer word's typos are too unlikely to move anything
 
 
+def token_counts(classifier: Classifier, texts: Sequence[Text]) -> Tensor:
+    """In the texts, and a little for each token's place in the vocabulary."""
+    tokens = len(classifier.model.get_input_embeddings().get_parameter("weight"))
+    used = torch.tensor([token for one in classifier.encode(texts)[0] for token in one.ids])
+    return torch.as_tensor(used.bincount(minlength=tokens) + usual_count(torch.arange(tokens)))
+
+
 def _swaps(
-    words: Mapping[str, int], counts: Sequence[float], thesaurus: Thesaurus
+    words: Mapping[str, int], counts: Sequence[float], thesaurus: Thesaurus, with_typos: bool
 ) -> Iterator[tuple[int, str, float]]:
     """A word's token, what may replace it, and the chance of that."""
     for word, token in words.items():
-        mistyped = sorted({*typos(word)} - {word}) if counts[token] >= _MISTYPED else []
+        likely = with_typos and counts[token] >= _MISTYPED
+        mistyped = sorted({*typos(word)} - {word}) if likely else []
         for others in thesaurus(word)[:CANDIDATES], mistyped:
             yield from ((token, f" {other}", _REPLACED / len(others)) for other in others)
 
 
 @torch.no_grad()
-def tie_embeddings(classifier: Classifier, texts: Sequence[Text], thesaurus: Thesaurus) -> None:
+def tie_embeddings(
+    classifier: Classifier, texts: Sequence[Text], thesaurus: Thesaurus, with_typos: bool = True
+) -> None:
     """In place."""
     tokenizer = classifier.tokenizer
     table = classifier.model.get_input_embeddings().get_parameter("weight")
     words = {word: token for word, token in whole_words(tokenizer).items() if WORD.fullmatch(word)}
-    used = torch.tensor([token for one in classifier.encode(texts)[0] for token in one.ids])
-    counts = used.bincount(minlength=len(table)) + usual_count(torch.arange(len(table)))
-    swaps = list(_swaps(words, counts.tolist(), thesaurus))
+    counts = token_counts(classifier, texts)
+    swaps = list(_swaps(words, counts.tolist(), thesaurus, with_typos))
     split = tokenizer([other for _, other, _ in swaps] or [""], add_special_tokens=False)
     special = set(tokenizer.all_special_ids)
     links = [

@@ -18,7 +18,7 @@ from imkern.tasks.training.schedule import MicroBatch
 
 PERIOD = 8  # steps that share one snapshot of the model
 _ROUNDS, _TRIES = 2, 3  # each round starts from the worst text so far
-_CLEAN = 0.25  # of the rows
+CLEAN = 0.25  # of the rows
 _CHANGED, _MOST_CHANGED = 0.4, 5  # a row's words in each try: their share, and their number
 _SYNONYM = 0.3  # of the changes to a word that has any
 
@@ -29,7 +29,7 @@ Changes = dict[Place, str]
 class WordSearch:
     """What it finds depends on the seed, the step, the row and the model alone.
 
-    `anchors` are the rows after `texts`. If there are any, they alone stay clean.
+    It leaves a share `clean` of `texts` as they are, and all rows that come after them.
     """
 
     def __init__(
@@ -38,10 +38,10 @@ class WordSearch:
         thesaurus: Thesaurus,
         seed: int,
         backend: str,
-        anchors: Sequence[Text] = (),
+        clean: float = CLEAN,
     ) -> None:
         self.texts, self.thesaurus, self._seed, self._backend = texts, thesaurus, seed, backend
-        self.rows, self._clean = [*texts, *anchors], 0 if anchors else _CLEAN
+        self._clean = clean
 
     def __call__(
         self,
