@@ -290,7 +290,8 @@ def test_anchors_are_the_clean_rows_where_there_is_no_lexicon(spelling, count, m
     imkern.harden(model, TOKENIZER, reviews(100), spelling=spelling, **SMALL)
     ((classifier, search, rows, targets, *_),) = calls
     answers = logits_of(model, [{"text": text} for (text,) in rows])
-    torch.testing.assert_close(targets, (answers / 2).softmax(1).float())
+    weights = torch.tensor([1] * 80 + [3] * count)[:, None]
+    torch.testing.assert_close(targets, weights * (answers / 2).softmax(1).float())
     worst = search(classifier, [MicroBatch(0, [*range(80 + count)], 1, 0)], targets, 2)
     assert (len(targets), [row for _, row in worst] == [*range(80)]) == (80 + count, not spelling)
 

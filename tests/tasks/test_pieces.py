@@ -54,7 +54,7 @@ def test_the_moves_minimise_the_stated_sum_in_a_few_directions():
         bags = torch.stack([bag(typo) for typo in {*typos(word)} - {word}])
         weight = (3 * count / len(bags)) ** 0.5
         left.append(weight * bags)
-        right.append(weight * (1.5 * bag(word) - bags) @ e)
+        right.append(weight * (bag(word) - bags) @ e)
     best = torch.linalg.lstsq(torch.cat(left), torch.cat(right)).solution
     assert torch.dist(moves @ directions[:2].T, best) < 1e-3 * best.norm()
     still = [*range(5), VOCABULARY.index("!")]

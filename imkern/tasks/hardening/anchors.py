@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from imkern.data.rows import Text
 
+WEIGHT = 3  # of an anchor's loss beside a row's
 _ROWS_EACH = 2
 
 

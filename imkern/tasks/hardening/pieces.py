@@ -2,7 +2,7 @@
 
 With e an embedding less the mean token's, n a count and p a typo's chance, the moves d minimise
 
-    Σ n_w p |Σ (e + d) over the typo's tokens - g Σ e over the word's|² + Σ n_t |d_t|²
+    Σ n_w p |Σ (e + d) over the typo's tokens - Σ e over the word's|² + Σ n_t |d_t|²
 
 over every typo of every word w, and every token t. The second sum holds common tokens in place.
 
@@ -31,7 +31,6 @@ _FITTED = 1 / 24  # of an embedding's directions
 _PROBES, _MISTYPED = 640, 0.4  # the texts whose gradients give those, and a share of their words
 _MOST_WORDS, _LONGEST = 5000, 40
 _TYPOS = 3.0  # a word's Σ p: how much its typos count beside its clean uses
-_GAIN = 1.5  # g: a piece is shared by many words, so a fit falls short of each
 _UNSEEN = 0.3  # added to every count
 
 
@@ -53,7 +52,7 @@ def fit_pieces(classifier: Classifier, texts: Sequence[Text]) -> None:
     counts[tokenizer.all_special_ids] = 0
     along = table.detach().cpu().float() @ directions
     centred = (along - normalize(counts.sqrt(), 1, 0) @ along).numpy()
-    errors = _GAIN * (whole @ centred).repeat(sizes, 0) - pieces @ centred
+    errors = (whole @ centred).repeat(sizes, 0) - pieces @ centred
     normal = (weighted @ pieces + sparse.diags(counts.numpy() + _UNSEEN)).tocsr()
     jacobi = sparse.diags(1 / normal.diagonal())
     moves = [cg(normal, column, M=jacobi)[0] for column in (weighted @ errors).T]

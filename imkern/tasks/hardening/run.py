@@ -26,7 +26,7 @@ from imkern.models.spelling import lexicon_of
 from imkern.solvers.config import IMConfig
 from imkern.tasks.evaluation.attack import Threat
 from imkern.tasks.hardening import stages
-from imkern.tasks.hardening.anchors import anchors
+from imkern.tasks.hardening.anchors import WEIGHT, anchors
 from imkern.tasks.hardening.judge import Judge, Scores, change, lost
 from imkern.tasks.hardening.result import HardenResult
 from imkern.tasks.hardening.settings import COSTS, Hardening
@@ -175,7 +175,9 @@ class Run:
 
         @cache
         def targets() -> Tensor:
-            return stages.answers(self._original.frozen(None, machine.backend), rows)
+            found = stages.answers(self._original.frozen(None, machine.backend), rows)
+            found[len(texts) :] *= WEIGHT
+            return found
 
         def trained(name: str, connections: IMConfig | None) -> Classifier | None:
             how = settings.of_training(len(texts)), connections, machine, self._processes, self.base

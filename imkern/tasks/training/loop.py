@@ -35,7 +35,7 @@ class DivergedError(RuntimeError):
 
 class Examples(NamedTuple):
     tokens: Sequence[Tokens]
-    targets: Tensor  # each row's label, or its probabilities at `temperature`
+    targets: Tensor  # each row's label, or its probabilities at `temperature` times its weight
     temperature: float = 1.0
     search: WordSearch | None = None
 
