@@ -25,13 +25,12 @@ def run(args: argparse.Namespace) -> int:
     found = export(args.model, args.out, args.text, options.notify)
     lines = [
         f"Wrote {args.out / GRAPH}, from {', '.join(found['inputs'])} to {found['output']}.",
-        f"On {found['texts']} texts, onnxruntime differs from imkern by {found['difference']:.1e}.",
+        f"On {text.counted(found['texts'], 'texts')}, onnxruntime differs from imkern by "
+        f"{found['difference']:.1e}.",
     ]
     if held := found["certificate"]:
-        lines.append(
-            f"The certificate holds there too, for {held['rows']} rows and "
-            f"{held['variants']:,} variants."
-        )
+        rows, variants = (text.counted(held[kind], kind) for kind in ("rows", "variants"))
+        lines.append(f"The certificate holds there too, for {rows} and {variants}.")
     lines += [f"Not in the graph: {one}" for one in found["not_carried"]]
     options.show(args, found, "\n".join(map(text.printable, lines)))
     return 0

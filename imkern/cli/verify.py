@@ -34,9 +34,11 @@ def run(args: argparse.Namespace) -> int:
     if problems := found["problems"]:
         words = failure(problems)
     else:
-        variants = f" and their {found['variants']:,} variants" if found["variants"] else ""
+        rows, variants = (text.counted(found[kind], kind) for kind in ("rows", "variants"))
+        every, their = ("its", "its") if found["rows"] == 1 else ("all", "their")
+        covered = f" and {their} {variants}" if found["variants"] else ""
         words = (
-            f"The certificate holds for all {found['rows']} rows{variants}. "
+            f"The certificate holds for {every} {rows}{covered}. "
             f"The closest is {found['least_slack']:.3g} above its margin."
         )
     notes = map(text.printable, _precisions(found))

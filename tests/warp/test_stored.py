@@ -130,6 +130,15 @@ def test_five_repairs_in_a_row_and_a_label_that_changes(tmp_path, capsys):
     assert "holds for all 30 rows" in command(capsys, "verify", source)[1]
 
 
+def test_one_row_is_spoken_of_as_one(tmp_path, capsys):
+    model = tiny_classifier()
+    repair, remain = problem(model, 1, 1)
+    words = arguments(tmp_path, model, repair, remain, save(model, tmp_path / "base"))
+    command(capsys, *words, "--out", out := tmp_path / "out")
+    (page,) = (path.read_text() for path in out.glob("*.html"))
+    assert ("1 row to repair" in page, "1 row to keep" in page) == (True, True)
+
+
 def edit_certificate(change):
     def edit(folder):
         certificate = json.loads((folder / "certificate.json").read_text())

@@ -92,8 +92,9 @@ def summary(record: Record) -> str:
     growth = record["growth"]
     lines = [[i, *map(number, row)] for i, row in enumerate(zip(*growth.values(), strict=True))]
     key = (
-        f"On {record['rows']} texts of {record['tokens']} tokens in all. J is the field's Jacobian "
-        "at the start of the loop. sigma: the largest singular value of I - J; a fixed step is "
+        f"On {text.counted(record['rows'], 'texts')} of {record['tokens']} tokens in all. "
+        "J is the field's Jacobian at the start of the loop. "
+        "sigma: the largest singular value of I - J; a fixed step is "
         "stable below 1 / sigma^2. |J|: plain iteration converges below 1. rate: the largest "
         "eigenvalue of J's symmetric part; the dynamics contract below 0. These are for the worst "
         "text, and err low. distance: to the exact solution, relative, or none if none was found. "

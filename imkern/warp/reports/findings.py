@@ -106,7 +106,8 @@ def beyond_the_rows(report: Record) -> list[str]:
         count, wrong = (sum(one[name] for one in held) for name in ("variants", "wrong_before"))
         found.append(
             f"All {count:,} variants that are one {' or one '.join(kinds[::-1])} away from the "
-            f"{len(held):,} covered {report['unit']} have the margin too. {wrong:,} were wrong."
+            f"{text.counted(len(held), 'covered ' + report['unit'])} have the margin too. "
+            f"Wrong before: {wrong:,}."
         )
         if excepted := sum(len(one["exceptions"]) for one in held):
             found.append(f"Variants that a newer label overrode, and are left out: {excepted:,}.")

@@ -2,6 +2,7 @@
 
 from imkern import html_page
 from imkern.html_page import section, shown, table, tag
+from imkern.text import counted
 from imkern.warp.certify.certificate import text_of
 from imkern.warp.reports import findings
 from imkern.warp.reports.record import Record, covers, of_role
@@ -28,15 +29,15 @@ def _guaranteed(report: Record) -> list[str]:
         for role in ("repair", "remain", "inherited")
     )
     claims = [
-        (repair, f"to repair are right, by a gap in logits of at least {options['margin']:g}."),
+        (repair, f"to repair: right, by a gap in logits of at least {options['margin']:g}."),
         (
             remain,
-            f"to keep have a gap of at least {options['remain_margin']:g}, or are no worse "
-            f"if they began below that, as {len(findings.weak(report)):,} did.",
+            f"to keep: a gap of at least {options['remain_margin']:g}, or no worse "
+            f"for the {len(findings.weak(report)):,} that began below that.",
         ),
-        (inherited, "of earlier repairs still have their margins."),
+        (inherited, "of earlier repairs: still above the margin."),
     ]
-    found = [f"{count:,} {unit} {claim}" for count, claim in claims if count]
+    found = [f"{counted(count, unit)} {claim}" for count, claim in claims if count]
     return found + findings.beyond_the_rows(report)
 
 
