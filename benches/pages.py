@@ -251,9 +251,9 @@ def hardening():
 
 
 def without_spelling():
-    runs = _hardenings("unspelt", ZEN5)
+    runs = _hardenings("unspelt", ZEN3)
     first, trained = zip(*(run["stages"] for run in runs), strict=True)
-    rows = [_over_seeds(kind, first, trained) for kind in ("clean", *SEEN)]
+    rows = [_over_seeds(kind, first, trained) for kind in ("clean", *SEEN, *UNSEEN)]
     kept = ["Kept", "", "", "", ", ".join("yes" if one["kept"] else "no" for one in trained)]
     return markdown(["Accuracy", "Rows", "Original", "Trained", "Change, by seed"], [*rows, kept])
 
