@@ -65,5 +65,5 @@ def run(args: argparse.Namespace) -> int:
         one = Run(classifier, sources, args.synonyms, settings, machine, columns, args.label_map)
         record = harden_into(args.out, one, not share.rank)
         options.show(args, record, report.summary(record))
-        options.notify(f"\nWrote {args.out}. Open its {report.PAGE}, which holds some rows' text.")
+        options.notify(f"Wrote {args.out}. Open its {report.PAGE}, which holds some rows' text.")
     return UNREPAIRED if record["repair"] not in (None, "repaired") and not share.rank else 0

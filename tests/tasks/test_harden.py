@@ -78,7 +78,8 @@ def test_the_folder_survives_a_fresh_attack_and_holds_its_rows(words, tmp_path, 
     row = {"text": "the <b>plot</b> music", "label": "negative"}
     must = "--must-hold", write_rows(tmp_path / "must.jsonl", [row])
     more = *must, *THOROUGH, "--out", (out := tmp_path / "o")
-    status, printed, _ = command(capsys, *words, *more, "--json")
+    status, printed, said = command(capsys, *words, *more, "--json")
+    assert said.splitlines()[-1].startswith(f"Wrote {out}.")
     report = json.loads(printed)
     assert (status, verdicts(report)) == (
         0,
@@ -117,6 +118,26 @@ def test_it_resumes_where_it_was_stopped(words, tmp_path, capsys, monkeypatch):
     assert scores(json.loads(command(capsys, *again)[1])) == scores(whole)
     cut, same = (load_file(tmp_path / name / "model.safetensors") for name in ("cut", "whole"))
     assert all(torch.equal(cut[name], same[name]) for name in same)
+
+
+@pytest.mark.parametrize("done", [8, 20])
+def test_a_checkpoint_made_without_anchors_resumes(done, words, tmp_path, capsys, monkeypatch):
+    """Its schedule had 20 steps, and after the last it kept no optimiser's state."""
+    real, saves = checkpoint.save, []
+
+    def save(path, model, optimizer, history):
+        real(path, model, optimizer, history)
+        saves.append(len(history.losses))
+        if saves == [8] == [done] or saves[-2:] == [20, 20]:
+            raise KeyboardInterrupt
+
+    again = *words, "--no-spelling", "--out", tmp_path / "cut", "--save-every", "0"
+    monkeypatch.setattr(checkpoint, "save", save)
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "anchors", lambda *_: [])
+        assert (command(capsys, *again)[0], saves[-1]) == (130, done)
+    saves.clear()
+    assert (command(capsys, *again)[0], saves[0] > done, saves[-1]) == (0, True, 32)
 
 
 def test_a_stage_that_costs_too_much_is_dropped(model, monkeypatch, tmp_path):
