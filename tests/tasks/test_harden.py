@@ -98,19 +98,25 @@ def test_the_folder_survives_a_fresh_attack_and_holds_its_rows(words, tmp_path, 
     assert json.loads(command(capsys, *words, *more, "--json")[1]) == report  # nothing ran again
 
 
-def test_it_resumes_where_it_was_stopped(words, tmp_path, capsys, monkeypatch):
-    whole = json.loads(command(capsys, *words, "--out", tmp_path / "whole", "--json")[1])
+def watch_saves(patch, stop_at_first=False, stop_at_last=False):
+    """The steps done at each checkpoint. The last one keeps no optimiser's state."""
     real, saves = checkpoint.save, []
 
-    def save_and_stop(path, model, optimizer, history):
+    def save(path, model, optimizer, history):
         real(path, model, optimizer, history)
         saves.append(len(history.losses))
-        if len(saves) == 1 or not optimizer.state:
+        if (stop_at_first and len(saves) == 1) or (stop_at_last and not optimizer.state):
             raise KeyboardInterrupt
 
+    patch.setattr(checkpoint, "save", save)
+    return saves
+
+
+def test_it_resumes_where_it_was_stopped(words, tmp_path, capsys, monkeypatch):
+    whole = json.loads(command(capsys, *words, "--out", tmp_path / "whole", "--json")[1])
     again = *words, "--out", tmp_path / "cut", "--save-every", "0", "--json"
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "save", save_and_stop)
+        saves = watch_saves(patch, stop_at_first=True, stop_at_last=True)
         assert [command(capsys, *again)[0] for _ in range(2)] == [130, 130]
     assert saves == [8, 16, 20, 20]
     assert not (tmp_path / "cut/config.json").exists()
@@ -122,21 +128,13 @@ def test_it_resumes_where_it_was_stopped(words, tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize("done", [8, 20])
 def test_a_checkpoint_made_without_anchors_resumes(done, words, tmp_path, capsys, monkeypatch):
-    """Its schedule had 20 steps, and after the last it kept no optimiser's state."""
-    real, saves = checkpoint.save, []
-
-    def save(path, model, optimizer, history):
-        real(path, model, optimizer, history)
-        saves.append(len(history.losses))
-        if saves == [8] == [done] or saves[-2:] == [20, 20]:
-            raise KeyboardInterrupt
-
+    """Its schedule had 20 steps."""
     again = *words, "--no-spelling", "--out", tmp_path / "cut", "--save-every", "0"
-    monkeypatch.setattr(checkpoint, "save", save)
     with monkeypatch.context() as patch:
         patch.setattr(run, "anchors", lambda *_: [])
+        saves = watch_saves(patch, stop_at_first=done == 8, stop_at_last=done == 20)
         assert (command(capsys, *again)[0], saves[-1]) == (130, done)
-    saves.clear()
+    saves = watch_saves(monkeypatch)
     assert (command(capsys, *again)[0], saves[0] > done, saves[-1]) == (0, True, 32)
 
 
