@@ -5,25 +5,34 @@ Hardened folders and their certificates rest on this rule, so a change of it nee
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import regex
 from symspellpy import SymSpell, Verbosity
 
-from imkern.data import look_alikes
+from imkern.data import english, look_alikes
 from imkern.data.variants import in_case_of, typos
 from imkern.formats import check_format
 
-FORMAT = 2  # 1 takes the commonest word one edit away, and leaves words of two letters alone
+# Formats 1 and 2 spare no word but their own, and correct to any word however rare. Format 1 also
+# takes the commonest word one edit away, and leaves words of two letters alone.
+FORMAT = 3
 MAX_WORDS = 500_000
+LEAST_ROWS = 3  # that have a word, before it counts: a lexicon is published with its model
 _LONGEST = 40  # letters of a word that is corrected
-_PER_TYPO = 50  # uses of a word for each given keyboard typo of it
-_PER_EDIT = 10  # such typos for each given edit of another kind
+_PER_EDIT = 10  # keyboard typos of a word for each given edit of another kind
+# Short unknown words are mostly names and abbreviations. By length, the rarest that one may become.
+_RAREST = {2: 300, 3: 300, 4: 2000, 5: 10_000}
 _CHUNK = regex.compile(r"\S+")
 _ADDRESS = regex.compile(r"://|[@#_\\]|\w\.\w|/[^/]*/")  # with paths, tags and identifiers
 _WORD = regex.compile(r"[\p{L}\p{Nd}\p{Cf}][\p{L}\p{M}\p{Nd}\p{Cf}]*")
+_WORD_UNLESS_SPARED = regex.compile(
+    rf"(?:{english.NOT_WORDS.pattern})(*SKIP)(*FAIL)|{_WORD.pattern}",
+    regex.IGNORECASE,
+    **english.NOT_WORDS.named_lists,
+)
 _LATIN_WORD = regex.compile(rf"\p{{Latin}}{{1,{_LONGEST}}}")
 _APOSTROPHES = "'", "\N{RIGHT SINGLE QUOTATION MARK}"
 _INNER_DIGITS = regex.compile(r"[a-z][a-z0-9]+[a-z]")
@@ -38,46 +47,84 @@ def usual_count(rank: Any) -> Any:
     return 500 / (rank + 10)
 
 
-class Lexicon:
-    """Known words of the Latin script, in lower case, the commonest first. Threads may share it."""
+def _latin(words: Iterable[str]) -> list[str]:
+    """In lower case, each once."""
+    return list(dict.fromkeys(word.lower() for word in words if _LATIN_WORD.fullmatch(word)))
 
-    def __init__(self, words: Iterable[str], version: int = FORMAT) -> None:
-        usable = (word.lower() for word in words if _LATIN_WORD.fullmatch(word))
-        self.words = list(dict.fromkeys(usable))[:MAX_WORDS]
-        self._known = {word: rank for rank, word in enumerate(self.words)}
-        self._version, self._lock = version, threading.Lock()
-        self._meant = lru_cache(1 << 16)(self._likeliest)
+
+def _words_in(part: str) -> Iterator[str]:
+    for chunk in part.split():
+        if not _ADDRESS.search(chunk):
+            yield from _WORD.findall(chunk)
+
+
+def _shared_counts(texts: Iterable[Sequence[str]]) -> Counter[str]:
+    """Of the words that `LEAST_ROWS` different rows have. A part that rows share counts once."""
+    uses, rows, seen = Counter[str](), Counter[str](), set[tuple[str, ...]]()
+    for text in texts:
+        parts = [tuple(_words_in(part.lower())) for part in text]
+        uses.update(word for part in parts for word in part)
+        rows.update({word for part in parts if part not in seen for word in part})
+        seen.update(parts)
+    return Counter({word: count for word, count in uses.items() if rows[word] >= LEAST_ROWS})
+
+
+def _drops_a_g(found: regex.Match[str]) -> bool:
+    """As goin' does."""
+    return bool(
+        found[0][-2:].lower() == "in" and found.string.startswith(_APOSTROPHES, found.end())
+    )
+
+
+class Lexicon:
+    """Threads may share it.
+
+    Args:
+        words: Those that a typo may be corrected to, the commonest first.
+        version: The format whose rule applies.
+        spared: Other words that are never changed. By default, the English list.
+    """
+
+    def __init__(
+        self, words: Iterable[str], version: int = FORMAT, spared: Iterable[str] | None = None
+    ) -> None:
+        self.words, self.version = _latin(words)[:MAX_WORDS], version
+        self._ranks = {word: rank for rank, word in enumerate(self.words)}
+        spared = (english.words() if version > 2 else ()) if spared is None else spared
+        self._known = self._ranks.keys() | set(spared)
+        self._pattern = _WORD_UNLESS_SPARED if version > 2 else _WORD
+        self._lock, self._meant = threading.Lock(), lru_cache(1 << 16)(self._likeliest)
 
     @classmethod
-    def of(cls, texts: Iterable[str], vocabulary: Iterable[str], kept: Iterable[str] = ()) -> Self:
-        """The texts' words, those to be `kept`, and the vocabulary's.
+    def of(
+        cls, texts: Iterable[Sequence[str]], vocabulary: Iterable[str], kept: Iterable[str] = ()
+    ) -> Self:
+        """The words that several texts share, the vocabulary's, and those to be `kept`.
 
-        One of the last is left out if it is likelier to be a typo of a word of the texts.
+        A word of only one or two texts leaves no trace.
         """
-        chunks = (chunk for text in texts for chunk in text.split() if not _ADDRESS.search(chunk))
-        counts = Counter(word.lower() for chunk in chunks for word in _WORD.findall(chunk))
-        kept = cls(kept).words
-        ranked = enumerate(cls([*vocabulary, *kept]).words)
-        often = counts + Counter({word: usual_count(rank) for rank, word in ranked})
-        mistyped = {
-            typo
-            for word in cls(counts).words
-            for typo in typos(word)
-            if len(word) > 2 and 0 < _PER_TYPO * often[typo] < often[word]
-        }
-        known = often.keys() - mistyped.difference(counts, kept)
-        return cls(sorted(known, key=lambda word: (-often[word], word)))
+        ranked = enumerate(_latin([*vocabulary, *kept]))
+        usual = Counter({word: usual_count(rank) for rank, word in ranked})
+        often = _shared_counts(texts) + usual
+        return cls(sorted(often, key=lambda word: (-often[word], word)))
+
+    @property
+    def _spared(self) -> list[str]:
+        return sorted(self._known - self._ranks.keys())
 
     def record(self) -> dict[str, Any]:
-        return {"format": self._version, "words": " ".join(self.words)}
+        """It holds the English list too, so that no upgrade of SymSpell changes an answer."""
+        spared = {"spared": " ".join(self._spared)} if self.version > 2 else {}
+        return {"format": self.version, "words": " ".join(self.words)} | spared
 
     @classmethod
     def from_record(cls, record: object, what: str) -> Self:
         fields = record if isinstance(record, Mapping) else {}
         version = check_format(fields.get("format"), FORMAT, what)
-        if not isinstance(words := fields.get("words"), str) or not words.strip():
-            raise ValueError(f"{what} is damaged: it has no words.")
-        return cls(words.split(), version)
+        words, spared = fields.get("words"), fields.get("spared", None if version > 2 else "")
+        if not (isinstance(words, str) and words.strip() and isinstance(spared, str)):
+            raise ValueError(f"{what} is damaged: a list of words is missing.")
+        return cls(words.split(), version, spared.split())
 
     @cached_property
     def _index(self) -> SymSpell:
@@ -95,13 +142,15 @@ class Lexicon:
 
     def _likeliest(self, word: str) -> str:
         def chance(other: str) -> float:
-            return float(usual_count(self._known[other])) / (
+            return float(usual_count(self._ranks[other])) / (
                 1 if word in typos(other) else _PER_EDIT
             )
 
-        if self._version == 1:
+        if self.version == 1:
             return next(iter(self.near(word)), word) if len(word) > 2 else word
         near = (other for other in self.near(word) if max(len(word), len(other)) > 2)
+        if self.version > 2 and (rarest := _RAREST.get(len(word))):
+            near = (other for other in near if chance(other) > usual_count(rarest))
         return max(near, key=chance, default=word)
 
     def correct(self, text: str) -> str:
@@ -110,7 +159,7 @@ class Lexicon:
     def _chunk(self, chunk: str) -> str:
         if chunk.lower() in self._known or _ADDRESS.search(chunk):
             return chunk
-        return str(_WORD.sub(self._word, chunk))
+        return str(self._pattern.sub(self._word, chunk))
 
     def _word(self, found: regex.Match[str]) -> str:
         given: str = found[0]
@@ -130,10 +179,12 @@ class Lexicon:
             word.isupper() or found.string.endswith(_APOSTROPHES, 0, found.start())
         ):
             return word  # as in UK and we'll
+        if self.version > 2 and _drops_a_g(found) and f"{lower}g" in self._known:
+            return word
         return word if (meant := self._meant(lower)) == lower else in_case_of(word, meant)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.words, self._version)
+        return type(self), (self.words, self.version, self._spared)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # nothing can change it

@@ -1,7 +1,10 @@
 """Spelling correction, and the synonyms that attacks try."""
 
+import json
 import pickle
 import sys
+from html.entities import html5
+from importlib.resources import files
 from itertools import product
 from types import SimpleNamespace
 
@@ -12,13 +15,37 @@ from imkern.data.lexicon import Lexicon
 from imkern.data.variants import typos
 
 TEXTS = ["The film is good", "a good film, and a firm café", "see flim.com or @flim"]
-LEXICON = Lexicon.of(TEXTS, ["food", "mood", "terrible", "big", "sth", "##ing", "кот", "cop"])
+ROWS = [(f"{text} {copy}",) for text in TEXTS for copy in range(3)]
+LEXICON = Lexicon.of(ROWS, ["food", "mood", "terrible", "big", "sth", "##ing", "кот", "cop"])
 
 
 def test_words_are_ranked_by_their_counts_and_the_vocabularys_order():
-    assert Lexicon.of(TEXTS * 99, ["mood", "is"]).words[:4] == ["a", "film", "good", "is"]
+    assert Lexicon.of(ROWS * 99, ["mood", "is"]).words[:4] == ["a", "film", "good", "is"]
     assert LEXICON.words[:6] == ["food", "mood", "terrible", "big", "sth", "cop"]  # few texts
     assert not {"flim", "com", "##ing", "кот"} & {*LEXICON.words}
+
+
+def test_a_private_word_is_stored_only_if_three_different_rows_have_it():
+    def stored(*rows):
+        return "zorblat" in json.dumps(Lexicon.of(rows, ["food"]).record())
+
+    assert stored(("Zorblat is in",), ("ask zorblat",), ("ZORBLAT!",))
+    assert not stored(("zorblat zorblat zorblat",), ("ask zorblat",))
+    assert not stored(("ask zorblat",), ("Ask  Zorblat!",), ("ask zorblat",))
+    assert not stored(*[("ask zorblat", second) for second in ("yes", "no", "maybe")])
+
+
+def test_correct_english_is_never_changed():
+    near = Lexicon(["valid", "must", "quit", "wife", "right", "going", "clock", "all", "and"])
+    text = "A vapid film mustn't, MUSTN’T or mustnt &quot;be&quot; &amp wifi tight goin' o'clock"
+    assert near.correct(text) == text
+    assert near.correct("qiut vaild's") == "quit valid's"
+    listed = files("symspellpy").joinpath("frequency_dictionary_en_82_765.txt")
+    every = " ".join(listed.read_text("utf-8-sig").split()[::2])
+    entities = " ".join(f"&{name}" for name in html5)
+    common = Lexicon(every.split()[:3000])
+    for text in every, every.upper(), every.title(), entities:
+        assert common.correct(text) == text
 
 
 @pytest.mark.parametrize(
@@ -27,7 +54,6 @@ def test_words_are_ranked_by_their_counts_and_the_vocabularys_order():
         ("a  terible\tflim!", "a  terrible\tfilm!"),
         ("Terible TERIBLE (terible)", "Terrible TERRIBLE (terrible)"),
         ("xood", "food"),  # and not mood or good, which are rarer
-        ("hood", "good"),  # h touches g
         ("bg Bg", "big Big"),
         ("fi\N{CYRILLIC SMALL LETTER O}m g\N{GREEK SMALL LETTER OMICRON}od", "film good"),
         ("ter\N{ZERO WIDTH SPACE}ri\N{SOFT HYPHEN}ble ｇｏｏｄ", "terrible good"),
@@ -70,26 +96,26 @@ def test_every_typo_and_disguise_of_a_lone_word_is_undone():
     assert {LEXICON.correct(one) for one in (*typos(word), *disguised)} == {word}
 
 
-def test_a_rare_word_that_the_texts_lack_is_taken_for_a_typo_of_a_common_one():
-    vocabulary = [*map("".join, product("qxz", repeat=6)), "god", "food", "hood", "mood"]
-    often, seldom = (Lexicon.of(["good"] * n + ["food"], vocabulary, ["hood"]) for n in (99, 9))
-    assert often.correct("god food hood mood") == "good food hood mood"
-    assert seldom.correct("god") == "god"
+def test_a_short_word_is_corrected_only_to_a_common_one():
+    filler = [*map("".join, product("qxz", repeat=7))]
+    assert Lexicon(["pol", "terrible", *filler]).correct("ppl terible") == "pol terrible"
+    assert Lexicon([*filler, "pol", "terrible"]).correct("ppl terible") == "ppl terrible"
 
 
-def test_format_1_keeps_its_rule():
-    record = {"format": 1, "words": "mood good big"}
+@pytest.mark.parametrize(("version", "corrected"), [(1, "mood bg mood"), (2, "good big mood")])
+def test_earlier_formats_keep_their_rules(version, corrected):
+    record = {"format": version, "words": "mood good big"}
     old = Lexicon.from_record(record, "it")
     for copy in old, pickle.loads(pickle.dumps(old)):
-        assert (copy.correct("hood bg"), copy.record()) == ("mood bg", record)
-    assert Lexicon(old.words).correct("hood bg") == "good big"
+        assert (copy.correct("hood bg moon"), copy.record()) == (corrected, record)
+    assert Lexicon(old.words).correct("hood bg moon") == "hood big moon"
 
 
 def test_it_is_stored_with_a_format():
     for copy in Lexicon.from_record(LEXICON.record(), "it"), pickle.loads(pickle.dumps(LEXICON)):
         assert (copy.words, copy.correct("xood")) == (LEXICON.words, "food")
     with pytest.raises(ValueError, match="upgrade imkern"):
-        Lexicon.from_record(LEXICON.record() | {"format": 3}, "it")
+        Lexicon.from_record(LEXICON.record() | {"format": 4}, "it")
     with pytest.raises(ValueError, match="damaged"):
         Lexicon.from_record({"format": 1}, "it")
 

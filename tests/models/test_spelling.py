@@ -1,15 +1,17 @@
 """A tokenizer's spelling correction is never lost silently."""
 
 import copy
+import json
 import pickle
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
 import imkern.auto  # noqa: F401
 from imkern.data.lexicon import Lexicon
-from imkern.models.spelling import lexicon_of, whole_words, with_spelling
+from imkern.models.spelling import lexicon_of, whole_words, with_spelling, without_spelling
 from tests.judging import run_python
 from tests.support import WORDS, command, tiny_classifier, tiny_tokenizer, write_rows
 
@@ -57,9 +59,29 @@ def test_without_imkern_it_refuses_to_load(folder):
         "for load in t.AutoTokenizer.from_pretrained, t.BertTokenizer.from_pretrained, "
         "lambda name: t.pipeline('text-classification', name):\n"
         "    try: load(sys.argv[1])\n"
-        "    except ValueError as error: print(error)"
+        "    except Exception as error: print(error)"
     )
     assert run_python("-c", script, folder).count("`import imkern.auto`") == 3
+
+
+def test_tokenizer_json_does_not_load_alone(folder):
+    with pytest.raises(Exception, match=r"import imkern\.auto"):
+        tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert "imkern" in json.loads((folder / "tokenizer.json").read_text())["normalizer"]["type"]
+    without_spelling(transformers.AutoTokenizer.from_pretrained(folder)).save_pretrained(folder)
+    plain = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert plain.encode(WRONG[0].upper()).ids == tiny_tokenizer().encode(WRONG[0])
+
+
+def test_no_span_of_the_corrected_text_passes_for_one_of_the_given():
+    encoded = with_spelling(tiny_tokenizer(), Lexicon(WORDS))(WRONG[0])
+    for one in encoded, pickle.loads(pickle.dumps(encoded)), copy.deepcopy(encoded):
+        assert one.word_ids() == [None, 0, 1, 2, None]
+        for name in "token_to_chars", "word_to_chars", "char_to_token", "char_to_word":
+            with pytest.raises(ValueError, match="offsets"):
+                getattr(one, name)(2)
+        with pytest.raises(ValueError, match="offsets"):
+            print(one[0].offsets)
 
 
 @pytest.mark.pretrained

@@ -36,7 +36,7 @@ class Changes:
 
     @cached_property
     def _dictionary(self) -> Lexicon:
-        return Lexicon(word for word in whole_words(self._tokenizer) if len(word) > 2)
+        return Lexicon((word for word in whole_words(self._tokenizer) if len(word) > 2), spared=())
 
     def __call__(self, kind: str, word: str) -> list[str]:
         if kind == "synonyms":

@@ -38,8 +38,9 @@ _REMAIN = 2000  # rows whose predictions a repair keeps
 def spell(classifier: Classifier, texts: Sequence[Text]) -> Classifier:
     tokenizer, earlier = classifier.tokenizer, lexicon_of(classifier.tokenizer)
     special = [token.strip("<>[]/|") for token in tokenizer.get_added_vocab()]
-    kept = [*(earlier.words if earlier else ()), *special]
-    lexicon = Lexicon.of(map(" ".join, texts), whole_words(tokenizer), kept)
+    # Before format 3, a lexicon held every word of its texts, however private.
+    kept = [*(earlier.words if earlier and earlier.version > 2 else ()), *special]
+    lexicon = Lexicon.of(texts, whole_words(tokenizer), kept)
     spelt = classifier.on(classifier.model)
     spelt.tokenizer = with_spelling(tokenizer, lexicon)
     return spelt

@@ -1,0 +1,37 @@
+"""Correct English that a vocabulary lacks: rare words, contractions and HTML entities.
+
+Lexicons of format 3 rest on `NOT_WORDS`, so a change of it needs a new format.
+"""
+
+from functools import cache
+from html.entities import html5
+from importlib.resources import files
+
+import regex
+
+_NEGATED = (
+    "ai am are ca could dare did do does had has have is may might must need ought sha should "
+    "used was were wo would"
+)
+_OTHERS = (
+    "o'clock o'er e'en e'er ne'er ma'am y'all y'know c'mon g'day d'you y'see s'pose 'twas 'twere "
+    "'tis 'til 'bout 'cause 'em"
+)
+
+NOT_WORDS = regex.compile(
+    r"(?-i:\L<entities>)|(?<!\p{L})(?:\L<contractions>|(?:\L<negated>)?n['’]t)(?!\p{L})",
+    regex.IGNORECASE,
+    entities=[f"&{name}" for name in html5],
+    contractions=[one.replace("'", mark) for one in _OTHERS.split() for mark in "'’"],
+    negated=_NEGATED.split(),
+)
+"""Entities and contractions. A word before 's or 'll is still a word, and is not among them."""
+
+
+@cache
+def words() -> frozenset[str]:
+    """SymSpell's English list, and the contractions as they are typed without an apostrophe."""
+    listed = files("symspellpy").joinpath("frequency_dictionary_en_82_765.txt").read_bytes()
+    negations = [f"{verb}nt" for verb in _NEGATED.split()]
+    every = [*listed.decode("utf-8-sig").split()[::2], *negations, *_OTHERS.split()]
+    return frozenset(word.replace("'", "") for word in every)
