@@ -10,8 +10,10 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import imkern
 from benches.machine import DEVICE, show
+from imkern.data.rows import first_texts
+from imkern.tasks.bench.cases import BUILT_IN_TEXT
 from imkern.tasks.bench.meters import timed
-from imkern.tasks.export.export import export
+from imkern.tasks.export.export import TEXTS, export
 
 MODEL = "google-bert/bert-base-uncased"
 
@@ -21,10 +23,15 @@ def case(config):
         model = AutoModelForSequenceClassification.from_pretrained(MODEL)
         imkern.apply(model, config).save_pretrained(folder)
         AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
-        found, seconds = timed(lambda: export(folder, Path(folder, "out"), None, str), DEVICE)
+        found, seconds = timed(
+            lambda: export(
+                folder, Path(folder, "out"), first_texts(BUILT_IN_TEXT, None, TEXTS), str
+            ),
+            DEVICE,
+        )
     return {"seconds": seconds} | {key: found[key] for key in ("connections", "difference")}
 
 
 if __name__ == "__main__":
-    configs = imkern.IMConfig(), imkern.IMConfig(solver="anderson")
+    configs = imkern.IMConfig(solver="polyak"), imkern.IMConfig(solver="anderson")
     show(model=Path(MODEL).name, cases=[case(config) for config in configs])

@@ -1,4 +1,4 @@
-"""`IMConfig()` on BERT-base's layers: frozen inference beside its floor, and a step beside eager.
+"""Polyak on BERT-base's layers: frozen inference beside its floor, and a step beside eager.
 
 python -m benches.floor DATA > floor.json
 """
@@ -18,7 +18,7 @@ from imkern.tasks.bench.contenders import Contender, Settings, with_connections
 from imkern.tasks.bench.meters import summary, timed
 from imkern.tasks.bench.run import floor_of
 
-CONFIG = imkern.IMConfig()
+CONFIG = imkern.IMConfig(solver="polyak")
 WORDS = 2048  # few, so that the embeddings' gradient takes no part in the time
 TRAINED = ("1x16", "1x128", "8x128", "32xsst2")
 

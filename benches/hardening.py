@@ -19,6 +19,7 @@ from benches.machine import show
 from imkern.cli import main as imkern
 from imkern.data.other_heads import SINGLE_LABEL, fields_of
 from imkern.data.rows import read_rows
+from imkern.evidence import evidence_of
 
 
 def written(rows, path):
@@ -55,7 +56,7 @@ if __name__ == "__main__":
         out, start = args.out or folder / "out", time.monotonic()
         command("harden", model, path, "--holdout", holdout, "--out", out, *seed, *options)
         seconds = time.monotonic() - start
-        report = json.loads((out / "hardening.json").read_text())["results"]
+        report = json.loads((evidence_of(out) / "hardening.json").read_text())["results"]
     for stage in report["stages"]:
         del stage["examples"]
     given = {"model": Path(args.model).name, "fit": args.fit, "options": options}

@@ -174,7 +174,7 @@ def modernbert():
 
 def modernbert_solvers():
     layers, rows = read("modernbert-diagnosis")["layers"], []
-    names = {"anderson": "Anderson", "chosen": "IMConfig()", "paper": "IMConfig.paper()"}
+    names = {"anderson": "Anderson", "chosen": "Polyak", "paper": "IMConfig.paper()"}
     for name, title in names.items():
         left = [layer[name]["residuals"][-1] for layer in layers]
         rows.append(
@@ -256,6 +256,16 @@ def without_spelling():
     rows = [_over_seeds(kind, first, trained) for kind in ("clean", *SEEN, *UNSEEN)]
     kept = ["Kept", "", "", "", ", ".join("yes" if one["kept"] else "no" for one in trained)]
     return markdown(["Accuracy", "Rows", "Original", "Trained", "Change, by seed"], [*rows, kept])
+
+
+def spelling():
+    tasks = json.loads((RESULTS / "spelling.json").read_text())["tasks"]
+    shares = "rows_changed", "words_changed", "typos_undone"
+    rows = [
+        [title, f"{tasks[name]['rows']:,}", *(f"{tasks[name][one]:.1%}" for one in shares)]
+        for name, title in (("sms", "SMS, without spam"), ("sst2", "SST-2"))
+    ]
+    return markdown(["Texts", "Rows", "Rows changed", "Words changed", "Typos undone"], rows)
 
 
 def other_tasks():

@@ -28,4 +28,5 @@ if __name__ == "__main__":
         Starlette(routes=[Route("/predict", predict, methods=["POST"])]),
         server.reserve("127.0.0.1", 0),
         lambda url: print(json.dumps({"url": url}), flush=True),
+        is_idle=lambda: True,
     )

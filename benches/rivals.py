@@ -11,7 +11,7 @@ from imkern.kernels.contract import STEEPNESS_FLOOR
 from imkern.models.copies import shared_copy
 from imkern.tasks.bench.contenders import Contender, with_connections
 
-CONFIG = imkern.IMConfig()
+CONFIG = imkern.IMConfig(solver="polyak")
 GROUPS = 4  # into which a sorted batch is cut
 
 
@@ -50,7 +50,7 @@ def _step(layer, x, h, mask, real):
 
 
 def functional(model, wrap=lambda function: function):
-    """The default connection by torch.func, which compiles and never waits for the device."""
+    """Polyak's connection by torch.func, which compiles and never waits for the device."""
     start, step = wrap(_start), wrap(_step)
 
     def run(batch):

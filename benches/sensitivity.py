@@ -28,7 +28,7 @@ def residual_ratio(layer, x, h):
 def measure(model, ids, settings):
     torch.manual_seed(0)
     x = model.get_input_embeddings()(ids)
-    imkern.apply(model, imkern.IMConfig(**settings))
+    imkern.apply(model, imkern.IMConfig(**{"solver": "polyak"} | settings))
     states = model(inputs_embeds=x, output_hidden_states=True).hidden_states
     nudged = model(inputs_embeds=x * (1 + 1e-7 * torch.randn_like(x)))[0]
     ratios = list(map(residual_ratio, imkern.remove(model).encoder.layer, states, states[1:]))

@@ -19,7 +19,7 @@ from imkern.tasks.bench.contenders import Settings, with_connections
 from imkern.tasks.bench.meters import summary, timed
 from imkern.tasks.bench.run import run_cases
 
-CONFIG = imkern.IMConfig()
+CONFIG = imkern.IMConfig(solver="polyak")
 
 
 def random_batch(size, length):

@@ -93,7 +93,9 @@ def frozen(config, choose=always_fuse):
 def training():
     layer, x, packing = _layer(True)
     with counting() as totals:
-        dry_run.trace(replace(layer, solver=solver_for(IMConfig())), x, packing, BACKWARD)
+        dry_run.trace(
+            replace(layer, solver=solver_for(IMConfig(solver="polyak"))), x, packing, BACKWARD
+        )
     return totals
 
 
@@ -103,14 +105,18 @@ def eager(trains):
     with (fake := FakeTensorMode(allow_non_fake_inputs=True)):
         x = torch.randn(*SHAPE, 768, dtype=torch.bfloat16, requires_grad=trains)
     with fake, torch.set_grad_enabled(trains), Count() as count:
-        h = call_connected(layer, None, IMConfig(), x)
+        h = call_connected(layer, None, IMConfig(solver="polyak"), x)
         if trains:
             h.backward(h)
     return count.totals
 
 
 def ours():
-    configs = {"Polyak": IMConfig(), "Anderson": IMConfig(solver="anderson"), "Stock": None}
+    configs = {
+        "Polyak": IMConfig(solver="polyak"),
+        "Anderson": IMConfig(solver="anderson"),
+        "Stock": None,
+    }
     counts = {
         f"{name}, {way}": frozen(config, choose)
         for name, config in configs.items()

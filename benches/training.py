@@ -19,7 +19,7 @@ from imkern.tasks.training import run
 from imkern.tasks.training.run import Machine, Run
 from imkern.tasks.training.settings import Training
 
-SETTINGS = {"IMConfig()": Training(IMConfig(), "all"), "The recipe": Training()}
+SETTINGS = {"Polyak": Training(IMConfig(solver="polyak"), "all"), "The recipe": Training()}
 
 
 def fused(name, rows, settings, recompute):

@@ -1,6 +1,5 @@
 """Hidden folders for unfinished work. What a killed process leaves, the next one removes."""
 
-import glob
 import shutil
 import tempfile
 import time
@@ -42,17 +41,5 @@ def sweep(folder: Path) -> None:
                 with FileLock(holder / _LOCK, timeout=0):
                     shutil.rmtree(holder / _WORK)
                 shutil.rmtree(holder)
-            else:
-                _remove_if_abandoned(holder)
-
-
-def sweep_unlocked(path: Path) -> None:
-    """Remove the drafts of `path` that imkern 0.1 left. It took no lock."""
-    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}{_SUFFIX}"):
-        with suppress(OSError):
-            _remove_if_abandoned(draft)
-
-
-def _remove_if_abandoned(draft: Path) -> None:
-    if time.time() - draft.lstat().st_mtime > _ABANDONED_SECONDS:
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+            elif time.time() - holder.lstat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(holder)

@@ -24,16 +24,15 @@ def staged(path: Path) -> Iterator[Path]:
     path = path.resolve()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        drafts.sweep_unlocked(path)
         # From within, since the folder may be a volume of its own, or its parent closed to us.
-        in_place = path.is_dir() and all(map(drafts.is_draft, _entries(path)))
+        in_place = path.is_dir() and all(map(drafts.is_draft, entries(path)))
         with drafts.scratch(path if in_place else path.parent) as work:
             usual_mode = work.stat().st_mode & 0o666  # what the umask allows
             yield (draft := work / (path.name or "root"))
             for file in filter(Path.is_file, work.rglob("*")):
                 with file.open("rb+") as written:
                     os.fsync(written.fileno())
-                _set_mode(file, usual_mode)  # safetensors gives its files to their owner alone
+                set_mode(file, usual_mode)  # safetensors gives its files to their owner alone
             if in_place and draft.is_dir():
                 _fill(path, draft)
             else:
@@ -46,11 +45,11 @@ def staged(path: Path) -> Iterator[Path]:
         raise
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries(folder: Path) -> list[Path]:
     return [entry for entry in folder.iterdir() if entry.name != _VOLUME_OWN]
 
 
-def _set_mode(file: Path, mode: int) -> None:
+def set_mode(file: Path, mode: int) -> None:
     with suppress(PermissionError):  # a file system that has no modes
         file.chmod(mode)
 
@@ -62,12 +61,12 @@ def _inherit(draft: Path, old: Path) -> None:
     for owner in (-1, status.st_gid), (status.st_uid, -1):
         with suppress(OSError, AttributeError):  # not ours to give, or a system without owners
             os.chown(draft, *owner)
-    _set_mode(draft, stat.S_IMODE(status.st_mode))
+    set_mode(draft, stat.S_IMODE(status.st_mode))
 
 
 def _fill(folder: Path, draft: Path) -> None:
     """config.json comes last, since nothing loads a folder that lacks it."""
-    if others := [entry.name for entry in _entries(folder) if entry not in draft.parents]:
+    if others := [entry.name for entry in entries(folder) if entry not in draft.parents]:
         raise FileExistsError(f"something else has put {others[0]} there")
     with ExitStack() as undo:
         for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == "config.json"):
@@ -79,7 +78,7 @@ def check_free(folder: Path) -> None:
     """Fail before long work if `folder` cannot take new results."""
     if folder.is_dir():
         drafts.sweep(folder)
-    if folder.exists() and (not folder.is_dir() or _entries(folder)):
+    if folder.exists() and (not folder.is_dir() or entries(folder)):
         raise FileExistsError(f"{folder} exists and is not empty. Choose a new folder.")
     nearest = next(one for one in (folder.resolve(), *folder.resolve().parents) if one.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):

@@ -16,7 +16,10 @@ from tests.support import batch_of, clone, save, sentences, tiny_classifier, tin
 @torch.no_grad()
 def test_the_rivals_compute_the_default_connection(rival, order):
     model, batch = tiny_model(), batch_of(4, 7, 2, 7, 1)
-    real, expected = batch["attention_mask"].bool(), imkern.apply(clone(model))(**batch)[0]
+    real, expected = (
+        batch["attention_mask"].bool(),
+        imkern.apply(clone(model), rivals.CONFIG)(**batch)[0],
+    )
     assert_exact({"h": order(rival(model))(batch)[real]}, {"h": expected[real]})
 
 

@@ -12,7 +12,7 @@ from imkern import cli
 from tests.judging import ROOT
 from tests.support import batch_of, save, sentences, tiny_classifier, tiny_tokenizer
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # They take minutes or never end, and have tests of their own.
 PARSED_ONLY = ("bench", "build", "export", "serve", "study")
 
@@ -22,7 +22,10 @@ def scene(folder):
     model, texts = tiny_classifier(), sentences(18)
     model.config.id2label = {0: "bad", 1: "good"}
     save(model, folder / "google-bert" / "bert-base-uncased")
-    save(imkern.apply(model, imkern.IMConfig(layers=[0], steps=1)), folder / "my-model")
+    save(
+        imkern.apply(model, imkern.IMConfig(solver="polyak", layers=[0], steps=1)),
+        folder / "my-model",
+    )
     for name, part in {"reviews": texts[:12], "test": texts[12:16], "mistakes": texts[16:]}.items():
         lines = [f"{text},{('bad', 'good')[i % 2]}\n" for i, text in enumerate(part)]
         (folder / f"{name}.csv").write_text("".join(["text,label\n", *lines]))

@@ -111,9 +111,9 @@ def test_drafts_are_swept_once_their_process_is_dead(tmp_path):
 
 
 def test_drafts_without_a_lock_are_swept_after_a_day(tmp_path):
-    names = [".a.json.0123abcd.partial", ".a.json.4567abcd.partial", ".theirs.0123abcd.partial"]
+    names = [".imkern-a.partial", ".imkern-b.partial", ".theirs.partial"]
     for name in names:
-        (tmp_path / name).touch()
+        (tmp_path / name).mkdir()
     for name in names[::2]:
         os.utime(tmp_path / name, (0, 0))
     write_json(tmp_path / "a.json", 1)

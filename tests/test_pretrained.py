@@ -36,12 +36,12 @@ MODERNBERT = "answerdotai/ModernBERT-base"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 REPAIRED = ["pre_classifier", "distilbert.transformer.layer.4.ffn.lin1"]
 SETTINGS = {
-    "default": IMConfig(),
+    "capped": IMConfig(solver="polyak"),
     # Over all layers, a change in the input's last bit moves eager's own fp32 error twentyfold.
-    "polyak": IMConfig(lr=0.1, layers=[1]),
+    "polyak": IMConfig(solver="polyak", lr=0.1, layers=[1]),
     "gradient": IMConfig(solver="gradient", lr=0.005),
     "anderson": IMConfig(solver="anderson"),
-    "first_order": IMConfig(backward="first_order"),
+    "first_order": IMConfig(solver="polyak", backward="first_order"),
     "equation9": IMConfig.equation9(),
     "explicit": IMConfig.explicit(),
     # The paper's setting is chaotic: over many steps or layers, it amplifies any rounding.
@@ -123,7 +123,7 @@ def check_descents(name, sentences, layers, config, backend):
 @pytest.mark.parametrize("config", SETTINGS.values(), ids=SETTINGS)
 def test_each_setting(backend, config):
     if backend.interpreted and not os.environ.get("IMKERN_SLOW"):
-        if config != IMConfig():
+        if config != IMConfig(solver="polyak"):
             pytest.skip("minutes in the interpreter: set IMKERN_SLOW=1")
         config = replace(config, steps=1)
     if backend.interpreted:
@@ -134,7 +134,9 @@ def test_each_setting(backend, config):
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
 @pytest.mark.parametrize(
-    ("config", "layers"), [(IMConfig.paper(), 1), (IMConfig(lr=0.1), None)], ids=["paper", "polyak"]
+    ("config", "layers"),
+    [(IMConfig.paper(), 1), (IMConfig(solver="polyak", lr=0.1), None)],
+    ids=["paper", "polyak"],
 )
 def test_all_of_an_ill_conditioned_setting_in_fp64(backend, config, layers):
     if backend.interpreted and not os.environ.get("IMKERN_SLOW"):
@@ -152,14 +154,14 @@ def test_all_of_an_ill_conditioned_setting_in_fp64(backend, config, layers):
     ],
 )
 def test_each_family(name):
-    check_descents(name, 2, 2, IMConfig(), CPU)
+    check_descents(name, 2, 2, IMConfig(solver="polyak"), CPU)
 
 
 @pytest.mark.parametrize(
     ("name", "layers", "config"),
     [
         (MINILM, None, IMConfig.recipe()),
-        (MINILM, 1, IMConfig(steps=1)),  # more would amplify rounding
+        (MINILM, 1, IMConfig(solver="polyak", steps=1)),  # more would amplify rounding
         (MODERNBERT, 2, IMConfig(layers=[1], solver="anderson", steps=2)),
     ],
     ids=["recipe", "polyak", "modernbert"],

@@ -1,12 +1,13 @@
 """The `imkern` command. Nothing here imports torch until a command runs."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 
 import imkern
-from imkern import text
+from imkern import container, text
 from imkern.cli import (
     bench,
     build,
@@ -15,6 +16,7 @@ from imkern.cli import (
     evaluate,
     export,
     harden,
+    options,
     predict,
     repair,
     revert,
@@ -57,9 +59,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument("--json", action="store_true", help="print JSON instead of the table")
+        threads = "on the CPU (default: one for each core, within a container's quota)"
+        command.add_argument("--threads", type=options.count, metavar="N", help=threads)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, as in the files
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if args.threads:
+        container.use_threads(args.threads)
+    container.follow_quota()
     try:
         status: int = args.run(args)
     except BrokenPipeError:  # as under `| head`

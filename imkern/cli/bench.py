@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from imkern.cli import options
 from imkern.data.rows import first_texts
-from imkern.solvers.config import IMConfig
+from imkern.solvers.config import PRESETS
 
 if TYPE_CHECKING:
     from imkern.tasks.bench.cases import Workload
@@ -31,20 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lengths", type=options.counts, metavar="N,N", help="the grid's; else texts as they are")
     add("--mode", choices=("inference", "training"), help="only this one")
     add("--text", type=Path, metavar="FILE", help="your own texts, such as a .txt or a .csv")
-    add("--column", "--text-column", help="the column of --text, if it has an unusual name")
+    add("--text-column", metavar="NAME", help="the column of --text, if it has an unusual name")
     add("--rounds", type=options.count, default=1, help="least timed runs of a case (default: 1)")
     add("--seconds", type=float, default=4, help="time more runs for this long (default: 4)")
 
-    options.add_skip_option(parser)
+    options.add_reading_options(parser)
 
     group = options.add_execution_options(parser)
     group.add_argument("--dtype", choices=options.DTYPES, default="fp32")
     options.add_precision_option(group, "--dtype")
     options.add_recompute_option(group)
-    start = (
-        "With none of them, a saved IM model's own or the recipe. Else from its own or IMConfig()."
-    )
-    options.add_connection_options(parser, start)
+    options.add_connection_options(parser)
 
 
 def _workloads(args: argparse.Namespace) -> list["Workload"]:
@@ -69,13 +66,13 @@ def run(args: argparse.Namespace) -> int:
     from imkern.tasks.bench.contenders import Settings
     from imkern.tasks.bench.run import run_cases
 
-    if args.column and not args.text:
-        raise ValueError("--column names a column of --text, which is missing.")
+    if args.text_column and not args.text:
+        raise ValueError("--text-column names a column of --text, which is missing.")
     if not 0 <= args.seconds < math.inf:
         raise ValueError(f"--seconds {args.seconds} must be a finite number, 0 or more.")
     workloads = _workloads(args)
     columns = replace(
-        options.skipping(args), text=(args.column,) if args.column else (), tasks=("all",)
+        options.skipping(args), text=(args.text_column,) if args.text_column else (), tasks=("all",)
     )
     needed = max(w.batch_size * (w.length or 1) for w in workloads)
     texts = first_texts(args.text or cases.BUILT_IN_TEXT, columns, min(needed, cases.MAX_TOKENS))
@@ -85,12 +82,19 @@ def run(args: argparse.Namespace) -> int:
     model, tokenizer, saved = loading.load_encoder(
         args.model, getattr(torch, options.DTYPES[args.dtype]), device
     )
-    config = options.connection_config(args, saved, IMConfig.recipe())
+    config = options.connection_config(args, saved)
     limit = loading.max_length(model)
     batches = [cases.make_case(w, tokenizer, texts, limit, device) for w in workloads]
     settings = Settings(
         config, args.backend, args.recompute, args.rounds, args.seconds, args.precision
     )
     record = run_cases(model, batches, settings)
+    asked = saved, args.preset, options.connection_changes(args), args.batch_sizes, args.lengths
+    if not any(asked):  # the recipe's solver has no gradient loop to unroll
+        short = [w for w in cases.standard_workloads(full=False) if w.length is None]
+        short = [w for w in short if any(w.training == other.training for other in workloads)]
+        batches = [cases.make_case(w, tokenizer, texts, limit, device) for w in short]
+        unrolled = replace(settings, config=PRESETS["polyak"])
+        record["unrolled"] = run_cases(model, batches, unrolled, with_stock=False)
     options.show(args, record, report.table(record))
     return 0

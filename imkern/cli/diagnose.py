@@ -5,6 +5,7 @@ from pathlib import Path
 
 from imkern import plots
 from imkern.cli import options
+from imkern.cli.outputs import check_not_input
 from imkern.data.rows import first_texts
 
 
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.plot:
         plots.check_kind(args.plot)
+        check_not_input(args.plot, [args.data], [args.model])
 
     import torch
 

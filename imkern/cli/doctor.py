@@ -39,7 +39,10 @@ def _try(name: str, device: "torch.device") -> str:
 
     shapes = [(64, 64), (64,)] * 6 + [(64,)] * 4
     tensors = [torch.empty(shape, device="meta") for shape in shapes]
-    settings, solver = Settings(1, (1e-12, 1e-12), (0, 0, 0)), solver_for(IMConfig(steps=1))
+    settings, solver = (
+        Settings(1, (1e-12, 1e-12), (0, 0, 0)),
+        solver_for(IMConfig(solver="polyak", steps=1)),
+    )
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     layer = Layer(PostNorm, settings, tensors, solver, name, dtype)
     try:

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 
 from imkern import plots
 from imkern.cli import options, processes
+from imkern.cli.outputs import check_not_input
 from imkern.data.rows import stream_rows
 from imkern.files import staged_text
 from imkern.tasks.evaluation.limits import check_limits
 
 if TYPE_CHECKING:
+    from imkern.models.classifier import Classifier
     from imkern.models.shares import Share
 
 
@@ -37,7 +39,7 @@ def _check(args: argparse.Namespace) -> None:
     if args.plot:
         plots.check_kind(args.plot)
     for output in args.predictions, args.mistakes, args.plot:
-        options.check_not_input(output, args.data, args.adversarial, args.synonyms)
+        check_not_input(output, [args.data, args.adversarial, args.synonyms], args.models)
     if args.mistakes and args.mistakes.suffix.lower() != ".jsonl":
         raise ValueError(f"--mistakes {args.mistakes} must end in .jsonl.")
     if args.mistakes and args.predictions and args.mistakes.resolve() == args.predictions.resolve():
@@ -53,6 +55,24 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _frozen(name: str, args: argparse.Namespace, share: "Share") -> "Classifier":
+    """Measuring another setting is no fault, so a certificate that lacks it gets a notice."""
+    from imkern.warp.certify.served import mismatches, uncovered
+    from imkern.warp.certify.stored import published
+
+    classifier = options.classifier(name, args, share)
+    frozen = classifier.frozen(args.precision, args.backend)
+    if certificate := published(name):
+        reasons = [*mismatches(certificate, classifier)]
+        if args.precision:
+            reasons += filter(
+                None, [uncovered(certificate, classifier, args.precision, args.backend)]
+            )
+        if reasons:
+            options.notify(f"The certificate of {name} may not hold here. {' '.join(reasons)}")
+    return frozen
+
+
 def _evaluate(args: argparse.Namespace, share: "Share") -> None:
     from imkern.data.thesaurus import Thesaurus
     from imkern.tasks.evaluation import report
@@ -61,10 +81,7 @@ def _evaluate(args: argparse.Namespace, share: "Share") -> None:
     from imkern.tasks.evaluation.scoring import Evaluation, count_rows
 
     threat = Threat(Thesaurus(args.synonyms), queries=args.queries, seed=args.seed)
-    classifiers = [
-        options.classifier(name, args, share).frozen(args.precision, args.backend)
-        for name in args.models
-    ]
+    classifiers = [_frozen(name, args, share) for name in args.models]
     heads = [one.head for one in classifiers]
     if len(kinds := dict.fromkeys(head.kind for head in heads)) > 1:
         raise ValueError(f"These models have different heads, and cannot be compared: {[*kinds]}.")

@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 
 from imkern import text
-from imkern.cli import options
+from imkern.cli import certificates, options, outputs
+from imkern.data.rows import first_texts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,21 +15,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--text", type=Path, metavar="FILE", help="rows to check with (default: built-in sentences)"
     )
+    add("--no-spelling", action="store_true", help="export a hardened model without its spelling")
+    options.add_reading_options(parser)
+    certificates.add_verify_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    options.check_new_folder(args.out, Path(args.model))
+    outputs.check_new_folder(args.out, Path(args.model))
     with options.needing("onnx"):
-        from imkern.tasks.export.export import GRAPH, export
+        from imkern.tasks.bench.cases import BUILT_IN_TEXT
+        from imkern.tasks.export.export import GRAPH, TEXTS, export
+        from imkern.warp.certify.served import WITHOUT_EVIDENCE
 
     options.quieten_transformers()
-    found = export(args.model, args.out, args.text, options.notify)
+    certificate = certificates.certificate_to_check(args)
+    texts = first_texts(args.text or BUILT_IN_TEXT, options.skipping(args), TEXTS)
+    found = export(args.model, args.out, texts, options.notify, certificate, args.no_spelling)
     lines = [
         f"Wrote {args.out / GRAPH}, from {', '.join(found['inputs'])} to {found['output']}.",
         f"On {text.counted(found['texts'], 'texts')}, onnxruntime differs from imkern by "
         f"{found['difference']:.1e}.",
     ]
-    if held := found["certificate"]:
+    if (held := found["certificate"]) and held["least_slack"] is None:
+        lines.append(WITHOUT_EVIDENCE)
+    elif held:
         rows, variants = (text.counted(held[kind], kind) for kind in ("rows", "variants"))
         lines.append(f"The certificate holds there too, for {rows} and {variants}.")
     lines += [f"Not in the graph: {one}" for one in found["not_carried"]]

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from imkern.cli import options, processes
+from imkern.cli import certificates, options, outputs, processes
 from imkern.solvers.config import IMConfig
 from imkern.tasks.hardening.settings import CERTIFIED, COSTS, TRAINING_ROWS, Hardening
 
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--epochs", type=options.count, help="(default: 1, and more for few rows)")
     add("--learning-rate", type=float, help="AdamW's (default: 3e-5 at BERT-base's width)")
     options.add_attack_options(parser, CERTIFIED)
+    certificates.add_guard_options(parser)
     options.add_data_options(parser)
     options.add_precision_option(options.add_training_machine_options(parser))
 
@@ -49,21 +50,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from imkern.tasks.hardening import report
     from imkern.tasks.hardening.harden import harden_into
-    from imkern.tasks.hardening.run import Run
+    from imkern.tasks.hardening.run import FORMAT, Run
+    from imkern.tasks.resuming import begun_as, resumed_length
     from imkern.warp.cover import kinds_of
+    from imkern.warp.history import Guards
 
     settings = Hardening(
         connections=IMConfig.recipe() if args.im else None,
         cover=() if args.cover == "none" else kinds_of(args.cover),
         **{name: getattr(args, name) for name in _PLAIN.split()},
     )
-    options.check_outside(args.out, Path(args.model))
+    outputs.check_outside(args.out, Path(args.model))
     with processes.joined(args) as share:
-        classifier = options.classifier(args.model, args, share)
+        earlier, evidence = certificates.evidence_places(args, args.model)
+        # A run that an earlier release began lies in --out, and had another default length.
+        length = begun_as(args.out / report.FILE, FORMAT).get("max_length")
+        length = length or resumed_length(begun_as(evidence / report.FILE, FORMAT))
+        classifier = options.classifier(args.model, args, share, length)
         sources, machine = (args.data, args.holdout, args.must_hold), options.training_machine(args)
         columns = options.columns(args, classifier.classes)
-        one = Run(classifier, sources, args.synonyms, settings, machine, columns, args.label_map)
-        record = harden_into(args.out, one, not share.rank)
+        given = sources, args.synonyms, settings, machine, columns, args.label_map
+        one = Run(classifier, *given, Guards(earlier, args.drop_guards))
+        record = harden_into(args.out, evidence, one, not share.rank)
         options.show(args, record, report.summary(record))
-        options.notify(f"Wrote {args.out}. Open its {report.PAGE}, which holds some rows' text.")
+        home = args.out if (args.out / report.PAGE).exists() else evidence
+        options.notify(f"Wrote {args.out}. Open {report.PAGE} in {home}, which holds some rows.")
     return UNREPAIRED if record["repair"] not in (None, "repaired") and not share.rank else 0

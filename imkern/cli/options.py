@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from imkern.data.attack_logs import tasks_for
 from imkern.data.columns import Columns
 from imkern.data.labels import Classes
-from imkern.files import check_free
 from imkern.runtime import PRECISIONS
 from imkern.solvers.config import CHOICES, PRESETS, IMConfig
 from imkern.tasks.evaluation.limits import QUERIES, ROWS
@@ -45,6 +44,14 @@ def names(text: str) -> tuple[str, ...]:
     return tuple(part.strip() for part in text.split(","))
 
 
+def encoding(text: str) -> str:
+    try:
+        "".encode(text)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text!r} must be one such as cp1252 or utf-16") from None
+    return text
+
+
 def label_map(text: str) -> dict[str, str]:
     pairs = [part.partition("=") for part in names(text)]
     if not all(theirs and ours for theirs, _, ours in pairs):
@@ -54,7 +61,7 @@ def label_map(text: str) -> dict[str, str]:
 
 def add_connection_options(
     parser: argparse.ArgumentParser,
-    start: str = "They start from a saved IM model's own, or the defaults.",
+    start: str = "They change a saved model's own, or IMConfig(). With none, it is the recipe.",
 ) -> None:
     group = parser.add_argument_group("IM connection", f"As in IMConfig. {start}")
     group.add_argument("--preset", choices=PRESETS)
@@ -65,14 +72,15 @@ def add_connection_options(
         group.add_argument(f"--{name}", choices=choices)
 
 
-def connection_config(
-    args: argparse.Namespace, saved: IMConfig | None, unasked: IMConfig | None = None
-) -> IMConfig:
-    """`unasked` stands if nothing was saved and no option is given."""
+def connection_changes(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in ("layers", *_NUMBERS, *CHOICES)}
-    given = {name: value for name, value in options.items() if value is not None}
-    base = PRESETS[args.preset] if args.preset else saved or (None if given else unasked)
-    return replace(base or IMConfig(), **given)
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def connection_config(args: argparse.Namespace, saved: IMConfig | None) -> IMConfig:
+    given = connection_changes(args)
+    unsaved = IMConfig() if given else IMConfig.recipe()
+    return replace(PRESETS[args.preset] if args.preset else saved or unsaved, **given)
 
 
 def add_column_options(parser: argparse.ArgumentParser) -> Any:
@@ -84,11 +92,12 @@ def add_column_options(parser: argparse.ArgumentParser) -> Any:
     add(
         "--task", type=names, default=(), help="of AdvGLUE (default: those with the model's labels)"
     )
-    add_skip_option(group)
+    add_reading_options(group)
     return group
 
 
-def add_skip_option(group: Any) -> None:
+def add_reading_options(group: Any) -> None:
+    group.add_argument("--encoding", type=encoding, help="of text files (default: by their bytes)")
     group.add_argument(
         "--skip-bad-rows", action="store_true", help="list and count them, instead of stopping"
     )
@@ -111,7 +120,7 @@ def notify(message: str) -> None:
 
 def skipping(args: argparse.Namespace) -> Columns:
     """The usual columns, with rows that are left out reported on standard error."""
-    return Columns(skip_bad_rows=args.skip_bad_rows, notify=notify)
+    return Columns(encoding=args.encoding, skip_bad_rows=args.skip_bad_rows, notify=notify)
 
 
 def quietly(columns: Columns) -> Columns:
@@ -210,13 +219,18 @@ def training_machine(args: argparse.Namespace) -> "Machine":
     return Machine(find_device(args.device), args.backend, args.recompute, args.save_every)
 
 
-def classifier(name: str, args: argparse.Namespace, share: "Share") -> "Classifier":
+def classifier(
+    name: str, args: argparse.Namespace, share: "Share", length: int | None = None
+) -> "Classifier":
+    """It cuts texts at --max-length, or `length`, or its certificate's, or its own."""
     from imkern.models.classifier import Classifier
     from imkern.models.loading import find_device, load_classifier
+    from imkern.warp.certify.stored import published
 
     quieten_transformers()
     model, tokenizer = load_classifier(name, find_device(args.device), args.backend)
-    return Classifier(model, tokenizer, args.max_length, args.label_map, share)
+    length = args.max_length or length or (published(name) or {}).get("max_length")
+    return Classifier(model, tokenizer, length, args.label_map, share)
 
 
 @contextmanager
@@ -228,21 +242,6 @@ def needing(extra: str) -> Iterator[None]:
         raise ValueError(
             f"This command needs {error.name}. Install imkern with the extra [{extra}]."
         ) from error
-
-
-def check_outside(out: Path, model: Path) -> None:
-    if model.is_dir() and out.resolve().is_relative_to(model.resolve()):
-        raise ValueError(f"--out {out} is the input model's folder, or in it.")
-
-
-def check_new_folder(out: Path, model: Path) -> None:
-    check_outside(out, model)
-    check_free(out)
-
-
-def check_not_input(output: Path | None, *inputs: Path | str | None) -> None:
-    if output and any(one and Path(one).resolve() == output.resolve() for one in inputs):
-        raise ValueError(f"{output} is an input of this command. Write to another file.")
 
 
 def show(args: argparse.Namespace, record: object, words: str) -> None:

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from imkern import drafts, text
-from imkern.cli import options, processes
+from imkern.cli import certificates, options, processes
+from imkern.cli.outputs import check_not_input
 from imkern.data.results import FORMAT, kept_names
 from imkern.data.rows import stream_rows
 from imkern.files import staged_text
@@ -30,14 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", nargs="?", default="-", metavar="DATA", help="(default: standard input)")
     add("--out", type=Path, metavar="FILE", help="write a .csv or a .jsonl instead of printing")
     options.add_keep_option(parser)
+    certificates.add_verify_options(parser)
     options.add_data_options(parser)
     options.add_precision_option(options.add_execution_options(parser))
 
 
 def _cells(prediction: Prediction, names: Sequence[str]) -> list[Any]:
-    """With JSON for a list or an object."""
+    """With JSON for a list, an object or a truth value."""
     cells = ("" if (cell := prediction.get(name)) is None else cell for name in names)
-    return [text.as_json(cell) if isinstance(cell, list | dict) else cell for cell in cells]
+    return [text.as_json(cell) if isinstance(cell, list | dict | bool) else cell for cell in cells]
 
 
 def _rounded(value: Any) -> Any:
@@ -77,7 +79,7 @@ _WRITERS = {".csv": _as_csv, ".jsonl": _as_json_lines, ".json": _as_json}
 def run(args: argparse.Namespace) -> int:
     write = _as_json if args.json else _as_table
     if args.out:
-        options.check_not_input(args.out, args.data)
+        check_not_input(args.out, [args.data], [args.model], args.evidence)
         if args.out.suffix.lower() not in _WRITERS:
             raise ValueError(f"--out {args.out} must end in {', '.join(_WRITERS)}.")
         write = _WRITERS[args.out.suffix.lower()]
@@ -87,11 +89,21 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _predict(args: argparse.Namespace, write: Writer, share: "Share") -> None:
-    from imkern.tasks.evaluation.predictions import own_columns, predictions
+    from imkern.tasks.evaluation.predictions import TRUNCATED, own_columns, predictions
+    from imkern.warp.certify.served import frozen_and_checked
 
     if args.data == "-" and share.count > 1:
         raise ValueError("Several processes cannot share standard input. Give a file.")
-    classifier = options.classifier(args.model, args, share).frozen(args.precision, args.backend)
+    classifier, setting = (
+        options.classifier(args.model, args, share),
+        (args.precision, args.backend),
+    )
+    if certificate := certificates.certificate_to_check(args):
+        classifier = frozen_and_checked(
+            certificate, classifier, *setting, always_rows=bool(args.verify)
+        )[0]
+    else:
+        classifier = classifier.frozen(*setting)
     columns = classifier.head.reading(options.columns(args, classifier.classes))
     with ExitStack() as stack:
         source, file = args.data, sys.stdout
@@ -105,8 +117,8 @@ def _predict(args: argparse.Namespace, write: Writer, share: "Share") -> None:
             total, pairs = total + 1, pairs or len(row.text) > 1
         if args.out and not share.rank:
             file = stack.enter_context(staged_text(args.out))
-        kept = kept_names(columns.keep, own_columns(classifier.head, pairs=True))
+        kept = kept_names(columns.keep, [*own_columns(classifier.head, pairs=True), TRUNCATED])
         rows = stream_rows(source, options.quietly(columns), labels="ignored")
         found = predictions(classifier, rows, total, kept)
         first = next(found)  # so that nothing is printed for a model that has no answer
-        write(chain([first], found), file, [*own_columns(classifier.head, pairs), *kept])
+        write(chain([first], found), file, [*own_columns(classifier.head, pairs), *kept, TRUNCATED])

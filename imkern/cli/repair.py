@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from imkern.cli import options, processes
+from imkern.cli import certificates, options, outputs, processes
+from imkern.evidence import check_both_free
 from imkern.runtime import PRECISIONS
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rank", type=options.count, help="of the change (default: full)")
     add("--metric", choices=("whitened", "plain"), default="whitened")
     add("--preprocess", choices=("auto", "always", "never"), default="auto")
+    certificates.add_guard_options(parser)
     options.add_data_options(parser)
     options.add_execution_options(parser)
 
@@ -45,18 +47,22 @@ def run(args: argparse.Namespace) -> int:
     if not args.rank_layers:
         if args.out is None:
             raise ValueError("--out is needed: it names a new folder for the repaired model.")
-        options.check_new_folder(args.out, Path(args.model))
+        outputs.check_new_folder(args.out, Path(args.model))
     with processes.joined(args) as share:
         return _repair(args, share)
 
 
 def _repair(args: argparse.Namespace, share: "Share") -> int:
     from imkern.warp import cover, job, repair
+    from imkern.warp.history import Guards
     from imkern.warp.solve import ranking
 
     names = ("layer", "margin", "remain_margin", "rank", "metric", "preprocess", "allow_partial")
     chosen = job.Options(**{name: getattr(args, name) for name in (*names, "backend", "precision")})
     rule = cover.rule_of(args.cover, args.synonyms)
+    earlier, evidence = certificates.evidence_places(args, args.model)
+    if not (args.rank_layers or share.rank):
+        check_both_free(args.out, evidence)
     classifier = options.classifier(args.model, args, share)
     columns = options.columns(args, classifier.classes)
     if args.rank_layers:
@@ -66,19 +72,18 @@ def _repair(args: argparse.Namespace, share: "Share") -> int:
         return 0
     rows = args.repair, args.remain, args.holdout or (False if args.no_estimate else None)
     model = classifier.model, classifier.tokenizer
+    guards = Guards(earlier, args.drop_guards)
     result = repair.run(
-        *model, *rows, chosen, rule, args.max_length, args.label_map, columns, share
+        *model, *rows, chosen, rule, args.max_length, args.label_map, columns, share, guards
     )
     if share.rank:
         return 0  # the first process gives the status, and must not be stopped while it writes
     if result.patch:
-        result.save(args.out)
+        result.save(args.out, evidence=evidence)
     options.show(args, result.report, str(result))
     if result.patch is None:
         print("imkern: the repair stalled, and nothing was written", file=sys.stderr)
         return 1
-    print(
-        f"\nWrote {args.out}. Open its report.html. That and the JSON files hold your rows' text.",
-        file=sys.stderr,
-    )
+    print(file=sys.stderr)
+    options.notify(f"Wrote {args.out}. Open report.html in {evidence}, which holds your rows.")
     return 0 if result.success else PARTIAL

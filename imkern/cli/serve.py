@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import fields
 
 from imkern import text
-from imkern.cli import options
+from imkern.cli import certificates, options
 from imkern.tasks.serving.limits import Limits
 
 _KEY = "IMKERN_API_KEY"
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a hub name or a folder")
     add("--host", default="127.0.0.1", help="(default: 127.0.0.1, this machine alone)")
     add("--port", type=_port, default=8080, help="(default: 8080; 0 is any that is free)")
-    add("--verify", action="store_true", help="start only if the certificate holds as served")
+    certificates.add_verify_options(parser)
     add = parser.add_argument_group("limits").add_argument
     add("--max-length", type=options.count, metavar="TOKENS", help="(default: the model's)")
     for name, meaning in _COUNTS.items():
@@ -66,6 +66,7 @@ def run(args: argparse.Namespace) -> int:
         from imkern.models.loading import find_device
         from imkern.tasks.serving import server
         from imkern.tasks.serving.app import make_app
+        from imkern.warp.certify.served import FINGERPRINT_ONLY, WITHOUT_EVIDENCE
 
     options.quieten_transformers()
     with server.reserve(args.host, args.port) as reserved:
@@ -76,8 +77,10 @@ def run(args: argparse.Namespace) -> int:
             precision=args.precision,
             backend=args.backend,
             max_length=args.max_length,
-            verified=args.verify,
+            certificate=certificates.certificate_to_check(args),
         )
+        if info["imkern"]["certificate"] == FINGERPRINT_ONLY:
+            options.notify(WITHOUT_EVIDENCE)
 
         def ready(url: str) -> None:
             words = f"Serving {text.printable(args.model)} at {url}"
@@ -86,5 +89,5 @@ def run(args: argparse.Namespace) -> int:
             )
 
         with closing(service):
-            server.run(make_app(service, info, key), reserved, ready)
+            server.run(make_app(service, info, key), reserved, ready, service.is_idle)
     return 0

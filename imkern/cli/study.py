@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--out", type=Path, required=True, metavar="DIR", help="for the runs and the report")
     add("--report-only", action="store_true", help="tabulate the finished runs, and start none")
-    options.add_skip_option(parser)
+    options.add_reading_options(parser)
     options.add_training_machine_options(parser)
 
 

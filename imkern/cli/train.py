@@ -8,7 +8,6 @@ from typing import Any
 from imkern import text
 from imkern.cli import options
 from imkern.data.rows import read_rows
-from imkern.solvers import SOLVERS
 from imkern.tasks.training.settings import ADVERSARIES, MAX_ROWS, PLACEMENTS, Training
 
 _NUMBERS = ("rows", "epochs", "batch_size", "micro_batches", "learning_rate", "dropout")
@@ -60,14 +59,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _settings(args: argparse.Namespace) -> Training:
     recipe = Training()
-    connection = options.connection_config(args, recipe.connection)
+    try:
+        connection = options.connection_config(args, recipe.connection)
+    except ValueError as error:
+        hint = " The optimiser's is --learning-rate." if args.lr else ""
+        raise ValueError(f"{error}{hint}") from error
     if args.stock and (args.preset or args.placement or connection != recipe.connection):
         raise ValueError("--stock trains without IM connections, so leave out their options.")
-    if args.lr is not None and "lr" not in SOLVERS[connection.solver].reads:
-        raise ValueError(
-            f"--lr is the step of the inner loop, and the {connection.solver} solver has none. "
-            "The optimiser's is --learning-rate."
-        )
     if args.synonyms and args.adversary != "words":
         raise ValueError("--synonyms is for --adversary words. Add that, or leave it out.")
     if args.placement and args.layers:
@@ -99,16 +97,25 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from imkern.tasks.training.folder import train_into
+    from imkern.models.saving import find_file
+    from imkern.tasks.resuming import begun_as
+    from imkern.tasks.training.folder import FORMAT, RECORD, train_into
     from imkern.tasks.training.run import Run
+    from imkern.warp.certify import certificate
 
     results: list[dict[str, Any]] = []
     for settings in runs:
         folder = args.out / f"seed-{settings.seed}" if len(runs) > 1 else args.out
         machine = options.training_machine(args)
-        one = Run(args.model, rows, settings, machine, args.label_map, args.synonyms)
+        begun = begun_as(folder / RECORD, FORMAT)
+        one = Run(args.model, rows, settings, machine, args.label_map, args.synonyms, begun)
         results.append({"folder": str(folder), "run": one.identity} | train_into(folder, one))
     if one.processes.rank == 0:
+        if find_file(args.model, certificate.FILE):
+            options.notify(
+                f"Training ends the guarantees of {args.model}, so its certificate is not carried "
+                "over. Repair the new model with the same rows."
+            )
         options.show(args, {"format": 1, "runs": results}, _summary(results, one.settings))
     if torch.distributed.is_initialized():
         torch.distributed.barrier()

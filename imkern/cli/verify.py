@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from imkern import text
-from imkern.cli import options, processes
+from imkern.cli import certificates, options, processes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="the --out of a repair")
     options.add_device_option(parser)
-    options.add_precision_option(parser, "plain forward passes alone")
+    options.add_precision_option(parser, "the model's own alone")
+    certificates.add_evidence_option(parser)
 
 
 def _precisions(found: dict[str, Any]) -> Iterator[str]:
@@ -24,15 +25,18 @@ def _precisions(found: dict[str, Any]) -> Iterator[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from imkern.warp.certify.verify import failure, verify
+    from imkern.warp.certify.served import WITHOUT_EVIDENCE, failure
+    from imkern.warp.certify.verify import verify
 
     options.quieten_transformers()
     with processes.joined(args) as share:
-        found = verify(args.folder, args.device, args.precision, share)
+        found = verify(args.folder, args.device, args.precision, share, args.evidence)
     if share.rank:
         return 0
     if problems := found["problems"]:
         words = failure(problems)
+    elif found["checked"] != "rows":
+        words = WITHOUT_EVIDENCE
     else:
         rows, variants = (text.counted(found[kind], kind) for kind in ("rows", "variants"))
         every, their = ("its", "its") if found["rows"] == 1 else ("all", "their")
@@ -41,6 +45,6 @@ def run(args: argparse.Namespace) -> int:
             f"The certificate holds for {every} {rows}{covered}. "
             f"The closest is {found['least_slack']:.3g} above its margin."
         )
-    notes = map(text.printable, _precisions(found))
+    notes = map(text.printable, _precisions(found) if found["checked"] == "rows" else ())
     options.show(args, found | {"holds": not problems}, "\n".join([words, *notes]))
     return 1 if problems else 0

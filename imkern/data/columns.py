@@ -52,7 +52,8 @@ class Columns:
     must_keep: bool = True  # whether a source that lacks one of them is refused
     classes: tuple[str, ...] | None = None  # the model's and the label map's, where they are known
     head: str = SINGLE_LABEL  # the model's kind, which decides what a row is
-    outputs: tuple[str, ...] = ()  # the names of a multi-label model's
+    outputs: tuple[str, ...] = ()  # the names of the model's
+    encoding: str | None = None  # by default it is found from the bytes
     skip_bad_rows: bool = False
     notify: Callable[[str], object] = warnings.warn  # of the rows that are left out
 

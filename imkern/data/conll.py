@@ -3,27 +3,26 @@
 import re
 from collections.abc import Iterator
 from itertools import groupby
-from pathlib import Path
 
-from imkern.data import delimited
 from imkern.data.columns import Columns
 from imkern.data.other_heads import TAGS, TOKENS
 from imkern.data.records import Record
+from imkern.data.text_files import TextFile
 
 _CELL = re.compile(r"[^ \t\r\n]+")
 _COMMENT = re.compile(r"-DOCSTART-|# \S+ =")
 _TAG = re.compile(r"O|[BIESLU]-\S+")
 
 
-def is_conll(path: Path, columns: Columns) -> bool:
+def is_conll(file: TextFile, columns: Columns) -> bool:
     """By its first line, for a file whose name does not say."""
-    cells = _CELL.findall(top := delimited.first_line(path))
+    cells = _CELL.findall(top := file.first_line())
     tagged = len(cells) > 1 and (_TAG.fullmatch(cells[-1]) or cells[-1] in (columns.classes or ()))
     return bool(tagged or _COMMENT.match(top))
 
 
-def records(path: Path, columns: Columns, name: str) -> Iterator[Record]:
-    lines = enumerate(delimited.unchecked_lines(path), 1)
+def records(file: TextFile, columns: Columns, name: str) -> Iterator[Record]:
+    lines = enumerate(file.unchecked_lines(), 1)
     cells = ((n, [] if _COMMENT.match(line) else _CELL.findall(line)) for n, line in lines)
     for filled, group in groupby(cells, lambda line: bool(line[1])):
         if filled:

@@ -1,33 +1,16 @@
-"""Lines of text, and CSV and TSV as people save them."""
+"""CSV and TSV as people save them."""
 
 import csv
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 
 from imkern.data import tables
 from imkern.data.columns import Columns
-from imkern.data.records import Record, undecodable
+from imkern.data.records import Record
+from imkern.data.text_files import TextFile
 
 _SEPARATORS = "\t,;|"
 csv.field_size_limit(2**31 - 1)  # it is 131,072 characters at first, and no reader has its own
-
-
-def unchecked_lines(path: Path) -> Iterator[str]:
-    """Bytes that are not UTF-8 are left for `undecodable` to find, in the row that has them."""
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        yield from file
-
-
-def lines(path: Path) -> Iterator[str]:
-    for number, line in enumerate(unchecked_lines(path), 1):
-        if fault := undecodable(line, f"{path}, line {number}"):
-            raise ValueError(fault)
-        yield line
-
-
-def first_line(path: Path) -> str:
-    return next((line.strip() for line in lines(path) if line.strip()), "")
 
 
 def splits(line: str) -> dict[str, list[str]]:
@@ -35,8 +18,8 @@ def splits(line: str) -> dict[str, list[str]]:
     return {s: next(csv.reader([line], delimiter=s), []) for s in _SEPARATORS}
 
 
-def _quoted(path: Path, separator: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
-    rest = islice(unchecked_lines(path), skipped, None)
+def _quoted(file: TextFile, separator: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
+    rest = islice(file.unchecked_lines(), skipped, None)
     reader, start = csv.reader(rest, delimiter=separator, strict=True), skipped + 1
     try:
         for cells in reader:
@@ -46,8 +29,8 @@ def _quoted(path: Path, separator: str, skipped: int) -> Iterator[tuple[int, lis
         raise csv.Error(f"line {start}: {error}") from error
 
 
-def _unquoted(path: Path, skipped: int) -> Iterator[tuple[int, list[str]]]:
-    rest = islice(enumerate(unchecked_lines(path), 1), skipped, None)
+def _unquoted(file: TextFile, skipped: int) -> Iterator[tuple[int, list[str]]]:
+    rest = islice(enumerate(file.unchecked_lines(), 1), skipped, None)
     return ((number, line.rstrip("\n").split("\t")) for number, line in rest)
 
 
@@ -57,22 +40,22 @@ def _is_table(rows: Iterator[tuple[int, list[str]]]) -> bool:
     return all(width <= first for width in widths)
 
 
-def _quotes_are_text(path: Path, skipped: int) -> bool:
+def _quotes_are_text(file: TextFile, skipped: int) -> bool:
     """Spreadsheets quote a TSV's cells. GLUE does not, and has unbalanced quotes."""
     try:
-        if not sum("\t" in "".join(cells) for _, cells in _quoted(path, "\t", skipped)):
+        if not sum("\t" in "".join(cells) for _, cells in _quoted(file, "\t", skipped)):
             return False
     except csv.Error:
         return True
     # A cell with a tab has swallowed its neighbours, unless only the quotes make this a table.
-    return _is_table(_unquoted(path, skipped)) or not _is_table(_quoted(path, "\t", skipped))
+    return _is_table(_unquoted(file, skipped)) or not _is_table(_quoted(file, "\t", skipped))
 
 
-def records(path: Path, columns: Columns, name: str) -> Iterator[Record]:
+def records(file: TextFile, columns: Columns, name: str) -> Iterator[Record]:
     """Lines above the header and empty rows are passed over."""
-    if not (first := first_line(path)):
+    if not (first := file.first_line()):
         return
-    top = [splits(line) for line in islice(unchecked_lines(path), tables.HEADER_WITHIN)]
+    top = [splits(line) for line in islice(file.unchecked_lines(), tables.HEADER_WITHIN)]
     found = {
         separator: header
         for separator in _SEPARATORS
@@ -86,8 +69,8 @@ def records(path: Path, columns: Columns, name: str) -> Iterator[Record]:
         if not fitting:
             raise tables.no_header(name, first, columns)
         separator, skipped, names = fitting[0], 0, columns.header
-    raw = separator == "\t" and _quotes_are_text(path, skipped)
-    rows = _unquoted(path, skipped) if raw else _quoted(path, separator, skipped)
+    raw = separator == "\t" and _quotes_are_text(file, skipped)
+    rows = _unquoted(file, skipped) if raw else _quoted(file, separator, skipped)
     advice = f"Put quotes around a text that holds {separator!r}."
     try:
         yield from tables.records(rows, names, f"{name}, line", advice)

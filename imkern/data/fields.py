@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
-from imkern.data import annotations, attack_logs, other_heads, results
+from imkern.data import annotations, attack_logs, other_heads, results, spans
 from imkern.data.annotations import Fields
 from imkern.data.columns import Columns, column_name
 from imkern.data.labels import Label, label_of
@@ -128,7 +128,12 @@ class Reader:
             words = other_heads.listed(words)
         if not isinstance(words, list) or not words:
             (whole,) = _text([words], [name], where)
-            words = whole.split() if name in other_heads.TOKENS else other_heads.split_words(whole)
+            if name in other_heads.TOKENS:
+                words = whole.split()
+            elif (marked := spans.spans_in(other_heads.listed(tags))) is not None:
+                words, tags = spans.tagged_words(whole, marked, self._columns.outputs, where)
+            else:
+                words = other_heads.split_words(whole)
         # A space within a word would make two of it.
         text = " ".join(w.replace(" ", "\xa0") for w in _text(words, [name] * len(words), where))
         return [self._row((text,), other_heads.tags_of(tags, where, len(words)), fields, record)]

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from imkern.data.delimited import unchecked_lines
+from imkern.data.columns import Columns
 from imkern.data.records import Record
+from imkern.data.text_files import TextFile, encoding_notice
 
 _SPLITS = {"train", "training", "dev", "val", "valid", "validation", "test", "testing"}
 _SYSTEMS_OWN = ("thumbs.db", "desktop.ini", "__macosx", "lost+found")
 _NAMES = "text", "label", "file"
 
 
-def records(folder: Path, name: str) -> Iterator[Record]:
+def records(folder: Path, columns: Columns, name: str) -> Iterator[Record]:
     """Without subfolders, its files are texts that have no label."""
     entries = _entries(folder)
     classes = [entry.name for entry in entries if entry.is_dir()]
@@ -19,11 +20,11 @@ def records(folder: Path, name: str) -> Iterator[Record]:
         raise ValueError(f"{name} has the splits {classes}. Pass the folder of one.")
     for entry in entries:
         if entry.is_dir():
-            yield from (_record(file, folder, name) for file in _entries(entry))
+            yield from (_record(file, folder, columns, name) for file in _entries(entry))
         elif classes:
             yield Record(str(entry), left_out="files outside the classes' subfolders")
         else:
-            yield _record(entry, folder, name)
+            yield _record(entry, folder, columns, name)
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -34,7 +35,7 @@ def _entries(folder: Path) -> list[Path]:
     )
 
 
-def _record(file: Path, folder: Path, name: str) -> Record:
+def _record(file: Path, folder: Path, columns: Columns, name: str) -> Record:
     place = file.relative_to(folder)
     where = str(Path(name, place))
     if file.is_dir():
@@ -46,5 +47,7 @@ def _record(file: Path, folder: Path, name: str) -> Record:
     if not file.is_file() or (suffix[:1].isalpha() and suffix not in ("txt", "text", "md", "eml")):
         fault = f"{where} is not a .txt file. In a folder, each file is read as one text."
         return Record(where, fault=fault)
-    text = "".join(unchecked_lines(file)).strip()
+    if guess := (opened := TextFile(file, columns.encoding)).guessed_code_page:
+        columns.notify(encoding_notice(where, guess))
+    text = "".join(opened.unchecked_lines()).strip()
     return Record(where, _NAMES, (text, place.parent.name, place.as_posix()), True)

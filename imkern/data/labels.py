@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from imkern.data.records import BadRowError
 
+JOINED = re.compile(r"(?<=.)#(?=[^#])")  # between the labels of one row, as Doccano writes them
 _PLACEHOLDER = re.compile(r"label_\d+")
 _WHOLE = re.compile(r"([+-]?\d{1,18})([.,]0*)?([eE]\+0+)?")
 _SCORE = re.compile(r"[+-]?(\d*[.,]\d+(e[+-]?\d+)?%?|\d+e-\d+)")
@@ -36,6 +37,11 @@ class Label(NamedTuple):
     number: int | None = None
 
 
+def is_span(cell: object) -> bool:
+    """Its start, its end and its label."""
+    return isinstance(cell, list | tuple) and [*map(type, cell)] == [int, int, str]
+
+
 def label_of(cell: object, where: str, known: Collection[str] | None = None) -> Label | None:
     """None if the cell has no value. `known` holds the names that are surely of classes."""
     if isinstance(cell, Label):
@@ -47,6 +53,8 @@ def label_of(cell: object, where: str, known: Collection[str] | None = None) -> 
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
     if isinstance(cell, list | tuple):
+        if is_span(cell) or any(map(is_span, cell)):
+            raise BadRowError(f"{where} has spans of characters, which are a tagger's labels.")
         if len(cell) > 1:
             raise BadRowError(f"{where} has the labels {cell}. imkern needs one label for a row.")
         return label_of(cell[0], where, known) if cell else None
@@ -109,6 +117,12 @@ def class_names(labels: Iterable[Label]) -> list[str]:
     for label in sorted(set(labels), key=lambda label: label.name):
         key = _key(label.name)
         found[key] = Label(key, int(key)) if _is_number(key) else label  # lower case sorts last
+    for label in found.values():
+        if len(parts := JOINED.split(label.name)) > 1 and found.keys() & set(map(_key, parts)):
+            raise ValueError(
+                f"The label {label.name!r} joins several, as in Doccano's export, and training "
+                f"needs one for a row. Choose, as in {_flag([(label.name, parts[0])])}."
+            )
     _check_are_classes({key: label.name for key, label in found.items()})
     order = sorted(found, key=lambda key: (found[key].number is None, found[key].number, key))
     return [found[key].name for key in order]

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from imkern.data.labels import Label, label_of
+from imkern.data.labels import JOINED, Label, label_of
 from imkern.data.records import BadRowError
 
 SINGLE_LABEL, MULTI_LABEL, RERANKER, TAGGER = "single-label", "multi-label", "reranker", "tagger"
 TRIPLE = "query", "positive", "negative"
 TEXTS, PASSAGE = ("text", "text_pair"), "passage"
 QUERIES = "query", "anchor", "question"
-TOKENS, TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels", "label")
+TOKENS, TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels", "label", "entities")
 _WORD = re.compile(r"\w+(?:['’]\w+)*|\S")
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,\[\]]+""")
 _MARKS = {"0": False, "false": False, "1": True, "true": True}
@@ -65,7 +65,9 @@ def label_set(cell: Any, where: str, names: Sequence[str]) -> tuple[Label, ...] 
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return None
     if isinstance(cell, str) and cell.strip() not in names:
-        cell = re.split("[,;|]", cell)
+        parts = (part.strip() for part in re.split("[,;|]", cell))
+        known = {name.casefold() for name in names}
+        cell = [n for p in parts for n in ([p] if p.casefold() in known else JOINED.split(p))]
     elif not isinstance(cell, list | Mapping):
         cell = [cell]
     if isinstance(cell, list) and len(cell) == len(names):

@@ -37,5 +37,8 @@ def undecodable(text: str, where: str) -> str | None:
     if text.isascii() or not (found := _SURROGATE.search(text)):
         return None
     if 0xDC80 <= (code := ord(found[0])) <= 0xDCFF:
-        return f"{where} is not UTF-8 text: it has the byte {code & 0xFF:#x}. Save it as UTF-8."
+        return (
+            f"{where} is not text in the file's encoding: it has the byte {code & 0xFF:#x}. "
+            "Save it as UTF-8, or give --encoding."
+        )
     return f"{where} has half of a character, \\u{code:x}, as when an emoji is cut. Remove it."

@@ -4,19 +4,21 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from imkern.data import attack_logs, conll, delimited, folders, results, workbooks
-from imkern.data.columns import Columns, column_name
+from imkern.data import attack_logs, conll, delimited, folders, frames, results, tables, workbooks
+from imkern.data.columns import USUAL_LABELS, Columns, column_name
 from imkern.data.labels import Label
 from imkern.data.other_heads import TAGGER
 from imkern.data.records import Record, record_of, undecodable
+from imkern.data.text_files import TextFile, encoding_notice
 from imkern.formats import check_format
 
 MAX_JSON_BYTES = 2**28  # a .json file is the one kind that is read whole
 _HUB_NAME = re.compile(r"([\w-][\w.-]*/)?[\w-]+(:[\w.-]+)?:[\w.\[\]%:+-]+")
-_SHEET = re.compile(r"(.+\.xls[xm]):(.+)", re.IGNORECASE)
+_PART = re.compile(r"(.+\.(?:xls[xm]|zip)):(.+)", re.IGNORECASE)  # a sheet, or a member
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)(?: , )?")
 
 
@@ -24,50 +26,80 @@ def name_of(source: object, otherwise: str) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else otherwise
 
 
+def file_of(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """What a source reads on disk, and the part of it that it names."""
+    path = Path(source).expanduser()
+    if not path.exists() and (found := _PART.fullmatch(os.fspath(source))):
+        return Path(found[1]).expanduser(), found[2]
+    return path, None
+
+
 def records(source: Any, columns: Columns, name: str) -> Iterator[Record]:
     if not isinstance(source, str | os.PathLike):
         return _in_memory(source, name)
-    path = Path(source).expanduser()
+    path, part = file_of(source)
     if path.is_dir():
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             return _in_memory(_saved_dataset(path), name)
-        return folders.records(path, name)
+        return folders.records(path, columns, name)
     if not path.exists():
-        if sheet := _SHEET.fullmatch(name):
-            return workbooks.records(Path(sheet[1]).expanduser(), columns, name, sheet[2])
-        if _HUB_NAME.fullmatch(name):
+        if part is None and _HUB_NAME.fullmatch(name):
             return _in_memory(_hub_dataset(name), name)
         raise FileNotFoundError(
             f"There is no file {name}. For a data set on the hub, write NAME:SPLIT or "
             "NAME:CONFIG:SPLIT, as in nyu-mll/glue:sst2:validation."
         )
-    if (reader := _READERS.get(path.suffix.lower())) is None:
-        raise ValueError(f"{name} must be a {', '.join(_READERS)} file.")
-    lines = reader is _plain or path.suffix.lower() == ".tsv"
-    if lines and columns.head == TAGGER and conll.is_conll(path, columns):
+    if not path.is_file():
+        raise ValueError(f"{name} is a pipe or a device, and rows are read twice. Give a file.")
+    if part and path.suffix.lower() != ".zip":
+        return workbooks.records(TextFile(path), columns, name, part)
+    return _from_file(TextFile(path, columns.encoding, part), columns, name)
+
+
+def _from_file(file: TextFile, columns: Columns, name: str) -> Iterator[Record]:
+    if (reader := _READERS.get(file.suffix)) is None:
+        kinds = ", ".join(filter(None, _READERS))
+        raise ValueError(f"{name} must be a {kinds} file, or have no extension.")
+    if reader not in (workbooks.records, _parquet) and (guess := file.guessed_code_page):
+        columns.notify(encoding_notice(name, guess))
+    lines = reader is _plain or file.suffix == ".tsv"
+    if lines and columns.head == TAGGER and conll.is_conll(file, columns):
         reader = conll.records
-    return reader(path, columns, name)
+    return reader(file, columns, name)
 
 
-def _plain(path: Path, columns: Columns, name: str) -> Iterator[Record]:
-    """A text on each line, unless the first line shows a table or JSON Lines."""
-    top = delimited.first_line(path)
+def _plain(file: TextFile, columns: Columns, name: str) -> Iterator[Record]:
+    """A text on each line, unless the first lines show a table or JSON."""
+    top = file.first_line()
+    if not file.suffix and (top in ("[", "{") or top.startswith(('[{"', '{"'))):
+        return _json(file, columns, name)
     if top.startswith('{"') and top.endswith("}"):
-        return _json_lines(path, columns, name)
-    headed = any(
-        set(map(column_name, cells)) >= set(names)
-        for separator, cells in delimited.splits(top).items()
-        if separator == "\t" or f"{separator} " not in top  # which would be prose
-        for names in columns.usual_texts
+        return _json_lines(file, columns, name)
+    below = islice(file.unchecked_lines(), tables.HEADER_WITHIN)  # a title
+    headed = any(_names_texts(names, columns) for names in _readings(top)) or any(
+        _names_texts(names, columns) and not names.isdisjoint(USUAL_LABELS)
+        for line in below
+        for names in _readings(line.strip())
     )
     if (headed or columns.text or columns.header) and not _FASTTEXT_LABEL.search(top):
-        return delimited.records(path, columns, name)
-    return _texts(path, name)
+        return delimited.records(file, columns, name)
+    return _texts(file, name)
 
 
-def _texts(path: Path, name: str) -> Iterator[Record]:
+def _readings(line: str) -> Iterator[set[str]]:
+    """The columns that it would name, under each separator."""
+    for separator, cells in delimited.splits(line).items():
+        if separator == "\t" or f"{separator} " not in line:  # which would be prose
+            yield set(map(column_name, cells))
+
+
+def _names_texts(names: set[str], columns: Columns) -> bool:
+    return any(map(names.issuperset, columns.usual_texts))
+
+
+def _texts(file: TextFile, name: str) -> Iterator[Record]:
     """With any labels that are written as fastText's."""
-    for number, line in enumerate(delimited.unchecked_lines(path), 1):
+    for number, line in enumerate(file.unchecked_lines(), 1):
         if labels := _FASTTEXT_LABEL.findall(line) if "__label__" in line else []:
             line = _FASTTEXT_LABEL.sub("", line)
         if labels or line.strip():
@@ -75,8 +107,8 @@ def _texts(path: Path, name: str) -> Iterator[Record]:
             yield Record(f"{name}, line {number}", ("text", "label"), (line.strip(), label), True)
 
 
-def _json_lines(path: Path, columns: Columns, name: str) -> Iterator[Record]:
-    for number, line in enumerate(delimited.unchecked_lines(path), 1):
+def _json_lines(file: TextFile, columns: Columns, name: str) -> Iterator[Record]:
+    for number, line in enumerate(file.unchecked_lines(), 1):
         if line.strip():
             where = f"{name}, line {number}"
             try:
@@ -86,41 +118,43 @@ def _json_lines(path: Path, columns: Columns, name: str) -> Iterator[Record]:
                 yield Record(where, fault=fault)
 
 
-def _json_or_lines(path: Path, columns: Columns, name: str) -> Iterator[Record]:
-    reader = _json if delimited.first_line(path)[:2] in ("[", "[{") else _json_lines
-    return reader(path, columns, name)
+def _json_or_lines(file: TextFile, columns: Columns, name: str) -> Iterator[Record]:
+    reader = _json if file.first_line()[:2] in ("[", "[{") else _json_lines
+    return reader(file, columns, name)
 
 
-def _json(path: Path, columns: Columns, name: str) -> Iterator[Record]:
-    if path.stat().st_size > MAX_JSON_BYTES:
+def _json(file: TextFile, columns: Columns, name: str) -> Iterator[Record]:
+    with file.binary() as data:
+        data.seek(MAX_JSON_BYTES)
+        too_large = bool(data.read(1))
+    if too_large:
         raise ValueError(
             f"{name} is past the limit of {MAX_JSON_BYTES >> 20} MB for JSON. Save it as .jsonl."
         )
     try:
-        document = json.loads("".join(delimited.lines(path)).strip() or "[]")
+        document = json.loads("".join(file.lines()).strip() or "[]")
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise ValueError(f"{name}, line {error.lineno}, is not JSON: {error.msg}.") from error
-        yield from _json_lines(path, columns, name)  # as `datasets` saves a .json
+        yield from _json_lines(file, columns, name)  # as `datasets` saves a .json
         return
     if attack_logs.is_advglue(document):
         yield from attack_logs.advglue_records(document, columns.tasks, name)
         return
-    if isinstance(document, dict) and isinstance(document.get("data"), list):
-        document = document["data"]
-    elif isinstance(document, dict) and document.keys() == {"format", "predictions"}:
+    if isinstance(document, dict) and document.keys() == {"format", "predictions"}:
         check_format(document["format"], results.FORMAT, name)  # as `predict` writes
         document = document["predictions"]
+    document = frames.as_rows(document, columns, name)
     yield from _in_memory(document if isinstance(document, list | dict) else [document], name)
 
 
-def _parquet(path: Path, columns: Columns, name: str) -> Iterator[Record]:
+def _parquet(file: TextFile, columns: Columns, name: str) -> Iterator[Record]:
     from pyarrow import ArrowException, parquet
 
     try:
-        with parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
-            yield from _numbered(rows, _parquet_features(file.schema_arrow), name)
+        with file.binary() as data, parquet.ParquetFile(data) as table:
+            rows = (row for batch in table.iter_batches(1024) for row in batch.to_pylist())
+            yield from _numbered(rows, _parquet_features(table.schema_arrow), name)
     except ArrowException as error:
         raise ValueError(f"{name} cannot be read as Parquet: {error}") from error
 
@@ -195,6 +229,7 @@ def _named(cell: Any, names: list[str]) -> Any:
 
 
 _READERS = {
+    "": _plain,
     ".txt": _plain,
     ".csv": delimited.records,
     ".tsv": delimited.records,

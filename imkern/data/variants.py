@@ -5,14 +5,16 @@ Certificates name this rule by its version, so a change of what it yields needs 
 
 import os
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from imkern.data import delimited
 from imkern.data.rows import Text
+from imkern.data.text_files import TextFile
 
 VERSION = 1
 KINDS = ("typos", "synonyms")
@@ -36,7 +38,9 @@ Synonyms = Mapping[str, Sequence[str]]
 def read_synonyms(source: str | os.PathLike[str] | Iterable[Iterable[str]] = SYNONYMS) -> Synonyms:
     """From groups of words that can stand for each other. A file has one on each line."""
     if isinstance(source, str | os.PathLike):
-        name, lines = f"{source} has no line", delimited.lines(Path(source))
+        if guess := (file := TextFile(Path(source))).guessed_code_page:
+            warnings.warn(f"{source} is not Unicode, and is read as {guess}.", stacklevel=1)
+        name, lines = f"{source} has no line", file.lines()
         groups = [_SYNONYM.findall(line.partition("#")[0]) for line in lines]
     else:
         name, groups = "synonyms has no group", [_group(words) for words in source]
@@ -67,6 +71,15 @@ def typos(word: str) -> Iterator[str]:
         yield before + 2 * letter + after
         yield before + after[:1] + letter + after[1:]
         yield from (before + key + after for key in _TOUCHING.get(letter, ""))
+
+
+def count_typos(word: str) -> int:
+    """How many different words `typos` gives besides the word itself, in linear time.
+
+    Each run of equal letters has one drop and one doubling, and each border of runs one swap.
+    """
+    runs = sum(1 for _ in groupby(word))
+    return 3 * runs - 1 + sum(len(_TOUCHING.get(letter, "")) for letter in word)
 
 
 def in_case_of(word: str, other: str) -> str:
@@ -100,6 +113,13 @@ class Rule:
         lower = whole.lower()
         present = (w for w in self.synonyms if w in lower and any(_occurrences(w, whole)))
         return replace(self, synonyms={w: list(dict.fromkeys(self.synonyms[w])) for w in present})
+
+    def count(self, text: Text) -> int:
+        """Of `changes`, without making any."""
+        words = (found[0] for part in text for found in WORD.finditer(part))
+        mistyped = sum(map(count_typos, words)) if "typos" in self.kinds else 0
+        places = ((word, part) for word in self.synonyms for part in text)
+        return mistyped + sum(len(self.synonyms[w]) for w, p in places for _ in _occurrences(w, p))
 
     def changes(self, text: Text) -> Iterator[Change]:
         for number, part in enumerate(text):

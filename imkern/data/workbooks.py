@@ -5,23 +5,21 @@ import zlib
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from zipfile import BadZipFile
 
 from imkern.data import tables
 from imkern.data.columns import Columns
 from imkern.data.records import Record
+from imkern.data.text_files import TextFile
 
 
-def records(path: Path, columns: Columns, name: str, title: str | None = None) -> Iterator[Record]:
+def records(
+    file: TextFile, columns: Columns, name: str, title: str | None = None
+) -> Iterator[Record]:
     """Of the sheet with that title, or else of the one sheet that holds rows."""
-    import openpyxl
-
     try:
-        with warnings.catch_warnings(action="ignore"):  # of styles and the like, which are not read
-            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-        with closing(book):
+        with file.binary() as data, closing(_opened(data)) as book:
             sheet, header = _choose(book.worksheets, columns, name, title)
             rows = islice(enumerate(_rows(sheet), 1), -header.height if header else 0, None)
             names = () if header else columns.header
@@ -29,6 +27,13 @@ def records(path: Path, columns: Columns, name: str, title: str | None = None) -
             yield from tables.records(rows, names, f"{name}, row", advice)
     except (BadZipFile, KeyError, SyntaxError, zlib.error) as error:  # a part is missing or damaged
         raise ValueError(f"{name} cannot be read as a workbook: {error}") from error
+
+
+def _opened(data: IO[bytes]) -> Any:
+    import openpyxl
+
+    with warnings.catch_warnings(action="ignore"):  # of styles and the like, which are not read
+        return openpyxl.load_workbook(data, read_only=True, data_only=True)
 
 
 def _rows(sheet: Any) -> Iterator[list[str]]:

@@ -66,6 +66,10 @@ def _other_adapters(model: Any, name: str) -> set[str]:
     return set(getattr(model, "peft_config", ())) - {name}
 
 
+def _read_config(read: hooks.Call, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    return lora.with_plain_type(read(*args, **kwargs))
+
+
 def _build_config(build: hooks.Call, kind: type, /, **fields: Any) -> Any:
     recorded = fields.pop(lora.ADAPTER_KEY, None)
     config = build(kind, **fields)
@@ -123,6 +127,7 @@ def install() -> None:
     from peft.tuners.tuners_utils import BaseTuner
     from peft.utils import hotswap
 
+    hooks.wrap(PeftConfigMixin, "from_json_file", _read_config)
     hooks.wrap(PeftConfigMixin, "from_peft_type", _build_config)
     hooks.wrap(BaseTuner, "__init__", _inject("peft_config"))
     hooks.wrap(hotswap, "hotswap_adapter_from_state_dict", _inject("config"))

@@ -1,7 +1,7 @@
 """A model of sentence-transformers: an encoder, then its pooling and whatever follows that."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,57 @@ from imkern.models.text_model import Batch, TextModel, Tokens
 
 _AFTER_ENCODER = ("Pooling", "Dense", "LayerNorm", "Normalize")
 _WITH_WEIGHTS = ("Dense", "LayerNorm")
+_TASK_SETTINGS = ("query_length", "document_length", "query_expansion")
+_HARMLESS: dict[str, Container[Any]] = {
+    "truncation": (True, "longest_first", "only_first"),
+    "padding": (True, "longest", "max_length"),
+    "padding_side": ("right",),
+    "pad_to_multiple_of": (None, *range(1, 1025)),
+    "add_special_tokens": (True,),
+    "return_tensors": ("pt",),
+}
+
+
+class _Truncation(nn.Module):
+    """The model's `truncate_dim`, which comes after its last module."""
+
+    def __init__(self, width: int | None) -> None:
+        super().__init__()
+        self._width = width
+
+    def forward(self, features: Batch) -> Batch:
+        return features | {"sentence_embedding": features["sentence_embedding"][:, : self._width]}
+
+
+def _saved_length(first: Any) -> int | None:
+    """The one in `processing_kwargs`. Its other settings must be ones that change nothing."""
+    saved = getattr(first, "processing_kwargs", None) or {}
+    groups = [saved.get(name) or {} for name in ("common", "text")]
+    odd = [
+        f"{name}={value!r}"
+        for group in groups
+        for name, value in group.items()
+        if name != "max_length" and value not in _HARMLESS.get(name, ())
+    ]
+    odd += [name for name in _TASK_SETTINGS if getattr(first, name, None) is not None]
+    odd += ["chat_template"] if saved.get("chat_template") else []
+    lengths = {group["max_length"] for group in groups if group.get("max_length")}
+    if odd or len(lengths) > 1:
+        raise ValueError(
+            f"This embedder is saved with {', '.join(odd) or 'two values of max_length'}, which "
+            "imkern cannot follow. Remove that from its sentence_bert_config.json."
+        )
+    return next(iter(lengths), None)
 
 
 class Embedder(TextModel):
     def __init__(self, whole: Any, length: int | None = None) -> None:
         """`whole` is a SentenceTransformer."""
         encoder = whole[0].auto_model
-        length = length or min(whole.max_seq_length, max_length(encoder))
+        saved = _saved_length(whole[0]) or whole.max_seq_length
+        length = length or min(saved, max_length(encoder))
         super().__init__(encoder, whole.tokenizer, length)
-        self.after = nn.Sequential(*list(whole)[1:])
+        self.after = nn.Sequential(*list(whole)[1:], _Truncation(whole.truncate_dim))
         self.pooling, self.width = whole[1].pooling_mode, whole.get_embedding_dimension()
         self.prompts: dict[str, str] = whole.prompts
         self.default_prompt: str | None = whole.default_prompt_name
@@ -64,6 +106,13 @@ def _pooled(after: nn.Module, h: Tensor, mask: Tensor, prompt_length: int) -> Te
 
 def _check_modules(name: str) -> None:
     """Before the library imports their classes, or falls back to a pickle."""
+    described = find_file(name, "config_sentence_transformers.json")
+    kind = json.loads(Path(described).read_bytes()).get("model_type") if described else None
+    if kind not in (None, "SentenceTransformer"):
+        raise ValueError(
+            f"{name} is a {kind} whose head is made of sentence-transformers' modules. imkern "
+            "runs a SentenceTransformer, or a model whose head is one of transformers'."
+        )
     listed = find_file(name, "modules.json")
     for place, module in enumerate(json.loads(Path(listed).read_bytes()) if listed else ()):
         package, kind = module["type"].partition(".")[0], module["type"].rpartition(".")[2]

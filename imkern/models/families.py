@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from imkern.blocks import Block, PostNorm, PreNorm
+from imkern.solvers.config import IMConfig
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Family:
     layer_class: str
     paths: Paths | None  # None if the kernels do not cover its layers
     stack: str = "encoder.layer"  # from the base model
+    first_normed: int = 0  # the lowest layer that normalises its attention's input or output
+    activation: str = "hidden_act"  # its name in the config
 
     def has_class_of(self, layer: nn.Module) -> bool:
         """False for a subclass too, which may compute something else."""
@@ -87,8 +90,16 @@ FAMILIES = {
     "xlm-roberta": Family("XLMRobertaLayer", _BERT),
     "camembert": Family("CamembertLayer", _BERT),
     "electra": Family("ElectraLayer", _BERT),
-    "distilbert": Family("TransformerBlock", _DISTILBERT, stack="transformer.layer"),
-    "modernbert": Family("ModernBertEncoderLayer", _MODERNBERT, stack="layers"),
+    "distilbert": Family(
+        "TransformerBlock", _DISTILBERT, "transformer.layer", activation="activation"
+    ),
+    "modernbert": Family(
+        "ModernBertEncoderLayer",
+        _MODERNBERT,
+        "layers",
+        first_normed=1,
+        activation="hidden_activation",
+    ),
     "mpnet": Family("MPNetLayer", None),
     "deberta": Family("DebertaLayer", None),
     "deberta-v2": Family("DebertaV2Layer", None),
@@ -128,3 +139,8 @@ def encoder_layers(model: PreTrainedModel) -> Sequence[nn.Module]:
 
 def family_of(model: PreTrainedModel) -> Family:
     return FAMILIES[family_name(model)]
+
+
+def placed(config: IMConfig, model: PreTrainedModel) -> IMConfig:
+    """With a third of the layers named by its numbers in this model."""
+    return config.placed(len(encoder_layers(model)), family_of(model).first_normed)

@@ -10,10 +10,12 @@ from transformers import PreTrainedModel
 from imkern.kernels import backends
 from imkern.kernels.cpu.packed import best
 from imkern.models.copies import shared_copy
-from imkern.models.packed import checked_input, read_encoder, reads_first_token_only, with_encoder
+from imkern.models.left_padding import reads_first_token_only
+from imkern.models.packed import checked_input, read_encoder, with_encoder
+from imkern.models.parts import UnfusableError
 from imkern.models.requests import RequestGraphs, covers, with_requests, without_padding
 from imkern.runtime import graphs
-from imkern.runtime.frozen import FrozenEncoder
+from imkern.runtime.frozen import FrozenEncoder, own_precision
 
 
 @torch.inference_mode(False)
@@ -42,3 +44,16 @@ def instructions(precision: str, backend: str, device: torch.device) -> str:
     """What a frozen encoder multiplies with here, and so how it rounds."""
     resolved = backends.resolve(backend, device)
     return best(precision) if resolved == "cpu" else f"{resolved} on {device.type}"
+
+
+def is_fusable(model: PreTrainedModel) -> bool:
+    try:
+        read_encoder(shared_copy(model))
+    except UnfusableError:
+        return False
+    return True
+
+
+def default_precision(model: PreTrainedModel, backend: str) -> str | None:
+    """That of its frozen encoder, if it has a name."""
+    return own_precision(model.dtype, backends.resolve(backend, model.device))

@@ -29,10 +29,12 @@ class Head:
     column = "label"  # in the files that imkern writes
     sides = 1  # sequences that a decision reads
     per_token = False
+    scoring = "softmax"  # what turns its outputs into the scores that a server gives
 
     def __init__(self, classes: Classes) -> None:
         self.classes = classes
         self.names: Sequence[str] = classes.names  # what a decision chooses from
+        self.offsets = [0.0] * len(classes.names)  # taken off the outputs before they are ranked
 
     def reading(self, columns: Columns | None) -> Columns:
         """The same columns, for this kind of row."""
@@ -53,6 +55,10 @@ class Head:
         """[decisions, classes], from [decisions, sides, outputs] and each one's spot."""
         return outputs[:, 0]
 
+    def confidence(self, logits: Tensor) -> Tensor:
+        """The model's probability of each decision's choice."""
+        return logits.softmax(1).amax(1)
+
     def spans(self, weight: Tensor, spots: Tensor, labels: Tensor) -> Tensor:
         """[decisions, rivals]: the most that a gap moves, as the last Linear's inputs move by 1."""
         return torch.cdist(weight, weight, compute_mode="donot_use_mm_for_euclid_dist")[labels]
@@ -72,24 +78,49 @@ class Head:
         return None
 
 
+def _log_odds(thresholds: Any, classes: Classes) -> dict[str, float]:
+    named = isinstance(thresholds, Mapping) and thresholds.keys() <= set(classes.names)
+    if not named or not all(isinstance(p, float) and 0 < p < 1 for p in thresholds.values()):
+        raise ValueError(
+            f"The model's config has thresholds={thresholds!r:.80}. It must map some of its "
+            "labels to probabilities between 0 and 1."
+        )
+    return {name: math.log(p / (1 - p)) for name, p in thresholds.items()}
+
+
+class Thresholded(Head):
+    """One of two labels, which is chosen when its probability passes the config's threshold."""
+
+    def __init__(self, classes: Classes, thresholds: Any) -> None:
+        super().__init__(classes)
+        (name, odds), *other = _log_odds(thresholds, classes).items()
+        if other and not math.isclose(sum(thresholds.values()), 1):
+            raise ValueError(
+                f"The model's config has thresholds={thresholds!r:.80}, by which a text could get "
+                "both of its two labels or neither. Give a threshold for one of them."
+            )
+        self.offsets[classes.names.index(name)] = odds
+
+    def logits(self, outputs: Tensor, spots: Tensor) -> Tensor:
+        own = outputs[:, 0].to(torch.promote_types(outputs.dtype, torch.float32))
+        return own - own.new_tensor(self.offsets)
+
+    def confidence(self, logits: Tensor) -> Tensor:
+        chances = (logits + logits.new_tensor(self.offsets)).softmax(1)
+        return chances.gather(1, logits.argmax(1, keepdim=True))[:, 0]
+
+
 class MultiLabel(Head):
     """Each label's logit against its threshold: a half, or the config's `thresholds`."""
 
-    kind, unit = other_heads.MULTI_LABEL, "labels"
+    kind, unit, scoring = other_heads.MULTI_LABEL, "labels", "sigmoid"
 
     def __init__(self, classes: Classes, thresholds: Any) -> None:
         super().__init__(classes)
         self.names = "absent", "present"
-        named = isinstance(thresholds, Mapping) and thresholds.keys() <= set(classes.names)
-        if not named or not all(isinstance(p, float) and 0 < p < 1 for p in thresholds.values()):
-            raise ValueError(
-                f"The model's config has thresholds={thresholds!r:.80}. It must map some of its "
-                "labels to probabilities between 0 and 1."
-            )
-        chances = [thresholds.get(name, 0.5) for name in classes.names]
-        self.thresholds = torch.tensor(
-            [math.log(p / (1 - p)) for p in chances], dtype=torch.float64
-        )
+        odds = _log_odds(thresholds, classes)
+        each = [odds.get(name, 0.0) for name in classes.names]
+        self.thresholds = torch.tensor(each, dtype=torch.float64)
 
     def places(self, text: Text) -> int:
         return len(self.classes.names)
@@ -126,9 +157,9 @@ class Reranker(Head):
 
     kind, sides = other_heads.RERANKER, 2
 
-    def __init__(self, classes: Classes) -> None:
+    def __init__(self, classes: Classes, regression: bool = False) -> None:
         super().__init__(classes)
-        self.names = other_heads.TRIPLE[1:]
+        self.names, self.scoring = other_heads.TRIPLE[1:], "none" if regression else "sigmoid"
 
     def inputs(self, text: Text) -> list[Text]:
         return [(text[0], passage) for passage in text[1:]]
@@ -185,14 +216,22 @@ def head_of(model: PreTrainedModel, label_map: Mapping[Any, Any] | None = None) 
             f"A sequence or token classifier of transformers is needed, not a {kind}.{hint}"
         )
     classes, problem = classes_of(model.config, label_map), model.config.problem_type
-    if kind.endswith("ForTokenClassification"):
+    if (thresholds := getattr(model.config, "thresholds", None)) is None:
+        thresholds = {}
+    tagger = kind.endswith("ForTokenClassification")
+    if problem == "multi_label_classification" and not tagger:
+        return MultiLabel(classes, thresholds)
+    if thresholds != {} and (tagger or len(classes.names) != 2):
+        raise ValueError(
+            "The model's config has thresholds, which imkern can use only in a multi-label model "
+            "or a classifier of texts with two labels. Remove them from config.json."
+        )
+    if tagger:
         if len(classes.names) < 2:
             raise ValueError("This tagger has one output. imkern needs two or more tags.")
         return Tagger(classes)
-    if problem == "multi_label_classification":
-        return MultiLabel(classes, getattr(model.config, "thresholds", {}))
     if len(classes.names) == 1:
-        return Reranker(classes)
+        return Reranker(classes, problem == "regression")
     if problem == "regression":
         raise ValueError("This model has a regression head with several outputs, and no classes.")
-    return Head(classes)
+    return Head(classes) if thresholds == {} else Thresholded(classes, thresholds)

@@ -44,12 +44,16 @@ def has_peft() -> bool:
 
 def when_peft_is_used(action: Callable[[], None]) -> None:
     """Call `action` now, or else whenever peft builds a module. Importing peft here is slow."""
+    if sys.modules.get("peft"):
+        action()
+    elif has_peft():
+        _watch_peft(action)
 
+
+@functools.cache
+def _watch_peft(action: Callable[[], None]) -> None:
     def watch(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if type(parent).__module__.startswith("peft."):
             action()
 
-    if sys.modules.get("peft"):
-        action()
-    elif has_peft():
-        nn.modules.module.register_module_module_registration_hook(watch)
+    nn.modules.module.register_module_module_registration_hook(watch)

@@ -1,16 +1,17 @@
 """A model's layers for serving, on its own weights as they are at each call."""
 
+import copy
 import warnings
+from types import MethodType
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from imkern.blocks.block import Packing
-from imkern.models.copies import only_compiled, replaced_methods
+from imkern.models.copies import Model, only_compiled, replaced_methods
 from imkern.models.packed import checked_input, read_encoder, stack_path
 from imkern.models.parts import UnfusableError
 from imkern.runtime import graphs, ops
-from imkern.runtime.int8 import Int8Encoder
 
 
 def warn_slower(problem: str) -> None:
@@ -30,23 +31,40 @@ def check_wrappers(model: PreTrainedModel) -> None:
             continue
         if "_original_forward" not in vars(module):
             raise UnfusableError(f"its {name or 'top module'} has its forward method replaced")
-        warnings.warn(
-            "optimize leaves out the autocast that accelerate put on this model, "
-            f"and runs in {model.dtype}.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+        _warn_of_autocast()
+
+
+def _warn_of_autocast() -> None:
+    message = "optimize leaves out the autocast that accelerate put on this model."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def without_autocast(model: Model) -> Model:
+    """The model, or a shallow copy of it that lacks accelerate's wrapper, at any depth."""
+    children = {
+        n: one if one is None else without_autocast(one) for n, one in model._modules.items()
+    }
+    original = vars(model).get("_original_forward")
+    if original is None and all(one is model._modules[name] for name, one in children.items()):
+        return model
+    bare = copy.copy(model)
+    vars(bare)["_modules"] = children
+    if original is not None:
+        _warn_of_autocast()
+        del vars(bare)["_original_forward"]
+        own = getattr(original, "__self__", None) is model
+        vars(bare)["forward"] = MethodType(original.__func__, bare) if own else original
+    return bare
 
 
 class LiveEncoder:
-    def __init__(self, model: PreTrainedModel, limits: tuple[int, int], int8: bool) -> None:
+    def __init__(self, model: PreTrainedModel, limits: tuple[int, int]) -> None:
         encoder, self._model = read_encoder(model), model
         check_wrappers(model)
         if not encoder.reads_the_same_memory(read_encoder(model)):
             raise ValueError("This model has a LoRA adapter. Merge it first, with merge_adapter().")
         like = checked_input(model, encoder)
         record = graphs.recorder(like.device)
-        self._int8 = Int8Encoder(encoder, like.device) if int8 else None
         self._graphs = record and graphs.Graphs(encoder, like, *limits, record)
 
     def __call__(self, x: Tensor, packing: Packing) -> Tensor:
@@ -57,10 +75,6 @@ class LiveEncoder:
                 "The model was moved, cast or changed after optimize, so its graphs are not used"
             )
             h = None
-        if int8 := self._int8:
-            if not int8.stands_for(encoder):
-                self._int8 = int8 = Int8Encoder(encoder, x.device)
-            return int8(x, packing)
         if h is not None:
             return h
         for layer in encoder.layers:

@@ -1,11 +1,14 @@
 """What a command loads for its MODEL argument."""
 
+import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import (
     AutoModel,
     AutoModelForSequenceClassification,
@@ -14,15 +17,23 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from imkern.kernels import backends
 from imkern.models import record, spelling
-from imkern.models.saving import from_pretrained, is_im_model, read_adapter_config, read_config
+from imkern.models.saving import (
+    find_file,
+    from_pretrained,
+    is_im_model,
+    read_adapter_config,
+    read_config,
+)
 from imkern.solvers.config import IMConfig
 
-_NO_LIMIT = 2**20
+NO_LIMIT = 2**20
 # Early classifiers still name the head that they were pretrained with. Their weights decide.
 _OTHER_HEAD = re.compile(r"For(?!MaskedLM|CausalLM|PreTraining)[A-Z]")
+_HEAD = re.compile(r"(classifier|score|classification_head|logits_proj)\.")  # in weights' names
 
 
 def find_device(name: str | None) -> torch.device:
@@ -83,7 +94,18 @@ def has_no_head(name: str) -> bool:
     """Whether it was saved as an encoder alone, or with the head that it was pretrained with."""
     if read_adapter_config(name) is not None:
         return False
-    return not any(map(_OTHER_HEAD.search, read_config(name)[0].architectures or ()))
+    if any(map(_OTHER_HEAD.search, read_config(name)[0].architectures or ())):
+        return False
+    return bool(find_file(name, "modules.json")) or not any(map(_HEAD.match, _weight_names(name)))
+
+
+def _weight_names(name: str) -> list[str]:
+    if index := find_file(name, SAFE_WEIGHTS_INDEX_NAME):
+        return [*json.loads(Path(index).read_bytes())["weight_map"]]
+    path = find_file(name, SAFE_WEIGHTS_NAME)
+    with suppress(SafetensorError):  # loading says what is wrong
+        return safe_open(path, "pt").keys() if path else []
+    return []
 
 
 def load_classifier(
@@ -124,4 +146,4 @@ def max_length(model: PreTrainedModel) -> int:
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     positions = getattr(model.config, "max_position_embeddings", 0)
-    return int(positions - (0 if padding is None else padding + 1) if positions > 0 else _NO_LIMIT)
+    return int(positions - (0 if padding is None else padding + 1) if positions > 0 else NO_LIMIT)

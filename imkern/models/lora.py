@@ -1,9 +1,13 @@
 """peft's LoRA: an adapted Linear as one weight, and the IM settings in a saved adapter."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from imkern.models.families import IM_PREFIX
+from imkern.models.record import REFUSAL
 from imkern.models.variants import Variant, variant_of
 
 ADAPTER_KEY = "imkern_model_config"
@@ -51,13 +55,28 @@ def unwrapped(model: Any) -> Any:
 
 
 class IMAdapterConfig(Variant):
-    """Writes the IM model's config into adapter_config.json. peft alone warns of that key."""
+    """Writes the IM model's config into adapter_config.json, with a type that peft alone lacks."""
 
     im_model_config: dict[str, Any] | None = None  # in a copy that peft made of the fields alone
 
     def to_dict(self) -> dict[str, Any]:
         fields: dict[str, Any] = super().to_dict()  # type: ignore[misc]
         return fields | {ADAPTER_KEY: self.im_model_config} if self.im_model_config else fields
+
+    def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
+        super().save_pretrained(save_directory, **kwargs)  # type: ignore[misc]
+        if self.im_model_config and self.im_model_config["model_type"].startswith(IM_PREFIX):
+            path = Path(save_directory, "adapter_config.json")
+            fields = json.loads(path.read_bytes())
+            fields["peft_type"] += REFUSAL
+            path.write_text(json.dumps(fields, indent=2))
+
+
+def with_plain_type(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of adapter_config.json, with a `peft_type` that peft knows."""
+    if ADAPTER_KEY not in fields:
+        return fields
+    return fields | {"peft_type": fields["peft_type"].removesuffix(REFUSAL)}
 
 
 def recorded(config: object) -> dict[str, Any] | None:
@@ -79,5 +98,5 @@ def stock_adapter_config(fields: dict[str, Any]) -> Any:
     from peft import PeftConfig
 
     return PeftConfig.from_peft_type(
-        **{name: v for name, v in fields.items() if name != ADAPTER_KEY}
+        **{name: v for name, v in with_plain_type(fields).items() if name != ADAPTER_KEY}
     )

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from imkern.models.copies import left_out, shared_copy, uncompiled
 from imkern.models.families import check_model
 from imkern.models.frozen import freeze
-from imkern.models.live import LiveEncoder, check_wrappers, warn_slower
+from imkern.models.live import LiveEncoder, check_wrappers, warn_slower, without_autocast
 from imkern.models.loading import max_length as position_limit
 from imkern.models.packed import named_backend, with_encoder
 from imkern.models.parts import UnfusableError
@@ -23,7 +23,6 @@ def optimize(
     *,
     max_batch: int = 32,
     max_length: int | None = None,
-    int8: bool = False,
     frozen: bool = False,
     precision: str | None = None,
 ) -> Any:
@@ -39,15 +38,15 @@ def optimize(
         max_batch: On a GPU, requests of up to this many texts replay a CUDA graph. All graphs are
             captured before this returns. A larger request runs without one.
         max_length: Likewise, in padded tokens. By default, all the model's positions.
-        int8: Without `frozen`: run the products in int8, on a CPU with AVX-512 VNNI.
         frozen: Take a snapshot, which is faster. The model can be dropped afterwards.
-        precision: With `frozen`, of the encoder's products: "fp32", "bf16" or, on a CPU, "int8".
-            By default, the model's own. Fewer bits change a few predictions.
+        precision: Of the encoder's products: "fp32", "bf16" or, on a CPU, "int8". It implies
+            `frozen`. By default, the model's own. Fewer bits change a few predictions.
     """
-    _check_precision(int8, frozen, precision)
-    model = uncompiled(model)
+    if precision not in (None, *PRECISIONS):
+        raise ValueError(f"precision={precision!r} must be one of {PRECISIONS}.")
+    model, frozen = uncompiled(model), frozen or precision is not None
     if _is_sentence_transformer(model):
-        options = {"int8": int8, "frozen": frozen, "precision": precision}
+        options = {"frozen": frozen, "precision": precision}
         return _with_optimized_parts(model, max_batch=max_batch, max_length=max_length, **options)
     check_model(model)
     limit = position_limit(model)
@@ -66,21 +65,12 @@ def optimize(
         if frozen:
             return Frozen(freeze(model, precision, None, limits))
         with torch.inference_mode(False), torch.no_grad():
-            return Live(model, LiveEncoder(model, limits, int8))
+            return Live(model, LiveEncoder(model, limits))
     except UnfusableError as error:
-        if int8 or precision or named_backend(model) != "auto":
+        if precision or named_backend(model) != "auto":
             raise ValueError(f"optimize cannot fuse this model: {error}.") from error
         warn_slower(f"optimize cannot fuse this model, and calls it as it is: {error}")
         return Optimized(copy.deepcopy(shared_copy(model)) if frozen else model)
-
-
-def _check_precision(int8: bool, frozen: bool, precision: str | None) -> None:
-    if precision not in (None, *PRECISIONS):
-        raise ValueError(f"precision={precision!r} must be one of {PRECISIONS}.")
-    if precision and not frozen:
-        raise ValueError(f"precision={precision!r} needs frozen=True.")
-    if int8 and frozen:
-        raise ValueError("With frozen=True, give precision='int8' in place of int8=True.")
 
 
 def _check_eval(model: nn.Module) -> None:
@@ -100,7 +90,7 @@ def _with_optimized_parts(model: nn.Module, **options: Any) -> nn.Module:
     inner = {id(part) for one in found for part in one.modules() if part is not one}
     memo = {} if options["frozen"] else {id(weight): weight for weight in model.parameters()}
     parts = {id(one): optimize(one, **options) for one in found if id(one) not in inner}
-    return copy.deepcopy(model, memo | parts).eval()
+    return without_autocast(copy.deepcopy(model, memo | parts)).eval()
 
 
 class Optimized(nn.Module):
@@ -140,7 +130,7 @@ class Optimized(nn.Module):
         return self._call(wanted is not False, args, kwargs)
 
     def _call(self, hidden_states: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.model(*args, **kwargs)
+        return without_autocast(self.model)(*args, **kwargs)
 
 
 class Live(Optimized):
@@ -155,7 +145,7 @@ class Live(Optimized):
                 return with_encoder(self.model, self._encoder)(*args, **kwargs)
             except UnfusableError as error:
                 warn_slower(f"The model was changed after optimize: {error}")
-        return self.model(*args, **kwargs)
+        return super()._call(hidden_states, args, kwargs)
 
 
 class Frozen(Optimized):

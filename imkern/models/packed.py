@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from imkern.models import left_padding
 from imkern.models.families import FAMILIES, IM_PREFIX, encoder_layers, family_of
 from imkern.models.layer import FusedLayer
 from imkern.models.layout import Layout, layout_for_layer
@@ -102,20 +103,12 @@ def _shallow(module: nn.Module) -> Any:
     """A copy with submodules and hooks of its own to change, and its class's `forward`."""
     module = copy.copy(module)
     vars(module).pop("forward", None)
-    for name in ("_modules", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"):
+    hooks = (
+        f"_forward_{kind}hooks{table}" for kind in ("pre_", "") for table in ("", "_with_kwargs")
+    )
+    for name in ("_modules", *hooks):
         vars(module)[name] = OrderedDict(vars(module)[name])
     return module
-
-
-def reads_first_token_only(model: PreTrainedModel) -> bool:
-    """Known for transformers' own classifiers."""
-    kind = type(model)
-    heads = ("ForSequenceClassification", "ForMultipleChoice")
-    return (
-        kind.__module__.startswith("transformers.")
-        and kind.__name__.endswith(heads)
-        and getattr(model.config, "classifier_pooling", "cls") == "cls"
-    )
 
 
 def stack_path(model: PreTrainedModel) -> list[str]:
@@ -141,5 +134,6 @@ def with_encoder(model: PreTrainedModel, run: Run, first_only: bool = False) -> 
     )
     vars(top.base_model).pop("im_hooks", None)  # their handles are for the model's own
     top.base_model.register_forward_pre_hook(pass_layout_alone, with_kwargs=True)
+    left_padding.register(top)
     copied: PreTrainedModel = top
     return copied

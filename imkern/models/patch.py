@@ -3,14 +3,15 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib import import_module
 from typing import Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from imkern.kernels import backends
-from imkern.models import auto_classes, hooks, lora, record, sync
-from imkern.models.families import IM_PREFIX, encoder_layers, family_name, family_of
+from imkern.models import auto_classes, hooks, left_padding, lora, record, sync
+from imkern.models.families import IM_PREFIX, encoder_layers, family_name, family_of, placed
 from imkern.models.layer import FusedLayer, Setup
 from imkern.models.masks import pass_layout
 from imkern.models.packed import obstacle, read_encoder
@@ -35,7 +36,7 @@ def apply(
 
     Args:
         model: An encoder of a family in `models.families`, under any head or peft wrapper.
-        config: The settings. `IMConfig.recipe()` is recommended; None means `IMConfig()`.
+        config: The settings. None means `IMConfig.recipe()`.
         backend: "cpu", "triton", "cuda" or "torch" runs or raises. "auto" takes the fastest for the
             device that the model is on when it is called, and warns once if that is "torch",
             or if a layer cannot be fused and runs by eager autograd.
@@ -43,10 +44,10 @@ def apply(
             False keeps everything: a quarter less arithmetic, and several times the memory. By
             default, layers keep everything as far as a quarter of the device's memory goes.
     """
-    config, target = config_or_default(config), lora.unwrapped(model)
+    config, target = config_or_default(config, IMConfig.recipe()), lora.unwrapped(model)
     backends.check_name(backend)
     family = family_name(target)
-    config = config.placed(len(encoder_layers(target)))
+    config = placed(config, target)
     layers, setup = _choose_layers(target, config), _setup(target, config, backend, recompute)
     for layer in layers:
         setup.read_or_warn(layer)
@@ -54,13 +55,13 @@ def apply(
     # sentence-transformers' trainer reads its checkpoints by the Auto classes. If that fails for
     # the best one, it logs the error and keeps the last weights.
     auto_classes.register(family)
+    hooks.when_peft_is_used(_teach_peft)
 
     remove(target)
     for earlier, layer in enumerate(layers):
         _connect(layer, replace(setup, earlier=earlier))
     _replace_config(target, model_config)
-    base: Any = target.base_model
-    base.im_hooks = [base.register_forward_pre_hook(pass_layout, with_kwargs=True)]
+    _hook(target)
     return model
 
 
@@ -70,8 +71,7 @@ def remove(model: Model) -> Model:
     for layer in encoder_layers(target):
         if isinstance(layer, FusedLayer):
             _disconnect(layer)
-    for hook in vars(target.base_model).pop("im_hooks", []):
-        hook.remove()
+    _unhook(target)
     if hasattr(target.config, record.KEY) or hasattr(target.base_model.config, record.KEY):
         _replace_config(target, record.stock_config(target.config))
     return model
@@ -91,12 +91,9 @@ def fuse_stock_layers(model: PreTrainedModel, backend: str = "auto") -> ExitStac
         if not isinstance(layer, FusedLayer):
             _connect(layer, _setup(model, None, backend, recompute=False))
             undo.callback(_disconnect, layer)
-    base: Any = model.base_model
-    if not hasattr(base, "im_hooks"):
-        base.im_hooks = [
-            undo.enter_context(base.register_forward_pre_hook(pass_layout, with_kwargs=True))
-        ]
-        undo.callback(vars(base).pop, "im_hooks", None)
+    if not hasattr(model.base_model, "im_hooks"):
+        _hook(model)
+        undo.callback(_unhook, model)
     return undo
 
 
@@ -115,6 +112,22 @@ def _setup(
 ) -> Setup:
     paths, heads = family_of(model).paths, model.config.num_attention_heads
     return Setup(solver_for(config), backend, recompute, paths, heads)
+
+
+def _teach_peft() -> None:
+    """Or it would refuse a connected model's own adapters."""
+    import_module("imkern.models.adapters").install()
+
+
+def _hook(model: PreTrainedModel) -> None:
+    base: Any = model.base_model
+    layout = base.register_forward_pre_hook(pass_layout, with_kwargs=True)
+    base.im_hooks = [layout, *left_padding.register(model)]
+
+
+def _unhook(model: PreTrainedModel) -> None:
+    for hook in vars(model.base_model).pop("im_hooks", []):
+        hook.remove()
 
 
 def _connect(layer: nn.Module, setup: Setup) -> None:
@@ -166,4 +179,5 @@ def _connect_as_recorded(post_init: hooks.Call, model: PreTrainedModel) -> None:
 
 
 hooks.wrap(PreTrainedModel, "post_init", _connect_as_recorded)
+record.install()
 sync.install()

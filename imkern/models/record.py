@@ -2,27 +2,42 @@
 
 import copy
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig
+from transformers.activations import ACT2FN
 
-from imkern.formats import check_format, restored, stored
-from imkern.models.families import IM_PREFIX
+from imkern.formats import check_format, stored
+from imkern.models.families import FAMILIES, IM_PREFIX
 from imkern.models.variants import Variant, variant_of
 from imkern.solvers.config import IMConfig
 
 KEY = "imkern"
-FORMAT = 1
+FORMAT = 2  # format 1 leaves the activation's name as it is
+REFUSAL = ", once you `import imkern.auto`: this model has IM connections"
+"""Saved after a name that a loader looks up, so that it fails without imkern and shows this."""
+_ACTIVATIONS = {family.activation for family in FAMILIES.values()}
 
 
 class IMModelConfig(Variant):
-    """Its `model_type` is unknown to the Auto classes, so they refuse to load it as stock."""
+    """Nothing loads it as stock: the Auto classes lack its type, and others its activation."""
 
     @classmethod
     def class_attributes(cls, stock: Any) -> dict[str, Any]:
         # transformers saves the class's model_type, not the instance's.
         return {"model_type": IM_PREFIX + stock.model_type}
+
+    def to_dict(self) -> dict[str, Any]:
+        fields: dict[str, Any] = super().to_dict()  # type: ignore[misc]
+        return fields | {key: name + REFUSAL for key, name in activations_in(fields).items()}
+
+
+def activations_in(fields: Mapping[str, Any]) -> dict[str, str]:
+    """Those of a config's fields that name the layers' activation, with its plain name."""
+    named = (key for key in _ACTIVATIONS if isinstance(fields.get(key), str))
+    return {key: fields[key].removesuffix(REFUSAL) for key in named}
 
 
 def stock_config(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -32,6 +47,7 @@ def stock_config(config: PreTrainedConfig) -> PreTrainedConfig:
         config.__class__ = config.stock_class
     for name in (KEY, "model_type"):
         vars(config).pop(name, None)
+    vars(config).update(activations_in(vars(config)))
     return config
 
 
@@ -65,4 +81,9 @@ def read_settings(record: object) -> IMConfig:
         raise ValueError(f"{what} is {record!r}, where an IM model has its settings.")
     fields = dict(record)
     check_format(fields.pop("format", None), FORMAT, what)
-    return restored(IMConfig, fields, what)
+    return IMConfig.restored(fields, what)
+
+
+def install() -> None:
+    plain = {name: kind for name, kind in dict.items(ACT2FN) if not name.endswith(REFUSAL)}
+    ACT2FN.update({name + REFUSAL: kind for name, kind in plain.items()})

@@ -20,6 +20,7 @@ from transformers import PreTrainedModel
 
 from imkern.blocks.block import Packing
 from imkern.models.layout import Layout
+from imkern.models.left_padding import pad_right, reads_first_token_only, right_padded
 from imkern.models.masks import pass_layout
 from imkern.runtime import graphs
 from imkern.runtime.encoder import Run
@@ -74,9 +75,11 @@ class RequestGraphs:
     def __init__(
         self, model: PreTrainedModel, max_batch: int, max_length: int, record: graphs.Record
     ) -> None:
-        hooks = model.base_model._forward_pre_hooks
-        for key in [key for key, hook in hooks.items() if hook is pass_layout]:
-            del hooks[key]  # it would ask the device how many tokens are real
+        # One would ask the device how many tokens are real, and one must precede the layout.
+        for module, unwanted in (model.base_model, pass_layout), (model, pad_right):
+            hooks = module._forward_pre_hooks
+            for key in [key for key, hook in hooks.items() if hook is unwanted]:
+                del hooks[key]
         self._model, self._lane = model, graphs.Lane(model.device)
         # Graphs hold addresses, so these stay, even if the snapshot is cast or moved.
         self._tensors = [t.detach() for t in (*model.parameters(), *model.buffers())]
@@ -117,6 +120,7 @@ class RequestGraphs:
         at = 2 + (numbers[: len(self._names), None, None] * texts + rows) * tokens + columns
         padded = self._given[at * inside].where(inside, self._fills)
         inputs = dict(zip(self._names, padded, strict=True))
+        inputs = right_padded(inputs) if reads_first_token_only(self._model) else inputs
         return self._model(**inputs, imkern_layout=_static_layout(inputs["attention_mask"] != 0))
 
     def _work(self, shape: tuple[int, int], into: Any) -> None:

@@ -167,6 +167,7 @@ def parse_config(path: object, fields: dict[str, Any]) -> tuple[PreTrainedConfig
     if record.KEY in fields or model_type != family:
         supported_family(model_type, str(path))
         settings = record.read_settings(fields.pop(record.KEY, None))
+        fields |= record.activations_in(fields)
         if model_type == family:
             record.warn_of_ambiguity(path, "an IM model")
     elif family not in CONFIG_MAPPING:

@@ -118,12 +118,17 @@ def with_spelling(tokenizer: Any, lexicon: Lexicon) -> Any:
     return other
 
 
+def stock_encode(tokenizer: Any, texts: list[Any], **options: Any) -> Any:
+    """Whole, and with no correction."""
+    kind = getattr(type(tokenizer), "stock_class", type(tokenizer))
+    return kind._encode_plus(tokenizer, texts, verbose=False, **options)
+
+
 def whole_words(tokenizer: Any) -> dict[str, int]:
     """The words that are one token, with it. A vocabulary lists the commoner ones first."""
     ids = [[number] for number in sorted(tokenizer.get_vocab().values())]
     words = [word for piece in tokenizer.batch_decode(ids) if (word := piece.strip()).isalpha()]
-    encode = getattr(type(tokenizer), "stock_class", type(tokenizer))._encode_plus
-    found = encode(tokenizer, [f" {word}" for word in words or "a"], add_special_tokens=False)
+    found = stock_encode(tokenizer, [f" {word}" for word in words or "a"], add_special_tokens=False)
     pairs = zip(words, found["input_ids"], strict=False)
     return {word: pieces[0] for word, pieces in pairs if len(pieces) == 1}
 

@@ -15,13 +15,14 @@ from imkern.data.rows import Text
 from imkern.kernels import backends
 from imkern.models.frozen import freeze
 from imkern.models.live import warn_slower
+from imkern.models.loading import NO_LIMIT
 from imkern.models.loading import max_length as position_limit
 from imkern.models.parts import UnfusableError
 
 Batch = dict[str, Tensor]
 _BATCH_TOKENS = {"cpu": 1024}  # enough for the products, and little padding
 _DEVICE_BATCH_TOKENS = 16384
-_MOST_LENGTH = 2048  # by default
+_UNNAMED_LENGTH = 2048  # for a model with no limit, whose tokenizer names none either
 _MOST_CHARACTERS = 100  # for each token that is kept; the rest is cut before tokenizing
 
 
@@ -38,7 +39,8 @@ class TextModel:
     def __init__(self, model: PreTrainedModel, tokenizer: Any, max_length: int | None) -> None:
         limit, least = position_limit(model), tokenizer.num_special_tokens_to_add(pair=True) + 2
         if max_length is None:
-            max_length = min(limit, tokenizer.model_max_length, _MOST_LENGTH)
+            max_length = min(limit, tokenizer.model_max_length)
+            max_length = _UNNAMED_LENGTH if max_length == NO_LIMIT else max_length
         if not isinstance(max_length, int) or not least <= max_length <= limit:
             raise ValueError(
                 f"max_length={max_length!r} is outside this model's range of {least} to {limit}."
@@ -141,3 +143,13 @@ class TextModel:
             batch.append(i)
         if batch:
             yield batch
+
+
+def cutting_at(tokenizer: Any, max_length: int) -> Any:
+    """A copy, which once saved cuts texts at this length and on its present side in any runtime."""
+    other, side = copy.deepcopy(tokenizer), tokenizer.truncation_side
+    other.model_max_length, other.init_kwargs["truncation_side"] = max_length, side
+    other.init_kwargs.pop("max_length", None)
+    if other.is_fast:
+        other.backend_tokenizer.enable_truncation(max_length, direction=side)
+    return other

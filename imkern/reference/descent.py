@@ -33,11 +33,11 @@ def _descend(
 
 
 def gradient(f: Function, x: Tensor, h: Tensor, padding: Tensor, config: IMConfig) -> Tensor:
-    return _descend(f, x, h, padding, config.steps, lambda objective, g: config.lr)
+    return _descend(f, x, h, padding, config.steps, lambda objective, g: float(config.lr))
 
 
 def polyak(f: Function, x: Tensor, h: Tensor, padding: Tensor, config: IMConfig) -> Tensor:
     def size(objective: Tensor, g: Tensor) -> Tensor:
-        return (objective / _squared_norm(g).clamp(min=STEEPNESS_FLOOR)).clamp(max=config.lr)
+        return (objective / _squared_norm(g).clamp(min=STEEPNESS_FLOOR)).clamp(max=float(config.lr))
 
     return _descend(f, x, h, padding, config.steps, size)

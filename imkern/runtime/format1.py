@@ -7,7 +7,6 @@ from torch import Tensor
 
 from imkern.blocks import PostNorm
 from imkern.blocks.block import Packing, Settings
-from imkern.formats import restored
 from imkern.kernels.contract import Sequences
 from imkern.runtime import ops
 from imkern.runtime.encoder import Layer
@@ -30,7 +29,7 @@ def _connection(
 ) -> Any:
     fields = dict(zip(_SOLVER, rest, strict=False))
     fields |= {"layers": None, "tol": fields["tol"] or None}
-    solver = solver_for(restored(IMConfig, fields, "imkern::connection"))
+    solver = solver_for(IMConfig.restored(fields, "imkern::connection"))
     heads, *eps, probabilities, attention, output, backend, dtype, save = rest[len(_SOLVER) :]
     settings = Settings(heads, tuple(eps), (attention, output, probabilities))
     layer = Layer(PostNorm, settings, weights, solver, backend, dtype)

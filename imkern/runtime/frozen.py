@@ -19,6 +19,13 @@ from imkern.solvers.solver import NOTHING
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
+def own_precision(dtype: torch.dtype, backend: str) -> str | None:
+    """The one that stands for a model's dtype, if any does. The CPU has no fp16 products."""
+    if backend == "cpu" and dtype == torch.float16:
+        return "fp32"
+    return next((name for name, one in DTYPES.items() if one == dtype), None)
+
+
 def _packed(layer: Layer, precision: str) -> Layer:
     transposed = layer.solver.passes(NOTHING)["transpose"] > 0
     product = partial(PackedProduct, precision=precision, transposed=transposed)
@@ -68,9 +75,9 @@ class FrozenEncoder:
         device, own = like.device, encoder.layers[0].dtype
         backend = backends.resolve(encoder.layers[0].backend, device)
         self._graphs, self._dtype = None, like.dtype
-        if backend == "cpu" and (precision or own != torch.float64):
+        precision = precision or own_precision(own, backend)
+        if backend == "cpu" and precision:
             backends.load(backend, device)
-            precision = precision or ("bf16" if own == torch.bfloat16 else "fp32")
             layers = [_packed(layer, precision) for layer in encoder.layers]
             encoder, self._dtype = replace(encoder, layers=layers), torch.float32
             early = any(layer.solver.stops_early for layer in layers)  # a replay cannot

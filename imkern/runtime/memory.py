@@ -3,19 +3,18 @@
 import os
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from imkern.container import memory_limit
 from imkern.kernels import backends
 from imkern.runtime.buffers import empty_packing
 from imkern.runtime.encoder import Encoder, Layer
 from imkern.solvers.solver import EVERYTHING
 
 SHARE = 0.25  # of a device's memory, for all of a model's connections
-_CONTAINER_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 _TOKEN_BYTES: dict[Any, int] = {}
 
 
@@ -26,10 +25,8 @@ def budget(device: torch.device) -> float:
         return SHARE * torch.cuda.get_device_properties(device).total_memory
     if device.type != "cpu" or not hasattr(os, "sysconf"):
         return 0
-    files = (Path("/sys/fs/cgroup", name) for name in _CONTAINER_LIMITS)
-    limits = [file.read_text().strip() for file in files if file.exists()]
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    least = min([total, *map(int, filter(str.isdecimal, limits))])
+    least = min(total, memory_limit() or total)
     return SHARE * least / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 

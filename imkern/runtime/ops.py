@@ -15,7 +15,6 @@ from torch.autograd import forward_ad
 
 from imkern.blocks import BLOCKS
 from imkern.blocks.block import Packing, Settings
-from imkern.formats import restored
 from imkern.kernels import backends
 from imkern.kernels.contract import Rotary, Sequences, state_dtype
 from imkern.runtime import first_use
@@ -76,7 +75,7 @@ class Arguments(NamedTuple):
 @cache
 def _solver(record: str) -> Solver:
     fields = json.loads(record)
-    return solver_for(fields and restored(IMConfig, fields, "This program's IM connection"))
+    return solver_for(fields and IMConfig.restored(fields, "This program's IM connection"))
 
 
 def arguments(

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Anderson(Iterative):
-    name, reads = "anderson", ("tol",)
+    name, reads, needs_norm = "anderson", ("tol",), True
 
     @property
     def stops_early(self) -> bool:

@@ -1,11 +1,12 @@
 """The settings of an IM connection."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Self
 
+from imkern.formats import restored
 from imkern.solvers import SOLVERS
 from imkern.solvers.solver import STOCK, Solver
 
@@ -18,6 +19,10 @@ CHOICES = {
 }
 
 
+class _Unstated(float):
+    """An `lr` from a default, a preset or a stored file. A solver that has none may ignore it."""
+
+
 def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
 
@@ -25,7 +30,7 @@ def _is_count(value: object) -> bool:
 def _positive(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name}={value!r} must be a finite number above 0.")
-    return float(value)
+    return value if isinstance(value, _Unstated) else float(value)
 
 
 def _layers(given: object) -> tuple[int, ...] | str:
@@ -50,9 +55,9 @@ class IMConfig:
         layers: The layers to change, counting from 0, or the "lower", "middle" or "upper" third of
             any model. None means all.
         steps: Steps on the residual r = h - x - f(h), after the explicit start h = x + f(x).
-        solver: "gradient" steps by `lr`; "polyak" by min(lr, ‖r‖² / ‖g‖²), for each sequence;
-            "anderson" mixes the last five iterates, and needs no gradient g.
-        lr: The size of those steps, or its cap. It is not the optimiser's learning rate.
+        solver: "anderson" mixes the last five iterates. "gradient" steps against the gradient g by
+            `lr`, and "polyak" by min(lr, ‖r‖² / ‖g‖²), for each sequence.
+        lr: For those two, the size of a step or its cap. It is not the optimiser's learning rate.
         step_size: The Euler step, which scales φ.
         phi: "increment" is Layer(h) - h; "layer" is Layer(h).
         backward: "unrolled" is exact, or for "anderson" exact at convergence. "first_order" treats
@@ -62,8 +67,8 @@ class IMConfig:
 
     layers: Sequence[int] | str | None = None
     steps: int = 5
-    solver: str = "polyak"
-    lr: float = 0.005
+    solver: str = "anderson"
+    lr: float = _Unstated(0.005)
     step_size: float = 1.0
     phi: str = "increment"
     backward: str = "unrolled"
@@ -79,6 +84,12 @@ class IMConfig:
             raise ValueError(
                 f"tol={self.tol!r} has no effect with solver={self.solver!r}, which always takes "
                 "`steps` steps. Leave tol as None, or use solver='anderson'."
+            )
+        if not isinstance(self.lr, _Unstated) and "lr" not in SOLVERS[self.solver].reads:
+            raise ValueError(
+                f"lr={self.lr!r} has no effect with solver={self.solver!r}. It is the step of the "
+                "inner loop, and not the optimiser's learning rate. Leave it out, or use "
+                "solver='polyak'."
             )
         # Plain values, so that equal settings compare equal and can be saved as JSON.
         plain = {
@@ -103,19 +114,36 @@ class IMConfig:
             )
         return numbers
 
-    def placed(self, depth: int) -> Self:
-        """With a third named by its numbers, which is how a model stores it."""
-        return replace(self, layers=self.numbers(depth)) if isinstance(self.layers, str) else self
+    def placed(self, depth: int, first_normed: int = 0) -> Self:
+        """With a third named by its numbers, which is how a model stores it.
+
+        `first_normed` is the model's lowest layer that normalises its attention's input or output.
+        """
+        if not isinstance(self.layers, str):
+            return self
+        first = first_normed if SOLVERS[self.solver].needs_norm else 0
+        if first >= depth:
+            raise ValueError(
+                f"solver={self.solver!r} diverges in this model's only layer, so a third leaves "
+                "it out. To connect it all the same, give layers=[0]."
+            )
+        return replace(self, layers=sorted({max(n, first) for n in self.numbers(depth)}))
+
+    @classmethod
+    def restored(cls, record: Mapping[str, Any], what: object) -> Self:
+        """Undoes `formats.stored`, which writes an `lr` for every solver."""
+        unstated = {"lr": _Unstated(_positive("lr", record["lr"]))} if "lr" in record else {}
+        return restored(cls, {**record, **unstated}, what)
 
     @classmethod
     def recipe(cls, **overrides: Any) -> Self:
         """The recommended setting: Anderson's method, in the lower third of the layers."""
-        return cls(**{"solver": "anderson", "layers": "lower", **overrides})
+        return cls(**{"layers": "lower", **overrides})
 
     @classmethod
     def paper(cls, **overrides: Any) -> Self:
         """IM-BERT's Algorithm 1, as we read it. It diverges on pretrained BERT."""
-        preset = {"solver": "gradient", "phi": "layer", "step_size": 1.0, "lr": 0.1, "steps": 5}
+        preset = {"solver": "gradient", "phi": "layer", "lr": _Unstated(0.1)}
         return cls(**{**preset, **overrides})
 
     @classmethod
@@ -126,14 +154,15 @@ class IMConfig:
     @classmethod
     def explicit(cls, **overrides: Any) -> Self:
         """EX-BERT: the explicit Euler step x + Layer(x), with no inner loop."""
-        return cls(**{"phi": "layer", "steps": 0, **overrides})
+        return cls(**{"solver": "polyak", "phi": "layer", "steps": 0, **overrides})
 
 
 PRESETS = {
     "recipe": IMConfig.recipe(),
     "default": IMConfig(),
     "anderson": IMConfig(solver="anderson"),
-    "exact": IMConfig(solver="anderson", steps=30, tol=1e-3),
+    "exact": IMConfig(steps=30, tol=1e-3),
+    "polyak": IMConfig(solver="polyak"),
     "paper": IMConfig.paper(),
     "equation9": IMConfig.equation9(),
     "explicit": IMConfig.explicit(),
@@ -146,7 +175,7 @@ def solver_for(config: IMConfig | None) -> Solver:
     return STOCK if config is None else SOLVERS[config.solver](config)
 
 
-def config_or_default(config: object) -> IMConfig:
+def config_or_default(config: object, default: IMConfig = PRESETS["default"]) -> IMConfig:
     if config is not None and not isinstance(config, IMConfig):
         raise TypeError(f"config must be an imkern.IMConfig, not {config!r}.")
-    return config or IMConfig()
+    return config or default

@@ -124,12 +124,12 @@ class Gradient(Descent):
     def _update(
         self, equation: Equation, h: DualPrecision, residual: Residual, dh: Tensor
     ) -> tuple[DualPrecision, tuple[Tensor, ...]]:
-        return equation.kernels.fixed_step(h, residual.r, dh, equation.field, self.config.lr), ()
+        return equation.kernels.fixed_step(h, residual.r, dh, equation.field, self.lr), ()
 
     def _update_vjp(
         self, equation: Equation, sizing: tuple[Tensor, ...], c: DualPrecision
     ) -> tuple[DualPrecision, Tensor | None]:
-        return equation.block.dual(self.config.lr * c.state), None
+        return equation.block.dual(self.lr * c.state), None
 
 
 class Polyak(Descent):
@@ -140,7 +140,7 @@ class Polyak(Descent):
     def _update(
         self, equation: Equation, h: DualPrecision, residual: Residual, dh: Tensor
     ) -> tuple[DualPrecision, tuple[Tensor, ...]]:
-        field, lr = equation.field, self.config.lr
+        field, lr = equation.field, self.lr
         return equation.kernels.polyak_step(h, residual, dh, field, lr, equation.sequences)
 
     def _update_vjp(
@@ -149,4 +149,4 @@ class Polyak(Descent):
         from imkern.kernels import contract
 
         step = contract.Polyak(*sizing)
-        return equation.kernels.polyak_step_vjp(step, c, self.config.lr, equation.sequences)
+        return equation.kernels.polyak_step_vjp(step, c, self.lr, equation.sequences)

@@ -105,12 +105,17 @@ class Iterative(Solver):
 
     name: ClassVar[str]
     reads: ClassVar[tuple[str, ...]]  # which of `lr` and `tol` have an effect
+    needs_norm: ClassVar[bool] = False  # whether it diverges in a layer whose attention has none
     config: IMConfig
 
     def __post_init__(self) -> None:
         config = self.config
         vars(self)["record"] = json.dumps(stored(config) | {"layers": None})
         vars(self)["field"] = config.step_size, 1.0 if config.phi == "increment" else 0.0
+
+    @property
+    def lr(self) -> float:
+        return float(self.config.lr)
 
     @property
     def differentiates_steps(self) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
 from typing import Any
 
 from imkern import text
@@ -10,7 +9,7 @@ from imkern.data import variants
 from imkern.data.variants import KINDS, SYNONYMS, Rule, read_synonyms
 from imkern.warp.requirements import Cover, Requirement
 
-MAX_VARIANTS = 50_000
+MAX_VARIANTS, MAX_CHARACTERS = 50_000, 500_000_000
 
 
 def kinds_of(cover: str | Iterable[str]) -> tuple[str, ...]:
@@ -32,12 +31,16 @@ def rule_of(cover: str | Iterable[str], synonyms: Any = None) -> Rule | None:
 def cover_rows(rows: Sequence[Requirement], rule: Rule) -> int:
     """Gives each row a cover, and counts their variants without making them."""
     rules = {words: rule.within(words) for words in {row.text for row in rows}}
-    changes = chain.from_iterable(rules[row.text].changes(row.text) for row in rows)
-    if (count := sum(1 for _ in islice(changes, 10 * MAX_VARIANTS))) > MAX_VARIANTS:
-        many = f"{count:,}" + (" or more" if count == 10 * MAX_VARIANTS else "")
+    counts = {words: own.count(words) for words, own in rules.items()}
+    if (count := sum(counts[row.text] for row in rows)) > MAX_VARIANTS:
         raise ValueError(
-            f"The rows to repair have {many} variants, which is past the limit of "
+            f"The rows to repair have {count:,} variants, which is past the limit of "
             f"{MAX_VARIANTS:,}. Cover fewer rows, or shorter ones."
+        )
+    if (size := sum(counts[row.text] * sum(map(len, row.text)) for row in rows)) > MAX_CHARACTERS:
+        raise ValueError(
+            f"The variants of the rows to repair have {size:,} characters, which is past the "
+            f"limit of {MAX_CHARACTERS:,}. Cover fewer rows, or shorter ones."
         )
     for row in rows:
         row.covers.append(Cover(rules[row.text], row.margin))

@@ -1,6 +1,9 @@
-"""A repair's folder: the model, the files of its latest repair, and those of earlier ones."""
+"""A repair's two folders: the model with its latest patch, and the evidence of all its repairs."""
 
+import copy
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,34 +11,56 @@ import torch
 from transformers import PreTrainedModel
 
 from imkern import text
+from imkern.evidence import Place, evidence_of, staged_with_evidence
 from imkern.files import check_free, staged, write_json
 from imkern.formats import read_record
+from imkern.models.classifier import Classifier
 from imkern.models.copies import shared_copy
-from imkern.models.loading import load_classifier
+from imkern.models.loading import load_classifier, load_tokenizer
+from imkern.models.record import stock_config
+from imkern.models.text_model import cutting_at
 from imkern.warp import history
 from imkern.warp.certify import certificate
-from imkern.warp.certify.certificate import PATCH_FILE
+from imkern.warp.certify.certificate import PATCH_FILE, Certificate
+from imkern.warp.certify.conditions import conditions_of, differences
+from imkern.warp.certify.served import mismatches
+from imkern.warp.certify.verify import run_rows
 from imkern.warp.fingerprint import fingerprints
 from imkern.warp.patch import Patch
 from imkern.warp.reports import page, plot, record
 
 FORMAT = 1
 FILE, EARLIER = "history.json", "earlier"
+_LISTED = "number", "date", "repaired", "guarded"
 
 
-def saved_patches(folder: Path) -> list[Patch]:
-    """Oldest first. A folder from before `FILE` knows its own repair alone."""
+def saved_listing(folder: Path) -> dict[str, Any]:
+    """A folder from before `FILE` knows its own repair alone."""
     if not (folder / PATCH_FILE).is_file():
         raise FileNotFoundError(f"{folder} has no {PATCH_FILE}: it is not the output of a repair.")
-    count = 1
-    if (folder / FILE).is_file():
-        if not isinstance(repairs := read_record(folder / FILE, FORMAT).get("repairs"), list):
-            raise ValueError(f"{folder / FILE} is damaged: it lists no repairs.")
-        count = len(repairs)
-    paths = [folder / EARLIER / str(number) / PATCH_FILE for number in range(1, count)]
-    if missing := [path for path in paths if not path.is_file()]:
-        raise FileNotFoundError(f"{folder / FILE} lists {count} repairs, and {missing[0]} is gone.")
-    return [Patch.load(path) for path in (*paths, folder / PATCH_FILE)]
+    if not (folder / FILE).is_file():
+        return listing([Patch.load(folder)])
+    listed = read_record(folder / FILE, FORMAT)
+    repairs = listed.get("repairs")
+    if not (isinstance(repairs, list) and repairs) or not all(
+        isinstance(one, dict) and one.keys() >= {*_LISTED, "changed"} for one in repairs
+    ):
+        raise ValueError(f"{folder / FILE} is damaged: it lists no repairs.")
+    return listed
+
+
+def saved_patches(folder: Path, evidence: Place = None) -> list[Patch]:
+    """Oldest first."""
+    count = len(saved_listing(folder)["repairs"])
+    # Before format 3 of the certificate, the model's folder was its own evidence.
+    home = folder if (folder / EARLIER).is_dir() else evidence_of(folder, evidence)
+    paths = [home / EARLIER / str(number) / PATCH_FILE for number in range(1, count)]
+    if missing := [path for path in paths if not os.path.isfile(path)]:
+        raise FileNotFoundError(
+            f"{folder / FILE} lists {count} repairs, and {missing[0]} is gone. If the evidence is "
+            "elsewhere, name it with --evidence."
+        )
+    return [*map(Patch.load, paths), Patch.load(folder, evidence=evidence)]
 
 
 def _leading_to(fingerprint: str, patches: Sequence[Patch]) -> list[Patch]:
@@ -46,12 +71,12 @@ def _leading_to(fingerprint: str, patches: Sequence[Patch]) -> list[Patch]:
     return chain
 
 
-def earlier_patches(model: PreTrainedModel) -> tuple[list[Patch], list[str]]:
+def earlier_patches(model: PreTrainedModel, evidence: Place) -> tuple[list[Patch], list[str]]:
     """The unbroken run of repairs that gave the model its weights, and any notice."""
     patches, notices = history.applied(model), []
     if model.name_or_path and Path(model.name_or_path, PATCH_FILE).is_file():
         try:
-            patches = saved_patches(Path(model.name_or_path)) + patches
+            patches = saved_patches(Path(model.name_or_path), evidence) + patches
         except (OSError, ValueError) as error:
             notices.append(f"The earlier repairs cannot be reverted from here: {error}")
     return _leading_to(fingerprints(model)[0], patches) if patches else [], notices
@@ -61,7 +86,7 @@ def listing(patches: Sequence[Patch]) -> dict[str, Any]:
     """What `FILE` holds. It has no text of any row."""
     repairs = []
     for number, patch in enumerate(patches, 1):
-        report, rows = patch._report or {}, patch._certificate and patch._certificate["rows"]
+        report = patch._report or {}
         repaired = sum(
             r["role"] == "repair" and r["status"] == "holds" for r in report.get("rows", ())
         )
@@ -71,7 +96,7 @@ def listing(patches: Sequence[Patch]) -> dict[str, Any]:
                 "date": report.get("date"),
                 "changed": sorted(patch._after),
                 "repaired": repaired if report else None,
-                "guarded": rows and len(rows),
+                "guarded": patch._certificate and certificate.counts(patch._certificate)["rows"],
                 "base": patch.base_fingerprint,
                 "fingerprint": patch.repaired_fingerprint,
             }
@@ -80,41 +105,82 @@ def listing(patches: Sequence[Patch]) -> dict[str, Any]:
 
 
 def table(listed: dict[str, Any]) -> str:
-    names = "number", "date", "repaired", "guarded"
     lines = [
-        [*("?" if one[name] is None else one[name] for name in names), ", ".join(one["changed"])]
+        [*("?" if one[name] is None else one[name] for name in _LISTED), ", ".join(one["changed"])]
         for one in listed["repairs"]
     ]
     return text.table(["repair", "date", "rows repaired", "rows guarded", "changed"], lines)
 
 
-def write_folder(
-    folder: Path, model: PreTrainedModel, tokenizer: Any, patches: Sequence[Patch]
+def write_files(
+    public: Path, private: Path, classifier: Classifier, patches: Sequence[Patch]
 ) -> None:
-    """All of it, or nothing. `patches` led to the model's weights."""
-    check_free(folder)
-    with staged(folder) as draft:
-        shared_copy(model).save_pretrained(draft)
-        tokenizer.save_pretrained(draft)
-        for number, patch in enumerate(patches, 1):
-            own = draft if number == len(patches) else draft / EARLIER / str(number)
-            patch.save(own / PATCH_FILE)
-            for name, part in (certificate.FILE, patch._certificate), (record.FILE, patch._report):
-                if part:
-                    write_json(own / name, part)
-        if patches:
-            write_json(draft / FILE, listing(patches))
-        if patches and (report := patches[-1]._report):
-            plot.plot_gaps(report, draft / "gaps.png")
-            html = page.page(report, (draft / "gaps.png").read_bytes())
-            (draft / "report.html").write_text(html, encoding="utf-8")
+    """Into the drafts of a model's folder and of its evidence. `patches` led to its weights."""
+    save_model(public, classifier)
+    for number, patch in enumerate(patches, 1):
+        own = private if number == len(patches) else private / EARLIER / str(number)
+        patch.save((public if own == private else own) / PATCH_FILE)
+        for name, part in (certificate.FILE, patch._certificate), (record.FILE, patch._report):
+            if part and "rows" in part:
+                write_json(own / name, part)
+    write_json(public / FILE, listing(patches))
+    if latest := patches[-1]._certificate:
+        _check_as_saved(public, classifier, latest)
+        write_json(public / certificate.FILE, certificate.without_text(latest))
+    if report := patches[-1]._report:
+        plot.plot_gaps(report, private / "gaps.png")
+        html = page.page(report, (private / "gaps.png").read_bytes())
+        (private / "report.html").write_text(html, encoding="utf-8")
 
 
-def revert(folder: Path, out: Path) -> dict[str, Any]:
-    """Writes the folder as it was before its latest repair, and lists the repairs that are left."""
-    *earlier, latest = saved_patches(folder)
+def save_model(folder: Path, classifier: Classifier) -> None:
+    shared_copy(classifier.model).save_pretrained(folder)
+    cutting_at(classifier.tokenizer, classifier.max_length).save_pretrained(folder)
+
+
+def _check_as_saved(folder: Path, classifier: Classifier, latest: Certificate) -> None:
+    """transformers builds a tokenizer anew as it loads, and drops some changes to the object."""
+    loaded = copy.copy(classifier)
+    loaded.tokenizer = load_tokenizer(str(folder), stock_config(classifier.model.config))
+    if changes := [*differences(latest["conditions"], conditions_of(loaded))]:
+        raise ValueError(
+            f"The certificate would not hold for the model as it is saved. {' '.join(changes)} "
+            "Load the model and its tokenizer from a folder, change neither, and repair again."
+        )
+
+
+def revert(
+    folder: Path, out: Path, evidence: Place = None, out_evidence: Place = None
+) -> tuple[dict[str, Any], list[str]]:
+    """Writes the folder as it was before its latest repair. Gives the repairs left, and notices."""
+    *earlier, latest = saved_patches(folder, evidence)
     if len(_leading_to(latest.base_fingerprint, earlier)) != len(earlier):
-        raise ValueError(f"The patches in {folder / EARLIER} do not lead to its latest repair.")
+        raise ValueError(f"The earlier patches of {folder} do not lead to its latest repair.")
     model, tokenizer = load_classifier(str(folder), torch.device("cpu"))
-    write_folder(out, latest.revert(model), tokenizer, earlier)
-    return listing(earlier)
+    length = (latest._certificate or {}).get("length_before")
+    tokenizer.model_max_length = length or tokenizer.model_max_length
+    before = earlier[-1]._certificate if earlier else None
+    classifier = Classifier(latest.revert(model), tokenizer, (before or {}).get("max_length"))
+    if not earlier:
+        check_free(out)
+        with staged(out) as draft:
+            save_model(draft, classifier)
+        return listing([]), []
+    problems = _problems(before, classifier) if before else []
+    if before and not problems:
+        before = before | {"conditions": conditions_of(classifier)}  # which earlier formats lack
+        earlier[-1] = replace(earlier[-1], _certificate=before)
+    else:
+        earlier[-1] = replace(earlier[-1], _certificate=None, _report=None)
+    with staged_with_evidence(out, evidence_of(out, out_evidence)) as drafts:
+        write_files(*drafts, classifier, earlier)
+    notice = f"{out} has no certificate, since the earlier one does not hold for it."
+    return listing(earlier), [" ".join([notice, *problems[:3]])] if problems else []
+
+
+def _problems(earlier: Certificate, classifier: Classifier) -> list[str]:
+    """A hardening between two repairs may have changed the tokenizer, and left the weights."""
+    problems = [*mismatches(earlier, classifier)]
+    if problems or "conditions" in earlier:
+        return problems
+    return run_rows(earlier, classifier, None).problems

@@ -1,19 +1,31 @@
 """The repairs that a model has had, so that the next one keeps their rows."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
 
+from imkern.evidence import Place
 from imkern.models.copies import uncompiled
-from imkern.warp.certify.certificate import FILE, PATCH_FILE, Certificate, read_certificate
+from imkern.warp.certify.certificate import FILE, PATCH_FILE, Certificate
+from imkern.warp.certify.stored import published, with_rows
 from imkern.warp.fingerprint import fingerprints
 
 if TYPE_CHECKING:
     from imkern.warp.patch import Patch
 
 _KEY = "imkern_repairs"
+
+
+class Guards(NamedTuple):
+    """What to do about an earlier repair's rows."""
+
+    evidence: Place = None  # where they are
+    drop: bool = False  # whether to go on if they are not at hand
+
+
+KEEP_GUARDS = Guards()
 
 
 class _History(list[tuple[str, "Patch | None"]]):
@@ -47,26 +59,54 @@ def forget(model: nn.Module, fingerprint: str) -> None:
         vars(uncompiled(model))[_KEY] = _History(history[:-1])
 
 
-def earlier_certificate(model: PreTrainedModel) -> tuple[Certificate | None, list[str]]:
-    """The one for the model's present weights, or else a notice if it was ever repaired."""
-    known = [(after, patch and patch._certificate) for after, patch in _history(model)]
-    patched = False
-    if model.name_or_path:
-        folder = Path(model.name_or_path)
-        if (folder / FILE).is_file():
-            saved = read_certificate(folder)
-            known.insert(0, (saved["fingerprint"], saved))
-        else:
-            patched = (folder / PATCH_FILE).is_file()
-    if not (known or patched):
+def _saved(model: PreTrainedModel) -> list[tuple[str | None, Certificate | None]]:
+    """The fingerprint and certificate where it was loaded from. A lone patch gives two Nones."""
+    if not (name := model.name_or_path):
+        return []
+    try:
+        certificate = published(name, getattr(model.config, "_commit_hash", None))
+    except OSError:  # a folder that is gone, or no hub at hand
+        return []
+    if certificate:
+        return [(certificate["fingerprint"], certificate)]
+    return [(None, None)] if Path(name, PATCH_FILE).is_file() else []
+
+
+def was_repaired(model: PreTrainedModel) -> bool:
+    return bool(_history(model) or _saved(model))
+
+
+def earlier_certificate(
+    model: PreTrainedModel, guards: Guards
+) -> tuple[Certificate | None, list[str]]:
+    """The one for the model's present weights, with its rows, and any notice.
+
+    If there is one and its rows are not at hand, this raises, unless told to drop them.
+    """
+    evidence = guards.evidence
+    known = _saved(model) + [
+        (after, one._certificate if one else None) for after, one in _history(model)
+    ]
+    if not known:
+        if evidence is not None:
+            raise ValueError(f"This model has no certificate, so {evidence} is not its evidence.")
         return None, []
     (now,) = fingerprints(model)
-    matching = [certificate for fingerprint, certificate in known if fingerprint == now]
-    if certified := [certificate for certificate in matching if certificate]:
-        return certified[-1], []
-    reason = "the weights or their dtype have changed"
-    if matching or not known:
-        reason = f"its patch came without a readable {FILE}"
-    return None, [
-        f"An earlier repair's rows are not guarded, since {reason}. Give them as remain rows."
-    ]
+    matching = [certificate for fingerprint, certificate in known if fingerprint in (now, None)]
+    advice = "Give them as remain rows."
+    if not matching:
+        reason = "the weights or their dtype have changed"
+        return None, [f"An earlier repair's rows are not guarded, since {reason}. {advice}"]
+    if certificate := next(filter(None, reversed(matching)), None):
+        certificate = with_rows(certificate, model.name_or_path or "", evidence)
+        if "rows" in certificate:
+            return certificate, []
+    reason = "its evidence is not at hand"
+    reason = reason if certificate else f"its patch came without a readable {FILE}"
+    if not guards.drop:
+        raise ValueError(
+            f"This repair would drop the guards of an earlier one, since {reason}. Name that "
+            "folder with --evidence, or add --drop-guards to go on without them. In Python, these "
+            "are evidence= and drop_guards=True."
+        )
+    return None, [f"An earlier repair's rows are not guarded, since {reason}. {advice}"]

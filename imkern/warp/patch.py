@@ -2,21 +2,23 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from imkern.evidence import Place, evidence_of
 from imkern.files import staged
 from imkern.formats import check_format
 from imkern.models.copies import saved_parameters
 from imkern.warp import history
 from imkern.warp.certify.certificate import PATCH_FILE, Certificate, read_certificate
+from imkern.warp.certify.stored import with_rows
 from imkern.warp.fingerprint import fingerprints
 from imkern.warp.reports.record import Record, read_report
 
@@ -64,36 +66,39 @@ class Patch:
             save_file(tensors, draft, metadata)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
+    def load(cls, path: str | os.PathLike[str], *, evidence: Place = None) -> "Patch":
         """From its file, or from the folder of a repaired model.
 
-        If its certificate lies beside it, a repair after `apply` guards that certificate's rows.
+        A repair after `apply` guards its rows, if its certificate lies beside it and the evidence
+        is at hand. `evidence` names that folder, if it is not beside the model's.
         """
         path = Path(path, PATCH_FILE) if os.path.isdir(path) else Path(path)
-        sides: dict[str, dict[str, Tensor]] = {"before": {}, "after": {}}
-        try:
-            with safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-                check_format(int(metadata["imkern_patch"]), FORMAT, path)
-                for key in file.keys():  # noqa: SIM118
-                    side, _, name = key.partition("/")
-                    sides[side][name] = file.get_tensor(key).clone()
-            base, repaired = metadata["base"], metadata["repaired"]
-        except (SafetensorError, KeyError) as error:
-            raise ValueError(
-                f"{path} is not a patch of imkern's, or is damaged: {error}"
-            ) from error
-        certificate, report = _records_in(path.parent, repaired)
-        return cls(sides["before"], sides["after"], base, repaired, certificate, report)
+        patch, folder = read_patch(path), path.parent
+        certificate = report = None
+        # A patch needs neither, and a later repair refuses to go on without its rows.
+        with nullcontext() if evidence else suppress(OSError, ValueError):
+            if (found := read_certificate(folder))["fingerprint"] == patch.repaired_fingerprint:
+                certificate = found
+                certificate = with_rows(found, folder, evidence)
+        with suppress(OSError, ValueError):
+            if certificate and "rows" in certificate:
+                report = read_report(folder if "rows" in found else evidence_of(folder, evidence))
+        return replace(patch, _certificate=certificate, _report=report)
 
 
-def _records_in(folder: Path, fingerprint: str) -> tuple[Certificate | None, Record | None]:
-    certificate = report = None
-    with suppress(OSError, ValueError):  # a patch needs none, and a later repair gives the notice
-        if (found := read_certificate(folder))["fingerprint"] == fingerprint:
-            certificate = found
-            report = read_report(folder)
-    return certificate, report
+def read_patch(path: Path) -> Patch:
+    """The file alone."""
+    sides: dict[str, dict[str, Tensor]] = {"before": {}, "after": {}}
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            check_format(int(metadata["imkern_patch"]), FORMAT, path)
+            for key in file.keys():  # noqa: SIM118
+                side, _, name = key.partition("/")
+                sides[side][name] = file.get_tensor(key).clone()
+        return Patch(sides["before"], sides["after"], metadata["base"], metadata["repaired"])
+    except (SafetensorError, KeyError) as error:
+        raise ValueError(f"{path} is not a patch of imkern's, or is damaged: {error}") from error
 
 
 def make_patch(model: nn.Module, weights: Mapping[str, Tensor]) -> Patch:

@@ -12,20 +12,22 @@ from transformers import PreTrainedModel
 from imkern import text
 from imkern.data.columns import Columns
 from imkern.data.variants import Rule
+from imkern.evidence import Place
 from imkern.models.classifier import Classifier
 from imkern.models.copies import left_out, shared_copy, uncompiled
-from imkern.models.frozen import instructions
+from imkern.models.frozen import default_precision, instructions, is_fusable
 from imkern.models.heads import head_of
 from imkern.models.shares import ALONE, Share
 from imkern.runtime import PRECISIONS
 from imkern.warp import requirements
 from imkern.warp.certify.certificate import dtype_name, make_certificate, misfit
 from imkern.warp.certify.check import Check, check
+from imkern.warp.certify.served import cushion_covers_fp32
 from imkern.warp.certify.side_effects import side_effects
 from imkern.warp.certify.status import Status
 from imkern.warp.cover import cover_rows, rule_of
 from imkern.warp.folder import earlier_patches
-from imkern.warp.history import earlier_certificate
+from imkern.warp.history import KEEP_GUARDS, Guards, earlier_certificate
 from imkern.warp.job import Job, Options, read_requirements, read_role
 from imkern.warp.patch import make_patch, write_patch
 from imkern.warp.progress import Progress
@@ -56,6 +58,8 @@ def repair(
     cover: str | Iterable[str] = (),
     synonyms: Any = None,
     precision: str | None = None,
+    evidence: Place = None,
+    drop_guards: bool = False,
 ) -> RepairResult:
     """Change one Linear so that the `repair` rows come out right and the `remain` rows stay so.
 
@@ -89,13 +93,17 @@ def repair(
         cover: "typos", "synonyms" or both. Every text that is one such change away from a row to
             repair gets the margin too.
         synonyms: Your own: a file with a group on each line, or lists of words.
-        precision: "fp32", "bf16" or "int8". The margins also hold in that frozen encoder.
+        precision: "fp32", "bf16" or "int8". The margins also hold in that frozen encoder. They
+            always hold in the one that the commands use by default.
+        evidence: The folder with an earlier repair's rows, if it is not beside the model's.
+        drop_guards: Go on even if those rows are not at hand.
     """
     options = Options(
         layer, margin, remain_margin, rank, metric, preprocess, allow_partial, backend, precision
     )
     rows, rule = (repair, remain, holdout), rule_of(cover or (), synonyms)
-    return run(model, tokenizer, *rows, options, rule, max_length, label_map)
+    guards = Guards(evidence, drop_guards)
+    return run(model, tokenizer, *rows, options, rule, max_length, label_map, guards=guards)
 
 
 @torch.inference_mode(False)
@@ -112,6 +120,7 @@ def run(
     label_map: Mapping[Any, Any] | None = None,
     columns: Columns | None = None,
     share: Share = ALONE,
+    guards: Guards = KEEP_GUARDS,
 ) -> RepairResult:
     head = head_of(uncompiled(model))
     if any(weight.is_meta for weight in model.parameters()):
@@ -122,7 +131,8 @@ def run(
     unsaved, model = _unsaved(model), uncompiled(model)
     # What is saved is the model in its own dtype, whatever the caller's autocast.
     with torch.autocast(model.device.type, enabled=False), Progress() as progress:
-        (earlier, notices), (patches, lost) = earlier_certificate(model), earlier_patches(model)
+        earlier, notices = earlier_certificate(model, guards)
+        patches, lost = earlier_patches(model, guards.evidence)
         if earlier and (problem := misfit(earlier, head)):
             raise ValueError(f"An earlier repair's rows cannot be guarded. {problem}")
         if earlier and max_length is None:
@@ -136,6 +146,8 @@ def run(
             count = cover_rows([row for row in given if row.role == "repair"], rule)
             progress.say(f"Variants to cover: {count:,}.")
         wanted = {options.precision, *(earlier or {}).get("precisions", ())}
+        if not cushion_covers_fp32(classifier) and is_fusable(classifier.model):
+            wanted.add(default_precision(model, options.backend))
         job = Job(classifier, given, options, [name for name in PRECISIONS if name in wanted])
         progress.stage("read", len(job.decisions) * job.submodel.passes)
         job.start(progress.advance)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from imkern.evidence import Place, evidence_of, staged_with_evidence
 from imkern.models.classifier import Classifier
 from imkern.warp.fingerprint import fingerprints
-from imkern.warp.folder import write_folder
+from imkern.warp.folder import write_files
 from imkern.warp.patch import Patch
 from imkern.warp.reports.terminal import summary
 
@@ -34,11 +35,18 @@ class RepairResult:
     def __str__(self) -> str:
         return summary(self.report)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """All of the model, its tokenizer, patch, certificate, reports and history, or nothing."""
-        model = self._classifier.model
-        if self.patch is None:
-            raise ValueError("This repair failed, so there is nothing to save.")
-        if fingerprints(model) != [self.patch.repaired_fingerprint]:
-            raise ValueError("The model has changed since this repair, so it is not certified.")
-        write_folder(Path(folder), model, self._classifier.tokenizer, [*self._earlier, self.patch])
+    def save(self, folder: str | os.PathLike[str], *, evidence: Place = None) -> None:
+        """Write the model to `folder`, and all that quotes a row to a private folder; or nothing.
+
+        That is `evidence`, or by default the folder's name with ".evidence" after it.
+        """
+        with staged_with_evidence(Path(folder), evidence_of(folder, evidence)) as drafts:
+            write_repair(self, *drafts)
+
+
+def write_repair(result: RepairResult, public: Path, private: Path) -> None:
+    if result.patch is None:
+        raise ValueError("This repair failed, so there is nothing to save.")
+    if fingerprints(result._classifier.model) != [result.patch.repaired_fingerprint]:
+        raise ValueError("The model has changed since this repair, so it is not certified.")
+    write_files(public, private, result._classifier, [*result._earlier, result.patch])

@@ -207,8 +207,8 @@ def test_bad_rows_stop_the_reader_or_are_listed_and_counted(tmp_path, name, good
     *before, last = good.encode().splitlines()
     path, said = write(tmp_path, name, b"\n".join([*before, *bad, last])), []
     with pytest.raises(ValueError, match=rf"line {len(before) + 1}\b.*--skip-bad-rows"):
-        read(path)
-    assert read(path, Columns(skip_bad_rows=True, notify=said.append)) == EXPECTED
+        read(path, Columns(encoding="utf-8"))
+    assert read(path, Columns(encoding="utf-8", skip_bad_rows=True, notify=said.append)) == EXPECTED
     assert said.pop() == f"Left out of {path}, bad rows: 5."
     for number, message in zip(range(len(before) + 1, len(before) + 6), said, strict=True):
         assert message.startswith(f"Skipped: {path}, line {number}")
@@ -288,7 +288,6 @@ def test_a_textattack_log_loses_its_marks(tmp_path):
         ("a.csv", 'label,text\n1,"open\n0,b\n', "line 2: unexpected end"),
         ("a.csv", "label,text\n1,a\n0,\n", "line 3: 'text' is ''"),
         ("a.csv", "label,text\n" + "1,a\n" * 101, "line 102 is past the limit of 100"),
-        ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
         ("a.jsonl", JSONL + '{"text"\n', "line 5, is not JSON"),
         ("a.jsonl", JSONL + '{"text": null}\n', "line 5: 'text' is None"),
         ("a.jsonl", '{"text": "a", "label": [0, 1]}', "one label for a row"),
@@ -296,9 +295,9 @@ def test_a_textattack_log_loses_its_marks(tmp_path):
         ("a.parquet", CSV, "cannot be read as Parquet"),
         ("a.xlsx", CSV, "cannot be read as a workbook"),
         ("a.docx", "", "must be a .txt"),
-        ("a.csv", "text,label\ntea,0\ncafé,1\n".encode("cp1252"), "line 3 is not UTF-8.*0xe9"),
-        ("a.jsonl", JSONL.encode() + b'{"text": "\xff"}', "line 5 is not UTF-8"),
-        ("a.json", b'[\n{"text": "\xff"}]', "line 2 is not UTF-8"),
+        ("a.csv", "text,label\nthé,0\n".encode() + b"caf\xe9,1\n", "line 3 is not text.*0xe9"),
+        ("a.jsonl", JSONL.encode() + b'{"text": "\xff"}', "line 5 is not text"),
+        ("a.json", b'[\n{"text": "\xff"}]', "line 2 is not text"),
         ("a.jsonl", JSONL + '{"text": "yay \\ud83d"}', r"line 5 has half of a character, .ud83d"),
         ("a.jsonl", '{"text": "a", "cats": {"x": 0.3}}', "has the scores"),
     ],

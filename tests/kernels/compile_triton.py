@@ -75,7 +75,7 @@ def report(options):
             rates = {"attention_dropout": 0.1, "mlp_dropout": 0.1}
             modern = ModernBertConfig(num_hidden_layers=2, **sizes, **rates)
             modern.layer_types[0] = "sliding_attention"  # BERT has compiled the global kind
-            trace_layers(modern, IMConfig(steps=1), dtype, BACKWARD, shapes)
+            trace_layers(modern, IMConfig(solver="polyak", steps=1), dtype, BACKWARD, shapes)
         for shape in shapes:
             trace_repair(model, shape)
 

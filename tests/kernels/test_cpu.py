@@ -63,7 +63,11 @@ def test_compiles_to_vector_instructions(compiler, flags, instruction):
 
 
 def test_results_do_not_depend_on_threads_or_on_the_batch():
-    model = imkern.apply(tiny_model(dtype=torch.float32, hidden=96, inner=300), backend="cpu")
+    model = imkern.apply(
+        tiny_model(dtype=torch.float32, hidden=96, inner=300),
+        imkern.IMConfig(solver="polyak"),
+        "cpu",
+    )
     batch, before, results = batch_of(150, 7, 99), torch.get_num_threads(), []
     try:
         for threads in (1, 3):

@@ -25,7 +25,10 @@ from benches import traffic
 from imkern.kernels.triton import fused_product, tiles
 
 LEAN = [one.name for one in BACKENDS if one.name in backends.FOR_GPUS]
-POLYAK, FIXED = IMConfig(steps=1, lr=0.5), IMConfig(solver="gradient", steps=1, lr=0.02)
+POLYAK, FIXED = (
+    IMConfig(solver="polyak", steps=1, lr=0.5),
+    IMConfig(solver="gradient", steps=1, lr=0.02),
+)
 ANDERSON = IMConfig(solver="anderson", steps=2)
 
 
@@ -114,7 +117,9 @@ def plain_triton(monkeypatch):
 
 
 def small_model(backend, dtype=torch.float32):
-    return imkern.apply(tiny_layer(dtype=dtype).to(GPU), IMConfig(steps=2), backend)
+    return imkern.apply(
+        tiny_layer(dtype=dtype).to(GPU), IMConfig(solver="polyak", steps=2), backend
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -122,7 +127,9 @@ def small_model(backend, dtype=torch.float32):
 def test_a_wrong_kernel_is_found_on_first_use(new_card, plain_triton, monkeypatch, fault, dtype):
     monkeypatch.setattr(plain_triton, fault, lambda qkv, *_: torch.zeros_like(qkv))
     model, batch = small_model("auto", dtype), batch_of(4, 2)
-    expected = outputs_and_gradients(imkern.apply(clone(model), IMConfig(steps=2), "torch"), batch)
+    expected = outputs_and_gradients(
+        imkern.apply(clone(model), IMConfig(solver="polyak", steps=2), "torch"), batch
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):

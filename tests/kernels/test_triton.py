@@ -167,7 +167,7 @@ def test_sizes_past_the_limits_are_refused():
 
 @pytest.mark.gpu
 def test_on_the_last_gpu_and_a_side_stream():
-    model, batch, config = tiny_model(), batch_of(9, 4), IMConfig(steps=2, lr=0.1)
+    model, batch, config = tiny_model(), batch_of(9, 4), IMConfig(solver="polyak", steps=2, lr=0.1)
     expected = outputs_and_gradients(imkern.apply(clone(model), config, "torch"), batch)
     device = torch.device("cuda", torch.cuda.device_count() - 1)
     imkern.apply(model.to(device), config, "triton")

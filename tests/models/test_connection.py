@@ -9,7 +9,7 @@ from imkern import IMConfig, IMConnection
 from tests.judging import assert_exact
 from tests.support import clone, tiny_model
 
-SOLVERS = [IMConfig(steps=2, lr=0.1), IMConfig(solver="anderson", steps=3)]
+SOLVERS = [IMConfig(solver="polyak", steps=2, lr=0.1), IMConfig(solver="anderson", steps=3)]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,10 @@ def test_a_tuple_keeps_its_other_entries():
         (lambda x: IMConnection(nn.Linear(4, 5))(x), r"returned \(2, 3, 5\)"),
         (lambda x: IMConnection(nn.Tanh())(x, token_mask=torch.ones(2, 4)), "token_mask"),
         (lambda x: IMConnection(nn.Tanh())(x[0, 0]), r"\[batch, ...\]"),
-        (lambda x: IMConnection(nn.Tanh(), IMConfig(layers=[0])), "layers must be None"),
+        (
+            lambda x: IMConnection(nn.Tanh(), IMConfig(solver="polyak", layers=[0])),
+            "layers must be None",
+        ),
     ],
 )
 def test_misuse_is_named(call, message):

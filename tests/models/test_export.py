@@ -9,7 +9,7 @@ from imkern import IMConfig
 from tests.judging import MODEL, assert_as_accurate, assert_exact
 from tests.support import BLOCK_FAMILIES, batch_of, clone, outputs_and_gradients, tiny_model
 
-CONFIG = IMConfig(steps=2, lr=0.1)
+CONFIG = IMConfig(solver="polyak", steps=2, lr=0.1)
 CLASSIFIER = "AutoModelForSequenceClassification"
 ANY = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
 DYNAMIC = {"input_ids": ANY, "attention_mask": ANY}
@@ -66,7 +66,7 @@ def test_an_exported_program_takes_other_shapes(family):
 @pytest.mark.parametrize(
     ("family", "config"),
     [
-        ("bert", IMConfig(layers=[1], steps=1, lr=0.1)),
+        ("bert", IMConfig(solver="polyak", layers=[1], steps=1, lr=0.1)),
         ("modernbert", IMConfig(layers=[1], solver="anderson", steps=2, tol=1e-3)),
     ],
     ids=["polyak", "anderson"],

@@ -9,7 +9,7 @@ from imkern.reference import eager_connections
 from tests.judging import assert_exact
 from tests.support import batch_of, clone, outputs_and_gradients, save, tiny_model
 
-CONFIG = IMConfig(steps=2, lr=0.1)
+CONFIG = IMConfig(solver="polyak", steps=2, lr=0.1)
 
 
 def classifier():

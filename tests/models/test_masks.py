@@ -9,7 +9,7 @@ from imkern import IMConfig
 from tests.judging import assert_exact
 from tests.support import batch_of, clone, outputs_and_gradients, reference, tiny_layer, tiny_model
 
-CONFIG = IMConfig(steps=2, lr=0.1)
+CONFIG = IMConfig(solver="polyak", steps=2, lr=0.1)
 RAGGED = torch.tensor([[0, 0, 1, 1], [1, 0, 1, 0], [0, 0, 0, 0], [0, 1, 0, 0]])
 
 
@@ -23,7 +23,9 @@ def test_left_padding_holes_and_an_empty_row(backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_padding_may_hold_anything_and_comes_out_as_zeros(backend, dtype):
     model = imkern.apply(
-        tiny_model(dtype=dtype).to(backend.device), IMConfig(steps=1, lr=0.1), backend.name
+        tiny_model(dtype=dtype).to(backend.device),
+        IMConfig(solver="polyak", steps=1, lr=0.1),
+        backend.name,
     )
     layer, mask = model.encoder.layer[0], backend.put(RAGGED)
     padding = mask[..., None] == 0

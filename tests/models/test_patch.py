@@ -10,6 +10,7 @@ import transformers
 import imkern
 from imkern import IMConfig
 from imkern.models.families import encoder_layers
+from imkern.models.sync import running_settings
 from imkern.reference import eager_connections
 from tests.judging import assert_exact
 from tests.support import (
@@ -21,7 +22,7 @@ from tests.support import (
     tiny_model,
 )
 
-CONFIG = IMConfig(steps=2, lr=0.1)
+CONFIG = IMConfig(solver="polyak", steps=2, lr=0.1)
 HEADS = ["", "ForSequenceClassification", "ForTokenClassification", "ForMaskedLM"]
 
 
@@ -51,7 +52,10 @@ def test_multiple_choice():
 @pytest.mark.parametrize("family", FUSED_FAMILIES)
 def test_some_layers_and_their_hidden_states(family):
     model, batch = tiny_model(family, layers=4), batch_of(5, 2)
-    config, real = IMConfig(layers=[1, 3], steps=2, lr=0.1), batch["attention_mask"].bool()
+    config, real = (
+        IMConfig(solver="polyak", layers=[1, 3], steps=2, lr=0.1),
+        batch["attention_mask"].bool(),
+    )
 
     def states():
         hidden = model(**batch, output_hidden_states=True).hidden_states
@@ -80,7 +84,11 @@ def test_the_parameters_stay_and_remove_undoes_everything(family):
 
 
 def test_a_second_apply_replaces_the_first():
-    once, batch, config = tiny_model(), batch_of(4), IMConfig(layers=[1], steps=1, lr=0.1)
+    once, batch, config = (
+        tiny_model(),
+        batch_of(4),
+        IMConfig(solver="polyak", layers=[1], steps=1, lr=0.1),
+    )
     twice = imkern.apply(imkern.apply(clone(once), IMConfig.paper()), config)
     imkern.apply(once, config)
     assert snapshot(twice) == snapshot(once)
@@ -124,8 +132,16 @@ def gpt2():
 @pytest.mark.parametrize(
     ("make", "arguments", "message"),
     [
-        (tiny_model, [IMConfig(layers=[0, 2])], r"layers \[2\] are out of range.*0 to 1"),
-        (lambda: imkern.apply(tiny_model()), [IMConfig(layers=[5])], "out of range"),
+        (
+            tiny_model,
+            [IMConfig(solver="polyak", layers=[0, 2])],
+            r"layers \[2\] are out of range.*0 to 1",
+        ),
+        (
+            lambda: imkern.apply(tiny_model()),
+            [IMConfig(solver="polyak", layers=[5])],
+            "out of range",
+        ),
         (tiny_model, [CONFIG, "fast"], "backend='fast' is unknown"),
         (tiny_model, [{"steps": 3}], "must be an imkern.IMConfig"),
         (lambda: tiny_model(is_decoder=True), [], "is a decoder"),
@@ -160,3 +176,14 @@ def test_the_recipe_fits_any_depth(depth, lower):
     assert ["anderson" in repr(one) for one in model.encoder.layer] == [
         i < lower for i in range(depth)
     ]
+
+
+@pytest.mark.parametrize(
+    ("family", "depth", "layers"),
+    [("bert", 6, (0, 1)), ("modernbert", 9, (1, 2)), ("modernbert", 2, (1,))],
+)
+def test_apply_takes_the_recipe_which_spares_modernberts_first_layer(family, depth, layers):
+    model = imkern.apply(tiny_model(family, layers=depth))
+    assert running_settings(model) == IMConfig(layers=layers)
+    imkern.apply(model, IMConfig.recipe(solver="polyak"))
+    assert running_settings(model).layers[0] == 0

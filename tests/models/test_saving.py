@@ -1,5 +1,6 @@
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -51,16 +52,15 @@ again = transformers.AutoModel.from_pretrained(sys.argv[1] + "/bert")  # as a tr
 assert "IM connection" in repr(again)
 
 assert "peft" not in sys.modules
-import peft, warnings
+import peft
 prompt = peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2)
 peft.get_peft_model(models["bert"], prompt).save_pretrained(sys.argv[1] + "/adapter")
-warnings.showwarning = lambda message, *_: print(message)
-peft.PeftConfig.from_pretrained(sys.argv[1] + "/adapter")
+print(type(peft.PeftConfig.from_pretrained(sys.argv[1] + "/adapter")).__module__)
 """
     printed = run_python("-c", script, tmp_path)
-    # With no imkern.auto, the Auto classes refuse at first, and peft warns of the saved settings.
+    # With no imkern.auto, the Auto classes refuse at first, and peft reads the settings.
     assert "im-bert" in printed
-    assert "imkern_model_config" in printed
+    assert "imkern.models.lora" in printed
     assert_exact(load_file(tmp_path / "logits"), expected)
 
 
@@ -193,3 +193,32 @@ def test_a_pickle_is_never_loaded(folder):
         imkern.from_pretrained(folder, use_safetensors=False)
     with pytest.raises(OSError, match=r"model\.safetensors"):
         imkern.from_pretrained(folder)
+
+
+def test_without_imkern_nothing_loads_it_as_a_stock_model(tmp_path):
+    families = ["bert", "distilbert", "modernbert"]
+    for family in families:
+        imkern.apply(classifier(family)).save_pretrained(tmp_path / family)
+    (base := classifier()).save_pretrained(tmp_path / "base")
+    base.name_or_path = str(tmp_path / "base")
+    adapted = peft.get_peft_model(
+        imkern.apply(base), peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query"])
+    )
+    adapted.save_pretrained(tmp_path / "adapter")
+    script = """
+import os, peft, sys, transformers as t
+os.chdir(sys.argv[1])
+base = lambda: t.BertForSequenceClassification.from_pretrained("base")
+for load in (
+    lambda: t.BertModel.from_pretrained("bert"),
+    lambda: t.BertModel(t.BertConfig.from_json_file("bert/config.json")),
+    lambda: t.DistilBertForSequenceClassification.from_pretrained("distilbert"),
+    lambda: t.ModernBertModel.from_pretrained("modernbert"),
+    lambda: peft.PeftModel.from_pretrained(base(), "adapter"),
+    lambda: peft.AutoPeftModelForSequenceClassification.from_pretrained("adapter"),
+    lambda: base().load_adapter("adapter"),
+):
+    try: load()
+    except KeyError as error: print("`import imkern.auto`" in str(error))
+"""
+    assert run_python("-c", script, tmp_path).split() == ["True"] * 7

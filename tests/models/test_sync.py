@@ -64,7 +64,9 @@ def test_a_connection_spliced_into_a_stock_model(tmp_path):
 
 def two_settings():
     model = connected()
-    model.bert.encoder.layer[0] = imkern.apply(tiny_model(), IMConfig()).encoder.layer[0]
+    model.bert.encoder.layer[0] = imkern.apply(
+        tiny_model(), IMConfig(solver="polyak")
+    ).encoder.layer[0]
     return model
 
 

@@ -8,7 +8,7 @@ from imkern import IMConfig
 from tests.judging import assert_exact
 from tests.support import batch_of, clone, outputs_and_gradients, reference, tiny_model
 
-CONFIG = IMConfig(steps=2, lr=0.1)
+CONFIG = IMConfig(solver="polyak", steps=2, lr=0.1)
 
 
 class Doubled(torch.nn.Linear):

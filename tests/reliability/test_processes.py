@@ -23,7 +23,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, an
 
 def im_model(steps=1, **sizes):
     torch.manual_seed(0)
-    return imkern.apply(tiny_model(dtype=torch.float32, **sizes), IMConfig(steps=steps), "cpu")
+    return imkern.apply(
+        tiny_model(dtype=torch.float32, **sizes), IMConfig(solver="polyak", steps=steps), "cpu"
+    )
 
 
 def ten_thousand_calls():
@@ -91,7 +93,7 @@ def modernberts_memory_is_linear_up_to_8192_tokens():
     sizes = {"hidden": 16, "inner": 16, "heads": 1, "max_position_embeddings": 8192}
     stock = tiny_model("modernbert", dtype=torch.float32, local_attention=128, **sizes)
     del stock.layers[0]  # the global layer's arithmetic is BERT's, and takes long
-    model, peaks = imkern.apply(clone(stock), IMConfig(steps=1)), []
+    model, peaks = imkern.apply(clone(stock), IMConfig(solver="polyak", steps=1)), []
     served = [imkern.optimize(stock, frozen=frozen) for frozen in (False, True)]
     for length in (2048, 2048, 8192):
         batch, peak = batch_of(length, length - 1), watch_memory(CPU)

@@ -36,7 +36,7 @@ PRECISIONS = ["fp32", "bf16", "int8"]
 SETTINGS = {
     "stock": None,
     "recipe": IMConfig.recipe(),
-    "polyak": IMConfig(steps=2),
+    "polyak": IMConfig(solver="polyak", steps=2),
     "gradient": IMConfig.equation9(steps=1),
     "to a tolerance": IMConfig(solver="anderson", steps=30, tol=1e-2, step_size=0.3),
 }
@@ -68,7 +68,9 @@ def test_each_solver_on_each_block(family, config):
     assert_as_accurate_as_the_model(model, batch)
 
 
-@pytest.mark.parametrize("config", [None, IMConfig(steps=1)], ids=["stock", "connected"])
+@pytest.mark.parametrize(
+    "config", [None, IMConfig(solver="polyak", steps=1)], ids=["stock", "connected"]
+)
 @pytest.mark.parametrize("family", FUSED_FAMILIES)
 def test_a_classifier_whose_last_layer_runs_for_first_tokens(family, config):
     model = connected(tiny_classifier(family, labels=40), config)
@@ -216,6 +218,10 @@ class TestWrappers:
         assert error(model(**batch).logits, expected) > 1e-4
         with pytest.warns(RuntimeWarning, match="autocast|a wrapper on"):
             torch.testing.assert_close(imkern.optimize(model, **options)(**batch).logits, expected)
+        if not options:
+            with pytest.warns(RuntimeWarning, match="autocast"):
+                found = imkern.optimize(model)(**batch, output_hidden_states=True)
+            torch.testing.assert_close(found.logits, expected)
 
     @pytest.mark.filterwarnings("error::RuntimeWarning")
     def test_a_compiled_model_is_fused(self, options):
@@ -260,17 +266,13 @@ def test_a_family_that_is_not_fused_is_still_a_snapshot():
         frozen(model, "int8")
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"precision": "int8"}, "needs frozen=True"),
-        ({"frozen": True, "precision": "fp8"}, "precision='fp8' must be one of"),
-        ({"frozen": True, "int8": True}, "in place of int8=True"),
-    ],
-)
-def test_bad_options_are_named(options, message):
-    with pytest.raises(ValueError, match=message):
-        imkern.optimize(tiny_model(), **options)
+def test_a_precision_implies_a_snapshot():
+    model, batch = tiny_model(dtype=torch.float32), batch_of(4)
+    fast, expected = imkern.optimize(model, precision="int8"), frozen(model, "int8")(**batch)[0]
+    model.encoder.layer[0].output.dense.weight.data += 1
+    assert torch.equal(fast(**batch)[0], expected)
+    with pytest.raises(ValueError, match="precision='fp8' must be one of"):
+        imkern.optimize(model, precision="fp8")
 
 
 def test_hidden_states_are_refused():

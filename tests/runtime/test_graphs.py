@@ -46,7 +46,9 @@ def _played(monkeypatch):
 
 
 def served(family, head):
-    model = imkern.apply(tiny_model(family, head).to(GPU), IMConfig(layers=[0], steps=1), "torch")
+    model = imkern.apply(
+        tiny_model(family, head).to(GPU), IMConfig(solver="polyak", layers=[0], steps=1), "torch"
+    )
     return model, imkern.optimize(model, frozen=True, max_batch=3, max_length=20)
 
 

@@ -30,7 +30,7 @@ from tests.support import (
     tiny_model,
 )
 
-CONFIG = IMConfig(steps=2, lr=0.1)
+CONFIG = IMConfig(solver="polyak", steps=2, lr=0.1)
 TOKENS, VERBS = 3, ("apply", "transpose", "accumulate")
 SAVES = ["iterates", "everything"]
 
@@ -55,7 +55,7 @@ def arguments(
     """A layer with dropout, as a function of x and its weights, and those."""
     model = tiny_layer(family, dtype=dtype, hidden=8, heads=1, inner=12, dropout=0.2)
     module, tokens = encoder_layers(model.to(backend.device).train())[0], offsets[-1]
-    solver = solver_for(IMConfig(**{"steps": 1, "lr": 1.0} | config))
+    solver = solver_for(IMConfig(**{"solver": "polyak", "steps": 1} | config))
     layer = read_layer(module, FAMILIES[family].paths, 1, solver, backend.name)
     x = torch.randn(tokens, 8, dtype=dtype, device=backend.device, requires_grad=True)
     angles = torch.randn(tokens, 4, dtype=torch.promote_types(dtype, torch.float32)).to(x.device)
@@ -133,7 +133,11 @@ def test_forward_mode_is_refused(frozen):
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_trains_under_each_attention_setting(attention):
-    model, batch, config = tiny_model(), batch_of(4, 2), IMConfig(layers=[1], steps=2, lr=0.1)
+    model, batch, config = (
+        tiny_model(),
+        batch_of(4, 2),
+        IMConfig(solver="polyak", layers=[1], steps=2, lr=0.1),
+    )
     model.set_attn_implementation(attention)
     got = outputs_and_gradients(imkern.apply(clone(model), config), batch)
     assert_exact(got, reference(model, batch, config))
@@ -191,7 +195,7 @@ def test_frozen_weights_cost_no_product(products):
 def test_a_training_step_runs_the_passes_that_the_floor_counts(
     products, settings, recompute, total
 ):
-    config = IMConfig(**settings)
+    config = IMConfig(**{"solver": "polyak"} | settings)
     model = imkern.apply(tiny_model(layers=1), config, "torch", recompute=recompute)
     outputs_and_gradients(model, batch_of(TOKENS))
     size = sum(weight.numel() for weight in model.encoder.parameters() if weight.dim() == 2)
@@ -202,7 +206,9 @@ def test_a_training_step_runs_the_passes_that_the_floor_counts(
 
 def test_recomputing_saves_one_hidden_state_for_each_step():
     def saved_elements(steps):
-        layer = imkern.apply(tiny_model(), IMConfig(steps=steps), recompute=True).encoder.layer[0]
+        layer = imkern.apply(
+            tiny_model(), IMConfig(solver="polyak", steps=steps), recompute=True
+        ).encoder.layer[0]
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
             layer(torch.randn(2, 7, 24, dtype=torch.float64))

@@ -14,7 +14,7 @@ from imkern.runtime.graphs import cuda_recorder
 from tests.judging import GPU, assert_exact
 from tests.support import FUSED_FAMILIES, batch_of, tiny_model
 
-CONFIG = IMConfig(layers=[2], steps=2, lr=0.1)
+CONFIG = IMConfig(solver="polyak", layers=[2], steps=2, lr=0.1)
 CLASSIFIER = "AutoModelForSequenceClassification"
 
 
@@ -88,7 +88,7 @@ def test_a_nan_left_in_spare_rows_reaches_no_later_request(recorder):
 
 
 def test_threads_get_their_own_outputs_and_keep_them(recorder):
-    model = imkern.apply(tiny_model().to(GPU), IMConfig(steps=1))
+    model = imkern.apply(tiny_model().to(GPU), IMConfig(solver="polyak", steps=1))
     fast = imkern.optimize(model, max_batch=2, max_length=20)
     batches = [{"input_ids": request(1 + n % 20)["input_ids"]} for n in range(120)]
     with ThreadPoolExecutor(4) as pool:

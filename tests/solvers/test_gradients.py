@@ -26,16 +26,16 @@ from tests.support import (
 )
 
 SETTINGS = {
-    "default": IMConfig(steps=2),
-    "polyak": IMConfig(steps=3, lr=0.1),
+    "capped": IMConfig(solver="polyak", steps=2),
+    "polyak": IMConfig(solver="polyak", steps=3, lr=0.1),
     "paper": IMConfig.paper(steps=2),
     "equation9": IMConfig.equation9(steps=2),
     "explicit": IMConfig.explicit(),
     "gradient": IMConfig(solver="gradient", lr=0.005, steps=2),
-    "uncapped": IMConfig(lr=10, step_size=0.3, phi="layer", steps=2),
+    "uncapped": IMConfig(solver="polyak", lr=10, step_size=0.3, phi="layer", steps=2),
     "anderson": IMConfig(solver="anderson", steps=6),
     "anderson_first_order": IMConfig(solver="anderson", steps=2, backward="first_order"),
-    "first_order": IMConfig(backward="first_order", steps=2),
+    "first_order": IMConfig(solver="polyak", backward="first_order", steps=2),
 }
 
 
@@ -66,7 +66,11 @@ def test_the_pre_norm_block_in_fp64(backend, name, recompute):
 
 
 def test_any_bias_may_be_missing(backend):
-    model, batch, config = tiny_model(layers=1), batch_of(3), IMConfig(steps=1, lr=0.1)
+    model, batch, config = (
+        tiny_model(layers=1),
+        batch_of(3),
+        IMConfig(solver="polyak", steps=1, lr=0.1),
+    )
     layer = model.encoder.layer[0]
     layer.attention.self.key.bias = layer.output.dense.bias = layer.output.LayerNorm.bias = None
     assert_exact(fused(model, batch, config, backend), reference(model, batch, config))
@@ -76,7 +80,7 @@ def test_any_bias_may_be_missing(backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_low_precision_is_as_accurate_as_eager(backend, dtype, family):
     model = tiny_layer(family, dtype=dtype, hidden=64, inner=128).to(backend.device)
-    batch, config = batch_of(9, 5), IMConfig(steps=2, lr=0.1)
+    batch, config = batch_of(9, 5), IMConfig(solver="polyak", steps=2, lr=0.1)
     got = fused(model, batch, config, backend)
     assert all(tensor.dtype == dtype for tensor in got.values())
     truth = reference(clone(model, torch.float64), batch, config)
@@ -86,7 +90,7 @@ def test_low_precision_is_as_accurate_as_eager(backend, dtype, family):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_with_fp32_weights(backend, dtype):
     model = tiny_model(dtype=torch.float32, layers=1, hidden=64, inner=128).to(backend.device)
-    batch, config = batch_of(9, 5), IMConfig(steps=2, lr=0.1)
+    batch, config = batch_of(9, 5), IMConfig(solver="polyak", steps=2, lr=0.1)
     with torch.autocast(backend.device, dtype):
         got, eager = fused(model, batch, config, backend), reference(model, batch, config)
     truth = reference(clone(model, torch.float64), batch, config)
@@ -107,7 +111,7 @@ def test_a_stock_layer_runs_as_a_block(backend, family):
 
 def test_without_steps_the_increment_is_the_stock_model(backend):
     model, batch = tiny_model(), batch_of(4, 2)
-    got = fused(model, batch, IMConfig(steps=0), backend)
+    got = fused(model, batch, IMConfig(solver="polyak", steps=0), backend)
     assert_exact(got, outputs_and_gradients(model, batch))
 
 
@@ -124,7 +128,7 @@ def test_dropout_matches_the_reference_given_the_same_masks(
     monkeypatch.setattr(
         torch.nn.functional, "softmax", lambda x, dim, **_: x.softmax(dim)
     )  # not fp32
-    batch, config = batch_of(*lengths), IMConfig(steps=2, lr=0.1)
+    batch, config = batch_of(*lengths), IMConfig(solver="polyak", steps=2, lr=0.1)
     monkeypatch.setattr(torch, "randint", lambda *_, device: seed.to(device))
     got = fused(model, batch, config, backend, recompute=recompute)
 
@@ -142,7 +146,10 @@ def test_dropout_matches_the_reference_given_the_same_masks(
 
 
 def test_dropout_follows_torchs_seed_and_the_mode():
-    model, batch = imkern.apply(tiny_model(dropout=0.1)).train(), batch_of(5, 3)
+    model, batch = (
+        imkern.apply(tiny_model(dropout=0.1), IMConfig(solver="polyak")).train(),
+        batch_of(5, 3),
+    )
     model.embeddings.dropout.eval()
 
     def output(seed):
@@ -162,7 +169,7 @@ def test_the_reference_shares_one_mask_between_its_steps():
         lambda module, args, output: zeros.append(output == 0)
     )
     for _ in range(2):
-        reference(model, batch, IMConfig(steps=1, lr=0.1))
+        reference(model, batch, IMConfig(solver="polyak", steps=1, lr=0.1))
     assert torch.equal(zeros[0], zeros[1])
     assert not torch.equal(zeros[1], zeros[2])
 
@@ -171,7 +178,7 @@ def test_fine_tuning_follows_the_references_loss_curve(backend):
     steps = 5 if backend.interpreted else 30
     stock = tiny_model(head="AutoModelForSequenceClassification", dtype=torch.float32, layers=1)
     stock.classifier.requires_grad_(False)  # so that the encoder does the learning
-    stock.dropout.p, config = 0.0, IMConfig(steps=2, lr=0.1)
+    stock.dropout.p, config = 0.0, IMConfig(solver="polyak", steps=2, lr=0.1)
     batch = backend.put(batch_of(3, 2) | {"labels": torch.tensor([0, 1])})
 
     def curve(model):

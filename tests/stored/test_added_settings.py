@@ -41,15 +41,23 @@ class LaterCell(Cell):
 
 
 def cell(kind=Cell, training=None, **others):
-    return kind("model", "sst2", "default", None, 9, training or Training(IMConfig()), **others)
+    return kind(
+        "model",
+        "sst2",
+        "polyak",
+        None,
+        9,
+        training or Training(IMConfig(solver="polyak")),
+        **others,
+    )
 
 
 @pytest.mark.parametrize(
     "later",
     [
         lambda value: cell(LaterCell, novelty=value),
-        lambda value: cell(training=LaterTraining(IMConfig(), novelty=value)),
-        lambda value: cell(training=Training(LaterConfig(novelty=value))),
+        lambda value: cell(training=LaterTraining(IMConfig(solver="polyak"), novelty=value)),
+        lambda value: cell(training=Training(LaterConfig(solver="polyak", novelty=value))),
     ],
     ids=["cell", "training", "connection"],
 )
@@ -59,7 +67,10 @@ def test_a_study_runs_name(later):
 
 
 def test_a_studys_lines_are_told_apart_by_it(tmp_path):
-    cells = [cell(training=LaterTraining(IMConfig(), novelty=value)) for value in (EARLIER, 7)]
+    cells = [
+        cell(training=LaterTraining(IMConfig(solver="polyak"), novelty=value))
+        for value in (EARLIER, 7)
+    ]
     lines = report.tabulate({"Table": cells}, tmp_path)["tables"][0]["lines"]
     assert [line["name"].rpartition(", ")[2] for line in lines] == ["novelty=5", "novelty=7"]
 
@@ -74,10 +85,10 @@ def test_the_stored_study_runs_keep_their_names():
 
 def test_a_fingerprint(monkeypatch):
     model = tiny_classifier()
-    (now,) = fingerprints(imkern.apply(clone(model), IMConfig()))
+    (now,) = fingerprints(imkern.apply(clone(model), IMConfig(solver="polyak")))
     monkeypatch.setattr(record, "IMConfig", LaterConfig)
     later = [
-        fingerprints(imkern.apply(clone(model), LaterConfig(novelty=value)))[0]
+        fingerprints(imkern.apply(clone(model), LaterConfig(solver="polyak", novelty=value)))[0]
         for value in (EARLIER, 6, 7)
     ]
     assert (later[0], len(set(later))) == (now, 3)
@@ -86,8 +97,8 @@ def test_a_fingerprint(monkeypatch):
 @pytest.mark.parametrize(
     "later",
     [
-        lambda value: LaterTraining(IMConfig(steps=1), epochs=1, novelty=value),
-        lambda value: Training(LaterConfig(steps=1, novelty=value), epochs=1),
+        lambda value: LaterTraining(IMConfig(solver="polyak", steps=1), epochs=1, novelty=value),
+        lambda value: Training(LaterConfig(solver="polyak", steps=1, novelty=value), epochs=1),
     ],
     ids=["training", "connection"],
 )
@@ -99,7 +110,7 @@ def test_a_training_runs_identity(later, tmp_path, monkeypatch):
     def train(settings, out):
         return train_into(tmp_path / out, Run(base, rows, settings, Machine(torch.device("cpu"))))
 
-    results = train(Training(IMConfig(steps=1), epochs=1), "old")
+    results = train(Training(IMConfig(solver="polyak", steps=1), epochs=1), "old")
     assert train(later(EARLIER), "old") == results  # with its seconds, so nothing ran again
     train(later(7), "new")
     for value, out in (7, "old"), (EARLIER, "new"), (6, "new"):

@@ -52,9 +52,8 @@ def test_an_im_model_gives_its_answers(folder):
 
 @pytest.mark.parametrize("solver", ["polyak", "anderson"])
 def test_an_exported_program_gives_its_answers_and_gradients(solver):
-    model = imkern.apply(
-        imkern.from_pretrained("base"), imkern.IMConfig(solver=solver, steps=2, lr=0.1)
-    )
+    config = imkern.IMConfig(solver=solver, steps=2, **{"lr": 0.1} if solver == "polyak" else {})
+    model = imkern.apply(imkern.from_pretrained("base"), config)
     program = torch.export.load(f"{solver}.pt2").module()
     assert "imkern.connection.default" in program.code
     assert_answers(solver, program).sum().backward()

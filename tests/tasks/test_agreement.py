@@ -20,7 +20,7 @@ def test_a_planted_fault_is_caught_in_bf16(monkeypatch, family, fault):
         tiny_model(family, dtype=torch.bfloat16),
         Case(Workload(False, 2, 9), batch_of(9, 5)),
     )
-    settings = Settings(IMConfig(), "cpu", True, 0, 0)
+    settings = Settings(IMConfig(solver="polyak"), "cpu", True, 0, 0)
     assert 0 < judge_correction(model, settings, case) < 0.05
     if fault == "no steps":
         monkeypatch.setattr(Descent, "steps", lambda self, equation, h: iter([h]))

@@ -16,7 +16,7 @@ from tests.judging import run_python
 from tests.support import save, tiny_model
 
 QUICK = ("--seconds", "0", "--device", "cpu")
-SMALL = ("--batch-sizes", "2", "--steps", "2")
+SMALL = ("--batch-sizes", "2", "--solver", "polyak", "--steps", "2")
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +47,11 @@ def test_the_table_has_every_contender_in_every_standard_case(folder, capsys):
     for title in ("Inference, 1 x 16", "Inference, 1 x 128", "Inference, 8 texts", "Training step"):
         assert title in out
     assert "'cpu' back end" in out
+    recipe, unrolled = out.split("The unrolled gradient loop")
+    assert ("solver=anderson" in recipe, "solver=polyak" in unrolled) == (True, True)
     for name in ("imkern", "eager", "stock", "floor"):
-        assert out.count(f"\n  {name} ") == 4
+        assert recipe.count(f"\n  {name} ") == 4
+        assert unrolled.count(f"\n  {name} ") == (0 if name == "stock" else 2)
     assert out.count("\n  stock, imkern ") == out.count("\n  stock, onnxruntime ") == 3
 
 
@@ -80,12 +83,12 @@ def test_the_recipe_is_timed_unless_an_option_asks_for_a_setting(bench):
         config = bench("--batch-sizes", "1", "--mode", "inference", *options)["config"]
         return config["solver"], config["layers"]
 
-    assert (setting(), setting("--steps", "5")) == (("anderson", [0]), ("polyak", None))
+    assert (setting(), setting("--steps", "5")) == (("anderson", [0]), ("anderson", None))
 
 
 def test_the_users_own_text(bench, tmp_path):
     (path := tmp_path / "mine.csv").write_text("id;review\n1;the film\n2;" + "a " * 500)
-    (case,) = bench(*SMALL, "--mode", "inference", "--text", str(path), "--column", "review")[
+    (case,) = bench(*SMALL, "--mode", "inference", "--text", str(path), "--text-column", "review")[
         "cases"
     ]
     assert case["name"] == "Inference, 2 texts (164 tokens, padded to 2 x 160, 1 truncated)"

@@ -21,7 +21,9 @@ def case():
     torch.manual_seed(0)
     model, tokenizer = tiny_model(hidden=8, attn_implementation="eager"), tiny_tokenizer()
     x = model.embeddings(tokenizer(TEXT[0]["text"], return_tensors="pt").input_ids).detach()
-    found = imkern.diagnose(model, tokenizer, TEXT, config=IMConfig(step_size=0.3)).report
+    found = imkern.diagnose(
+        model, tokenizer, TEXT, config=IMConfig(solver="polyak", step_size=0.3)
+    ).report
     return model, x, found
 
 
@@ -29,7 +31,7 @@ def case():
 def test_spectra_and_residuals(case, name):
     model, x, report = case
     layer, found = model.encoder.layer[0], report["layers"][0][name]
-    config = IMConfig(**report["settings"][name])
+    config = IMConfig.restored(report["settings"][name], name)
 
     def field(h):
         return config.step_size * (layer(h) - (h if config.phi == "increment" else 0))
@@ -53,7 +55,9 @@ def test_distance_and_growth(case):
     model, x, report = case
     layer = model.encoder.layer[0]
     exact = connection(layer, x, None, IMConfig(solver="anderson", step_size=0.3, steps=60))
-    distance = (connection(layer, x, None, IMConfig(step_size=0.3)) - exact).norm() / exact.norm()
+    distance = (
+        connection(layer, x, None, IMConfig(solver="polyak", step_size=0.3)) - exact
+    ).norm() / exact.norm()
     assert report["layers"][0]["chosen"]["distance"] == pytest.approx(float(distance), abs=1e-4)
     noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(1)).double()
     moved = layer(x + 1e-3 * noise * x.norm() / noise.norm()) - layer(x)
@@ -67,7 +71,7 @@ def test_distance_and_growth(case):
     [
         (IMConfig.paper(lr=1.0), "moves away from the solution"),
         (IMConfig.paper(lr=1.0), "past the largest stable"),
-        (IMConfig(lr=1e-5), "Use solver='anderson'"),
+        (IMConfig(solver="polyak", lr=1e-5), "Use solver='anderson'"),
         (IMConfig(solver="anderson"), "keep it"),
         (IMConfig.explicit(), "an explicit model"),
     ],

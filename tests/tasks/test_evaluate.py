@@ -96,7 +96,7 @@ def test_predict_keeps_the_order_of_a_file_or_standard_input(model, tmp_path, ca
 def test_predicted_text_stays_text(model, tmp_path, capsys):
     data = write_rows(tmp_path / "a.jsonl", [{"text": "=1+1"}, {"text": "a\x1b[2J\nb"}])
     words = "predict", save(model, tmp_path / "model"), data
-    assert command(capsys, *words)[1].splitlines()[2].endswith("a\\x1b[2J\\nb")
+    assert command(capsys, *words)[1].splitlines()[2].endswith("a\\x1b[2J\\nb\tfalse")
     command(capsys, *words, "--out", out := tmp_path / "out.csv")
     assert next(csv.DictReader(out.read_text().splitlines()))["text"] == "'=1+1"
     assert "is an input" in command(capsys, *words, "--out", data)[2]
@@ -209,8 +209,11 @@ def test_predict_carries_columns_through(model, tmp_path, capsys):
     ]
     command(capsys, *words, *keep, "--out", out := tmp_path / "out.csv")
     header, first, *_ = csv.reader(out.read_text().splitlines())
-    assert (header[3:], first[3:]) == (["id", "input_label"], ["'=0", "negative"])
-    assert command(capsys, *words, *keep)[1].splitlines()[2].endswith("\t=1\tpositive")
+    assert (header[3:], first[3:]) == (
+        ["id", "input_label", "truncated"],
+        ["'=0", "negative", "false"],
+    )
+    assert command(capsys, *words, *keep)[1].splitlines()[2].endswith("\t=1\tpositive\tfalse")
     status, printed, said = command(capsys, *words, "--keep-columns", "key")
     assert (status, printed, "cannot keep 'key'" in said) == (1, "", True)
 

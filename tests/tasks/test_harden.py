@@ -9,9 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 import imkern
+from imkern.data import english
 from imkern.data.thesaurus import Thesaurus
+from imkern.evidence import evidence_of
 from imkern.models.classifier import Classifier
 from imkern.models.spelling import lexicon_of
+from imkern.tasks import resuming
 from imkern.tasks.hardening import run, stages
 from imkern.tasks.hardening.anchors import anchors
 from imkern.tasks.hardening.tying import tie_embeddings
@@ -48,6 +51,12 @@ def _trained():
     for word, like in ("fine", "poor"), ("bad", "good"):
         table[ids[word]] += 0.5 * table[ids[like]]
     return model
+
+
+@pytest.fixture(autouse=True)
+def _no_other_english(monkeypatch):
+    """This task rests on two short words, and typos such as "hood" and "poo" would be spared."""
+    monkeypatch.setattr(english, "words", frozenset)
 
 
 @pytest.fixture
@@ -87,7 +96,7 @@ def test_the_folder_survives_a_fresh_attack_and_holds_its_rows(words, tmp_path, 
     )
     assert scores(report)["repair"].keys() == scores(report)["original"].keys() >= {"every typo"}
     assert json.loads(command(capsys, "verify", out, "--json")[1])["variants"] > 50
-    assert not (out / "unfinished").exists()
+    assert not (evidence_of(out) / "unfinished").exists()
 
     unseen = write_csv(tmp_path / "unseen.csv", reviews(40, seed=7))
     record = command(capsys, "eval", words[1], out, unseen, *words[3:5], "--seed", "5", "--json")[1]
@@ -119,7 +128,8 @@ def test_it_resumes_where_it_was_stopped(words, tmp_path, capsys, monkeypatch):
         saves = watch_saves(patch, stop_at_first=True, stop_at_last=True)
         assert [command(capsys, *again)[0] for _ in range(2)] == [130, 130]
     assert saves == [8, 16, 20, 20]
-    assert not (tmp_path / "cut/config.json").exists()
+    assert not (tmp_path / "cut").exists()
+    assert (tmp_path / "cut.evidence").stat().st_mode & 0o777 == 0o700
     assert "seed was 0 and is 1" in command(capsys, *again, "--seed", "1")[2]
     assert scores(json.loads(command(capsys, *again)[1])) == scores(whole)
     cut, same = (load_file(tmp_path / name / "model.safetensors") for name in ("cut", "whole"))
@@ -214,7 +224,7 @@ def test_without_labels_it_is_judged_against_the_originals_answers(model, tmp_pa
     result.save(tmp_path / "out")
     tags, parser = [], HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append(tag)
-    parser.feed(page := (tmp_path / "out/hardening.html").read_text())
+    parser.feed(page := (tmp_path / "out.evidence/hardening.html").read_text())
     assert ("script" in tags, "&lt;script&gt;" in page, "img" in tags) == (False, True, True)
 
 
@@ -231,7 +241,7 @@ def test_no_held_out_text_is_learnt_from(model, monkeypatch):
 
 def test_im_connections_are_tried_beside_plain_training(words, tmp_path, capsys):
     printed = command(capsys, *words, "--im", "--epochs", "1", "--out", out := tmp_path / "out")[1]
-    stages = json.loads((out / "hardening.json").read_text())["results"]["stages"]
+    stages = json.loads((evidence_of(out) / "hardening.json").read_text())["results"]["stages"]
     assert [stage["name"] for stage in stages[2:]] == ["training", "IM connections"]
     assert "IM connections added" in printed
     assert hasattr(imkern.from_pretrained(out).config, "imkern") == stages[3]["kept"]
@@ -265,8 +275,8 @@ def test_other_heads_get_spelling_alone(labels, problem):
         ({"cover": "typo"}, "must name some of"),
         ({"attack": 0}, "nothing to judge"),
         ({"max_cost": -1}, "0 or more"),
-        ({"connections": imkern.IMConfig(layers=[5])}, "out of range"),
-        ({"connections": imkern.IMConfig(), "training": False}, "need training"),
+        ({"connections": imkern.IMConfig(solver="polyak", layers=[5])}, "out of range"),
+        ({"connections": imkern.IMConfig(solver="polyak"), "training": False}, "need training"),
         ({"head": "AutoModelForTokenClassification"}, "this is a tagger"),
     ],
 )
@@ -337,3 +347,22 @@ def test_train_takes_the_same_adversary(words, tmp_path, capsys):
     record = command(capsys, "eval", words[1], tmp_path / "o", data, "--attack", "0", "--json")[1]
     before, after = json.loads(record)["groups"][0]["accuracy"]
     assert before < 0.5 < 0.8 < after
+
+
+def test_a_kill_before_the_model_appears_is_resumed(words, tmp_path, capsys, monkeypatch):
+    again = *words, "--no-training", "--out", (out := tmp_path / "out")
+
+    def write_then_stop(path, record, real=resuming.write_json):
+        real(path, record)
+        if "files" in record:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(resuming, "write_json", write_then_stop)
+        assert (command(capsys, *again)[0], out.exists()) == (130, False)
+    assert command(capsys, *again)[0] == 0
+    assert {path.name for path in evidence_of(out).iterdir()} == {
+        "hardening.json",
+        "hardening.html",
+    }
+    assert not [*out.glob("hardening*")]

@@ -21,7 +21,7 @@ def test_train_diagnose_repair_verify_and_predict(capsys, tmp_path):
 
     run("train", base, data, "--out", trained, "--epochs=1", "--batch-size=4")
     diagnosis = run("diagnose", trained, data, "--rows=1")
-    assert diagnosis["settings"]["chosen"]["layers"] == [0]
+    assert diagnosis["settings"]["chosen"]["layers"] == [1]
     assert diagnosis["layers"][0]["chosen"]["residuals"][-1] < 1
     run("repair", trained, "--repair", data, "--layer=model.layers.1.mlp.Wo", "--out", fixed)
     assert run("verify", fixed)["holds"]

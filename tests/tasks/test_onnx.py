@@ -11,17 +11,16 @@ from transformers import AutoTokenizer
 
 import imkern
 from imkern import IMConfig
-from imkern.models.classifier import Classifier
-from imkern.models.spelling import lexicon_of
+from imkern.data.lexicon import Lexicon
+from imkern.models.spelling import lexicon_of, with_spelling
 from imkern.tasks.export import export
-from imkern.tasks.hardening import stages
 from tests.judging import MODEL, assert_as_accurate
 from tests.support import batch_of, clone, command, save, tiny_classifier, tiny_model
 from tests.warp.cases import TOKENIZER, problem
 
 
-def exported(capsys, source, out):
-    status, printed, messages = command(capsys, "export", source, "--out", out, "--json")
+def exported(capsys, source, out, *more):
+    status, printed, messages = command(capsys, "export", source, "--out", out, "--json", *more)
     assert status == 0, messages
     assert json.loads(printed) == json.loads((out / "export.json").read_text())
     return json.loads(printed)
@@ -36,16 +35,20 @@ def run(out, batch):
 
 def test_layers_share_one_loop_and_the_certificate_is_checked_in_it(tmp_path, capsys):
     model = tiny_classifier(labels=30, layers=3)
-    imkern.apply(model, IMConfig(layers=[0, 1], steps=3, lr=0.1))
-    spelt = stages.spell(Classifier(model, TOKENIZER), [("a",)]).tokenizer
+    imkern.apply(model, IMConfig(solver="polyak", layers=[0, 1], steps=3, lr=0.1))
+    spelt = with_spelling(TOKENIZER, Lexicon(["zebra"]))  # which no variant rests on
     imkern.repair(model, spelt, *problem(model, 1, 2), cover="typos").save(tmp_path / "fixed")
-    found = exported(capsys, tmp_path / "fixed", out := tmp_path / "out")
+    words = "export", tmp_path / "fixed", "--out", (out := tmp_path / "out")
+    assert "add --no-spelling" in command(capsys, *words)[2]
+    (tmp_path / "fixed.evidence").rename(tmp_path / "moved")
+    assert "give --evidence" in command(capsys, *words, "--no-spelling")[2]
+    found = exported(capsys, words[1], out, "--no-spelling", "--evidence", tmp_path / "moved")
     assert (found["certificate"]["rows"], found["certificate"]["variants"] > 50) == (3, True)
     assert [note.split()[:2] for note in found["not_carried"]] == [
         ["spelling.", "The"],
         ["the", "certificate"],
     ]
-    assert lexicon_of(AutoTokenizer.from_pretrained(out))
+    assert not lexicon_of(AutoTokenizer.from_pretrained(out))
     graph = onnx.load(out / "model.onnx")
     assert Counter(node.op_type for node in graph.graph.node)["Connection0"] == 2
     assert sum(node.op_type == "Loop" for one in graph.functions for node in one.node) == 1
@@ -90,4 +93,4 @@ def test_a_graph_that_disagrees_leaves_nothing(fault, tmp_path, capsys, monkeypa
     status, _, message = command(capsys, "export", tmp_path / "fixed", "--out", tmp_path / "out")
     said = "in onnxruntime, below" if fault == "certificate" else "differ from imkern's by 1.0e-01"
     assert (status, said in message) == (1, True)
-    assert [path.name for path in tmp_path.iterdir()] == ["fixed"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["fixed", "fixed.evidence"]

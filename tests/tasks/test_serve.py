@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,17 +17,20 @@ import pytest
 import torch
 import uvicorn
 from huggingface_hub import InferenceClient
-from sentence_transformers import SentenceTransformer
+from pydantic import ValidationError
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import imkern
 from imkern.models.classifier import Classifier
+from imkern.models.embedder import load_text_model
 from imkern.tasks.hardening import stages
-from imkern.tasks.serving import server
+from imkern.tasks.serving import protocol, server
 from imkern.tasks.serving.app import make_app
 from imkern.tasks.serving.limits import Limits
+from imkern.warp.certify.stored import certificate_of
 from tests.judging import ROOT
-from tests.support import command, save, sentences, tiny_classifier, tiny_model
+from tests.support import command, save, sentences, tiny_classifier, tiny_model, tiny_tokenizer
 from tests.warp.cases import TOKENIZER, logits_of, problem
 
 CPU, TEXTS, LONG = torch.device("cpu"), sentences(12), "city " * 200 + "river"
@@ -349,7 +353,9 @@ def test_what_cannot_be_served_is_refused_at_the_start(folder, site, tmp_path, c
 def test_a_certificate_is_checked_in_the_precision_that_is_served(tmp_path, capsys, monkeypatch):
     model = tiny_classifier()
     imkern.repair(model, TOKENIZER, *problem(model), precision="int8").save(tmp_path / "fixed")
-    with serving(tmp_path / "fixed", precision="int8", verified=True) as site:
+    with serving(
+        tmp_path / "fixed", precision="int8", certificate=certificate_of(tmp_path / "fixed")
+    ) as site:
         info = site.ok("/info")
     assert (info["model_dtype"], info["imkern"]["certificate"]) == ("int8", "verified")
 
@@ -358,12 +364,12 @@ def test_a_certificate_is_checked_in_the_precision_that_is_served(tmp_path, caps
         return served
 
     monkeypatch.setattr(Classifier, "frozen", rounding_badly)
-    status, _, message = command(capsys, "serve", tmp_path / "fixed", "--verify", "--port", "0")
+    status, _, message = command(capsys, "serve", tmp_path / "fixed", "--port", "0")
     assert (status, "in the served model, below its margin" in message) == (1, True)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGTERM")
-def test_sigterm_finishes_what_was_accepted(folder):
+def test_sigterm_finishes_what_was_accepted_and_drops_half_a_body(folder):
     slowly = """if True:
         import sys, imkern.cli
         from imkern.tasks.serving.service import Service
@@ -381,10 +387,93 @@ def test_sigterm_finishes_what_was_accepted(folder):
             site = Site(int(port))
             sent = [site.send("/predict?q=ticket", {"inputs": "a ticket"}) for _ in range(3)]
             site.wait_for('te_request_count{method="single"}', 3)
+            stalled = site.send("/predict", b'{"inputs": "a', **{"content-length": "99"})
+            site.ok("/health")  # so the half body has arrived
             os.kill(process.pid, signal.SIGTERM)
             time.sleep(0.5)
             logs = process.communicate("\n" * 3, timeout=60)
             assert [site.answer(one)[0] for one in sent] == [200] * 3
+            with pytest.raises(ConnectionError):
+                site.answer(stalled)
         finally:
             process.kill()
     assert (process.returncode, "ticket" in "".join(logs)) == (0, False)
+
+
+def test_a_certified_model_is_cut_on_its_own_side(tmp_path):
+    model, tokenizer = tiny_classifier(), tiny_tokenizer()
+    tokenizer.truncation_side, kept = "left", "city " * 5 + "river"
+    label = 1 - int(expected(model, kept).argmax())
+    result = imkern.repair(model, tokenizer, [{"text": LONG, "label": label}], max_length=8)
+    result.save(tmp_path)
+    with serving(tmp_path, certificate=certificate_of(tmp_path)) as site:
+        assert scores(site.ok("/predict", inputs=LONG, raw_scores=True)) == near(
+            expected(model, kept)
+        )
+        status, said = site("/predict", {"inputs": LONG, "truncation_direction": "right"})
+        assert (status, "cut on the left" in said["error"]) == (422, True)
+    shutil.rmtree(f"{tmp_path}.evidence")
+    for certificate, checked in (
+        (certificate_of(tmp_path), "fingerprint only"),
+        (None, "not checked"),
+    ):
+        with serving(tmp_path, certificate=certificate) as site:
+            assert site.ok("/info")["imkern"]["certificate"] == checked
+
+
+@pytest.mark.parametrize("kind", [protocol.Predict, protocol.Embed, protocol.Rerank])
+@pytest.mark.parametrize("wrong", [[0.5] * 9999, [[0.5] * 9999], [[0.5]] * 9999])
+def test_a_long_list_of_the_wrong_kind_has_few_faults(kind, wrong):
+    with pytest.raises(ValidationError) as caught:
+        kind.model_validate_json(json.dumps({"inputs": wrong, "query": "a", "texts": wrong}))
+    assert caught.value.error_count() < 9
+
+
+def test_a_threshold_decides_which_label_comes_first(tmp_path):
+    chance = float(expected(model := tiny_classifier(), "a").softmax(0)[1])
+    for threshold, first in (chance * 0.99, "LABEL_1"), (chance * 1.01, "LABEL_0"):
+        model.config.thresholds = {"LABEL_1": threshold}
+        with serving(save(model, tmp_path / first)) as site:
+            found = {one["label"]: one["score"] for one in site.ok("/predict", inputs="a")}
+        assert (next(iter(found)), found["LABEL_1"]) == (first, pytest.approx(chance, abs=1e-5))
+
+
+def test_a_regression_gives_its_value(tmp_path):
+    model = tiny_classifier(labels=1, problem_type="regression")
+    with serving(save(model, tmp_path)) as site:
+        assert scores(site.ok("/predict", inputs="a")) == near(expected(model, "a"))
+        (ranked,) = site.ok("/rerank", query="a", texts=["film"])
+    assert [ranked["score"]] == near(expected(model, "a", "film"))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_an_embedders_saved_settings_are_used_or_refused(tmp_path):
+    folder = embedder(tmp_path, "mean")[1]
+    edit_json(folder / "config_sentence_transformers.json", truncate_dim=5)
+    edit_json(folder / "sentence_bert_config.json", processing_kwargs={"text": {"max_length": 6}})
+    theirs = SentenceTransformer(str(folder), device="cpu").encode(LONG)
+    with serving(folder) as site:
+        assert site.ok("/embed", inputs=LONG, normalize=False) == [near(theirs)]
+        assert (len(theirs), site.ok("/info")["max_input_length"]) == (5, 6)
+    bare = {"common": {"add_special_tokens": False}}
+    edit_json(folder / "sentence_bert_config.json", processing_kwargs=bare)
+    with pytest.raises(ValueError, match="add_special_tokens=False"):
+        load_text_model(str(folder), CPU, "auto", None)
+
+
+def test_a_model_with_a_head_is_never_served_as_an_embedder(tmp_path):
+    save(plain := tiny_classifier(), tmp_path / "early")
+    edit_json(tmp_path / "early/config.json", architectures=["BertForMaskedLM"])
+    with serving(tmp_path / "early") as site:
+        assert scores(site.ok("/predict", inputs="a", raw_scores=True)) == near(
+            expected(plain, "a")
+        )
+    encoder = modules.Transformer(save(tiny_model(dtype=torch.float32), tmp_path / "encoder"))
+    head = modules.Dense(24, 1, module_output_name="scores")
+    ranker = CrossEncoder(modules=[encoder, modules.Pooling(24, "cls"), head], device="cpu")
+    ranker.save(str(tmp_path / "modular"), create_model_card=False)
+    with pytest.raises(ValueError, match="is a CrossEncoder"):
+        load_text_model(str(tmp_path / "modular"), CPU, "auto", None)

@@ -104,7 +104,7 @@ def test_runs_in_bf16_and_in_fp32_share_a_process(tmp_path, capsys):
 def test_the_supplied_grids_cover_the_papers_comparisons(name):
     cells = [cell for cells in read_grid(name).values() for cell in cells]
     runs = [cell.training for cell in cells]
-    settings = {"stock", "explicit", "paper", "equation9", "default", "anderson", "exact"}
+    settings = {"stock", "explicit", "paper", "equation9", "polyak", "anderson", "exact"}
     assert {cell.setting for cell in cells} == settings
     assert {run.connection.steps for run in runs if run.connection} >= {1, 5, 10, 15}
     assert {run.rows for run in runs} >= {500, 1000}
@@ -123,7 +123,7 @@ def test_the_supplied_grids_cover_the_papers_comparisons(name):
         ("epochs", "epoch", r"\['epoch'\] are unknown"),
         ('"paper"', '"Paper"', "setting='Paper'"),
         ('"sst2"', '"../sst2"', "plain name"),
-        ("format = 1", "format = 2", "upgrade imkern"),
+        ("format = 1", "format = 3", "upgrade imkern"),
         ("[0, 1]", "[0, 1", "not TOML"),
         ("[0, 1]", "[]", "is empty"),
     ],
@@ -132,3 +132,17 @@ def test_a_bad_grid_says_why(tmp_path, old, new, message):
     (path := tmp_path / "grid.toml").write_text(GRID.replace(old, new))
     with pytest.raises(ValueError, match=message):
         read_grid(str(path))
+
+
+def test_format_1_means_what_it_did_and_format_2_refuses_an_idle_lr(tmp_path):
+    def cells(version, lines):
+        table = f'format = {version}\n[[table]]\nmodel = "m"\ntask = "sst2"\n{lines}'
+        (path := tmp_path / "grid.toml").write_text(table)
+        return read_grid(str(path))["Table 1"]
+
+    (old,), (new,) = cells(1, 'setting = "default"'), cells(2, 'setting = "polyak"')
+    assert (old.name, old.training.connection.solver) == (new.name, "polyak")
+    assert cells(1, "lr = 0.1")[0].training.connection.lr == 0.1
+    for lines, message in ("lr = 0.1", "has no effect"), ('setting = "default"', "polyak"):
+        with pytest.raises(ValueError, match=message):
+            cells(2, lines)

@@ -6,10 +6,13 @@ import shutil
 import pytest
 import torch
 import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import imkern
 from imkern.data import variants
 from imkern.data.variants import Rule, read_synonyms
+from imkern.evidence import evidence_of
 from imkern.kernels.cpu.packed import best
 from imkern.models.classifier import Classifier, gaps
 from imkern.warp.certify.verify import verify
@@ -65,7 +68,7 @@ def test_every_variant_gets_the_margin(covered, capsys):
     imkern.repair(plain := clone(model), SPELLER, [{"text": "a cat", "label": label}])
     assert least_gap(plain, texts, label) < 1 <= least_gap(repaired, texts, label)
     assert "All 21 variants that are one typo or one synonym away" in str(result)
-    assert "ccat" not in (stored := (folder / "certificate.json").read_text())
+    assert "ccat" not in (stored := (evidence_of(folder) / "certificate.json").read_text())
     assert json.loads(stored)["rows"][-1]["covers"][0]["synonyms"] == {"cat": ["puss"]}
     assert "all 3 rows and their 21 variants" in command(capsys, "verify", folder)[1]
 
@@ -81,11 +84,11 @@ def test_every_variant_gets_the_margin(covered, capsys):
     ],
 )
 def test_verify_enumerates_again(covered, change, message, tmp_path, capsys):
-    path = shutil.copytree(covered[-1], tmp_path / "copy") / "certificate.json"
+    path = shutil.copytree(evidence_of(covered[-1]), tmp_path / "copy") / "certificate.json"
     certificate = json.loads(path.read_text())
     certificate["rows"][-1]["covers"][0] |= change
     path.write_text(json.dumps(certificate))
-    status, printed, said = command(capsys, "verify", path.parent)
+    status, printed, said = command(capsys, "verify", covered[-1], "--evidence", path.parent)
     assert (status, message in printed + said) == (1, True)
 
 
@@ -161,3 +164,21 @@ def test_margins_hold_in_int8(layer, tmp_path, capsys):
     again = imkern.repair(loaded, TOKENIZER, problem(loaded, 2, 0, seed=1)[0], layer=layer)
     assert list(again.report["precisions"]) == ["int8"]
     assert min(served_gaps(loaded, repair).min(), gaps_of(loaded, repair).min()) >= 1
+
+
+@given(st.text("aabqZé", min_size=3, max_size=9))
+@settings(derandomize=True, database=None, max_examples=200)
+def test_variants_are_counted_without_being_made(word):
+    rule, text = Rule(("typos", "synonyms"), {"cat": ["puss", "tom"]}), (f"{word} cat", "a Cat")
+    assert rule.count(text) == len([*rule.changes(text)])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("ab" * 8000, "variants, which"), ("a. " * 10**6 + "ab" * 99, "characters")],
+    ids=["many", "large"],
+)
+def test_too_many_variants_are_refused_before_any_is_made(text, message, monkeypatch):
+    monkeypatch.setattr(Rule, "changes", lambda *_: pytest.fail("a variant was made"))
+    with pytest.raises(ValueError, match=message):
+        imkern.repair(tiny_classifier(), SPELLER, [{"text": text, "label": 0}], cover="typos")

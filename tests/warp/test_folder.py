@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import imkern
+from imkern.evidence import evidence_of
 from imkern.warp.reports import findings
 from tests.judging import ROOT
 from tests.support import clone, command, save, tiny_classifier
@@ -17,7 +18,9 @@ HOSTILE = '<script>alert(1)</script><img src=x onerror="a">&amp;\u202e'
 
 
 def files(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    homes = enumerate((folder, evidence_of(folder)))
+    found = ((n, home, path) for n, home in homes for path in home.rglob("*") if path.is_file())
+    return {f"{n}/{path.relative_to(home)}": path.read_bytes() for n, home, path in found}
 
 
 @pytest.fixture(scope="module")
@@ -63,13 +66,15 @@ def test_a_folder_of_format_1_reverts_alone_and_after_another_repair(tmp_path, c
 @pytest.mark.parametrize(
     ("source", "target", "message"),
     [
-        ("2/model.safetensors", "model.safetensors", "does not have this patch"),
-        ("1/patch.safetensors", "earlier/2/patch.safetensors", "do not lead to"),
-        (None, "earlier/1/patch.safetensors", "is gone"),
+        ("2/model.safetensors", "3/model.safetensors", "does not have this patch"),
+        ("1/patch.safetensors", "3.evidence/earlier/2/patch.safetensors", "do not lead to"),
+        (None, "3.evidence/earlier/1/patch.safetensors", "is gone"),
     ],
 )
 def test_a_spoilt_folder_is_not_reverted(chain, source, target, message, tmp_path, capsys):
-    (path := shutil.copytree(chain / "3", tmp_path / "3") / target).unlink()
+    for name in "3", "3.evidence":
+        shutil.copytree(chain / name, tmp_path / name)
+    (path := tmp_path / target).unlink()
     if source:
         shutil.copy(chain / source, path)
     status, _, said = command(capsys, "revert", tmp_path / "3", "--out", tmp_path / "out")
@@ -97,7 +102,8 @@ def test_the_page_keeps_text_as_text_and_the_terminal_stays_short(tmp_path):
     unseen = [row for part in problem(model, 60, 20, seed=3) for row in part]
     result = imkern.repair(model, TOKENIZER, repair, remain, holdout=unseen)
     result.save(tmp_path)
-    page, effects = Page((tmp_path / "report.html").read_text()), result.report["side_effects"]
+    page = Page((evidence_of(tmp_path) / "report.html").read_text())
+    effects = result.report["side_effects"]
     assert HOSTILE.replace("\u202e", "\\u202e") in page.words
     assert not {"script", "b", "a", "link"} & {tag for tag, _ in page.tags}
     assert [found["src"][:15] for _, found in page.tags if "src" in found] == ["data:image/png;"]

@@ -21,8 +21,8 @@ def first(tmp_path_factory):
     return base, repaired, result, folder
 
 
-def again(model):
-    return imkern.repair(model, TOKENIZER, problem(model, 2, 0, seed=1)[0])
+def again(model, **options):
+    return imkern.repair(model, TOKENIZER, problem(model, 2, 0, seed=1)[0], **options)
 
 
 def inherited(result):
@@ -71,7 +71,7 @@ def test_the_rows_come_with_the_patch(first, way):
 
 
 @pytest.mark.parametrize("way", ["alone", "damaged", "folder", "pickle"])
-def test_a_patch_without_its_certificate_gets_a_notice(first, way, tmp_path):
+def test_a_patch_without_its_certificate_is_repaired_only_when_told(first, way, tmp_path):
     base, repaired, result, _ = first
     result.patch.save(tmp_path / "patch.safetensors")
     if way == "damaged":
@@ -84,7 +84,9 @@ def test_a_patch_without_its_certificate_gets_a_notice(first, way, tmp_path):
         dumped = pickle.dumps(repaired)
         assert result.rows[0]["text"].encode() not in dumped
         model = pickle.loads(dumped)
-    second = again(model)
+    with pytest.raises(ValueError, match="drop_guards=True"):
+        again(model)
+    second = again(model, drop_guards=True)
     assert (inherited(second), "without a readable certificate" in str(second)) == ([], True)
 
 

@@ -45,7 +45,7 @@ def by_rows(model, layers, config=None):
     for text, label in zip(TEXTS, LABELS.tolist(), strict=True):
         batch = encoded(model, {"text": text})
         stack = encoder_layers(model) if config else []
-        with eager_connections(stack, batch["attention_mask"], config or IMConfig()):
+        with eager_connections(stack, batch["attention_mask"], config or IMConfig(solver="polyak")):
             gap = gap_of(model(**batch).logits[0], label)
             found.append(torch.autograd.grad(gap, [module.weight for module in modules]))
     return {
@@ -82,12 +82,12 @@ def test_every_linear_of_a_stock_model(family):
 @pytest.mark.parametrize(
     ("family", "config"),
     [
-        ("bert", IMConfig(steps=2, lr=0.1)),
+        ("bert", IMConfig(solver="polyak", steps=2, lr=0.1)),
         ("bert", IMConfig.equation9(steps=2, layers=[0])),
         ("bert", IMConfig.explicit()),
         ("bert", IMConfig(solver="anderson", step_size=0.2, steps=40)),
-        ("modernbert", IMConfig(steps=1, lr=0.1)),
-        ("deberta-v2", IMConfig(steps=2, lr=0.1)),
+        ("modernbert", IMConfig(solver="polyak", steps=1, lr=0.1)),
+        ("deberta-v2", IMConfig(solver="polyak", steps=2, lr=0.1)),
     ],
     ids=["polyak", "equation9", "explicit", "anderson", "modernbert", "unfused"],
 )
@@ -104,8 +104,10 @@ def test_every_linear_inside_a_connection(family, config):
 
 def test_a_first_order_model_gets_its_true_jacobian():
     stock = tiny_classifier("bert", 3, torch.float64, attn_implementation="eager")
-    model = imkern.apply(clone(stock), IMConfig(steps=2, lr=0.1, backward="first_order"))
-    truth = by_rows(stock, [INNER], IMConfig(steps=2, lr=0.1))
+    model = imkern.apply(
+        clone(stock), IMConfig(solver="polyak", steps=2, lr=0.1, backward="first_order")
+    )
+    truth = by_rows(stock, [INNER], IMConfig(solver="polyak", steps=2, lr=0.1))
     assert_exact({INNER: formed(ours(model, INNER))}, truth)
 
 

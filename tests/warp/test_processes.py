@@ -52,10 +52,16 @@ def test_two_processes_give_what_one_does(tmp_path, capsys, monkeypatch):
     one = [command(capsys, *line.format("one").split())[1] for line in lines]
     assert two.stdout.startswith("".join(one[:3]))
     stages = [
-        json.loads((tmp_path / n / "hard/hardening.json").read_text()) for n in ("one", "two")
+        json.loads((tmp_path / n / "hard.evidence/hardening.json").read_text())
+        for n in ("one", "two")
     ]
     scores = [[stage["accuracy"] for stage in one["results"]["stages"]] for one in stages]
     assert (len(scores[0]), scores[0]) == (3, scores[1])
     assert two.stdout.count("Wilson's 95% interval") == 1
-    for name in "head/certificate.json", "inner/certificate.json", "eval.jsonl", "predict.jsonl":
+    for name in (
+        "head.evidence/certificate.json",
+        "inner.evidence/certificate.json",
+        "eval.jsonl",
+        "predict.jsonl",
+    ):
         assert (tmp_path / "two" / name).read_text() == (tmp_path / "one" / name).read_text()

@@ -341,7 +341,7 @@ def test_ctrl_c_in_the_solve_leaves_the_model_as_it_was(monkeypatch):
         return solve(*args)
 
     monkeypatch.setattr(qp, "solve", interrupted)
-    model = imkern.apply(tiny_classifier(), IMConfig(steps=1))
+    model = imkern.apply(tiny_classifier(), IMConfig(solver="polyak", steps=1))
     before, rows = clone(model), problem(model)
     with pytest.raises(KeyboardInterrupt):
         imkern.repair(model, TOKENIZER, *rows, layer=INNER)

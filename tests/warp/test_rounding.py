@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import imkern
+from imkern.evidence import evidence_of
 from imkern.warp.certify.verify import verify
 from imkern.warp.solve import solver
 from tests.support import clone, tiny_classifier
@@ -60,7 +61,7 @@ def test_a_radius_that_is_a_little_too_large_fails_in_bf16(version, tmp_path):
     result = imkern.repair(model, TOKENIZER, *problem(model, 3, 10), holdout=False)
     assert_cushioned(result)
     result.save(tmp_path)
-    certificate = json.loads((path := tmp_path / "certificate.json").read_text())
+    certificate = json.loads((path := evidence_of(tmp_path) / "certificate.json").read_text())
     w, c = model.bert.pooler.dense.weight.double(), model.classifier.weight.double()
     slope = (torch.linalg.matrix_norm(w, 2) * (c[0] - c[1]).norm()).item()
     for row in certificate["rows"]:

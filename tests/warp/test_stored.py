@@ -15,6 +15,7 @@ from transformers import AutoModelForSequenceClassification as Auto
 
 import imkern
 from imkern import IMConfig
+from imkern.evidence import evidence_of
 from imkern.warp.reports import plot
 from tests.support import clone, command, save, tiny_classifier, write_rows
 from tests.warp.cases import INNER, TOKENIZER, assert_holds, changed, gaps_of, impossible, problem
@@ -38,6 +39,7 @@ def saved_once(tmp_path_factory):
 @pytest.fixture
 def saved(saved_once, tmp_path):
     """A model, and a folder with its repair that a test may spoil."""
+    shutil.copytree(evidence_of(saved_once[1]), tmp_path / "repaired.evidence")
     return saved_once[0], shutil.copytree(saved_once[1], tmp_path / "repaired")
 
 
@@ -101,15 +103,21 @@ def test_the_saved_model_is_still_repaired(kind, layer, tmp_path, capsys):
     model = tiny_classifier(dtype=torch.bfloat16 if kind == "bf16" else torch.float32)
     load = Auto.from_pretrained
     if kind == "im":
-        model, load = imkern.apply(model, IMConfig(steps=2)), imkern.from_pretrained
+        model, load = (
+            imkern.apply(model, IMConfig(solver="polyak", steps=2)),
+            imkern.from_pretrained,
+        )
     rows, out = problem(model), tmp_path / "out"
     words = *arguments(tmp_path, model, *rows), "--out", out, *(["--layer", layer] if layer else [])
     status, printed, _ = command(capsys, *words, "--json")
-    assert (status, json.loads(printed)) == (0, json.loads((out / "report.json").read_text()))
+    assert (status, json.loads(printed)) == (
+        0,
+        json.loads((evidence_of(out) / "report.json").read_text()),
+    )
     assert_holds(loaded := load(out), model, *rows)
     assert changed(imkern.Patch.load(out).revert(loaded), model) == []
-    assert (out / "gaps.png").read_bytes().startswith(b"\x89PNG")
-    assert "holds the text" in json.loads((out / "certificate.json").read_text())["notice"]
+    assert (evidence_of(out) / "gaps.png").read_bytes().startswith(b"\x89PNG")
+    assert "holds the text" in (evidence_of(out) / "certificate.json").read_text()
     assert command(capsys, "verify", out)[0] == 0
 
 
@@ -135,12 +143,13 @@ def test_one_row_is_spoken_of_as_one(tmp_path, capsys):
     repair, remain = problem(model, 1, 1)
     words = arguments(tmp_path, model, repair, remain, save(model, tmp_path / "base"))
     command(capsys, *words, "--out", out := tmp_path / "out")
-    (page,) = (path.read_text() for path in out.glob("*.html"))
+    (page,) = (path.read_text() for path in evidence_of(out).glob("*.html"))
     assert ("1 row to repair" in page, "1 row to keep" in page) == (True, True)
 
 
-def edit_certificate(change):
+def edit_certificate(change, private=True):
     def edit(folder):
+        folder = evidence_of(folder) if private else folder
         certificate = json.loads((folder / "certificate.json").read_text())
         change(certificate)
         (folder / "certificate.json").write_text(json.dumps(certificate))
@@ -195,9 +204,12 @@ def test_a_patch_with_either_side_damaged_does_not_apply(saved, damage):
         (edit_certificate(lambda c: c["rows"][0].update(margin=9)), "below its margin 9"),
         (edit_certificate(lambda c: c["rows"][0].update(radius=9)), "has the radius"),
         (edit_certificate(lambda c: c["rows"][0].update(label="good")), "labels are not"),
-        (edit_certificate(lambda c: c.update(dtype="float16")), "not float16"),
+        (edit_certificate(lambda c: c.update(dtype="float16"), False), "evidence of another"),
+        (edit_certificate(lambda c: c["rows"].pop()), "evidence of another"),
+        (edit_certificate(lambda c: c.pop("conditions"), False), "is damaged"),
+        (lambda folder: (folder / "patch.safetensors").unlink(), "patch.safetensors is missing"),
         (edit_certificate(lambda c: c.update(rows=[])), "is damaged"),
-        (edit_certificate(lambda c: c.update(format=3)), "upgrade imkern"),
+        (edit_certificate(lambda c: c.update(format=4)), "upgrade imkern"),
         (lambda folder: (folder / "certificate.json").unlink(), "not the output of a repair"),
         (lambda folder: os.truncate(folder / "model.safetensors", 999), "damaged"),
     ],

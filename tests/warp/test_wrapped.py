@@ -80,7 +80,7 @@ def plain(request):
     torch.manual_seed(0)
     model, options = tiny_classifier(), {"layer": request.param, "holdout": False}
     if request.param:
-        imkern.apply(model, IMConfig(steps=1, layers=[0]))
+        imkern.apply(model, IMConfig(solver="polyak", steps=1, layers=[0]))
     rows = problem(model, 2, 6)
     return model, rows, options, imkern.repair(clone(model), TOKENIZER, *rows, **options)
 
@@ -113,7 +113,7 @@ def test_what_is_saved_verifies_and_the_object_keeps_its_wrappers(tmp_path):
 
 
 def test_what_changes_no_output_is_not_mentioned():
-    model = imkern.apply(tiny_classifier(), IMConfig(steps=1))
+    model = imkern.apply(tiny_classifier(), IMConfig(solver="polyak", steps=1))
     rows = problem(model)[0]
     model.forward = model.forward  # as accelerate's unwrap_model leaves it
     model.enable_input_require_grads()

@@ -7,6 +7,7 @@ from types import ModuleType
 
 import torch
 
+from imkern.container import follow_quota
 from imkern.kernels.native import HOST_FLAGS, Command, Extension, cxx
 
 # No -ffast-math: `exp` rounds by adding a large constant, and NaN must stay NaN.
@@ -32,6 +33,7 @@ def extension(target: str) -> Extension:
 
 @cache
 def library() -> ModuleType:
+    follow_quota()
     module = extension(own_target()).load()
     # A forked child has none of OpenMP's threads, and GNU's runtime would wait for them for ever.
     # Paused, it ends them, and both processes start new ones when they need them.

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from imkern.solvers import SOLVERS
+
 _COLUMNS = ("", "p50", "p99", "texts/s", "tokens/s", "peak memory", "first call", "speed-up")
 
 
@@ -41,18 +43,27 @@ def _case(case: dict[str, Any]) -> list[str]:
     return lines
 
 
+def _section(record: dict[str, Any]) -> list[str]:
+    config = record["config"]
+    unread = {"lr", "tol"} - {*SOLVERS[config["solver"]].reads}
+    settings = ", ".join(f"{name}={value}" for name, value in config.items() if name not in unread)
+    cases = (line for case in record["cases"] for line in _case(case))
+    return [f"{settings}, recompute={record['recompute']}", "", _line(_COLUMNS), *cases, ""]
+
+
 def table(record: dict[str, Any]) -> str:
-    settings = ", ".join(f"{name}={value}" for name, value in record["config"].items())
+    unrolled = record.get("unrolled")
     precision = f", inference in {record['precision']}" if record["precision"] else ""
     return "\n".join(
         [
             f"{record['model']!r}, {record['dtype']}{precision}, {record['backend']!r} back end, "
             f"{record['hardware']}, {record['threads']} threads",
-            f"{settings}, recompute={record['recompute']}",
-            "",
-            _line(_COLUMNS),
-            *(line for case in record["cases"] for line in _case(case)),
-            "",
+            *_section(record),
+            *(
+                ["The unrolled gradient loop, in every layer", *_section(unrolled)]
+                if unrolled
+                else []
+            ),
             "eager: the same connection by autograd. stock: the model with no IM connections.",
             "imkern infers frozen. floor: its matrix products alone. Speed-up is over eager.",
             f"Peak memory is above the weights' {_memory(record['weight_bytes'])}. "

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from imkern.kernels import backends
-from imkern.models.families import encoder_layers
+from imkern.models.families import encoder_layers, placed
 from imkern.models.packed import read_encoder
 from imkern.models.parts import UnfusableError
 from imkern.tasks.bench.agreement import CLOSE_ENOUGH, differences, judge_correction, judge_one_step
@@ -25,11 +25,14 @@ FORMAT = 1
 _MAX_ROUNDS = 1000
 
 
-def run_cases(model: PreTrainedModel, cases: Sequence[Case], settings: Settings) -> dict[str, Any]:
+def run_cases(
+    model: PreTrainedModel, cases: Sequence[Case], settings: Settings, with_stock: bool = True
+) -> dict[str, Any]:
     """Time a stock `model`, with and without IM connections, on each case."""
     _weights(model)  # fails at once if it is going to
-    settings = replace(settings, config=settings.config.placed(len(encoder_layers(model))))
-    contenders = connected(model.eval(), settings, cases) | stock(model, settings, cases)
+    settings = replace(settings, config=placed(settings.config, model))
+    contenders = connected(model.eval(), settings, cases)
+    contenders |= stock(model, settings, cases) if with_stock else {}
     results: list[dict[str, Any]] = []
     with tqdm(cases, unit="case", leave=False) as progress:
         for case in progress:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from imkern.data.rows import Text, first_texts
 from imkern.kernels import backends
-from imkern.models.families import family_name
+from imkern.models.families import family_name, placed
 from imkern.models.loading import max_length as position_limit
 from imkern.runtime.encoder import Layer
 from imkern.solvers.config import PRESETS, IMConfig, config_or_default
@@ -62,7 +62,7 @@ def diagnose(
         model: A stock or IM model of a fused family. Each layer gets the input that it gets now.
         tokenizer: Its tokenizer.
         data: Rows as for `repair`, with no need of labels. By default, built-in sentences.
-        config: The setting to judge. By default the model's own, or else `IMConfig()`.
+        config: The setting to judge. By default the model's own, or else the recipe.
         rows: How many of the first rows to use. Each is cut at 128 tokens.
         backend: As in `apply`.
     """
@@ -88,7 +88,7 @@ def examine(
     backends.check_name(backend)
     stack = read_layers(model, backend)
     own = next(filter(None, (layer.solver.config for layer in stack)), None)
-    config = config_or_default(config or own).placed(len(stack))
+    config = placed(config_or_default(config or own, IMConfig.recipe()), model)
     config.numbers(len(stack))  # refuses layers that the model lacks
     batch = tokenizer(
         [text if len(text) > 1 else text[0] for text in texts],

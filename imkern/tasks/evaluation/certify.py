@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 from imkern.data.rows import Text
 from imkern.data.variants import typos
@@ -12,6 +12,7 @@ from imkern.tasks.evaluation.queries import Answer, Queries, Target
 
 KIND = "every typo"
 _RANKED = 48  # words of a long row
+_AT_ONCE = 512  # typos of a long word
 
 
 def certify(
@@ -28,8 +29,9 @@ def _worst(ask: Queries, target: Target, worst: Answer) -> Answer:
     if worst.gap <= 0:
         return worst
     for place in dict.fromkeys(chain(*ask.by_importance([target], _RANKED), target.words)):
-        changed = [target.changed({place: typo}) for typo in typos(target.words[place])]
-        worst = min([worst, *ask([(target, changed)])[0]], key=lambda answer: answer.gap)
-        if worst.gap <= 0:
-            break
+        every = (target.changed({place: typo}) for typo in typos(target.words[place]))
+        while changed := list(islice(every, _AT_ONCE)):
+            worst = min([worst, *ask([(target, changed)])[0]], key=lambda answer: answer.gap)
+            if worst.gap <= 0:
+                return worst
     return worst

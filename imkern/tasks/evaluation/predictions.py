@@ -13,6 +13,7 @@ from imkern.models.heads import Head, MultiLabel, Reranker, Tagger
 from imkern.tasks.evaluation.scoring import windows
 
 Prediction = dict[str, Any]
+TRUNCATED = "truncated"
 
 
 def own_columns(head: Head, pairs: bool) -> list[str]:
@@ -36,7 +37,7 @@ def _answers(
         own = by_text(logits[:, 1].sigmoid(), places)
         sure = [dict(zip(head.classes.names, one, strict=True)) for one in own]
     else:
-        own = by_text(logits.softmax(1).amax(1), places)
+        own = by_text(head.confidence(logits), places)
         sure = [list(one) if isinstance(head, Tagger) else one[0] for one in own]
     pairs = zip(choices(logits, places), sure, strict=True)
     return [{head.column: head.spelt(one), "confidence": value} for one, value in pairs], cut
@@ -51,8 +52,8 @@ def predictions(
             answers, truncated = _answers(classifier, [row.text for row in window], bar)
             cut += sum(truncated)
             bar.clear()
-            for row, answer in zip(window, answers, strict=True):
+            for row, answer, was_cut in zip(window, answers, truncated, strict=True):
                 text = fields_of(classifier.head.kind, row.text)
-                yield answer | text | dict(zip(kept, row.kept, strict=True))
+                yield answer | text | dict(zip(kept, row.kept, strict=True)) | {TRUNCATED: was_cut}
     if cut:
         print(f"Texts truncated to {classifier.max_length} tokens: {cut}.", file=sys.stderr)

@@ -1,6 +1,6 @@
 """A folder with a model's graph and tokenizer, which is kept only if onnxruntime agrees."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from imkern.data.rows import first_texts
+from imkern.data.rows import Text
 from imkern.files import staged, write_json
 from imkern.models import record
 from imkern.models.classifier import Classifier
 from imkern.models.embedder import Embedder, WithPooling, load_text_model
-from imkern.models.heads import MultiLabel
-from imkern.models.spelling import lexicon_of
-from imkern.models.text_model import Batch
-from imkern.tasks.bench.cases import BUILT_IN_TEXT
+from imkern.models.spelling import lexicon_of, without_spelling
+from imkern.models.text_model import Batch, cutting_at
 from imkern.tasks.export.graph import OPSET, write_graph
-from imkern.warp.certify import certificate
-from imkern.warp.certify.verify import failure, verify
+from imkern.warp.certify.certificate import Certificate, counts
+from imkern.warp.certify.margins import Margins
+from imkern.warp.certify.served import cushion_covers_fp32, mismatches, refuse, without_rows
+from imkern.warp.certify.stored import published
 
 FORMAT, FILE, GRAPH = 1, "export.json", "model.onnx"
 TEXTS = 32
@@ -43,7 +43,9 @@ class _Session:
 
     def __init__(self, path: Path, model: PreTrainedModel) -> None:
         self.config, self.device, self.name_or_path = model.config, model.device, GRAPH
-        self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self.inputs = [one.name for one in self._session.get_inputs()]
 
     def __call__(self, **batch: Any) -> Any:
@@ -62,28 +64,55 @@ def _difference(module: nn.Module, session: _Session, batches: Iterator[Batch]) 
     return float((torch.cat(ours) - torch.cat(theirs)).norm() / torch.cat(ours).norm())
 
 
-def _not_carried(model: Classifier | Embedder, certified: bool) -> Iterator[str]:
-    if lexicon_of(model.tokenizer):
-        yield (
-            "spelling. The folder's tokenizer does it after `import imkern.auto`. A runtime that "
-            "reads tokenizer.json alone loses it, with any guarantee that rests on it."
-        )
+def _not_carried(model: Classifier | Embedder, certified: bool, spelt: bool) -> Iterator[str]:
+    if spelt:
+        yield "spelling. The folder's tokenizer is a plain one, so typos reach the model."
     if certified:
         yield "the certificate and the patch, which stay with the model's own folder."
     if isinstance(model, Embedder):
         if any(model.prompts.values()):
             yield "the prompts. Put one before the text; its tokens are pooled with the rest."
-    elif isinstance(model.head, MultiLabel) and model.head.thresholds.any():
+    elif getattr(model.model.config, "thresholds", None):
         yield "the labels' thresholds, which are in config.json."
 
 
+def _check_model(certificate: Certificate, model: Classifier | Embedder, spelt: bool) -> None:
+    """Without the rows, the graph is covered only as another fp32 road to the same answers."""
+    if not isinstance(model, Classifier):
+        return refuse(["The model has no classification head."])
+    refuse([*mismatches(certificate, model)])
+    if "rows" not in certificate and (spelt or not cushion_covers_fp32(model)):
+        refuse(without_rows("The graph does not compute quite what was certified."))
+
+
+def _held(certificate: Certificate, model: Classifier, session: Any) -> dict[str, Any]:
+    if "rows" not in certificate:
+        return counts(certificate) | {"least_slack": None}
+    margins = Margins(certificate, model)
+    margins.run(model.on(session), " in onnxruntime")
+    refuse(margins.problems)
+    return counts(certificate) | {"least_slack": margins.least_slack}
+
+
 def export(
-    name: str, out: Path, data: Path | None, notify: Callable[[str], object]
+    name: str,
+    out: Path,
+    texts: Sequence[Text],
+    notify: Callable[[str], object],
+    certificate: Certificate | None = None,
+    drop_spelling: bool = False,
 ) -> dict[str, Any]:
-    texts = first_texts(data or BUILT_IN_TEXT, None, TEXTS)
-    certified = Path(name, certificate.FILE).is_file()
-    length = certificate.read_certificate(Path(name))["max_length"] if certified else None
-    model = load_text_model(name, torch.device("cpu"), "auto", length)
+    """Nothing is written unless `certificate` holds in the graph, with the tokenizer beside it."""
+    own = certificate or published(name)
+    model = load_text_model(name, torch.device("cpu"), "auto", (own or {}).get("max_length"))
+    if (spelt := lexicon_of(model.tokenizer) is not None) and not drop_spelling:
+        raise ValueError(
+            f"{name} corrects spelling, and an ONNX graph cannot. Serve it with `imkern serve`, "
+            "or add --no-spelling to export it without that defence."
+        )
+    if certificate:
+        _check_model(certificate, model, spelt)
+    model.tokenizer = cutting_at(without_spelling(model.tokenizer), model.max_length)
     module: nn.Module
     if isinstance(model, Embedder):
         module, output = WithPooling(model.model, model.after).float(), "sentence_embedding"
@@ -106,9 +135,9 @@ def export(
                 "nothing was written. If the model has IM connections, they may amplify rounding "
                 "on these texts: `imkern diagnose` shows that."
             )
-        held = verify(name, "cpu", forms={"onnxruntime": session}) if certified else None
-        if held and held["problems"]:
-            raise ValueError(failure(held["problems"]))
+        held = None
+        if certificate and isinstance(model, Classifier):
+            held = _held(certificate, model, session)
         found = {
             "format": FORMAT,
             "opset": OPSET,
@@ -118,10 +147,9 @@ def export(
             "connections": getattr(model.model.config, record.KEY, None),
             "texts": len(texts),
             "difference": difference,
-            "certificate": held and {key: held[key] for key in ("rows", "variants", "least_slack")},
-            "not_carried": list(_not_carried(model, certified)),
+            "certificate": held,
+            "not_carried": list(_not_carried(model, own is not None, spelt)),
         }
-        model.tokenizer.model_max_length = model.max_length
         model.tokenizer.save_pretrained(folder)
         record.stock_config(model.model.config).save_pretrained(folder)
         write_json(folder / FILE, found)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from imkern.evidence import Place
 from imkern.models.classifier import Classifier
 from imkern.models.copies import uncompiled
 from imkern.solvers.config import IMConfig
@@ -15,9 +16,10 @@ from imkern.tasks.hardening import report
 from imkern.tasks.hardening.result import HardenResult, write_files
 from imkern.tasks.hardening.run import FORMAT, Run
 from imkern.tasks.hardening.settings import CERTIFIED, Hardening
-from imkern.tasks.resuming import UNFINISHED, Work, finish
+from imkern.tasks.resuming import UNFINISHED, Work, finish_with_evidence
 from imkern.tasks.training.run import Machine
 from imkern.warp.cover import kinds_of
+from imkern.warp.history import Guards
 
 
 @torch.inference_mode(False)
@@ -40,6 +42,8 @@ def harden(
     seed: int = 0,
     max_length: int | None = None,
     label_map: Mapping[Any, Any] | None = None,
+    evidence: Place = None,
+    drop_guards: bool = False,
 ) -> HardenResult:
     """Make a model that is harder to fool by typos and synonyms, and measure it by a fresh attack.
 
@@ -62,22 +66,25 @@ def harden(
         seed: For the rows that are held out, the training and the attack.
         max_length: In tokens. By default the model's.
         label_map: From labels in the rows to the model's.
+        evidence: As in `repair`, for the final one.
+        drop_guards: Likewise.
     """
     chosen = spelling, training, connections, kinds_of(cover or ()), max_cost
     settings = Hardening(*chosen, attack=attack, certify=certify, seed=seed)
     classifier = Classifier(uncompiled(model), tokenizer, max_length, label_map)
     sources, machine = (rows, holdout, must_hold), Machine(classifier.model.device)
     with torch.autocast(machine.device.type, enabled=False):
-        return Run(classifier, sources, synonyms, settings, machine, None, label_map).harden()
+        given = sources, synonyms, settings, machine, None, label_map
+        return Run(classifier, *given, Guards(evidence, drop_guards)).harden()
 
 
-def harden_into(folder: Path, run: Run, leader: bool) -> dict[str, Any]:
+def harden_into(folder: Path, evidence: Path, run: Run, leader: bool) -> dict[str, Any]:
     """Start the run, resume it, or find it finished. Returns its report."""
     made: list[HardenResult] = []
 
     def do() -> dict[str, Any]:
-        made.append(run.harden(folder / UNFINISHED))
+        made.append(run.harden(evidence / UNFINISHED))
         return made[0].report
 
     work = Work(report.FILE, FORMAT, run.identity, run.base, leader)
-    return finish(folder, work, do, lambda draft: write_files(made[0], draft))
+    return finish_with_evidence(folder, evidence, work, do, lambda *to: write_files(made[0], *to))

@@ -15,7 +15,7 @@ from imkern.tasks.evaluation.changes import SEEN, UNSEEN
 from imkern.tasks.evaluation.scoring import Evaluation
 from imkern.tasks.hardening.settings import Hardening
 
-FORMAT = 2  # scores of an earlier one are of other stages, and are taken again
+FORMAT = 3  # scores of an earlier one are of other stages, and are taken again
 ATTACKED = "attacked rows, clean"
 Scores = dict[str, Any]
 

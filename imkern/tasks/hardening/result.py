@@ -7,9 +7,10 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from imkern.files import check_free, staged, write_json
+from imkern.evidence import Place, evidence_of, staged_with_evidence
+from imkern.files import write_json
 from imkern.tasks.hardening import report
-from imkern.warp.result import RepairResult
+from imkern.warp.result import RepairResult, write_repair
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,20 +31,21 @@ class HardenResult:
     def __str__(self) -> str:
         return report.summary(self.report)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """All of the model, its tokenizer, the report and any repair's files, or nothing."""
-        check_free(Path(folder))
-        with staged(Path(folder)) as draft:
-            write_files(self, draft)
-            write_json(
-                draft / report.FILE, {"format": self.report["format"], "results": self.report}
-            )
+    def save(self, folder: str | os.PathLike[str], *, evidence: Place = None) -> None:
+        """Write the model to `folder`, and the reports to a private folder; or nothing.
+
+        That is `evidence`, or by default the folder's name with ".evidence" after it.
+        """
+        with staged_with_evidence(Path(folder), evidence_of(folder, evidence)) as (public, private):
+            write_files(self, public, private)
+            record = {"format": self.report["format"], "results": self.report}
+            write_json(private / report.FILE, record)
 
 
-def write_files(result: HardenResult, folder: Path) -> None:
+def write_files(result: HardenResult, public: Path, private: Path) -> None:
     if result._repair:
-        result._repair.save(folder)
+        write_repair(result._repair, public, private)
     else:
-        result.model.save_pretrained(folder)
-        result.tokenizer.save_pretrained(folder)
-    report.write_page(result.report, folder)
+        result.model.save_pretrained(public)
+        result.tokenizer.save_pretrained(public)
+    report.write_page(result.report, private)

@@ -23,6 +23,7 @@ from imkern.models.copies import shared_copy
 from imkern.models.heads import head_of
 from imkern.models.patch import apply
 from imkern.models.spelling import lexicon_of
+from imkern.models.text_model import cutting_at
 from imkern.solvers.config import IMConfig
 from imkern.tasks.evaluation.attack import Threat
 from imkern.tasks.hardening import stages
@@ -38,7 +39,7 @@ from imkern.tasks.training.settings import MAX_ROWS
 from imkern.tasks.training.words import CLEAN, WordSearch
 from imkern.warp.cover import cover_rows, rule_of
 from imkern.warp.fingerprint import fingerprints
-from imkern.warp.history import earlier_certificate
+from imkern.warp.history import KEEP_GUARDS, Guards, earlier_certificate, was_repaired
 from imkern.warp.job import MAX_ROWS as MAX_HELD_OUT
 from imkern.warp.job import Options, read_role
 from imkern.warp.result import RepairResult
@@ -59,8 +60,10 @@ class Run:
         machine: Machine,
         columns: Columns | None = None,
         label_map: Mapping[Any, Any] | None = None,
+        guards: Guards = KEEP_GUARDS,
     ) -> None:
         _check_model(classifier, settings, machine)
+        self._guards = guards
         rows, holdout, must_hold = (list(s) if isinstance(s, Iterator) else s for s in sources)
         self._columns, self._label_map = classifier.head.reading(columns), label_map
         self._settings, self._machine, self._must_hold = settings, machine, must_hold
@@ -70,6 +73,7 @@ class Run:
         self._rule = rule_of(settings.cover, synonyms if "synonyms" in settings.cover else None)
         guarded = []
         if must_hold is not None:
+            earlier_certificate(classifier.model, guards)  # refuses now, and not after training
             guarded = read_role(classifier, must_hold, "repair", 0, self._columns)
             if self._rule:
                 cover_rows(guarded, self._rule)  # refuses too many now, and not after training
@@ -198,7 +202,7 @@ class Run:
 
         def repaired() -> Classifier | None:
             given = self._must_hold, self._split.texts, self._rule, self._options, self._columns
-            mended, result = stages.mend(self._best, *given, self._label_map)
+            mended, result = stages.mend(self._best, *given, self._label_map, self._guards)
             results.append(result)
             return mended if result.success else None
 
@@ -213,7 +217,7 @@ class Run:
             last |= self._judge.whole(last["name"], self._best, last)
         if repaired:
             self._notices += repaired.report["notices"]
-        if earlier_certificate(self._original.model)[0] and not (repaired and repaired.success):
+        if was_repaired(self._original.model) and not (repaired and repaired.success):
             self._notices.append(
                 "The model's certificate is not carried over. Give its rows as --must-hold."
             )
@@ -231,7 +235,7 @@ class Run:
             "notices": self._notices,
             "seconds": time.monotonic() - start + sum(one["seconds"] for one in self._stages),
         }
-        model, tokenizer = self._best.model, copy.deepcopy(self._best.tokenizer)
+        model, tokenizer = self._best.model, cutting_at(self._best.tokenizer, self._best.max_length)
         if model is self._original.model:  # which shares its weights with the caller's
             model = copy.deepcopy(model)
         kept = repaired if repaired and repaired.success else None

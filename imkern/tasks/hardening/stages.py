@@ -27,6 +27,7 @@ from imkern.tasks.training.run import Machine, settled
 from imkern.tasks.training.settings import Training, default_learning_rate
 from imkern.tasks.training.words import WordSearch
 from imkern.warp import repair
+from imkern.warp.history import Guards
 from imkern.warp.job import Options
 from imkern.warp.result import RepairResult
 
@@ -107,12 +108,13 @@ def mend(
     options: Options,
     columns: Columns,
     label_map: Any,
+    guards: Guards,
 ) -> tuple[Classifier, RepairResult]:
     mended = classifier.on(copy.deepcopy(classifier.model))
     remain = [fields_of(classifier.head.kind, text) for text in texts[:_REMAIN]]
     result = repair.run(
         *(mended.model, mended.tokenizer, must_hold, remain, False, options, rule),
         *(mended.max_length, label_map, replace(columns, notify=lambda message: None)),
-        mended.share,
+        *(mended.share, guards),
     )
     return mended, result

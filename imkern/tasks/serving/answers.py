@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 from scipy.special import expit, softmax
 
-from imkern.models.heads import Head, MultiLabel
+from imkern.models.heads import Head
 from imkern.tasks.serving.protocol import (
     Classify,
     Embed,
@@ -29,10 +29,11 @@ def _best_first(scores: Any) -> list[tuple[int, float]]:
 
 
 def _labelled(head: Head, body: Predict, logits: Any, function: str | None = None) -> list[Any]:
-    own = "sigmoid" if isinstance(head, MultiLabel) or logits.shape[1] == 1 else "softmax"
+    """The best comes first, and that is the decided label even if a threshold decides."""
+    scores = _scores(logits, function or ("none" if body.raw_scores else head.scoring)).tolist()
     return [
-        [{"score": score, "label": head.classes.names[i]} for i, score in _best_first(row)]
-        for row in _scores(logits, function or ("none" if body.raw_scores else own))
+        [{"score": row[i], "label": head.classes.names[i]} for i, _ in _best_first(ranked)]
+        for row, ranked in zip(scores, logits - numpy.array(head.offsets), strict=True)
     ]
 
 
@@ -47,9 +48,9 @@ def classifications(head: Head, body: Classify, result: Result) -> Any:
     return [labels[: body.parameters.top_k] for labels in found]
 
 
-def ranks(body: Rerank, result: Result) -> Any:
+def ranks(head: Head, body: Rerank, result: Result) -> Any:
     # By the logits: the sigmoid rounds large ones to the same score.
-    scores = _scores(result.values, "none" if body.raw_scores else "sigmoid")[:, 0].tolist()
+    scores = _scores(result.values, "none" if body.raw_scores else head.scoring)[:, 0].tolist()
     return [
         {"index": i, "score": scores[i]} | ({"text": body.texts[i]} if body.return_text else {})
         for i, _ in _best_first(result.values[:, 0])

@@ -111,7 +111,8 @@ def _shapes(service: Service, name: str) -> dict[str, tuple[type[Body], Shape]]:
         return shapes | {_OPENAI: (protocol.OpenAIEmbed, partial(answers.openai_embeddings, name))}
     shapes = {"/predict": (protocol.Predict, partial(answers.predictions, head))}
     if service.kind == "reranker":
-        return shapes | dict.fromkeys(("/", "/rerank"), (protocol.Rerank, answers.ranks))
+        rerank = protocol.Rerank, partial(answers.ranks, head)
+        return shapes | {"/": rerank, "/rerank": rerank}
     return shapes | {"/": (protocol.Classify, partial(answers.classifications, head))}
 
 

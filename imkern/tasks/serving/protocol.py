@@ -1,11 +1,14 @@
 """The bodies of requests and of errors, as text-embeddings-inference 1.9 defines them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from imkern.data.rows import Text
 
+Item = TypeVar("Item")
+# Or else a long list of the wrong kind gets a fault for each item, in each form that it may have.
+_List = Annotated[list[Item], Field(fail_fast=True)]
 Ids = list[int]
 Source = Text | Ids  # what one answer is made from
 
@@ -52,7 +55,7 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True)
 
     truncate: bool | None = None
-    truncation_direction: Literal["Left", "Right", "left", "right"] = "Right"
+    truncation_direction: Literal["Left", "Right", "left", "right"] | None = None  # the model's
 
     def sources(self) -> list[Source]:
         raise NotImplementedError
@@ -62,12 +65,12 @@ class Body(BaseModel):
         return True
 
 
-_TextOrPair = Annotated[list[str], Field(min_length=1, max_length=2)]
+_TextOrPair = Annotated[_List[str], Field(min_length=1, max_length=2)]
 _Count = Annotated[int, Field(ge=1)]
 
 
 class Predict(Body):
-    inputs: str | _TextOrPair | list[_TextOrPair]  # two strings are a pair, and not a batch
+    inputs: str | _TextOrPair | _List[_TextOrPair]  # two strings are a pair, and not a batch
     raw_scores: bool = False
 
     @property
@@ -92,7 +95,7 @@ class Classify(Predict):
 
 class Rerank(Body):
     query: str
-    texts: list[str]
+    texts: _List[str]
     raw_scores: bool = False
     return_text: bool = False
 
@@ -100,7 +103,7 @@ class Rerank(Body):
         return [(self.query, text) for text in self.texts]
 
 
-_Inputs = str | list[str | Ids] | Ids
+_Inputs = str | _List[str | _List[int]] | _List[int]
 
 
 class Embed(Body):

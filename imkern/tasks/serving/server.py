@@ -1,12 +1,13 @@
 """Loading a model for serving, and running the server until it is told to stop."""
 
+import asyncio
 import gc
 import signal
 import socket
+import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,9 +20,11 @@ from imkern.models.embedder import Embedder, load_text_model
 from imkern.models.spelling import lexicon_of
 from imkern.tasks.serving.limits import Limits
 from imkern.tasks.serving.service import Service
-from imkern.warp.certify import certificate
-from imkern.warp.certify.verify import failure, verify
+from imkern.warp.certify.certificate import Certificate, dtype_name
+from imkern.warp.certify.served import NOT_CHECKED, frozen_and_checked, refuse
+from imkern.warp.certify.stored import published
 
+GRACE_SECONDS = 5  # for callers to finish, once the server is stopping and has no work left
 _GRAPHS = 32  # texts in the largest batch that replays a CUDA graph
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "int8": "int8"}
 
@@ -34,31 +37,27 @@ def load(
     precision: str | None = None,
     backend: str = "auto",
     max_length: int | None = None,
-    verified: bool = False,
+    certificate: Certificate | None = None,
 ) -> tuple[Service, dict[str, Any]]:
-    """A warm service, and what /info says of it."""
-    certified = verified or Path(name, certificate.FILE).is_file()
-    if certified:  # its rows are guaranteed as they were cut
-        own = certificate.read_certificate(Path(name))["max_length"]
-        if verified and max_length not in (None, own):
-            raise ValueError(f"The certificate is for --max-length {own}, not {max_length}.")
-        max_length = max_length or own
-    model = load_text_model(name, device, backend, max_length)
+    """A warm service, and what /info says of it. It is made only if `certificate` holds in it."""
+    own = certificate or published(name)
+    model = load_text_model(name, device, backend, max_length or (own or {}).get("max_length"))
     if isinstance(model, Classifier) and model.head.per_token:
         raise ValueError(
             f"{name} tags tokens, and the protocol has no route for that. Use `imkern predict`."
         )
-    model = model.frozen(precision, backend, _GRAPHS)
-    if verified:
-        forms = {f"the served {precision or 'model'}": model.model}
-        if problems := verify(name, str(device), forms=forms)["problems"]:
-            raise ValueError(failure(problems))
-    service = Service(model, limits)
+    if certificate and isinstance(model, Classifier):
+        setting = certificate, model, precision, backend
+        model, checked = frozen_and_checked(*setting, graphs=_GRAPHS, always_rows=True)
+    else:
+        refuse(["The model has no classification head."] if certificate else [])
+        model, checked = model.frozen(precision, backend, _GRAPHS), NOT_CHECKED
+    service = Service(model, limits, one_side=certificate is not None)
     extras = {
         "device": str(device),
         "connections": getattr(model.model.config, record.KEY, None),
         "spelling": lexicon_of(model.tokenizer) is not None,
-        "certificate": "verified" if verified else "not checked" if certified else None,
+        "certificate": checked if own else None,
     }
     return service, _info(name, service, precision) | {"imkern": extras}
 
@@ -76,7 +75,7 @@ def _info(name: str, service: Service, precision: str | None) -> dict[str, Any]:
         "model_id": name,
         "served_model_name": name,
         "model_sha": getattr(model.model.config, "_commit_hash", None),
-        "model_dtype": _DTYPES[precision] if precision else certificate.dtype_name(model.model),
+        "model_dtype": _DTYPES[precision] if precision else dtype_name(model.model),
         "model_type": {service.kind: kind},
         "max_input_length": model.max_length,
         "max_batch_tokens": service.budget,
@@ -99,10 +98,35 @@ def reserve(host: str, port: int) -> socket.socket:
     return reserved
 
 
-def run(app: Any, reserved: socket.socket, ready: Callable[[str], object]) -> None:
+class _Server(uvicorn.Server):
+    """uvicorn waits for ever for a caller that sends half a body, or reads no answer."""
+
+    def __init__(self, app: Any, is_idle: Callable[[], bool]) -> None:
+        # With no log of requests, since a URL may hold a user's text.
+        super().__init__(uvicorn.Config(app, log_level="warning", access_log=False))
+        self._is_idle = is_idle
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        watcher = asyncio.ensure_future(self._drop_stalled_callers())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            watcher.cancel()
+
+    async def _drop_stalled_callers(self) -> None:
+        busy = time.monotonic()
+        while time.monotonic() - busy < GRACE_SECONDS:
+            await asyncio.sleep(0.1)
+            busy = busy if self._is_idle() else time.monotonic()
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def run(
+    app: Any, reserved: socket.socket, ready: Callable[[str], object], is_idle: Callable[[], bool]
+) -> None:
     """Until SIGTERM or SIGINT, and then until all that was accepted is answered."""
-    # With no log of requests, since a URL may hold a user's text.
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False))
+    server = _Server(app, is_idle)
     # uvicorn raises the signal again once it has stopped, which would look like a kill.
     before = signal.signal(signal.SIGTERM, server.handle_exit)
     with closing(reserved):

@@ -30,9 +30,15 @@ class Result(NamedTuple):
 
 
 class Service:
-    """It is warm once it is made. `answer` is for one event loop."""
+    """It is warm once it is made. `answer` is for one event loop.
 
-    def __init__(self, model: Classifier | Embedder, limits: Limits) -> None:
+    With `one_side`, no request may have a text cut on another side than the tokenizer's.
+    """
+
+    def __init__(
+        self, model: Classifier | Embedder, limits: Limits, one_side: bool = False
+    ) -> None:
+        self._side, self._one_side = model.tokenizer.truncation_side, one_side
         self.model, self.limits, self.metrics = model, limits, Metrics()
         self.budget = limits.max_batch_tokens or model.batch_tokens
         self.kind = "embedding"
@@ -45,6 +51,9 @@ class Service:
         self._probe = [Input(model.encode([("ready",)])[0][0])]
         self._batcher.submit(self._probe)[0].result()
         self._failing = False
+
+    def is_idle(self) -> bool:
+        return not self._accepted
 
     def close(self) -> None:
         self._tokenizer.shutdown()
@@ -104,7 +113,7 @@ class Service:
     def _encode(self, sources: list[Source], body: Body) -> list[Input]:
         model, (prompt, length) = self.model, self._prompt(getattr(body, "prompt_name", None))
         texts = [(self._decoded(one),) if isinstance(one, list) else one for one in sources]
-        model.tokenizer.truncation_side = body.truncation_direction.lower()
+        side = model.tokenizer.truncation_side = (body.truncation_direction or self._side).lower()
         try:
             tokens, cut = model.encode([(prompt + first, *rest) for first, *rest in texts])
         except Exception as error:  # the library raises no narrower kind
@@ -114,6 +123,12 @@ class Service:
                 "validation",
                 f"Input {cut.index(True)} is longer than {model.max_length} tokens. Shorten it, "
                 "or set `truncate`.",
+            )
+        if any(cut) and self._one_side and side != self._side:
+            raise RefusalError(
+                "validation",
+                f"This model is certified for texts that are cut on the {self._side}. Leave out "
+                "`truncation_direction`.",
             )
         return [Input(one, length) for one in tokens]
 

@@ -8,12 +8,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from imkern.data import delimited
+from imkern.data.text_files import TextFile
 from imkern.formats import added, check_format, stored
 from imkern.solvers.config import PRESETS, IMConfig
 from imkern.tasks.training.settings import Training
 
-FORMAT = 1
+FORMAT = 2  # format 1 calls Polyak's setting "default", and may give `lr` to any solver
+_SETTINGS = ("stock", *(name for name in PRESETS if name != "default"))
 SUPPLIED = ("small", "full")
 _CONNECTION = {field.name for field in fields(IMConfig)}
 _TRAINING = {field.name for field in fields(Training)} - {"connection"}
@@ -39,23 +40,25 @@ class Cell:
     spelling: bool = added(False, before=False)  # as `imkern harden` adds it, after training
 
     def as_json(self) -> dict[str, Any]:
-        return stored(self)
+        """With the setting's name of format 1, so that a run is the same under both."""
+        return stored(self) | {"setting": {"polyak": "default"}.get(self.setting, self.setting)}
 
     @property
     def name(self) -> str:
         """Its file's. It depends on the cell alone, so a grid may grow or be reordered."""
-        digest = hashlib.sha256(json.dumps(self.as_json(), sort_keys=True).encode()).hexdigest()
-        return f"{self.task}-{self.setting}-{self.training.seed}-{digest[:10]}"
+        record = self.as_json()
+        digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+        return f"{self.task}-{record['setting']}-{self.training.seed}-{digest[:10]}"
 
 
 def read_grid(name: str) -> dict[str, list[Cell]]:
     """Each table's cells, by its title. `name` is a file, or one of `SUPPLIED`."""
     path = Path(__file__).with_name(f"{name}.toml") if name in SUPPLIED else Path(name)
     try:
-        grid = tomllib.loads("".join(delimited.lines(path)))
+        grid = tomllib.loads("".join(TextFile(path, "utf-8").lines()))
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not TOML: {error}") from error
-    check_format(grid.pop("format", None), FORMAT, path)
+    version = check_format(grid.pop("format", None), FORMAT, path)
     shared, tables = grid.pop("defaults", {}), grid.pop("table", None)
     if grid or not isinstance(tables, list) or not isinstance(shared, dict):
         raise ValueError(f"{path} must hold `format`, [defaults] and one or more [[table]].")
@@ -66,7 +69,7 @@ def read_grid(name: str) -> dict[str, list[Cell]]:
         if not all(axes):
             raise ValueError(f"{path}, table {title!r}: a list is empty, so it has no runs.")
         try:
-            found = [_cell(dict(zip(table, point, strict=True))) for point in product(*axes)]
+            found = [_cell(dict(zip(table, at, strict=True)), version) for at in product(*axes)]
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}, table {title!r}: {error}") from error
         cells[title] = list(dict.fromkeys([*cells.get(title, []), *found]))
@@ -79,15 +82,17 @@ def _axis(name: str, value: Any) -> list[Any]:
     return value if isinstance(value, list) and not one else [value]
 
 
-def _cell(point: dict[str, Any]) -> Cell:
+def _cell(point: dict[str, Any], version: int) -> Cell:
     known = {"model", "task", *_DEFAULTS, *_CONNECTION, *_TRAINING}
     if odd := sorted(point.keys() - known) + sorted({"model", "task"} - point.keys()):
         raise ValueError(f"{odd} are unknown or missing. The keys are {sorted(known)}.")
     # TOML has no null.
     point = {k: None if v in ("none", "all") and k != "placement" else v for k, v in point.items()}
     setting, task = point["setting"], point["task"]
-    if setting not in ("stock", *PRESETS):
-        raise ValueError(f"setting={setting!r} must be stock or one of {tuple(PRESETS)}.")
+    if version == 1 and setting == "default":
+        setting = "polyak"
+    if setting not in _SETTINGS:
+        raise ValueError(f"setting={setting!r} must be one of {_SETTINGS}.")
     if not str(task).replace("-", "_").isidentifier():
         raise ValueError(f"task={task!r} must be the plain name of a folder.")
     sizes = point["dev_rows"], point["attack_rows"]
@@ -101,6 +106,10 @@ def _cell(point: dict[str, Any]) -> Cell:
     elif point.get("layers") and point["placement"] != "all":
         raise ValueError("placement and layers both choose the layers. Give one.")
     else:
-        connection = replace(PRESETS[setting], **{k: point[k] for k in point.keys() & _CONNECTION})
+        changes = {name: point[name] for name in point.keys() & _CONNECTION}
+        if version == 1:
+            connection = IMConfig.restored(vars(PRESETS[setting]) | changes, "The table")
+        else:
+            connection = replace(PRESETS[setting], **changes)
     training = Training(connection, **{k: point[k] for k in point.keys() & _TRAINING})
     return Cell(str(point["model"]), task, setting, *sizes, training, point["spelling"])

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from imkern.models.text_model import cutting_at
 from imkern.tasks.resuming import CHECKPOINT, Work, finish
 from imkern.tasks.training.run import Run
 
@@ -15,7 +16,7 @@ def train_into(folder: Path, run: Run) -> dict[str, Any]:
 
     def save(draft: Path) -> None:
         run.classifier.model.save_pretrained(draft)
-        run.classifier.tokenizer.save_pretrained(draft)
+        cutting_at(run.classifier.tokenizer, run.classifier.max_length).save_pretrained(draft)
 
     work = Work(RECORD, FORMAT, run.identity, run.base, run.processes.rank == 0)
     return finish(folder, work, lambda: run.train(folder / CHECKPOINT), save)

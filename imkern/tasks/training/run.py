@@ -10,16 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification, PreTrainedConfig
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 
 from imkern.data.labels import Classes, class_names
 from imkern.data.rows import Row
 from imkern.data.thesaurus import Thesaurus
 from imkern.formats import stored
 from imkern.models.classifier import Classifier
+from imkern.models.families import family_of
 from imkern.models.heads import Head, classes_of
 from imkern.models.loading import load_tokenizer
 from imkern.models.patch import apply, fuse_stock_layers
+from imkern.solvers.config import IMConfig
+from imkern.tasks.resuming import resumed_length
 from imkern.tasks.training import base_model
 from imkern.tasks.training.loop import Examples, Loop
 from imkern.tasks.training.processes import Processes, launched
@@ -80,6 +83,7 @@ class Run:
         machine: Machine,
         label_map: Mapping[str, str] | None = None,
         synonyms: Path | None = None,
+        begun: Mapping[str, Any] | None = None,  # the identity of a run to resume
     ) -> None:
         config = base_model.stock_config(name)
         classes, own_head = choose_classes(config, rows, label_map)
@@ -88,12 +92,12 @@ class Run:
         self.processes = launched(machine.device)
         torch.manual_seed(settings.seed)
         model = _load(name, config, classes, own_head, settings.dropout)
-        if connection := settings.placed(config.num_hidden_layers):
+        if connection := _connection(settings, model, begun or {}):
             apply(model, connection, machine.backend, recompute=machine.recompute)
         tokenizer = load_tokenizer(name, config)
-        self.classifier = Classifier(model, tokenizer, settings.max_length)
+        length = settings.max_length or resumed_length(begun or {})
+        self.classifier = Classifier(model, tokenizer, length)
         self.classifier.head = Head(classes)
-        tokenizer.model_max_length = self.classifier.max_length  # so that it is saved
         self._machine = machine
         texts, search, words = [row.text for row in self._rows], None, {}
         if settings.adversary == "words":
@@ -132,6 +136,16 @@ class Run:
         }
 
 
+def _connection(
+    settings: Training, model: PreTrainedModel, begun: Mapping[str, Any]
+) -> IMConfig | None:
+    """A run that an earlier release began keeps every layer of its third."""
+    whole = settings.placed(depth := model.config.num_hidden_layers)
+    if whole is None or stored(whole) == begun.get("connection"):
+        return whole
+    return settings.placed(depth, family_of(model).first_normed)
+
+
 def settled(settings: Training, classifier: Classifier, processes: Processes) -> Training:
     """With the defaults that depend on the model or the machine."""
     width = classifier.model.config.hidden_size
@@ -162,6 +176,8 @@ def _load(
     config = copy.deepcopy(config)
     config.id2label = dict(enumerate(classes.names))
     config.label2id = {name: i for i, name in enumerate(classes.names)}
+    if not own_head or config.problem_type == "multi_label_classification":
+        vars(config).pop("thresholds", None)  # they were for other decisions
     config.problem_type = "single_label_classification"
     model = AutoModelForSequenceClassification.from_pretrained(
         name, config=config, dtype=torch.float32, use_safetensors=True, ignore_mismatched_sizes=True

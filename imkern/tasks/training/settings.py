@@ -47,12 +47,12 @@ class Training:
         if self.dropout is not None and not 0 <= self.dropout < 1:
             raise ValueError(f"dropout={self.dropout} must be at least 0 and below 1.")
 
-    def placed(self, depth: int) -> IMConfig | None:
-        """The connection, for a model with this many layers."""
+    def placed(self, depth: int, first_normed: int = 0) -> IMConfig | None:
+        """The connection, as `IMConfig.placed` gives it."""
         connection = self.connection
         if connection and not connection.layers and self.placement != "all":
             connection = replace(connection, layers=self.placement)
-        return connection and connection.placed(depth)
+        return connection and connection.placed(depth, first_normed)
 
 
 def default_learning_rate(hidden_size: int) -> float:

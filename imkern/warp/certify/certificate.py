@@ -14,9 +14,13 @@ from imkern.formats import check_format, read_record
 from imkern.models.classifier import Classifier
 from imkern.models.heads import Head
 from imkern.runtime import PRECISIONS
+from imkern.text import some
+from imkern.warp.certify import conditions
 from imkern.warp.requirements import Cover, Requirement
 
-FORMAT = 2
+# Format 1 has no head, precisions or cushion. Formats 1 and 2 have no conditions, and lie with
+# their rows in the model's folder.
+FORMAT = 3
 FILE, PATCH_FILE = "certificate.json", "patch.safetensors"
 NOTICE = "This file holds the text of every guarded row. Share it only as you would those rows."
 Certificate = dict[str, Any]
@@ -78,9 +82,24 @@ def make_certificate(
         "dtype": dtype_name(classifier.model),
         "precisions": dict(precisions),
         "max_length": classifier.max_length,
+        "length_before": classifier.tokenizer.model_max_length,  # which reverting restores
+        "conditions": conditions.conditions_of(classifier),
         "cushion": cushion,
         "rows": list(entries.values()),
     }
+
+
+def counts(certificate: Certificate) -> dict[str, int]:
+    if "rows" not in certificate:
+        return dict(certificate["counts"])
+    covers = (cover for row in certificate["rows"] for cover in row.get("covers", ()))
+    return {"rows": len(certificate["rows"]), "variants": sum(one["variants"] for one in covers)}
+
+
+def without_text(certificate: Certificate) -> Certificate:
+    """What a model's folder keeps."""
+    kept = {key: value for key, value in certificate.items() if key not in ("notice", "rows")}
+    return {"precisions": {}} | kept | {"format": FORMAT, "counts": counts(certificate)}
 
 
 def _is_words(value: Any) -> bool:
@@ -114,20 +133,25 @@ def _is_row(row: Any) -> bool:
 
 
 def read_certificate(folder: Path) -> Certificate:
-    """As it was written. Format 1 has no head, precisions or cushion."""
+    """As it was written: with its rows, or with their counts alone."""
     if not (path := folder / FILE).is_file():
         raise FileNotFoundError(f"{folder} has no {FILE}: it is not the output of a repair.")
     found = read_record(path, FORMAT)
     try:
-        sound = found["rows"] and all(map(_is_row, found["rows"]))
+        if "rows" in found or found["format"] < 3:
+            sound = found["rows"] and all(map(_is_row, found["rows"]))
+            sound = sound and (found["format"] == 1 or 0 <= found["cushion"] < math.inf)
+        else:
+            sound = all(isinstance(found["counts"][key], int) for key in ("rows", "variants"))
         sound = sound and found.keys() >= {"fingerprint", "dtype", "max_length"}
-        sound = sound and (found["format"] == 1 or 0 <= found["cushion"] < math.inf)
+        if found["format"] >= 3:
+            sound = sound and "precisions" in found and conditions.is_sound(found["conditions"])
         sound = sound and found.get("precisions", {}).keys() <= set(PRECISIONS)
     except (AttributeError, KeyError, TypeError):
         sound = False
     if not sound:
         raise ValueError(f"{path} is damaged: it has no rows, or a field is missing or wrong.")
-    for cover in (cover for row in found["rows"] for cover in row.get("covers", ())):
+    for cover in (cover for row in found.get("rows", ()) for cover in row.get("covers", ())):
         check_format(cover["version"], variants.VERSION, f"A rule for variants in {path}")
     return found
 
@@ -136,12 +160,20 @@ def misfit(certificate: Certificate, head: Head) -> str | None:
     """Why the certificate's rows mean nothing to a model with this head, if so."""
     if (kind := certificate.get("head", Head.kind)) != head.kind:
         return f"The model's head is a {head.kind} one, and the certificate is for a {kind} one."
-    for row in certificate["rows"]:
+    for row in certificate.get("rows", ()):
         text, place, label = text_of(row), row.get("place", 0), row["label_id"]
         fits = 0 <= place < head.places(text) and 0 <= label < len(head.names)
         if not fits or len(head.inputs(text)) != head.sides:
             return f"The model's labels are not the certificate's: it lacks {row['label']!r}."
     return None
+
+
+def renamed(certificate: Certificate, head: Head) -> str | None:
+    """Which of the rows' labels the head calls by other names, if any. It must fit them."""
+    rows = certificate.get("rows", ())
+    claimed = {(row.get("place", 0), row["label_id"], str(row["label"])) for row in rows}
+    lost = sorted({repr(name) for place, label, name in claimed if head.name(place, label) != name})
+    return f"The model's labels are not the certificate's: {some(lost)}." if lost else None
 
 
 def certified_requirements(certificate: Certificate) -> list[Requirement]:

@@ -1,33 +1,27 @@
-"""Checking a repair's folder again, by plain forward passes."""
+"""Checking a repair's folder again, by plain forward passes and in its frozen encoder."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
-from imkern import text
-from imkern.models.classifier import Classifier, Decision, gaps, spots_of
-from imkern.models.frozen import instructions
+from imkern.evidence import Place
+from imkern.models.classifier import Classifier, Decision, spots_of
+from imkern.models.frozen import default_precision, instructions, is_fusable
 from imkern.models.loading import find_device, load_classifier
+from imkern.models.saving import find_file
 from imkern.models.shares import ALONE, Share
-from imkern.warp.certify.certificate import (
-    PATCH_FILE,
-    Certificate,
-    certified_requirements,
-    dtype_name,
-    misfit,
-    read_certificate,
-)
+from imkern.warp.certify.certificate import FILE, PATCH_FILE, Certificate, counts, misfit, renamed
 from imkern.warp.certify.cushion import cushion
+from imkern.warp.certify.margins import Margins
 from imkern.warp.certify.radius import gap_slopes, radii
-from imkern.warp.cover import variants_of
+from imkern.warp.certify.served import mismatches, uncovered, without_rows
+from imkern.warp.certify.stored import certificate_of
 from imkern.warp.fingerprint import fingerprints
-from imkern.warp.patch import Patch, check_applied
-from imkern.warp.requirements import decisions_of
+from imkern.warp.patch import check_applied, read_patch
 from imkern.warp.structure import trace
 
 FORMAT = 1  # of the result
@@ -38,88 +32,64 @@ def verify(
     device: str | None = None,
     precision: str | None = None,
     share: Share = ALONE,
-    forms: Mapping[str, Any] | None = None,
+    evidence: Place = None,
 ) -> dict[str, Any]:
-    """The certificate holds if `problems` is empty.
-
-    Its margins are also checked in `precision`, and in each of `forms`: a named stand-in model.
-    """
-    certificate = read_certificate(Path(folder))
+    """The certificate holds if `problems` is empty. `checked` says whether its rows were run."""
+    if (certificate := certificate_of(folder, evidence)) is None:
+        raise FileNotFoundError(f"{folder} has no {FILE}: it is not the output of a repair.")
     model, tokenizer = load_classifier(os.fspath(folder), find_device(device))
     classifier = Classifier(model, tokenizer, certificate["max_length"], share=share)
-    served = precision and classifier.frozen(precision)
-    rows = certified_requirements(certificate)
-    problems: list[str] = []
+    problems = [*mismatches(certificate, classifier)]
+    if (path := find_file(folder, PATCH_FILE)) is None:
+        problems.append(f"{PATCH_FILE} is missing, so this repair cannot be traced or reverted.")
+    elif fingerprints(model) == [certificate["fingerprint"]]:
+        problems += _patch_problems(Path(path), model, certificate)
     result = {
         "format": FORMAT,
-        "rows": len(rows),
-        "variants": 0,
+        **counts(certificate),
+        "checked": "rows" if "rows" in certificate else "fingerprint",
         "least_slack": None,
         "certified_precisions": certificate.get("precisions", {}),
         "checked_precisions": {},
         "problems": problems,
     }
-    if dtype_name(model) != certificate["dtype"]:
-        problems.append(f"The model is in {dtype_name(model)}, not {certificate['dtype']}.")
-    if fingerprints(model) != [certificate["fingerprint"]]:
-        problems.append("The weights or the IM settings are not those that were certified.")
-    elif (path := Path(folder, PATCH_FILE)).exists():
-        problems += _patch_problems(path, model, certificate)
-    if problem := misfit(certificate, classifier.head) or _renamed(certificate, classifier):
-        problems.append(problem)
-        return result
+    if "rows" not in certificate:
+        problems += without_rows(uncovered(certificate, classifier, precision, "auto"))
+    elif not (misfit(certificate, classifier.head) or renamed(certificate, classifier.head)):
+        margins = run_rows(certificate, classifier, precision)
+        problems += margins.problems
+        result["least_slack"] = margins.least_slack
+        own = {default_precision(model, "auto")} & certificate.get("precisions", {}).keys()
+        names = filter(None, (*own, precision))
+        result["checked_precisions"] = {n: instructions(n, "auto", model.device) for n in names}
+    return result
 
-    variants = []
-    for row, entry in zip(rows, certificate["rows"], strict=True):
-        variants += (found := list(variants_of(row)))
-        if len(found) != (count := sum(cover["variants"] for cover in entry.get("covers", ()))):
-            problems.append(f"{row} has {len(found)} variants, and {count} were certified.")
-    everything = rows + variants
-    decisions = [decision for _, decision in decisions_of(everything, classifier)[0]]
-    labels = torch.tensor([row.label for row in everything])
-    margins = torch.tensor([row.margin for row in everything], dtype=torch.float64)
 
-    def checked(model: Classifier, where: str) -> tuple[Tensor, Tensor]:
-        with tqdm(desc=f"Verifying{where}", total=len(labels), unit="row", leave=False) as bar:
-            logits = model.decide(decisions, bar.update)
-        found = gaps(logits, labels)
-        problems.extend(
-            f"{everything[i]} has the gap {found[i]:.4f}{where}, below its margin {margins[i]:.4f}."
-            for i in (found < margins).nonzero()[:, 0].tolist()
-        )
-        return logits, found - margins
-
-    logits, slack = checked(classifier, "")
-    own = slice(len(rows))
-    limits = _radius_limits(certificate, classifier, decisions[own], logits[own], labels[own])
-    for row, entry, limit, spare in zip(rows, certificate["rows"], limits, slack, strict=False):
+def run_rows(certificate: Certificate, classifier: Classifier, precision: str | None) -> Margins:
+    """By plain forward passes, as the commands answer by default, and in any `precision`."""
+    margins = Margins(certificate, classifier)
+    served = {f" in {precision}": classifier.frozen(precision)} if precision else {}
+    logits, slack = margins.run(classifier, "")
+    own = slice(len(margins.rows))
+    given = margins.decisions[own], logits[own], margins.labels[own]
+    limits = _radius_limits(certificate, classifier, *given)
+    for row, entry, limit, spare in zip(
+        margins.rows, certificate["rows"], limits, slack, strict=False
+    ):
         if spare >= 0 and not limit >= (claim := entry["radius"] or 0):
-            problems.append(f"{row} has the radius {limit:.4g}, not {claim:.4g}.")
-    if precision and served:
-        slack = slack.minimum(checked(served, f" in {precision}")[1])
-        result["checked_precisions"] = {precision: instructions(precision, "auto", model.device)}
-    for name, form in (forms or {}).items():
-        slack = slack.minimum(checked(classifier.on(form), f" in {name}")[1])
-    return result | {"variants": len(variants), "least_slack": float(slack.min())}
-
-
-def failure(problems: list[str]) -> str:
-    return "The certificate does not hold:\n  " + text.some(
-        [*map(text.printable, problems)], 20, "\n  "
-    )
-
-
-def _renamed(certificate: Certificate, classifier: Classifier) -> str | None:
-    claimed = {(r.get("place", 0), r["label_id"], str(r["label"])) for r in certificate["rows"]}
-    lost = {name for place, label, name in claimed if classifier.head.name(place, label) != name}
-    if not lost:
-        return None
-    return f"The model's labels are not the certificate's: {text.some(sorted(map(repr, lost)))}."
+            margins.problems.append(f"{row} has the radius {limit:.4g}, not {claim:.4g}.")
+    other = precision is None or precision != default_precision(classifier.model, "auto")
+    # Rows that fail already would fail there too, and be listed twice.
+    if other and (slack >= 0).all() and is_fusable(classifier.model):
+        served[" in the served model"] = classifier.frozen()
+    for where, form in served.items():
+        margins.run(form, where)
+    return margins
 
 
 def _patch_problems(path: Path, model: nn.Module, certificate: Certificate) -> Iterator[str]:
     try:
-        patch = Patch.load(path)
+        patch = read_patch(path)
         if patch.repaired_fingerprint == certificate["fingerprint"]:
             check_applied(patch, model)
         else:

@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from imkern.blocks.block import Packing
-from imkern.models.packed import checked_input, read_encoder, reads_first_token_only, with_encoder
+from imkern.models.left_padding import reads_first_token_only
+from imkern.models.packed import checked_input, read_encoder, with_encoder
 from imkern.models.parts import UnfusableError
 from imkern.runtime.encoder import Encoder
 from imkern.runtime.frozen import FrozenEncoder

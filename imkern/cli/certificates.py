@@ -1,0 +1,59 @@
+"""The options about a model's certificate and its evidence."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from imkern.evidence import evidence_of
+
+if TYPE_CHECKING:
+    from imkern.warp.certify.certificate import Certificate
+
+
+def add_evidence_option(parser: Any) -> None:
+    where = "the folder with the certificate's rows (default: MODEL.evidence)"
+    parser.add_argument("--evidence", type=Path, metavar="DIR", help=where)
+
+
+def add_verify_options(parser: argparse.ArgumentParser) -> None:
+    add_evidence_option(group := parser.add_argument_group("certificate"))
+    group.add_argument(
+        "--verify",
+        action=argparse.BooleanOptionalAction,
+        help="refuse a setting in which it does not hold (default: if the model has one)",
+    )
+
+
+def add_guard_options(parser: argparse.ArgumentParser, dropping: bool = True) -> None:
+    add = parser.add_argument_group("evidence", "All that quotes a row is kept apart.").add_argument
+    add(
+        "--evidence",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="a new folder for it (default: OUT.evidence), or the input model's; may be repeated",
+    )
+    if dropping:
+        add("--drop-guards", action="store_true", help="go on without an earlier repair's rows")
+
+
+def evidence_places(args: argparse.Namespace, model: str | Path) -> tuple[Path | None, Path]:
+    """The input model's, if it is named, and the one for --out. What is in each tells which."""
+    from imkern.warp.certify.stored import belongs, published
+
+    certificate = published(model) if args.evidence else None
+    given = next((one for one in args.evidence if certificate and belongs(one, certificate)), None)
+    if len(new := [one for one in args.evidence if one is not given]) > 1:
+        raise ValueError(f"Neither {new[0]} nor {new[1]} is the evidence of {model}.")
+    return given, evidence_of(args.out or ".", *new)
+
+
+def certificate_to_check(args: argparse.Namespace) -> "Certificate | None":
+    from imkern.warp.certify.stored import certificate_of
+
+    if args.verify is False:
+        return None
+    if (certificate := certificate_of(args.model, args.evidence)) is None and args.verify:
+        raise ValueError(f"{args.model} has no certificate.json: it is not the output of a repair.")
+    return certificate

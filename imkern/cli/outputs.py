@@ -1,0 +1,49 @@
+"""Keeping what a command writes off what it reads."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from imkern.data.sources import file_of
+from imkern.evidence import evidence_of
+from imkern.files import check_free
+
+_EVIDENCE = "certificate.json", "report.json", "gaps.png", "hardening.json", "earlier", "unfinished"
+
+
+def _reaches(output: Path, source: Path) -> bool:
+    """Whether writing the first changes the second, by any name for either."""
+    if not (os.path.exists(source) and (source.is_dir() or source.is_file())):
+        return False
+    places = (place := output.resolve()), *place.parents
+    return any(os.path.exists(one) and one.samefile(source) for one in places)
+
+
+def check_outside(out: Path, model: Path) -> None:
+    if model.is_dir() and _reaches(out, model):
+        raise ValueError(f"--out {out} is the input model's folder, or in it.")
+
+
+def check_new_folder(out: Path, model: Path) -> None:
+    check_outside(out, model)
+    check_free(out)
+
+
+def check_not_input(
+    output: Path | None,
+    sources: Iterable[Path | str | None],
+    models: Sequence[str],
+    evidence: Path | None = None,
+) -> None:
+    """A model's folder takes no file at all: it gets published, and these files quote rows."""
+    if output is None:
+        return
+    folders = [Path(model) for model in models if os.path.isdir(model)]
+    if held := next((folder for folder in folders if _reaches(output, folder)), None):
+        raise ValueError(f"{output} is in the folder of the model {held}. Write it elsewhere.")
+    read = [file_of(source)[0] for source in sources if source]
+    read += [evidence_of(folder, evidence) / name for folder in folders for name in _EVIDENCE]
+    # A cache's folder holds links to its files.
+    read += [file for folder in folders for file in folder.iterdir()]
+    if any(_reaches(output, one) for one in read):
+        raise ValueError(f"{output} is an input of this command. Write to another file.")

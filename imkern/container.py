@@ -1,0 +1,55 @@
+"""The limits that Linux's control groups set for this process, and the threads that suit them."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+_ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_TORCH_VARIABLES = "OMP_NUM_THREADS", "MKL_NUM_THREADS"
+
+
+def _numbers(controller: str, *files: str) -> Iterator[list[int]]:
+    """What these files hold, in this process's group and each one above it that sets a limit.
+
+    Version 2 of control groups has one tree, whose controller is "".
+    """
+    lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
+    entries = (line.split(":", 2) for line in lines)
+    own = next((path for _, names, path in entries if controller in names.split(",")), "/")
+    for group in (start := PurePosixPath(own.lstrip("/"))), *start.parents:
+        with suppress(OSError):
+            words = " ".join((_ROOT / controller / group / file).read_text() for file in files)
+            if all(map(str.isdecimal, words.split())):  # and not "max" or -1
+                yield [*map(int, words.split())]
+
+
+def memory_limit() -> int | None:
+    found = *_numbers("", "memory.max"), *_numbers("memory", "memory.limit_in_bytes")
+    return min((limit for (limit,) in found), default=None)
+
+
+def cpu_quota() -> int | None:
+    """In whole cores, if it is less than all. It rounds down, since waiting threads spin."""
+    found = *_numbers("", "cpu.max"), *_numbers("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    cores = (max(quota // period, 1) for quota, period in found)
+    return min((count for count in cores if count < (os.cpu_count() or 1)), default=None)
+
+
+def use_threads(count: int) -> None:
+    """In torch and the tokenizers, whether or not they are loaded yet."""
+    os.environ.update(dict.fromkeys((*_TORCH_VARIABLES, "RAYON_NUM_THREADS"), str(count)))
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(count)
+
+
+def follow_quota() -> None:
+    """torch counts the host's cores. A number that the user has chosen stands."""
+    if any(map(os.environ.get, _TORCH_VARIABLES)) or (quota := cpu_quota()) is None:
+        return
+    import torch
+
+    # Both start at the number of cores, so they differ only after a call that sets one.
+    if quota < torch.get_num_threads() == torch.get_num_interop_threads():
+        use_threads(quota)

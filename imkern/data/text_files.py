@@ -1,0 +1,132 @@
+"""A user's file as bytes or as lines, however it is compressed and encoded."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import IO, Any
+from zipfile import BadZipFile, ZipFile
+
+from imkern.data.records import undecodable
+
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_DAMAGE = BadZipFile, EOFError, NotImplementedError, OSError, lzma.LZMAError, zlib.error
+_UNICODE = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be"
+# One for each script. A few accents cannot tell the Latin ones apart, so the commonest stands.
+_CODE_PAGES = "cp1252 cp1251 cp1253 cp932 cp949 gb18030"
+_JSON = ".json", ".jsonl", ".ndjson"  # which is Unicode by its standard
+_SAMPLE = 2**22  # bytes from which the encoding is found
+# Up to the first line that is not ASCII. A stray byte below it then spoils one row, and not all.
+_DECIDING = re.compile(rb"[\0-\x7f]*[^\n]*")
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    given_encoding: str | None = None
+    given_member: str | None = None  # of a .zip
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @cached_property
+    def _member(self) -> str | None:
+        if self.path.suffix.lower() != ".zip":
+            return None
+        with self._errors(), ZipFile(self.path) as archive:
+            names = [one.filename for one in archive.infolist() if not one.is_dir()]
+        names = [name for name in names if not PurePath(name).name.startswith(".")]  # macOS's own
+        if self.given_member in names or (self.given_member is None and len(names) == 1):
+            return self.given_member or names[0]
+        raise ValueError(
+            f"{self} holds the files {names[:20]}. Choose one, as in {self}:{[*names, 'FILE'][0]}."
+        )
+
+    @property
+    def suffix(self) -> str:
+        """Of what it holds, in lower case."""
+        compressed = self.path.suffix.lower() in _OPENERS
+        return PurePath(
+            self._member or (self.path.stem if compressed else self.path)
+        ).suffix.lower()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            if self.path.suffix.lower() not in (*_OPENERS, ".zip"):
+                raise
+            raise ValueError(f"{self} cannot be decompressed: {error}") from error
+        except UnicodeError as error:
+            raise ValueError(
+                f"{self} is not {self.encoding} text: {error}. Name its encoding with --encoding."
+            ) from error
+
+    @contextmanager
+    def binary(self) -> Iterator[IO[bytes]]:
+        with self._errors():
+            if self._member is None:
+                with _OPENERS.get(self.path.suffix.lower(), open)(self.path, "rb") as file:
+                    yield file
+            else:
+                with ZipFile(self.path) as archive:
+                    if archive.getinfo(self._member).flag_bits & 1:
+                        raise ValueError(f"{self} is encrypted. Unpack it first.")
+                    with archive.open(self._member) as file:
+                        yield file
+
+    @cached_property
+    def encoding(self) -> str:
+        import chardet
+
+        if self.given_encoding:
+            return self.given_encoding
+        among = _UNICODE.split() + ([] if self.suffix in _JSON else _CODE_PAGES.split())
+        with self.binary() as file:
+            sample = _DECIDING.match(file.read(_SAMPLE))
+        found = chardet.detect(
+            sample[0] if sample else b"",
+            max_bytes=_SAMPLE,
+            include_encodings=among,
+            no_match_encoding="utf-8",
+            compat_names=False,
+        )["encoding"]
+        return "utf-8" if found in (None, "ascii") else str(found)
+
+    @property
+    def guessed_code_page(self) -> str | None:
+        """The encoding, if it is one that the user should be told of."""
+        return None if self.given_encoding or self.encoding.startswith("utf") else self.encoding
+
+    def unchecked_lines(self) -> Iterator[str]:
+        """Bytes that the encoding lacks are left for `undecodable` to find, in their own row."""
+        encoding = self.encoding
+        with self.binary() as raw, io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
+            if (
+                "\0" in (first := file.readline().removeprefix("\ufeff"))
+                and not self.given_encoding
+            ):
+                raise UnicodeError("its first line has NUL bytes")
+            yield from filter(None, [first])
+            yield from file
+
+    def lines(self) -> Iterator[str]:
+        for number, line in enumerate(self.unchecked_lines(), 1):
+            if fault := undecodable(line, f"{self}, line {number}"):
+                raise ValueError(fault)
+            yield line
+
+    def first_line(self) -> str:
+        return next((line.strip() for line in self.lines() if line.strip()), "")
+
+
+def encoding_notice(name: object, encoding: str) -> str:
+    return f"{name} is not Unicode, and is read as {encoding}. If that is wrong, give --encoding."

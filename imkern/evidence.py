@@ -1,0 +1,76 @@
+"""The private folder beside a model's, for all that quotes a row. A model's gets published."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from imkern.files import check_free, entries, set_mode, staged
+
+Place = str | os.PathLike[str] | None  # of evidence; None is the usual one
+_PENDING = ".imkern-pending"  # in evidence whose model has yet to appear
+
+
+def evidence_of(folder: str | os.PathLike[str], place: Place = None) -> Path:
+    return Path(f"{Path(folder).resolve()}.evidence" if place is None else place)
+
+
+def make_private(folder: Path) -> None:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    set_mode(folder, 0o700)
+
+
+def check_apart(folder: Path, evidence: Path) -> None:
+    one, other = folder.resolve(), evidence.resolve()
+    holder = next(
+        (path for path in (other, *other.parents) if (path / "config.json").is_file()), None
+    )
+    if one.is_relative_to(other) or other.is_relative_to(one) or holder:
+        raise ValueError(
+            f"The evidence holds your rows, so {evidence} must lie apart from the model's folder "
+            f"{holder or folder}. Name another place with --evidence."
+        )
+    if os.path.ismount(one) and other == evidence_of(one):
+        raise ValueError(
+            f"{folder} is a volume of its own, so the evidence beside it would not be on that "
+            "volume. Write to a folder within it, or name a place with --evidence."
+        )
+
+
+def check_both_free(folder: Path, evidence: Path) -> None:
+    """Fail before long work. Evidence that a killed process left without its model is removed."""
+    check_free(folder)
+    check_apart(folder, evidence)
+    if os.path.isfile(evidence / _PENDING):
+        with suppress(OSError), FileLock(evidence / _PENDING, timeout=0):
+            _empty(evidence)
+    try:
+        check_free(evidence)
+    except OSError as error:
+        raise type(error)(f"{error} It is for the evidence, which --evidence can move.") from error
+
+
+def _empty(folder: Path) -> None:
+    for entry in entries(folder):
+        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+
+
+@contextmanager
+def staged_with_evidence(folder: Path, evidence: Path) -> Iterator[tuple[Path, Path]]:
+    """Two empty drafts. Both take their places on success, and neither does otherwise."""
+    check_both_free(folder, evidence)
+    if existed := evidence.exists():
+        make_private(evidence)
+    with ExitStack() as lock, ExitStack() as undo:
+        with staged(folder) as public:
+            with staged(evidence) as private:
+                public.mkdir()
+                make_private(private)
+                yield public, private
+                lock.enter_context(FileLock(private / _PENDING))
+            undo.callback(_empty if existed else shutil.rmtree, evidence)
+        undo.pop_all()
+        (evidence / _PENDING).unlink()

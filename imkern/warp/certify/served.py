@@ -1,0 +1,100 @@
+"""Whether a certificate holds in the model that is about to answer."""
+
+from collections.abc import Iterator
+
+from imkern import text
+from imkern.models import record
+from imkern.models.classifier import Classifier
+from imkern.models.frozen import default_precision, instructions, is_fusable
+from imkern.warp.certify.certificate import Certificate, dtype_name, misfit, renamed
+from imkern.warp.certify.conditions import conditions_of, differences
+from imkern.warp.certify.margins import Margins
+from imkern.warp.fingerprint import fingerprints
+
+VERIFIED, FINGERPRINT_ONLY, NOT_CHECKED = "verified", "fingerprint only", "not checked"
+WITHOUT_EVIDENCE = (
+    "The evidence is not at hand, so only the fingerprint was checked: the model and its "
+    "settings are those that were certified, and no row was run. --evidence names its folder."
+)
+
+
+def failure(problems: list[str]) -> str:
+    return "The certificate does not hold:\n  " + text.some(
+        [*map(text.printable, problems)], 20, "\n  "
+    )
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        raise ValueError(f"{failure(problems)}\nTo go on without its guarantees, add --no-verify.")
+
+
+def mismatches(certificate: Certificate, classifier: Classifier) -> Iterator[str]:
+    """How a model, as it was loaded, differs from the certified one. No row is run."""
+    if (dtype := dtype_name(classifier.model)) != certificate["dtype"]:
+        yield f"The model is in {dtype}, not {certificate['dtype']}."
+    if fingerprints(classifier.model) != [certificate["fingerprint"]]:
+        yield "The weights or the IM settings are not those that were certified."
+    if classifier.max_length != (length := certificate["max_length"]):
+        yield f"The certificate is for --max-length {length}, not {classifier.max_length}."
+    if problem := misfit(certificate, classifier.head) or renamed(certificate, classifier.head):
+        yield problem
+    if "conditions" in certificate:
+        yield from differences(certificate["conditions"], conditions_of(classifier))
+
+
+def cushion_covers_fp32(classifier: Classifier) -> bool:
+    """Whether any other fp32 road stays within the cushion. IM connections may amplify rounding."""
+    model = classifier.model
+    return model.dtype.itemsize >= 4 and not hasattr(model.config, record.KEY)
+
+
+def uncovered(
+    certificate: Certificate, classifier: Classifier, precision: str | None, backend: str
+) -> str | None:
+    """Why only its rows can tell whether it holds in `classifier.frozen(precision, backend)`."""
+    model = classifier.model
+    if "conditions" not in certificate:
+        return "It is from an earlier release, which recorded no tokenizer."
+    if not is_fusable(model) or (precision is None and model.dtype.itemsize > 4):
+        return None
+    name = precision or default_precision(model, backend)
+    made = certificate["precisions"].get(name)
+    if name == "fp32" and (made or cushion_covers_fp32(classifier)):
+        return None
+    if name is None or made is None:
+        return f"It was not made for {name or dtype_name(model)} products."
+    here = instructions(name, backend, model.device)
+    return None if here == made else f"It was made for {name} with {made}, and this is {here}."
+
+
+def without_rows(reason: str | None) -> list[str]:
+    return (
+        [f"{reason} Only the evidence can show that it holds: give --evidence."] if reason else []
+    )
+
+
+def frozen_and_checked(
+    certificate: Certificate,
+    classifier: Classifier,
+    precision: str | None,
+    backend: str,
+    *,
+    graphs: int = 0,
+    always_rows: bool,
+) -> tuple[Classifier, str]:
+    """`classifier.frozen`, and how far it was checked. Raises unless the certificate holds in it.
+
+    The rows run if they are at hand, and `always_rows` or the setting calls for it.
+    """
+    refuse([*mismatches(certificate, classifier)])
+    frozen = classifier.frozen(precision, backend, graphs)
+    reason = uncovered(certificate, classifier, precision, backend)
+    if "rows" not in certificate:
+        refuse(without_rows(reason))
+    elif reason or always_rows:
+        margins = Margins(certificate, frozen)
+        margins.run(frozen, f" in the served {precision or 'model'}")
+        refuse(margins.problems)
+        return frozen, VERIFIED
+    return frozen, FINGERPRINT_ONLY

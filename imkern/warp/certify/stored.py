@@ -1,0 +1,48 @@
+"""Finding a saved model's certificate, and its rows in the evidence."""
+
+import os
+from pathlib import Path
+
+from imkern.evidence import Place, evidence_of
+from imkern.models.saving import find_file
+from imkern.warp.certify.certificate import FILE, Certificate, read_certificate, without_text
+
+
+def published(name: str | os.PathLike[str], revision: str | None = None) -> Certificate | None:
+    """The one in a folder or under a hub name. Before format 3 it has its rows."""
+    found = find_file(name, FILE, revision=revision)
+    return read_certificate(Path(found).parent) if found else None
+
+
+def belongs(evidence: Path, certificate: Certificate) -> bool:
+    """Whether that folder has this certificate's rows."""
+    if not os.path.isfile(evidence / FILE) or "rows" not in (whole := read_certificate(evidence)):
+        return False
+    return without_text(whole) == certificate
+
+
+def with_rows(
+    certificate: Certificate, name: str | os.PathLike[str], place: Place = None
+) -> Certificate:
+    """It stays without them only if no place is named, and nothing readable is in the usual one."""
+    if "rows" in certificate or (place is None and not os.path.isdir(name)):
+        return certificate
+    if not os.path.isfile((evidence := evidence_of(name, place)) / FILE):
+        if place is None:
+            return certificate
+        raise FileNotFoundError(
+            f"{evidence} has no readable {FILE}, so it is not {name}'s evidence."
+        )
+    if not belongs(evidence, certificate):
+        raise ValueError(
+            f"{evidence} is the evidence of another repair than {name}'s, or is damaged. "
+            "Name the right folder with --evidence."
+        )
+    return read_certificate(evidence)
+
+
+def certificate_of(name: str | os.PathLike[str], place: Place = None) -> Certificate | None:
+    """With its rows, if the evidence is at hand."""
+    if (certificate := published(name)) is None and place is not None:
+        raise ValueError(f"{name} has no {FILE}, so {place} is not its evidence.")
+    return certificate and with_rows(certificate, name, place)

@@ -1,0 +1,59 @@
+"""Threads follow a container's quota, and --threads."""
+
+import json
+
+import pytest
+
+from imkern import container
+from tests.judging import run_python
+
+UNSET = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"))
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 2),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/", {"cpu.max": "6400000 100000"}, None),
+        ("0::/pod/app", {"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "max 100000"}, 3),
+        (
+            "4:cpu,cpuacct:/docker/abc",
+            {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"},
+            4,
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_the_quota_is_read_from_either_version(membership, files, cores, tmp_path, monkeypatch):
+    for name, text in (files | {"own": membership, "memory.max": "4096"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(container, "_ROOT", tmp_path)
+    monkeypatch.setattr(container, "_MEMBERSHIP", tmp_path / "own")
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    assert (container.cpu_quota(), container.memory_limit()) == (cores, 4096)
+
+
+def test_the_kernels_follow_the_quota_unless_a_number_was_chosen():
+    script = """if True:
+        import torch
+        from imkern import container
+        from imkern.kernels.cpu.compiled import library
+        container.cpu_quota = lambda: 2
+        torch.set_num_interop_threads(8)  # with the next line, as on a host with eight cores
+        for threads in 5, 8:
+            torch.set_num_threads(threads), library.cache_clear(), library()
+            print(torch.get_num_threads())
+    """
+    assert run_python("-c", script, **UNSET).split() == ["5", "2"]
+
+
+def test_a_command_takes_threads():
+    script = """if True:
+        from imkern.cli import doctor, main
+        doctor.run = lambda args: print(__import__("torch").get_num_threads())
+        main(["doctor", "--threads", "1"])
+    """
+    assert json.loads(run_python("-c", script, **UNSET)) == 1
