@@ -23,11 +23,13 @@ def make_private(folder: Path) -> None:
     set_mode(folder, 0o700)
 
 
+def _holds_a_model(folder: Path) -> bool:
+    return os.path.isfile(folder / "config.json") and any(folder.glob("model*.safetensors"))
+
+
 def check_apart(folder: Path, evidence: Path) -> None:
     one, other = folder.resolve(), evidence.resolve()
-    holder = next(
-        (path for path in (other, *other.parents) if (path / "config.json").is_file()), None
-    )
+    holder = next(filter(_holds_a_model, (other, *other.parents)), None)
     if one.is_relative_to(other) or other.is_relative_to(one) or holder:
         raise ValueError(
             f"The evidence holds your rows, so {evidence} must lie apart from the model's folder "

@@ -94,16 +94,12 @@ def _predict(args: argparse.Namespace, write: Writer, share: "Share") -> None:
 
     if args.data == "-" and share.count > 1:
         raise ValueError("Several processes cannot share standard input. Give a file.")
-    classifier, setting = (
-        options.classifier(args.model, args, share),
-        (args.precision, args.backend),
-    )
+    classifier = options.classifier(args.model, args, share)
     if certificate := certificates.certificate_to_check(args):
-        classifier = frozen_and_checked(
-            certificate, classifier, *setting, always_rows=bool(args.verify)
-        )[0]
+        setting = certificate, classifier, args.precision, args.backend
+        classifier, _ = frozen_and_checked(*setting, always_rows=bool(args.verify))
     else:
-        classifier = classifier.frozen(*setting)
+        classifier = classifier.frozen(args.precision, args.backend)
     columns = classifier.head.reading(options.columns(args, classifier.classes))
     with ExitStack() as stack:
         source, file = args.data, sys.stdout

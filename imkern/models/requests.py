@@ -75,11 +75,9 @@ class RequestGraphs:
     def __init__(
         self, model: PreTrainedModel, max_batch: int, max_length: int, record: graphs.Record
     ) -> None:
-        # One would ask the device how many tokens are real, and one must precede the layout.
-        for module, unwanted in (model.base_model, pass_layout), (model, pad_right):
-            hooks = module._forward_pre_hooks
-            for key in [key for key, hook in hooks.items() if hook is unwanted]:
-                del hooks[key]
+        hooks = model.base_model._forward_pre_hooks
+        for key in [key for key, hook in hooks.items() if hook in (pass_layout, pad_right)]:
+            del hooks[key]  # `_forward` does their work, without asking the device for anything
         self._model, self._lane = model, graphs.Lane(model.device)
         # Graphs hold addresses, so these stay, even if the snapshot is cast or moved.
         self._tensors = [t.detach() for t in (*model.parameters(), *model.buffers())]

@@ -1,5 +1,6 @@
 """A head that reads position 0 gets a text's first token, on whichever side the padding is."""
 
+import peft
 import pytest
 import torch
 
@@ -52,10 +53,20 @@ def test_embeddings_and_types_move_with_their_tokens():
     assert torch.equal(model(**left_padded(batch)).logits, model(**batch).logits)
 
 
-def test_a_classifiers_hidden_states_need_right_padding():
+@pytest.mark.parametrize("return_dict", [True, False])
+def test_a_classifiers_hidden_states_stay_with_their_tokens(return_dict):
     model, batch = imkern.apply(tiny_classifier()), batch_of(*LENGTHS)
-    with pytest.raises(ValueError, match="padding_side='right'"):
-        model(**left_padded(batch), output_hidden_states=True)
+    right = model(**batch, output_hidden_states=True).hidden_states
+    left = model(**left_padded(batch), output_hidden_states=True, return_dict=return_dict)[1]
+    torch.testing.assert_close(left, tuple(left_padded(dict(enumerate(right))).values()))
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_under_peft(family):
+    lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query"], init_lora_weights=False)
+    model = peft.get_peft_model(imkern.apply(tiny_classifier(family)), lora).eval()
+    batch = batch_of(*LENGTHS)
+    assert torch.equal(model(**left_padded(batch)).logits, model(**batch).logits)
 
 
 @pytest.mark.parametrize("road", ["connected", "live", "frozen"])

@@ -62,6 +62,7 @@ def test_a_request_is_one_copy_in_and_one_out(family):
     model, fast = served(family, CLASSIFIER)
     batches = [request(20, 20, 20), request(17, 2), request(1), request(3, 5, 4)]
     batches[1]["attention_mask"][0, 4] = 0
+    batches[3]["attention_mask"][1, :2] = 0  # on the left
     del batches[2]["attention_mask"]
     if family == "bert":
         batches[3]["token_type_ids"] = batches[3]["input_ids"] % 2

@@ -48,6 +48,7 @@ def inherited(printed):
 
 
 def test_only_the_evidence_quotes_a_row(capsys):
+    Path("config.json").write_text("{}")  # a project's own, which makes this no model's folder
     assert inherited(command(capsys, *AGAIN)[1]) == 4
     write_rows(Path("held.jsonl"), [{"text": f"{SECRET} good film", "label": 0}])
     write_rows(Path("texts.jsonl"), [{"text": text} for text in (*sentences(10), f"a {SECRET}")])
