@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import imkern
 from benches.machine import DEVICE, show
 from imkern.data.rows import first_texts
-from imkern.tasks.bench.cases import BUILT_IN_TEXT
+from imkern.tasks.bench.cases import built_in_rows
 from imkern.tasks.bench.meters import timed
 from imkern.tasks.export.export import TEXTS, export
 
@@ -25,7 +25,7 @@ def case(config):
         AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
         found, seconds = timed(
             lambda: export(
-                folder, Path(folder, "out"), first_texts(BUILT_IN_TEXT, None, TEXTS), str
+                folder, Path(folder, "out"), first_texts(built_in_rows(), None, TEXTS), str
             ),
             DEVICE,
         )

@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoTokenizer
 
 import imkern
 from imkern.data.rows import first_texts
-from imkern.tasks.bench.cases import BUILT_IN_TEXT, Workload, make_case
+from imkern.tasks.bench.cases import Workload, built_in_rows, make_case
 
 MODELS = ("google-bert/bert-base-uncased", "FacebookAI/roberta-base")
 SETTINGS = ({}, {"lr": 0.1}, {"lr": 0.001}, {"solver": "gradient"}, {"solver": "anderson"})
@@ -37,7 +37,7 @@ def measure(model, ids, settings):
 
 
 def main():
-    rows, texts = [], first_texts(BUILT_IN_TEXT, None, 32)
+    rows, texts = [], first_texts(built_in_rows(), None, 32)
     for name in MODELS:
         model, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
         for length in (16, 128):

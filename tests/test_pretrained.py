@@ -22,7 +22,7 @@ from imkern.models.classifier import Classifier, Decision
 from imkern.models.families import encoder_layers
 from imkern.models.loading import load_classifier
 from imkern.reference.warp import gap_jacobian
-from imkern.tasks.bench.cases import BUILT_IN_TEXT
+from imkern.tasks.bench.cases import built_in_rows
 from imkern.warp.certify.verify import verify
 from imkern.warp.linearise.submodel import Submodel
 from imkern.warp.structure import trace
@@ -71,7 +71,7 @@ def load(name, sentences, layers=None):
 
     With no `sentences`, a long text and a shorter one.
     """
-    rows = first_texts(Path(OUTSIDE, "data/sst2/dev.tsv") if OUTSIDE else BUILT_IN_TEXT, None, 99)
+    rows = first_texts(Path(OUTSIDE, "data/sst2/dev.tsv") if OUTSIDE else built_in_rows(), None, 99)
     texts = [text for (text,) in rows if len(text) < 50][:sentences]
     texts = texts or [" ".join(text for (text,) in rows[:count]) for count in (32, 1)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
@@ -177,7 +177,7 @@ def test_jacobian_products(layer):
     model, tokenizer = load_classifier(SST2, torch.device("cpu"))
     classifier = Classifier(model.double(), tokenizer)
     weight, labels = model.get_submodule(layer).weight, torch.tensor([0, 1, 1])
-    tokens = classifier.encode(first_texts(BUILT_IN_TEXT, None, 3))[0]
+    tokens = classifier.encode(first_texts(built_in_rows(), None, 3))[0]
     batch = classifier.collate(tokens)
     if OUTSIDE:
         truth = outside_oracle().gap_jacobian(model, batch, labels, weight)
@@ -203,7 +203,7 @@ def test_jacobian_products(layer):
 def test_a_repair_holds_after_saving_and_loading(layer, tmp_path):
     model, tokenizer = load_classifier(SST2, torch.device("cpu"))
     wrong = [{"text": "a dull, lifeless film", "label": "positive"}]
-    remain = [{"text": text} for (text,) in first_texts(BUILT_IN_TEXT, None, 8)]
+    remain = [{"text": text} for (text,) in first_texts(built_in_rows(), None, 8)]
     imkern.repair(model, tokenizer, wrong, remain, layer=layer).save(tmp_path / "fixed")
     assert verify(tmp_path / "fixed")["problems"] == []
     pipeline = transformers.pipeline("text-classification", str(tmp_path / "fixed"))

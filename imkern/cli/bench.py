@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
         options.skipping(args), text=(args.text_column,) if args.text_column else (), tasks=("all",)
     )
     needed = max(w.batch_size * (w.length or 1) for w in workloads)
-    texts = first_texts(args.text or cases.BUILT_IN_TEXT, columns, min(needed, cases.MAX_TOKENS))
+    texts = first_texts(args.text or cases.built_in_rows(), columns, min(needed, cases.MAX_TOKENS))
     backends.check_name(args.backend)
     options.quieten_transformers()
     device = loading.find_device(args.device)

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     from imkern.tasks.diagnosis import diagnose
 
     diagnose.check_rows(args.rows)
-    texts = first_texts(args.data or diagnose.BUILT_IN_TEXT, options.columns(args), args.rows)
+    texts = first_texts(args.data or diagnose.built_in_rows(), options.columns(args), args.rows)
     options.quieten_transformers()
     device = loading.find_device(args.device)
     model, tokenizer, saved = loading.load_encoder(args.model, torch.float32, device)

@@ -23,13 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     outputs.check_new_folder(args.out, Path(args.model))
     with options.needing("onnx"):
-        from imkern.tasks.bench.cases import BUILT_IN_TEXT
+        from imkern.tasks.bench.cases import built_in_rows
         from imkern.tasks.export.export import GRAPH, TEXTS, export
         from imkern.warp.certify.served import WITHOUT_EVIDENCE
 
     options.quieten_transformers()
     certificate = certificates.certificate_to_check(args)
-    texts = first_texts(args.text or BUILT_IN_TEXT, options.skipping(args), TEXTS)
+    texts = first_texts(args.text or built_in_rows(), options.skipping(args), TEXTS)
     found = export(args.model, args.out, texts, options.notify, certificate, args.no_spelling)
     lines = [
         f"Wrote {args.out / GRAPH}, from {', '.join(found['inputs'])} to {found['output']}.",

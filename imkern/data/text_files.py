@@ -85,10 +85,10 @@ class TextFile:
 
     @cached_property
     def encoding(self) -> str:
-        import chardet
-
         if self.given_encoding:
             return self.given_encoding
+        import chardet
+
         among = _UNICODE.split() + ([] if self.suffix in _JSON else _CODE_PAGES.split())
         with self.binary() as file:
             sample = _DECIDING.match(file.read(_SAMPLE))
@@ -110,11 +110,9 @@ class TextFile:
         """Bytes that the encoding lacks are left for `undecodable` to find, in their own row."""
         encoding = self.encoding
         with self.binary() as raw, io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
-            if (
-                "\0" in (first := file.readline().removeprefix("\ufeff"))
-                and not self.given_encoding
-            ):
-                raise UnicodeError("its first line has NUL bytes")
+            first = file.readline().removeprefix("\ufeff")
+            if 3 * first.count("\0") >= len(first) > 0 and not self.given_encoding:
+                raise UnicodeError("its first line is full of NUL bytes")
             yield from filter(None, [first])
             yield from file
 

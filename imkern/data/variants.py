@@ -38,7 +38,8 @@ Synonyms = Mapping[str, Sequence[str]]
 def read_synonyms(source: str | os.PathLike[str] | Iterable[Iterable[str]] = SYNONYMS) -> Synonyms:
     """From groups of words that can stand for each other. A file has one on each line."""
     if isinstance(source, str | os.PathLike):
-        if guess := (file := TextFile(Path(source))).guessed_code_page:
+        file = TextFile(Path(source), "utf-8" if source == SYNONYMS else None)
+        if guess := file.guessed_code_page:
             warnings.warn(f"{source} is not Unicode, and is read as {guess}.", stacklevel=1)
         name, lines = f"{source} has no line", file.lines()
         groups = [_SYNONYM.findall(line.partition("#")[0]) for line in lines]

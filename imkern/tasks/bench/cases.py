@@ -11,7 +11,6 @@ from torch import Tensor
 
 from imkern.data.rows import Text
 
-BUILT_IN_TEXT = Path(__file__).with_name("sentences.txt")
 MAX_TOKENS = 2**20  # in one batch
 
 
@@ -40,6 +39,11 @@ class Case:
             return f"{mode}, {size} x {length} tokens"
         cut = f", {self.truncated} truncated" if self.truncated else ""
         return f"{mode}, {size} texts ({self.tokens} tokens, padded to {size} x {length}{cut})"
+
+
+def built_in_rows() -> list[dict[str, str]]:
+    lines = Path(__file__).with_name("sentences.txt").read_text("utf-8").splitlines()
+    return [{"text": line} for line in lines]
 
 
 def standard_workloads(*, full: bool) -> list[Workload]:

@@ -16,7 +16,7 @@ from imkern.models.families import family_name, placed
 from imkern.models.loading import max_length as position_limit
 from imkern.runtime.encoder import Layer
 from imkern.solvers.config import PRESETS, IMConfig, config_or_default
-from imkern.tasks.bench.cases import BUILT_IN_TEXT
+from imkern.tasks.bench.cases import built_in_rows
 from imkern.tasks.diagnosis import report
 from imkern.tasks.diagnosis.probe import Tokens, embed, inputs, read_layers
 from imkern.tasks.diagnosis.residuals import residual_curve
@@ -67,7 +67,7 @@ def diagnose(
         backend: As in `apply`.
     """
     check_rows(rows)
-    texts = first_texts(BUILT_IN_TEXT if data is None else data, None, rows)
+    texts = first_texts(built_in_rows() if data is None else data, None, rows)
     return examine(model, tokenizer, texts, config, backend)
 
 
