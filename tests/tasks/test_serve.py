@@ -425,7 +425,7 @@ def test_a_certified_model_is_cut_on_its_own_side(tmp_path):
 @pytest.mark.parametrize("wrong", [[0.5] * 9999, [[0.5] * 9999], [[0.5]] * 9999])
 def test_a_long_list_of_the_wrong_kind_has_few_faults(kind, wrong):
     with pytest.raises(ValidationError) as caught:
-        kind.model_validate_json(json.dumps({"inputs": wrong, "query": "a", "texts": wrong}))
+        kind.model_validate({"inputs": wrong, "query": "a", "texts": wrong})
     assert caught.value.error_count() < 9
 
 

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import ValidationError
 from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
@@ -59,10 +58,7 @@ class _Routes:
                     break
         if not fits:
             raise RefusalError("payload", f"The body must be at most {most} bytes")
-        try:
-            return kind.model_validate_json(data)
-        except ValidationError as error:
-            raise protocol.refusal_of(error) from None
+        return kind.read(data)
 
     async def infer(self, kind: type[Body], shape: Shape, request: Request) -> Response:
         start = time.perf_counter()

@@ -1,8 +1,9 @@
 """The bodies of requests and of errors, as text-embeddings-inference 1.9 defines them."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
 
 from imkern.data.rows import Text
 
@@ -40,10 +41,8 @@ class RefusalError(Exception):
         return {"error": str(self), "error_type": self._kind}
 
 
-def refusal_of(error: ValidationError) -> RefusalError:
+def _refusal_of(error: ValidationError) -> RefusalError:
     faults = error.errors(include_input=False)
-    if faults[0]["type"] == "json_invalid":
-        return RefusalError("json", faults[0]["msg"])
     # A field of several forms has a fault for each.
     field = faults[0]["loc"][:1]
     said = dict.fromkeys(fault["msg"] for fault in faults[:9] if fault["loc"][:1] == field)
@@ -56,6 +55,18 @@ class Body(BaseModel):
 
     truncate: bool | None = None
     truncation_direction: Literal["Left", "Right", "left", "right"] | None = None  # the model's
+
+    @classmethod
+    def read(cls, data: bytes | bytearray) -> Self:
+        """In two steps, since pydantic's own parsing copies the input into each fault."""
+        try:
+            fields = from_json(data)
+        except ValueError as error:
+            raise RefusalError("json", f"Invalid JSON: {error}") from None
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise _refusal_of(error) from None
 
     def sources(self) -> list[Source]:
         raise NotImplementedError
