@@ -34,7 +34,7 @@ def cpu_quota() -> int | None:
     """In whole cores, if it is less than all. It rounds down, since waiting threads spin."""
     found = *_numbers("", "cpu.max"), *_numbers("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     cores = (max(quota // period, 1) for quota, period in found)
-    return min((count for count in cores if count < (os.cpu_count() or 1)), default=None)
+    return min((count for count in cores if count < len(os.sched_getaffinity(0))), default=None)
 
 
 def use_threads(count: int) -> None:
@@ -44,12 +44,19 @@ def use_threads(count: int) -> None:
         torch.set_num_threads(count)
 
 
+def quota_to_follow() -> int | None:
+    """torch counts the host's cores. A number that the environment gives it stands."""
+    return None if any(map(os.environ.get, _TORCH_VARIABLES)) else cpu_quota()
+
+
 def follow_quota() -> None:
-    """torch counts the host's cores. A number that the user has chosen stands."""
-    if any(map(os.environ.get, _TORCH_VARIABLES)) or (quota := cpu_quota()) is None:
+    """In a user's program, where a call of `torch.set_num_threads` stands too."""
+    if (quota := quota_to_follow()) is None:
         return
     import torch
 
-    # Both start at the number of cores, so they differ only after a call that sets one.
-    if quota < torch.get_num_threads() == torch.get_num_interop_threads():
-        use_threads(quota)
+    # torch keeps no record of that call. Without it, this is a count of cores or of their threads.
+    allowed = len(os.sched_getaffinity(0))
+    unchosen = torch.get_num_interop_threads(), allowed, allowed // 2
+    if quota < torch.get_num_threads() in unchosen:
+        torch.set_num_threads(quota)

@@ -1,7 +1,5 @@
 """Threads follow a container's quota, and --threads."""
 
-import json
-
 import pytest
 
 from imkern import container
@@ -32,14 +30,15 @@ def test_the_quota_is_read_from_either_version(membership, files, cores, tmp_pat
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(container, "_ROOT", tmp_path)
     monkeypatch.setattr(container, "_MEMBERSHIP", tmp_path / "own")
-    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(64))
     assert (container.cpu_quota(), container.memory_limit()) == (cores, 4096)
 
 
 def test_the_kernels_follow_the_quota_unless_a_number_was_chosen():
     script = """if True:
-        import torch
+        import os, torch
         from imkern import container
+        os.sched_getaffinity = lambda process: range(8)
         from imkern.kernels.cpu.compiled import library
         container.cpu_quota = lambda: 2
         torch.set_num_interop_threads(8)  # with the next line, as on a host with eight cores
@@ -50,10 +49,12 @@ def test_the_kernels_follow_the_quota_unless_a_number_was_chosen():
     assert run_python("-c", script, **UNSET).split() == ["5", "2"]
 
 
-def test_a_command_takes_threads():
-    script = """if True:
-        from imkern.cli import doctor, main
+@pytest.mark.parametrize(("quota", "words"), [(None, ["--threads", "1"]), (1, [])])
+def test_a_command_takes_threads_or_follows_the_quota(quota, words):
+    script = f"""if True:
+        from imkern.cli import container, doctor, main
+        container.cpu_quota = lambda: {quota}
         doctor.run = lambda args: print(__import__("torch").get_num_threads())
-        main(["doctor", "--threads", "1"])
+        main(["doctor", *{words}])
     """
-    assert json.loads(run_python("-c", script, **UNSET)) == 1
+    assert run_python("-c", script, **UNSET) == "1\n"

@@ -66,9 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, as in the files
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    if args.threads:
-        container.use_threads(args.threads)
-    container.follow_quota()
+    if count := args.threads or container.quota_to_follow():
+        container.use_threads(count)
     try:
         status: int = args.run(args)
     except BrokenPipeError:  # as under `| head`

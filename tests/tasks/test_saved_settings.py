@@ -1,12 +1,16 @@
-"""What `predict` and `eval` do with a folder's settings, and what they never write over."""
+"""What the commands do with a folder's settings, and what they never write over."""
 
 import json
+import math
 import os
 
 import openpyxl
 import pytest
+import torch
 
+import imkern
 from imkern.models.classifier import Classifier
+from imkern.solvers.anderson import Anderson
 from tests.judging import run_python
 from tests.support import command, save, sentences, tiny_classifier, write_rows
 from tests.warp.cases import TOKENIZER, logits_of
@@ -85,3 +89,33 @@ def test_no_output_replaces_an_input(words, tmp_path, capsys, monkeypatch):
         path.write_text("a film")
     status, _, said = command(capsys, *words.split())
     assert (status, "is an input" in said or "folder of the model" in said) == (1, True)
+
+
+def test_a_repair_measures_gaps_from_the_threshold(tmp_path, capsys):
+    (model := tiny_classifier()).config.thresholds = {"LABEL_1": 0.95}
+    imkern.repair(model, TOKENIZER, ROWS[:4]).save(tmp_path)
+    above = logits_of(model, ROWS[:4]).diff()[:, 0] - math.log(0.95 / 0.05)
+    assert (above * torch.tensor([-1, 1, -1, 1])).min() >= 1
+    assert command(capsys, "verify", tmp_path)[0] == 0
+
+
+@pytest.mark.parametrize(("labels", "kept"), [([0, 1], True), (["x", "y"], False)])
+def test_training_keeps_thresholds_only_with_their_head(labels, kept, tmp_path, capsys):
+    (model := tiny_classifier(layers=1)).config.thresholds = {"LABEL_1": 0.95}
+    rows = write_rows(tmp_path / "a.jsonl", [row | {"label": labels[row["label"]]} for row in ROWS])
+    command(capsys, "train", save(model, tmp_path / "m"), rows, "--out", tmp_path / "out")
+    assert ("thresholds" in json.loads((tmp_path / "out/config.json").read_text())) == kept
+
+
+def test_a_run_resumes_with_the_defaults_that_it_began_with(tmp_path, capsys, monkeypatch):
+    base = save(tiny_classifier("modernbert", max_position_embeddings=3000), tmp_path / "m")
+    words = "train", base, write_rows(tmp_path / "a.jsonl", ROWS), "--json", "--out"
+
+    def begun(out, *more):
+        run = json.loads(command(capsys, *words, tmp_path / out, *more)[1])["runs"][0]["run"]
+        return run["connection"]["layers"], run["max_length"]
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Anderson, "needs_norm", False)
+        assert begun("old", "--max-length", 2048) == ([0], 2048)
+    assert (begun("old"), begun("new")) == (([0], 2048), ([1], 3000))
