@@ -241,13 +241,12 @@ def _over_seeds(kind, *stages):
 
 
 def hardening():
-    runs = _hardenings("sst2", ZEN4)
+    runs = _hardenings("sst2", ZEN5)
     first, last = zip(*map(ends, runs), strict=True)
     spelt = [run["stages"][1] for run in runs]
     rows = [_over_seeds(kind, first, spelt, last) for kind in first[0]["accuracy"]]
-    minutes = ["Minutes", *[""] * 4, ", ".join(f"{run['seconds'] / 60:.1f}" for run in runs)]
     header = ["Accuracy", "Rows", "Original", "Spelling", "And training", "Change, by seed"]
-    return markdown(header, [*rows, minutes])
+    return markdown(header, rows)
 
 
 def without_spelling():
