@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.plot:
         plots.check_kind(args.plot)
-        check_not_input(args.plot, [args.data], [args.model])
+        check_not_input(args.plot, [args.data], [args.model], quotes_rows=False)
 
     import torch
 

@@ -39,7 +39,8 @@ def _check(args: argparse.Namespace) -> None:
     if args.plot:
         plots.check_kind(args.plot)
     for output in args.predictions, args.mistakes, args.plot:
-        check_not_input(output, [args.data, args.adversarial, args.synonyms], args.models)
+        sources = args.data, args.adversarial, args.synonyms
+        check_not_input(output, sources, args.models, quotes_rows=output is not args.plot)
     if args.mistakes and args.mistakes.suffix.lower() != ".jsonl":
         raise ValueError(f"--mistakes {args.mistakes} must end in .jsonl.")
     if args.mistakes and args.predictions and args.mistakes.resolve() == args.predictions.resolve():

@@ -34,16 +34,18 @@ def check_not_input(
     sources: Iterable[Path | str | None],
     models: Sequence[str],
     evidence: Path | None = None,
+    *,
+    quotes_rows: bool = True,
 ) -> None:
-    """A model's folder takes no file at all: it gets published, and these files quote rows."""
+    """A file that quotes rows may not even be added to a model's folder, which gets published."""
     if output is None:
         return
     folders = [Path(model) for model in models if os.path.isdir(model)]
-    if held := next((folder for folder in folders if _reaches(output, folder)), None):
+    held = next((folder for folder in folders if _reaches(output, folder)), None)
+    if held and quotes_rows:
         raise ValueError(f"{output} is in the folder of the model {held}. Write it elsewhere.")
     read = [file_of(source)[0] for source in sources if source]
     read += [evidence_of(folder, evidence) / name for folder in folders for name in _EVIDENCE]
-    # A cache's folder holds links to its files.
     read += [file for folder in folders for file in folder.iterdir()]
     if any(_reaches(output, one) for one in read):
         raise ValueError(f"{output} is an input of this command. Write to another file.")

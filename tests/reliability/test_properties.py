@@ -13,7 +13,7 @@ from tests.judging import BACKENDS, DTYPES, MODEL, assert_as_accurate
 from tests.support import BLOCK_FAMILIES, clone, outputs_and_gradients, reference, tiny_layer
 
 CONFIGS = st.builds(
-    IMConfig,
+    lambda lr, **others: IMConfig(**others, **{} if others["solver"] == "anderson" else {"lr": lr}),
     steps=st.integers(0, 3),
     solver=st.sampled_from(list(SOLVERS)),
     lr=st.sampled_from([0.005, 0.02]),

@@ -75,7 +75,7 @@ def test_predict_prints_under_an_ascii_locale(tmp_path):
         "eval m a.jsonl --predictions m/model.safetensors",
         "eval m book.xlsx:Test --predictions book.xlsx",
         "eval m texts --predictions texts/0/a.txt",
-        "diagnose m --plot m/plot.png",
+        "diagnose m --plot m.evidence/gaps.png",
     ],
 )
 def test_no_output_replaces_an_input(words, tmp_path, capsys, monkeypatch):
@@ -87,6 +87,7 @@ def test_no_output_replaces_an_input(words, tmp_path, capsys, monkeypatch):
     for path in tmp_path / "texts/0/a.txt", tmp_path / "m.evidence/certificate.json":
         path.parent.mkdir(parents=True)
         path.write_text("a film")
+    (tmp_path / "m.evidence/gaps.png").touch()
     status, _, said = command(capsys, *words.split())
     assert (status, "is an input" in said or "folder of the model" in said) == (1, True)
 

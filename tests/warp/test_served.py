@@ -1,6 +1,7 @@
 """A certificate holds in the model that answers, or the command refuses to answer."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -113,6 +114,7 @@ def test_another_precision_needs_its_rows_to_hold(labels, capsys, monkeypatch):
         monkeypatch.setattr(Classifier, "frozen", shifting(by))
         found, _, said = command(capsys, *words)
         assert (found, "in the served int8, below" in said) == (status, bool(status))
+        assert not set(WORDS[9:]) & set(re.findall(r"\w+", said))  # it goes into a log
     shutil.rmtree("fixed.evidence")
     assert "not made for int8" in command(capsys, *words)[2]
 

@@ -7,19 +7,25 @@ from tqdm import tqdm
 from imkern.models.classifier import Classifier, gaps
 from imkern.warp.certify.certificate import Certificate, certified_requirements
 from imkern.warp.cover import variants_of
-from imkern.warp.requirements import decisions_of
+from imkern.warp.requirements import Requirement, decisions_of
 
 
 class Margins:
-    """The rows come first in `decisions` and `labels`. Each `run` adds to `problems`."""
+    """The rows come first in `decisions` and `labels`. Each `run` adds to `problems`.
 
-    def __init__(self, certificate: Certificate, classifier: Classifier) -> None:
+    Those quote a row only if told to, since a server's or a job's messages end up in logs.
+    """
+
+    def __init__(
+        self, certificate: Certificate, classifier: Classifier, quote: bool = False
+    ) -> None:
+        self._quote = quote
         self.rows, self.problems, variants = certified_requirements(certificate), [], []
         for row, entry in zip(self.rows, certificate["rows"], strict=True):
             variants += (found := list(variants_of(row)))
             if len(found) != (count := sum(one["variants"] for one in entry.get("covers", ()))):
                 self.problems.append(
-                    f"{row} has {len(found)} variants, and {count} were certified."
+                    f"{self._name(row)} has {len(found)} variants, and {count} were certified."
                 )
         self._all = self.rows + variants
         self.decisions = [decision for _, decision in decisions_of(self._all, classifier)[0]]
@@ -27,14 +33,17 @@ class Margins:
         self._margins = torch.tensor([row.margin for row in self._all], dtype=torch.float64)
         self.least_slack = torch.inf
 
+    def _name(self, row: Requirement) -> str:
+        own, variant, _ = row.where.partition(", with ")
+        return str(row) if self._quote else f"A variant of {own}" if variant else own
+
     def run(self, model: Classifier, where: str) -> tuple[Tensor, Tensor]:
         """The logits, and how far each gap is above its margin."""
         with tqdm(desc=f"Verifying{where}", total=len(self._all), unit="row", leave=False) as bar:
             logits = model.decide(self.decisions, bar.update)
         found, margins = gaps(logits, self.labels), self._margins
-        self.problems += [
-            f"{self._all[i]} has the gap {found[i]:.4f}{where}, below its margin {margins[i]:.4f}."
-            for i in (found < margins).nonzero()[:, 0].tolist()
-        ]
+        for i in (found < margins).nonzero()[:, 0].tolist():
+            gap = f"the gap {found[i]:.4f}{where}, below its margin {margins[i]:.4f}"
+            self.problems.append(f"{self._name(self._all[i])} has {gap}.")
         self.least_slack = min(self.least_slack, float((found - margins).min()))
         return logits, found - margins

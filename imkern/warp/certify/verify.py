@@ -67,7 +67,7 @@ def verify(
 
 def run_rows(certificate: Certificate, classifier: Classifier, precision: str | None) -> Margins:
     """By plain forward passes, as the commands answer by default, and in any `precision`."""
-    margins = Margins(certificate, classifier)
+    margins = Margins(certificate, classifier, quote=True)
     served = {f" in {precision}": classifier.frozen(precision)} if precision else {}
     logits, slack = margins.run(classifier, "")
     own = slice(len(margins.rows))
