@@ -14,6 +14,8 @@ from imkern.solvers.config import PRESETS
 if TYPE_CHECKING:
     from imkern.tasks.bench.cases import Workload
 
+_UNROLLED_TEXTS = 2  # eager autograd takes seconds and hundreds of megabytes for each
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -91,8 +93,8 @@ def run(args: argparse.Namespace) -> int:
     record = run_cases(model, batches, settings)
     asked = saved, args.preset, options.connection_changes(args), args.batch_sizes, args.lengths
     if not any(asked):  # the recipe's solver has no gradient loop to unroll
-        short = [w for w in cases.standard_workloads(full=False) if w.length is None]
-        short = [w for w in short if any(w.training == other.training for other in workloads)]
+        modes = dict.fromkeys(w.training for w in workloads)
+        short = [cases.Workload(training, _UNROLLED_TEXTS, None) for training in modes]
         batches = [cases.make_case(w, tokenizer, texts, limit, device) for w in short]
         unrolled = replace(settings, config=PRESETS["polyak"])
         record["unrolled"] = run_cases(model, batches, unrolled, with_stock=False)
