@@ -14,7 +14,7 @@ from imkern.solvers.config import PRESETS
 if TYPE_CHECKING:
     from imkern.tasks.bench.cases import Workload
 
-_UNROLLED_TEXTS = 2  # eager autograd takes seconds and hundreds of megabytes for each
+_UNROLLED_TEXTS, _UNROLLED_LENGTH = 2, 32  # eager autograd keeps over 10 MB for each token
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -95,6 +95,7 @@ def run(args: argparse.Namespace) -> int:
     if not any(asked):  # the recipe's solver has no gradient loop to unroll
         modes = dict.fromkeys(w.training for w in workloads)
         short = [cases.Workload(training, _UNROLLED_TEXTS, None) for training in modes]
+        limit = min(limit, _UNROLLED_LENGTH)
         batches = [cases.make_case(w, tokenizer, texts, limit, device) for w in short]
         unrolled = replace(settings, config=PRESETS["polyak"])
         record["unrolled"] = run_cases(model, batches, unrolled, with_stock=False)
