@@ -1,14 +1,13 @@
 """The private folder beside a model's, for all that quotes a row. A model's gets published."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from imkern.files import check_free, entries, set_mode, staged
+from imkern.files import check_free, entries, remove, set_mode, staged
 
 Place = str | os.PathLike[str] | None  # of evidence; None is the usual one
 _PENDING = ".imkern-pending"  # in evidence whose model has yet to appear
@@ -57,7 +56,7 @@ def check_both_free(folder: Path, evidence: Path) -> None:
 
 def _empty(folder: Path) -> None:
     for entry in entries(folder):
-        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        remove(entry)
 
 
 @contextmanager
@@ -73,6 +72,6 @@ def staged_with_evidence(folder: Path, evidence: Path) -> Iterator[tuple[Path, P
                 make_private(private)
                 yield public, private
                 lock.enter_context(FileLock(private / _PENDING))
-            undo.callback(_empty if existed else shutil.rmtree, evidence)
+            undo.callback(_empty if existed else remove, evidence)
         undo.pop_all()
         (evidence / _PENDING).unlink()

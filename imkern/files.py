@@ -1,6 +1,7 @@
 """Writing files so that a failure or a kill leaves the old state."""
 
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -47,6 +48,14 @@ def staged(path: Path) -> Iterator[Path]:
 
 def entries(folder: Path) -> list[Path]:
     return [entry for entry in folder.iterdir() if entry.name != _VOLUME_OWN]
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, if it is there."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def set_mode(file: Path, mode: int) -> None:

@@ -40,10 +40,11 @@ def add_guard_options(parser: argparse.ArgumentParser, dropping: bool = True) ->
 
 def evidence_places(args: argparse.Namespace, model: str | Path) -> tuple[Path | None, Path]:
     """The input model's, if it is named, and the one for --out. What is in each tells which."""
-    from imkern.warp.certify.stored import belongs, published
+    from imkern.warp.certify.stored import published, read_evidence
 
     certificate = published(model) if args.evidence else None
-    given = next((one for one in args.evidence if certificate and belongs(one, certificate)), None)
+    holding = (one for one in args.evidence if certificate and read_evidence(one, certificate))
+    given = next(holding, None)
     if len(new := [one for one in args.evidence if one is not given]) > 1:
         raise ValueError(f"Neither {new[0]} nor {new[1]} is the evidence of {model}.")
     return given, evidence_of(args.out or ".", *new)

@@ -1,6 +1,6 @@
 """Correct English that a vocabulary lacks: rare words, contractions and HTML entities.
 
-Lexicons of format 3 rest on `NOT_WORDS`, so a change of it needs a new format.
+Lexicons of format 3 rest on `outside_spared`, so a change of it needs a new format.
 """
 
 from functools import cache
@@ -18,14 +18,19 @@ _OTHERS = (
     "'tis 'til 'bout 'cause 'em"
 )
 
-NOT_WORDS = regex.compile(
-    r"(?-i:\L<entities>)|(?<!\p{L})(?:\L<contractions>|(?:\L<negated>)?n['’]t)(?!\p{L})",
-    regex.IGNORECASE,
-    entities=[f"&{name}" for name in html5],
-    contractions=[one.replace("'", mark) for one in _OTHERS.split() for mark in "'’"],
-    negated=_NEGATED.split(),
-)
-"""Entities and contractions. A word before 's or 'll is still a word, and is not among them."""
+_SPARED = r"(?-i:\L<entities>)|(?<!\p{L})(?:\L<contractions>|(?:\L<negated>)?n['’]t)(?!\p{L})"
+
+
+@cache  # it takes a tenth of a second, which a model with no spelling should not pay
+def outside_spared(pattern: str) -> regex.Pattern[str]:
+    """`pattern`, but never within an entity or a contraction. A word before 's is still a word."""
+    return regex.compile(
+        rf"(?:{_SPARED})(*SKIP)(*FAIL)|{pattern}",
+        regex.IGNORECASE,
+        entities=[f"&{name}" for name in html5],
+        contractions=[one.replace("'", mark) for one in _OTHERS.split() for mark in "'’"],
+        negated=_NEGATED.split(),
+    )
 
 
 @cache

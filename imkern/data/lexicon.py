@@ -28,11 +28,6 @@ _RAREST = {2: 300, 3: 300, 4: 2000, 5: 10_000}
 _CHUNK = regex.compile(r"\S+")
 _ADDRESS = regex.compile(r"://|[@#_\\]|\w\.\w|/[^/]*/")  # with paths, tags and identifiers
 _WORD = regex.compile(r"[\p{L}\p{Nd}\p{Cf}][\p{L}\p{M}\p{Nd}\p{Cf}]*")
-_WORD_UNLESS_SPARED = regex.compile(
-    rf"(?:{english.NOT_WORDS.pattern})(*SKIP)(*FAIL)|{_WORD.pattern}",
-    regex.IGNORECASE,
-    **english.NOT_WORDS.named_lists,
-)
 _LATIN_WORD = regex.compile(rf"\p{{Latin}}{{1,{_LONGEST}}}")
 _APOSTROPHES = "'", "\N{RIGHT SINGLE QUOTATION MARK}"
 _INNER_DIGITS = regex.compile(r"[a-z][a-z0-9]+[a-z]")
@@ -92,7 +87,7 @@ class Lexicon:
         self._ranks = {word: rank for rank, word in enumerate(self.words)}
         spared = (english.words() if version > 2 else ()) if spared is None else spared
         self._known = self._ranks.keys() | set(spared)
-        self._pattern = _WORD_UNLESS_SPARED if version > 2 else _WORD
+        self._pattern = english.outside_spared(_WORD.pattern) if version > 2 else _WORD
         self._lock, self._meant = threading.Lock(), lru_cache(1 << 16)(self._likeliest)
 
     @classmethod

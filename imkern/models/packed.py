@@ -103,10 +103,8 @@ def _shallow(module: nn.Module) -> Any:
     """A copy with submodules and hooks of its own to change, and its class's `forward`."""
     module = copy.copy(module)
     vars(module).pop("forward", None)
-    hooks = (
-        f"_forward_{kind}hooks{table}" for kind in ("pre_", "") for table in ("", "_with_kwargs")
-    )
-    for name in ("_modules", *hooks):
+    hooks = "_forward_pre_hooks", "_forward_hooks"
+    for name in ("_modules", *hooks, *(f"{table}_with_kwargs" for table in hooks)):
         vars(module)[name] = OrderedDict(vars(module)[name])
     return module
 

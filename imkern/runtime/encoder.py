@@ -118,9 +118,6 @@ class Encoder:
     layers: Sequence[Layer]
     first_only: bool = False  # whether its output has only the first token of each sequence
 
-    def prepared(self, device: torch.device, make_product: MakeProduct | None = None) -> Self:
-        return replace(self, layers=[layer.prepared(device, make_product) for layer in self.layers])
-
     def __call__(self, x: Tensor, packing: Packing) -> Tensor:
         """Inference. Between layers, h is rounded to the precision of x."""
         with torch.autocast(x.device.type, enabled=False):

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from imkern import checksums, drafts, text
 from imkern.evidence import check_apart, check_both_free, make_private
-from imkern.files import check_free, entries, staged, write_json
+from imkern.files import check_free, entries, remove, staged, write_json
 from imkern.formats import read_record
 from imkern.models.loading import load_classifier
 
@@ -64,10 +64,10 @@ def finish_with_evidence(
         if results := _earlier_results(folder, folder, work):
             return results
         _move_out(folder, evidence, work)
+    earlier = _earlier_results(evidence, folder, work)
     if not (evidence / work.record).exists():
         check_both_free(folder, evidence)
-    earlier = _earlier_results(evidence, folder, work)
-    if not earlier:
+    elif not earlier:
         check_free(folder)
         check_apart(folder, evidence)
 
@@ -119,7 +119,7 @@ def _run(
         publish(record | {"results": results})
         leftovers = [home / name for name in (CHECKPOINT, UNFINISHED, _LOCK)]
         for leftover in [*leftovers, *home.glob(".*.partial")]:
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+            remove(leftover)
     return results
 
 

@@ -96,6 +96,10 @@ def test_every_typo_and_disguise_of_a_lone_word_is_undone():
     assert {LEXICON.correct(one) for one in (*typos(word), *disguised)} == {word}
 
 
+def test_a_keyboard_typo_outweighs_a_commoner_word():
+    assert Lexicon(["mood", "good"], spared=()).correct("hood") == "good"  # h touches g
+
+
 def test_a_short_word_is_corrected_only_to_a_common_one():
     filler = [*map("".join, product("qxz", repeat=7))]
     assert Lexicon(["pol", "terrible", *filler]).correct("ppl terible") == "pol terrible"

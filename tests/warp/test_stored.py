@@ -117,7 +117,8 @@ def test_the_saved_model_is_still_repaired(kind, layer, tmp_path, capsys):
     assert_holds(loaded := load(out), model, *rows)
     assert changed(imkern.Patch.load(out).revert(loaded), model) == []
     assert (evidence_of(out) / "gaps.png").read_bytes().startswith(b"\x89PNG")
-    assert "holds the text" in (evidence_of(out) / "certificate.json").read_text()
+    certificate = json.loads((evidence_of(out) / "certificate.json").read_text())
+    assert "holds the text" in certificate["notice"]
     assert command(capsys, "verify", out)[0] == 0
 
 

@@ -12,6 +12,7 @@ from imkern.warp.certify.margins import Margins
 from imkern.warp.fingerprint import fingerprints
 
 VERIFIED, FINGERPRINT_ONLY, NOT_CHECKED = "verified", "fingerprint only", "not checked"
+OTHER_WEIGHTS = "The weights or the IM settings are not those that were certified."
 WITHOUT_EVIDENCE = (
     "The evidence is not at hand, so only the fingerprint was checked: the model and its "
     "settings are those that were certified, and no row was run. --evidence names its folder."
@@ -34,7 +35,7 @@ def mismatches(certificate: Certificate, classifier: Classifier) -> Iterator[str
     if (dtype := dtype_name(classifier.model)) != certificate["dtype"]:
         yield f"The model is in {dtype}, not {certificate['dtype']}."
     if fingerprints(classifier.model) != [certificate["fingerprint"]]:
-        yield "The weights or the IM settings are not those that were certified."
+        yield OTHER_WEIGHTS
     if classifier.max_length != (length := certificate["max_length"]):
         yield f"The certificate is for --max-length {length}, not {classifier.max_length}."
     if problem := misfit(certificate, classifier.head) or renamed(certificate, classifier.head):

@@ -14,11 +14,11 @@ def published(name: str | os.PathLike[str], revision: str | None = None) -> Cert
     return read_certificate(Path(found).parent) if found else None
 
 
-def belongs(evidence: Path, certificate: Certificate) -> bool:
-    """Whether that folder has this certificate's rows."""
+def read_evidence(evidence: Path, certificate: Certificate) -> Certificate | None:
+    """The same certificate with its rows, if that folder has it."""
     if not os.path.isfile(evidence / FILE) or "rows" not in (whole := read_certificate(evidence)):
-        return False
-    return without_text(whole) == certificate
+        return None
+    return whole if without_text(whole) == certificate else None
 
 
 def with_rows(
@@ -33,12 +33,12 @@ def with_rows(
         raise FileNotFoundError(
             f"{evidence} has no readable {FILE}, so it is not {name}'s evidence."
         )
-    if not belongs(evidence, certificate):
+    if (whole := read_evidence(evidence, certificate)) is None:
         raise ValueError(
             f"{evidence} is the evidence of another repair than {name}'s, or is damaged. "
             "Name the right folder with --evidence."
         )
-    return read_certificate(evidence)
+    return whole
 
 
 def certificate_of(name: str | os.PathLike[str], place: Place = None) -> Certificate | None:

@@ -18,9 +18,8 @@ from imkern.warp.certify.certificate import FILE, PATCH_FILE, Certificate, count
 from imkern.warp.certify.cushion import cushion
 from imkern.warp.certify.margins import Margins
 from imkern.warp.certify.radius import gap_slopes, radii
-from imkern.warp.certify.served import mismatches, uncovered, without_rows
+from imkern.warp.certify.served import OTHER_WEIGHTS, mismatches, uncovered, without_rows
 from imkern.warp.certify.stored import certificate_of
-from imkern.warp.fingerprint import fingerprints
 from imkern.warp.patch import check_applied, read_patch
 from imkern.warp.structure import trace
 
@@ -42,7 +41,7 @@ def verify(
     problems = [*mismatches(certificate, classifier)]
     if (path := find_file(folder, PATCH_FILE)) is None:
         problems.append(f"{PATCH_FILE} is missing, so this repair cannot be traced or reverted.")
-    elif fingerprints(model) == [certificate["fingerprint"]]:
+    elif OTHER_WEIGHTS not in problems:
         problems += _patch_problems(Path(path), model, certificate)
     result = {
         "format": FORMAT,
