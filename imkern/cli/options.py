@@ -15,6 +15,7 @@ from imkern.display import as_json, printable
 from imkern.engine import PRECISIONS
 from imkern.errors import ImkernError
 from imkern.evaluation.limits import QUERIES, ROWS, check_rate
+from imkern.folders.folder import Folder
 from imkern.solvers.config import CHOICES, PRESETS, IMConfig
 
 if TYPE_CHECKING:
@@ -64,9 +65,19 @@ def label_map(text: str) -> dict[str, str]:
     return {theirs.strip(): ours.strip() for theirs, _, ours in pairs}
 
 
-def add_model_argument(parser: argparse.ArgumentParser, default: str | None = None) -> None:
-    optional: Any = {"nargs": "?", "default": default} if default else {}
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder", **optional)
+def add_model_argument(
+    parser: argparse.ArgumentParser,
+    default: str | None = None,
+    meaning: str = "a hub name or a folder",
+) -> None:
+    optional: dict[str, Any] = {"nargs": "?", "default": default} if default else {}
+    parser.add_argument("model", metavar="MODEL", help=meaning, **optional)
+    parser.add_argument("--revision", help="of a hub name: a branch, a tag or a commit")
+
+
+def folder(args: argparse.Namespace) -> Folder:
+    """Each call asks the hub which commit is meant, so a command calls it once."""
+    return Folder.open(args.model, args.revision)
 
 
 def add_count(group: Any, flag: str, meaning: str, default: int | None = None) -> None:

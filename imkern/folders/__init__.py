@@ -1,0 +1,1 @@
+"""Reading a saved model's files as data, with neither torch nor transformers."""

@@ -1,0 +1,110 @@
+"""One commit of one model: a local folder, or the hub's copy of one."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from imkern.errors import ImkernError
+from imkern.files import reading
+
+if TYPE_CHECKING:
+    from imkern.folders.hub import Snapshot
+
+CONFIG, ADAPTER_CONFIG, MODULES = "config.json", "adapter_config.json", "modules.json"
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# What a loader may read beside the weights: configs, any tokenizer's files, and the certificate.
+_SETTINGS = (
+    *("config*.json", "*_config.json", MODULES, "certificate.json", "chat_template.jinja"),
+    *("tokenizer*.json", "*token*s*.json", "*vocab*.json", "vocab*.txt", "merges.txt", "dict.txt"),
+    *("*.model", "*.spm", "*.codes", "*.tokenizer", "emoji.json"),
+)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Open it once and pass it on, so that all files come from the same commit."""
+
+    name: str  # as it was given
+    _root: Path
+    _snapshot: "Snapshot | None" = None
+    _subfolder: PurePosixPath = field(default_factory=PurePosixPath)
+
+    @staticmethod
+    def open(
+        name: "str | os.PathLike[str] | Folder",
+        revision: str | None = None,
+        *,
+        subfolder: str = "",
+        **hub_options: Any,
+    ) -> "Folder":
+        """`hub_options` are those of `hub.Snapshot`. A `Folder` comes back as it is."""
+        if isinstance(name, Folder):
+            return name
+        name, inner = os.fspath(name), PurePosixPath(subfolder)
+        if os.path.isdir(name):
+            if revision not in (None, "main"):
+                raise ImkernError(f"{name} is a local folder, which has no revision {revision!r}.")
+            return Folder(name, Path(os.path.abspath(name)), None, inner)
+        if name.startswith((".", os.sep)) or os.path.exists(name):
+            raise FileNotFoundError(f"There is no folder {name}.")
+        from imkern.folders.hub import Snapshot  # huggingface_hub is slow to import
+
+        snapshot = Snapshot(name, revision, **hub_options)
+        return Folder(name, snapshot.root, snapshot, inner)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def commit(self) -> str | None:
+        """None for a local folder."""
+        return self._snapshot.commit if self._snapshot else None
+
+    def file(self, relative: str) -> Path | None:
+        """None only if the model is known to lack it. One that cannot be fetched is an error."""
+        inner = self._subfolder / relative
+        if inner.is_absolute() or ".." in inner.parts:
+            raise ImkernError(f"{self} names the file {relative}, which lies outside it.")
+        if self._snapshot:
+            return self._snapshot.file(str(inner))
+        try:
+            (path := self._root / inner).lstat()  # a broken link is no absence
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return path
+
+    def json(self, relative: str) -> Any:
+        """None if the model has no such file."""
+        found = self.file(relative)
+        with reading(found, "JSON"):
+            return json.loads(found.read_bytes()) if found else None
+
+    def weight_files(self, module: str = "") -> list[Path]:
+        """The model's safetensors, or those of one of sentence-transformers' modules."""
+        home = PurePosixPath(module)
+        if whole := self.file(str(home / WEIGHTS)):
+            return [whole]
+        index = self.json(str(home / WEIGHTS_INDEX))
+        with reading(f"The {WEIGHTS_INDEX} of {self}", "an index of weights"):
+            names = [] if index is None else sorted({*map(str, index["weight_map"].values())})
+        shards = {name: self.file(str(home / name)) for name in names}
+        if lost := [name for name, path in shards.items() if path is None]:
+            raise FileNotFoundError(f"{self} lacks {lost[0]}, a part of its weights.")
+        return [*filter(None, shards.values())]
+
+    @cached_property
+    def path(self) -> Path:
+        """A directory from which the libraries load it with no request. It gets no pickles."""
+        if self._snapshot:
+            modules = self.json(MODULES) or ()
+            with reading(f"The {MODULES} of {self}", "a list of modules"):
+                homes = {self._subfolder / module["path"] for module in modules}
+            for home in homes | {self._subfolder}:
+                self._snapshot.fetch(home, (*_SETTINGS, WEIGHTS, ADAPTER_WEIGHTS))
+            if not self.file(ADAPTER_CONFIG):
+                self.weight_files()
+        return self._root / self._subfolder
