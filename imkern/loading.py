@@ -13,7 +13,7 @@ import torch
 from imkern.engine import PRECISIONS
 from imkern.errors import ImkernError
 from imkern.evidence import Place
-from imkern.hf.folders import find_file
+from imkern.folders.folder import Folder, Source
 from imkern.kernels import backends
 from imkern.predict.classifier import Classifier
 from imkern.predict.model import Model
@@ -24,9 +24,9 @@ from imkern.warp.certify.served import NOT_CHECKED, frozen_and_checked, refuse, 
 from imkern.warp.certify.stored import certificate_of, published
 
 
-def certified_length(name: str) -> int | None:
+def certified_length(folder: Source) -> int | None:
     """A repaired model cuts its texts as it did when it was certified."""
-    length: int | None = (published(name) or {}).get("max_length")
+    length: int | None = (published(folder) or {}).get("max_length")
     return length
 
 
@@ -49,7 +49,7 @@ def ready(
 
 
 def ready_to_serve(
-    name: str,
+    folder: Source,
     model: Read,
     precision: str | None,
     backend: str,
@@ -65,7 +65,7 @@ def ready_to_serve(
         named = isinstance(model, Classifier) and "bf16" in certificate.get("precisions", ())
         setting: Any = certificate, model, "bf16", backend
         precision = "bf16" if named and not uncovered(*setting) else None
-    unrepaired = precision is None and not certificate and not published(name)
+    unrepaired = precision is None and not certificate and not published(folder)
     if unrepaired and (fast := in_16_bits(model, backend, graphs=True)):
         return fast, NOT_CHECKED
     return ready(model, precision, backend, certificate, graphs=True, always_rows=always_rows)
@@ -76,6 +76,7 @@ def load(
     precision: str | None = None,
     device: Any = None,
     *,
+    revision: str | None = None,
     backend: str = "auto",
     verify: bool = True,
     evidence: Place = None,
@@ -89,6 +90,7 @@ def load(
         precision: Of the layers' products: "fp32", "bf16" or, on a CPU, "int8". By default, the
             model's own. On a GPU that becomes 16 bits, if a check against fp32 passes.
         device: By default a GPU, if there is one.
+        revision: Of a hub name: a branch, a tag or a commit.
         backend: As in `apply`.
         verify: Refuse a repaired model in a setting that its certificate does not cover.
         evidence: The folder with that certificate's rows, if it is not beside the model's.
@@ -97,11 +99,13 @@ def load(
         raise ImkernError(f"precision={precision!r} must be one of {PRECISIONS}.")
     backends.check_name(backend)
     name = os.path.abspath(path) if os.path.isdir(path) else os.fspath(path)
-    place, stamp = backends.find_device(device and str(device)), _stamp(name)
-    model = read_model(name, place, backend, certified_length(name))
-    certificate = certificate_of(name, evidence) if verify else None
-    model = ready_to_serve(name, model, precision, backend, certificate)[0]
+    folder = Folder.open(name, revision)
+    place, stamp = backends.find_device(device and str(device)), _stamp(folder)
+    model = read_model(folder, place, backend, certified_length(folder))
+    certificate = certificate_of(folder, evidence) if verify else None
+    model = ready_to_serve(folder, model, precision, backend, certificate)[0]
     options: Any = {
+        "revision": folder.commit,
         "backend": backend,
         "verify": verify,
         "evidence": evidence and os.path.abspath(evidence),
@@ -112,12 +116,10 @@ def load(
     )
 
 
-def _stamp(name: str) -> Any:
-    """It changes when the model's files do. The hub's cache names each folder by its commit."""
-    if os.path.isdir(name):
-        files = sorted(one for one in Path(name).glob("*") if one.is_file())
-        return [(one.name, one.stat().st_size, one.stat().st_mtime_ns) for one in files]
-    return Path(find_file(name, "config.json") or name).parent.name
+def _stamp(folder: Folder) -> object:
+    """It changes when the model's files do."""
+    files = () if folder.commit else sorted(filter(Path.is_file, folder.path.glob("*")))
+    return folder.commit or [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files]
 
 
 class _Forked:
@@ -136,6 +138,6 @@ def _load_again(stamp: Any, on_a_gpu: bool, name: str, *args: Any, **options: An
     """A pickle holds no weights. With the stamp, a cache of results sees a model that changed."""
     if on_a_gpu and torch.cuda._is_in_bad_fork():
         return _Forked()
-    if _stamp(name) != stamp:
+    if _stamp(Folder.open(name, options["revision"])) != stamp:
         raise ImkernError(f"The files of {name} have changed since it was loaded. Load it again.")
     return load(name, *args, **options)

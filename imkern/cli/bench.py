@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     options.quieten_transformers()
     device = find_device(args.device)
     model, tokenizer, saved = loading.load_encoder(
-        args.model, getattr(torch, options.DTYPES[args.dtype]), device
+        options.folder(args), getattr(torch, options.DTYPES[args.dtype]), device
     )
     config = options.connection_config(args, saved)
     limit = position_limit(model)

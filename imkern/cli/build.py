@@ -62,12 +62,12 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
     from imkern.hf.sentence_folders import read_sentence_folder
     from imkern.kernels.triton.ahead import build_launchers, compiling_for
 
-    model_config, saved = read_config(args.model)
+    model_config, saved = read_config(folder := options.folder(args))
     settings = None, options.connection_config(args, saved)
     dtype, heads = getattr(torch, options.DTYPES[args.dtype]), []
-    if has_no_head(args.model):
+    if has_no_head(folder):
         with suppress(UnfusableError):  # sentence-transformers then pools, in torch
-            heads.append(read_sentence_folder(args.model)[1])
+            heads.append(read_sentence_folder(folder)[1])
     # Hidden states keep the dtype of a model's files, unless the model itself is cast.
     hidden = {dtype, model_config.dtype or torch.float32}
     with compiling_for(architecture) as compiled:

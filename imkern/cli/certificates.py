@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from imkern.errors import ImkernError
 from imkern.evidence import evidence_of
+from imkern.folders.folder import Folder, Source
 
 if TYPE_CHECKING:
     from imkern.warp.certify.certificate import Certificate
@@ -36,10 +37,10 @@ def add_guard_options(parser: argparse.ArgumentParser, dropping: bool = True) ->
         help="a new folder for it (default: OUT.evidence), or the input model's; may be repeated",
     )
     if dropping:
-        add("--drop-guards", action="store_true", help="go on without an earlier repair's rows")
+        add("--drop-guards", action="store_true", help="go on even if earlier guarantees are lost")
 
 
-def evidence_places(args: argparse.Namespace, model: str | Path) -> tuple[Path | None, Path]:
+def evidence_places(args: argparse.Namespace, model: Source) -> tuple[Path | None, Path]:
     """The input model's, if it is named, and the one for --out. What is in each tells which."""
     from imkern.warp.certify.stored import published, read_evidence
 
@@ -51,12 +52,14 @@ def evidence_places(args: argparse.Namespace, model: str | Path) -> tuple[Path |
     return given, evidence_of(args.out or ".", *new)
 
 
-def certificate_to_check(args: argparse.Namespace) -> "Certificate | None":
+def certificate_to_check(
+    args: argparse.Namespace, folder: Folder | None = None
+) -> "Certificate | None":
     from imkern.warp.certify.stored import certificate_of
 
     if args.verify is False:
         return None
-    if (certificate := certificate_of(args.model, args.evidence)) is None and args.verify:
+    if (certificate := certificate_of(folder or args.model, args.evidence)) is None and args.verify:
         raise ImkernError(
             f"{args.model} has no certificate.json: it is not the output of a repair."
         )

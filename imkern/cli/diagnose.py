@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     texts = first_texts(args.data or built_in_rows(), options.columns(args), args.rows)
     options.quieten_transformers()
     device = find_device(args.device)
-    model, tokenizer, saved = loading.load_encoder(args.model, torch.float32, device)
+    model, tokenizer, saved = loading.load_encoder(options.folder(args), torch.float32, device)
     if saved:
         patch.apply(model, saved, args.backend)
     config = options.connection_config(args, saved)

@@ -15,7 +15,7 @@ from imkern.display import as_json, printable
 from imkern.engine import PRECISIONS
 from imkern.errors import ImkernError
 from imkern.evaluation.limits import QUERIES, ROWS, check_rate
-from imkern.folders.folder import Folder
+from imkern.folders.folder import Folder, Source
 from imkern.solvers.config import CHOICES, PRESETS, IMConfig
 
 if TYPE_CHECKING:
@@ -257,7 +257,7 @@ def training_machine(args: argparse.Namespace, tries_bf16: bool = False) -> "Mac
 
 
 def classifier(
-    name: str,
+    source: Source,
     args: argparse.Namespace,
     shard: "Shard",
     length: int | None = None,
@@ -272,9 +272,10 @@ def classifier(
     from imkern.predict.reading import read_classifier
 
     quieten_transformers()
-    device, length = find_device(args.device), args.max_length or length or certified_length(name)
+    device, model = find_device(args.device), Folder.open(source)
+    length = args.max_length or length or certified_length(model)
     return read_classifier(
-        name, device, args.backend, length, args.label_map, shard, modules=modules
+        model, device, args.backend, length, args.label_map, shard, modules=modules
     )
 
 

@@ -30,7 +30,7 @@ Writer = Callable[[Iterable[Prediction], TextIO, Sequence[str]], None]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name or a folder")
+    options.add_model_argument(parser)
     add("data", nargs="?", default="-", metavar="DATA", help="(default: standard input)")
     add("--out", type=Path, metavar="FILE", help="write a .csv or a .jsonl instead of printing")
     add("--explain", action="store_true", help="add each text as it was read, after spelling")
@@ -123,8 +123,9 @@ def _predict(args: argparse.Namespace, write: Writer, shard: "Shard") -> None:
 
     if args.data == "-" and shard.count > 1:
         raise ImkernError("Several processes cannot share standard input. Give a file.")
-    classifier = options.classifier(args.model, args, shard, modules=False)
-    setting = args.precision, args.backend, certificates.certificate_to_check(args)
+    folder = options.folder(args)
+    classifier = options.classifier(folder, args, shard, modules=False)
+    setting = args.precision, args.backend, certificates.certificate_to_check(args, folder)
     classifier, _ = ready(classifier, *setting, always_rows=bool(args.verify))
     last = [TRUNCATED, *[ENTITIES] * classifier.head.per_token, *[_READ] * args.explain]
     columns = classifier.head.reading(options.columns(args, classifier.classes))

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_argument(parser)
     add("data", metavar="DATA", help="labelled rows")
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder, or one to resume")
+    add("--drop-guards", action="store_true", help="train a repaired model, ending its guarantees")
     add("--stock", action="store_true", help="no IM connections")
     placed = f"(default: {recipe.placement}; all for a --preset)"
     add("--placement", choices=PLACEMENTS, help=placed)
@@ -86,12 +87,12 @@ def _settings(args: argparse.Namespace) -> Training:
 def _summary(results: list[dict[str, Any]], settings: Training) -> str:
     header = ["folder", "rows", "truncated", "steps", "last epoch's loss", "seconds"]
     lines = [
-        [*(one[name] for name in header[:4]), f"{one['loss']:.3f}", f"{one['seconds']:.0f}"]
-        for one in results
+        [*(run[name] for name in header[:4]), f"{run['loss']:.3f}", f"{run['seconds']:.0f}"]
+        for run in results
     ]
     labels = display.printable(display.some(results[0]["labels"], separator=", "))
     facts = f"Labels: {labels}\nConnections: {settings.connection}"
-    if precisions := sorted({one["precision"] for one in results if "precision" in one}):
+    if precisions := sorted({run["precision"] for run in results if "precision" in run}):
         facts += f"\nProducts: {', '.join(precisions)}"
     if aside := results[0].get("set_aside"):
         facts += f"\nRows set aside, for imkern harden to judge on: {aside:,}"
@@ -104,11 +105,16 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from imkern.hf.folders import find_file
     from imkern.training.resuming import recorded_identity
     from imkern.training.run import FORMAT, RECORD, TrainingRun, train_into
     from imkern.warp.certify import certificate
 
+    base = options.folder(args)
+    if base.file(certificate.FILE) and not args.drop_guards:
+        raise ImkernError(
+            f"Training would end the guarantees of {base}, which was repaired. Add --drop-guards, "
+            "and then repair the new model with the same rows. imkern harden trains and keeps them."
+        )
     results: list[dict[str, Any]] = []
     for settings in runs:
         folder = args.out / f"seed-{settings.seed}" if len(runs) > 1 else args.out
@@ -116,15 +122,12 @@ def run(args: argparse.Namespace) -> int:
         begun = recorded_identity(folder / RECORD, FORMAT)
         usual = begun.get("set_aside", 0.0) if begun or args.rows else default_share(len(rows))
         settings = replace(settings, set_aside=usual if args.set_aside is None else args.set_aside)
-        one = TrainingRun(args.model, rows, settings, machine, args.label_map, args.synonyms, begun)
-        results.append({"folder": str(folder), "run": one.identity} | train_into(folder, one))
-    if one.processes.rank == 0:
-        if find_file(args.model, certificate.FILE):
-            options.notify(
-                f"Training ends the guarantees of {args.model}, so its certificate is not carried "
-                "over. Repair the new model with the same rows."
-            )
-        options.show(args, {"format": 1, "runs": results}, _summary(results, one.settings))
+        training = TrainingRun(base, rows, settings, machine, args.label_map, args.synonyms, begun)
+        results.append(
+            {"folder": str(folder), "run": training.identity} | train_into(folder, training)
+        )
+    if training.processes.rank == 0:
+        options.show(args, {"format": 1, "runs": results}, _summary(results, training.settings))
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()

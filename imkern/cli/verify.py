@@ -9,7 +9,7 @@ from imkern.cli import certificates, options, processes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", help="the --out of a repair")
+    options.add_model_argument(parser, meaning="the --out of a repair, or its hub name")
     options.add_device_option(parser)
     options.add_precision_option(parser, "the model's own alone")
     certificates.add_evidence_option(parser)
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
 
     options.quieten_transformers()
     with processes.joined(args) as shard:
-        found = verify(args.folder, args.device, args.precision, shard, args.evidence)
+        found = verify(options.folder(args), args.device, args.precision, shard, args.evidence)
     if shard.rank:
         return 0
     if problems := found["problems"]:

@@ -35,7 +35,7 @@ class Folder:
 
     @staticmethod
     def open(
-        name: "str | os.PathLike[str] | Folder",
+        name: "Source",
         revision: str | None = None,
         *,
         subfolder: str = "",
@@ -108,3 +108,7 @@ class Folder:
             if not self.file(ADAPTER_CONFIG):
                 self.weight_files()
         return self._root / self._subfolder
+
+
+Source = str | os.PathLike[str] | Folder
+"""A folder that is open, or the name by which to open it."""

@@ -93,8 +93,8 @@ class Snapshot:
             return None
         except errors.LocalEntryNotFoundError as error:
             raise ImkernError(
-                f"{self.name} {'has' if self._listing else 'may have'} a {relative}, which is not "
-                "in the cache, and the hub cannot be reached. The model could answer wrongly "
+                f"{self.name} {'has' if self._listing else 'may have'} the file {relative}. It is "
+                "not in the cache, the hub cannot be reached, and the model could answer wrongly "
                 "without it. Run this once with the hub in reach, or give a local folder."
             ) from error
 

@@ -1,6 +1,7 @@
 """Giving a model the IM connections of an adapter that peft or transformers loads into it."""
 
 import inspect
+import os
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 from transformers.integrations.peft import PeftAdapterMixin
 
 from imkern.errors import ImkernError
+from imkern.folders.folder import ADAPTER_CONFIG, Folder
 from imkern.hf import hooks, lora, sync
 from imkern.hf.families import check_model, encoder_layers
-from imkern.hf.folders import HUB_OPTIONS, parse_config, read_adapter_config
+from imkern.hf.folders import HUB_OPTIONS, parse_config
 from imkern.hf.modules import named_backend
 from imkern.hf.patch import apply, remove
 from imkern.solvers.config import IMConfig
@@ -94,8 +96,10 @@ def _inject(config_name: str) -> hooks.Call:
 
 def _saved_record(path: Any, options: dict[str, Any]) -> dict[str, Any] | None:
     hub = {name: options[name] for name in HUB_OPTIONS if options.get(name) is not None}
+    if os.path.isdir(path):  # whose revision the loaders ignore
+        hub.pop("revision", None)
     try:
-        return (read_adapter_config(path, **hub) or {}).get(lora.ADAPTER_KEY)
+        return (Folder.open(path, **hub).json(ADAPTER_CONFIG) or {}).get(lora.ADAPTER_KEY)
     except OSError:  # the loader needs only the weights, and has its own words for a missing folder
         return None
 

@@ -11,13 +11,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_NAME
 
 from imkern.engine.spec import ModelSpec
 from imkern.errors import ImkernError
+from imkern.folders.folder import ADAPTER_CONFIG, Folder, Source
 from imkern.hf import record
 from imkern.hf.families import Family, UnfusableError, served_family, setting
-from imkern.hf.folders import find_file, read_adapter_config, read_config, weight_index
+from imkern.hf.folders import read_config
 from imkern.hf.specs import encoder_spec, head_spec
 from imkern.kernels.contract import Norm
 from imkern.solvers import solver_for
@@ -114,19 +114,13 @@ class Checkpoint:
         return solver_for(settings if connected else None), kind, number < family.first_normed
 
 
-def read_weights(name: str, subfolder: str = "") -> dict[str, Tensor]:
+def read_weights(folder: Folder, module: str = "") -> dict[str, Tensor]:
     """By their names in the files, which may be several. Empty if there are none."""
-    whole = find_file(name, SAFE_WEIGHTS_NAME, subfolder=subfolder)
-    shards = () if whole else sorted(set(weight_index(name, subfolder).values()))
-    files = [whole, *(find_file(name, one, subfolder=subfolder) for one in shards)]
-    if None in files[1:]:
-        raise FileNotFoundError(
-            f"{name} lacks {shards[files.index(None, 1) - 1]}, a part of its weights."
-        )
+    files = folder.weight_files(module)
     try:
-        return {key: t for file in filter(None, files) for key, t in load_file(file).items()}
+        return {key: t for file in files for key, t in load_file(file).items()}
     except SafetensorError as error:
-        raise ImkernError(f"The weights of {name} are damaged: {error}") from error
+        raise ImkernError(f"The weights of {folder} are damaged: {error}") from error
 
 
 def _renamed(weights: Mapping[str, Tensor], model_type: str) -> Iterator[tuple[str, Tensor]]:
@@ -142,22 +136,22 @@ def _renamed(weights: Mapping[str, Tensor], model_type: str) -> Iterator[tuple[s
         yield from zip(names, tensor.chunk(len(names)) if len(names) > 1 else [tensor], strict=True)
 
 
-def read_checkpoint(name: str, kind: str, device: torch.device) -> Checkpoint:
+def read_checkpoint(source: Source, kind: str, device: torch.device) -> Checkpoint:
     """Raises `UnfusableError` for a folder that transformers has to load."""
-    if read_adapter_config(name) is not None:
+    if (folder := Folder.open(source)).file(ADAPTER_CONFIG):
         raise UnfusableError("it is an adapter")
-    config, settings = read_config(name)
+    config, settings = read_config(folder)
     family = served_family(config)
     if getattr(config, "quantization_config", None):
         raise UnfusableError("it is quantized")
-    saved = read_weights(name)
+    saved = read_weights(folder)
     floats = (one.dtype for one in saved.values() if one.is_floating_point())
     dtype: Any = config.dtype or next(floats, torch.float32)
     own = record.im_config(config, settings) if settings else config
 
     def checked(found: Iterable[tuple[str, Tensor]]) -> Checkpoint:
         weights = {key.removeprefix(f"{family.base}."): tensor for key, tensor in found}
-        checkpoint = Checkpoint(name, own, settings, kind, dtype, device, weights)
+        checkpoint = Checkpoint(folder.name, own, settings, kind, dtype, device, weights)
         _ = checkpoint.spec
         return checkpoint
 

@@ -1,19 +1,16 @@
 """What a saved model's files say of it. Nothing here builds a model, or imports its classes."""
 
-import json
-import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, PreTrainedConfig
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from imkern.errors import ImkernError
 from imkern.files import reading
+from imkern.folders.folder import ADAPTER_CONFIG, CONFIG, MODULES, Folder
 from imkern.hf import lora, record
 from imkern.hf.families import IM_PREFIX, supported_family
 from imkern.solvers.config import IMConfig
@@ -27,46 +24,32 @@ _OTHER_HEAD = re.compile(r"For(?!MaskedLM|CausalLM|PreTraining)[A-Z]")
 _HEAD = re.compile(r"(classifier|score|classification_head|logits_proj)\.")  # in weights' names
 
 
-def is_im_model(path: str | os.PathLike[str]) -> bool:
-    """Whether `from_pretrained` is the way to load `path`, whatever its family."""
-    if (adapter := read_adapter_config(path)) is not None:
+def is_im_model(folder: Folder) -> bool:
+    """Whether `from_pretrained` is the way to load it, whatever its family."""
+    if (adapter := folder.json(ADAPTER_CONFIG)) is not None:
         return lora.ADAPTER_KEY in adapter
-    fields = config_fields(path)
+    fields = config_fields(folder)
     return record.KEY in fields or str(fields.get("model_type")).startswith(IM_PREFIX)
 
 
-def read_config(
-    path: str | os.PathLike[str], **hub: Any
-) -> tuple[PreTrainedConfig, IMConfig | None]:
+def read_config(folder: Folder) -> tuple[PreTrainedConfig, IMConfig | None]:
     """A saved model's stock config, and its IM settings if it has any."""
-    return parse_config(path, config_fields(path, **hub))
+    return parse_config(folder, config_fields(folder))
 
 
-def config_fields(path: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
-    if not find_file(path, "config.json", **hub):
-        raise FileNotFoundError(
-            f"{path} has no config.json: it is not a saved model here or on the hub."
-        )
-    with reading(path, "a model"):
-        return {**PreTrainedConfig.get_config_dict(path, **hub)[0]}
+def config_fields(folder: Folder) -> dict[str, Any]:
+    if not (path := folder.file(CONFIG)):
+        raise FileNotFoundError(f"{folder} has no {CONFIG}: it is not a saved model.")
+    with reading(folder, "a model"):
+        return {**PreTrainedConfig.get_config_dict(path.parent)[0]}
 
 
-def find_file(path: str | os.PathLike[str], name: str, **hub: Any) -> str | None:
-    if os.fspath(path).startswith((".", os.sep)) and not os.path.isdir(path):
-        raise FileNotFoundError(f"There is no folder {path}.")
-    return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub)
+def find_file(path: Any, name: str, revision: str | None = None) -> str | None:
+    return str(found) if (found := Folder.open(path, revision).file(name)) else None
 
 
-def read_json(path: str | os.PathLike[str], name: str, **hub: Any) -> Any:
-    """Reads one of a model's JSON files. Returns None if the model has no such file."""
-    found = find_file(path, name, **hub)
-    with reading(found, "JSON"):
-        return json.loads(Path(found).read_bytes()) if found else None
-
-
-def read_adapter_config(path: str | os.PathLike[str], **hub: Any) -> dict[str, Any] | None:
-    found: dict[str, Any] | None = read_json(path, "adapter_config.json", **hub)
-    return found
+def read_json(path: Any, name: str) -> Any:
+    return Folder.open(path).json(name)
 
 
 def parse_config(path: object, fields: dict[str, Any]) -> tuple[PreTrainedConfig, IMConfig | None]:
@@ -98,26 +81,16 @@ def other_head(architectures: Sequence[str], tagger: bool) -> str | None:
     return next(filter(_OTHER_HEAD.search, architectures), None)
 
 
-def has_no_head(name: str) -> bool:
+def has_no_head(folder: Folder) -> bool:
     """Whether it was saved as an encoder alone, or with the head that it was pretrained with."""
-    if read_adapter_config(name) is not None:
+    if folder.file(ADAPTER_CONFIG):
         return False
-    if any(map(_OTHER_HEAD.search, read_config(name)[0].architectures or ())):
+    if any(map(_OTHER_HEAD.search, read_config(folder)[0].architectures or ())):
         return False
-    return bool(find_file(name, "modules.json")) or not any(map(_HEAD.match, _weight_names(name)))
+    return bool(folder.file(MODULES)) or not any(map(_HEAD.match, _weight_names(folder)))
 
 
-def weight_index(name: str, subfolder: str = "") -> dict[str, str]:
-    """The file of each weight, for a model that is saved in several."""
-    index = read_json(name, SAFE_WEIGHTS_INDEX_NAME, subfolder=subfolder)
-    with reading(f"The {SAFE_WEIGHTS_INDEX_NAME} of {name}", "an index of weights"):
-        return {} if index is None else {key: str(to) for key, to in index["weight_map"].items()}
-
-
-def _weight_names(name: str) -> list[str]:
-    if index := weight_index(name):
-        return [*index]
-    path = find_file(name, SAFE_WEIGHTS_NAME)
+def _weight_names(folder: Folder) -> list[str]:
     with suppress(SafetensorError):  # loading says what is wrong
-        return safe_open(path, "pt").keys() if path else []
+        return [name for path in folder.weight_files() for name in [*safe_open(path, "pt").keys()]]
     return []

@@ -8,15 +8,10 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from imkern.errors import ImkernError
+from imkern.folders.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, Source
 from imkern.hf import lora
 from imkern.hf.families import UnfusableError
-from imkern.hf.folders import (
-    HUB_OPTIONS,
-    config_fields,
-    find_file,
-    parse_config,
-    read_adapter_config,
-)
+from imkern.hf.folders import HUB_OPTIONS, config_fields, parse_config
 from imkern.hf.modules import read_layers
 from imkern.hf.patch import apply, fuse_stock_layers
 from imkern.kernels import backends
@@ -38,7 +33,7 @@ _PEFT_HEADS = {
 
 
 def from_pretrained(
-    path: str | os.PathLike[str],
+    path: Source,
     backend: str = "auto",
     *,
     recompute: bool | None = None,
@@ -61,9 +56,9 @@ def from_pretrained(
         raise ImkernError("use_safetensors=False asks for a pickle, and imkern loads none.")
     hub, for_peft = _take(kwargs, HUB_OPTIONS), _take(kwargs, _ADAPTER_OPTIONS)
     options, wants_report = _take(kwargs, _LOADER_OPTIONS), kwargs.pop("output_loading_info", False)
-    adapter = read_adapter_config(path, **hub)
-    source, source_hub = (path, hub) if adapter is None else _base_of(path, adapter, hub)
-    fields = (adapter or {}).get(lora.ADAPTER_KEY) or config_fields(source, **source_hub)
+    adapter = (folder := Folder.open(path, **hub)).json(ADAPTER_CONFIG)
+    base = folder if adapter is None else _base_of(folder, adapter, hub)
+    fields = (adapter or {}).get(lora.ADAPTER_KEY) or config_fields(base)
     config, settings = parse_config(path, fields)
 
     def connected(model: Any) -> Any:
@@ -81,12 +76,15 @@ def from_pretrained(
     config, kwargs = config.from_dict(config.to_dict(), return_unused_kwargs=True, **kwargs)
     options |= {"config": config, "use_safetensors": True, "output_loading_info": True}
     kind = _model_class(path, config, adapter)
-    model, report = kind.from_pretrained(source, **source_hub, **options | kwargs)
+    model, report = kind.from_pretrained(base.path, **options | kwargs)
+    named(model, base)
     if adapter is not None:
         from peft import PeftModel
 
         adapter_config = lora.stock_adapter_config(adapter)
-        model = PeftModel.from_pretrained(model, path, config=adapter_config, **hub, **for_peft)
+        model = PeftModel.from_pretrained(
+            model, str(folder.path), config=adapter_config, **for_peft
+        )
         report = _without_saved_modules(report, model.get_base_model())
     return (connected(model), report) if wants_report else connected(model)
 
@@ -96,11 +94,14 @@ def _take(kwargs: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := kwargs.pop(name, None)) is not None}
 
 
-def _base_of(
-    path: str | os.PathLike[str], adapter: dict[str, Any], hub: dict[str, Any]
-) -> tuple[str, dict[str, Any]]:
-    """The name of an adapter's base model, and the options that find it."""
-    if not find_file(path, "adapter_model.safetensors", **hub):
+def named(model: Any, folder: Folder) -> Any:
+    """The libraries take a model's name from its path, which may lie in the hub's cache."""
+    model.name_or_path = model.config.name_or_path = folder.name
+    return model
+
+
+def _base_of(path: Folder, adapter: dict[str, Any], hub: dict[str, Any]) -> Folder:
+    if not path.file(ADAPTER_WEIGHTS):
         raise FileNotFoundError(
             f"{path} has no adapter_model.safetensors. imkern loads no pickles."
         )
@@ -110,7 +111,8 @@ def _base_of(
             "base_model_name_or_path in adapter_config.json."
         )
     shared = {option: value for option, value in hub.items() if option != "subfolder"}
-    return name, shared | {"revision": adapter.get("revision") or "main"}
+    revision = None if os.path.isdir(name) else adapter.get("revision")
+    return Folder.open(name, **shared | {"revision": revision})
 
 
 def _without_saved_modules(report: dict[str, Any], model: PreTrainedModel) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """A folder of sentence-transformers: its settings, and the modules that follow its encoder."""
 
 from collections.abc import Container, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from imkern.engine.spec import Dense, HeadSpec, Normalize, Step
 from imkern.errors import ImkernError
+from imkern.folders.folder import Folder
 from imkern.hf.checkpoint import read_weights
 from imkern.hf.families import UnfusableError
-from imkern.hf.folders import find_file, read_json
 from imkern.kernels.contract import Norm
 
 _AFTER_ENCODER = ("Pooling", "Dense", "LayerNorm", "Normalize")
@@ -40,12 +41,15 @@ _USUAL = {
 }
 
 
-class Settings(NamedTuple):
+class EmbedderSettings(NamedTuple):
     max_length: int | None
     pooling: Sequence[str]  # as the library names the modes
     prompts: Mapping[str, str]
     default_prompt: str | None
     kept_width: int | None  # the library's `truncate_dim`
+
+
+Settings = EmbedderSettings
 
 
 def saved_length(first: Mapping[str, Any]) -> int | None:
@@ -69,26 +73,26 @@ def saved_length(first: Mapping[str, Any]) -> int | None:
     return next(iter(lengths), None)
 
 
-def checked_modules(name: str) -> list[dict[str, Any]]:
+def checked_modules(folder: Folder) -> list[dict[str, Any]]:
     """Lists the folder's modules. Refuses any that would load unknown code or a pickle."""
-    kind = (read_json(name, "config_sentence_transformers.json") or {}).get("model_type")
+    kind = (folder.json("config_sentence_transformers.json") or {}).get("model_type")
     if kind not in (None, "SentenceTransformer"):
         raise ImkernError(
-            f"{name} is a {kind} whose head is made of sentence-transformers' modules. imkern "
+            f"{folder} is a {kind} whose head is made of sentence-transformers' modules. imkern "
             "runs a SentenceTransformer, or a model whose head is one of transformers'."
         )
-    modules: list[dict[str, Any]] = read_json(name, "modules.json") or []
+    modules: list[dict[str, Any]] = folder.json("modules.json") or []
     for place, module in enumerate(modules):
         package, kind = module["type"].partition(".")[0], module["type"].rpartition(".")[2]
         allowed = (("Transformer",), ("Pooling",), _AFTER_ENCODER)[min(place, 2)]
         if package != "sentence_transformers" or kind not in allowed:
             raise ImkernError(
-                f"Module {place} of {name} is {module['type']}. imkern runs a Transformer of "
+                f"Module {place} of {folder} is {module['type']}. imkern runs a Transformer of "
                 f"sentence-transformers, then its {', '.join(_AFTER_ENCODER)}."
             )
-        if kind in _WITH_WEIGHTS and not find_file(name, f"{module['path']}/model.safetensors"):
+        if kind in _WITH_WEIGHTS and not folder.file(f"{module['path']}/model.safetensors"):
             raise ImkernError(
-                f"{name} has no {module['path']}/model.safetensors. imkern loads no pickles."
+                f"{folder} has no {module['path']}/model.safetensors. imkern loads no pickles."
             )
     return modules
 
@@ -99,13 +103,13 @@ def _check_usual(config: Mapping[str, Any], read: Container[str], usual: Mapping
             raise UnfusableError(f"it has the setting {key}")
 
 
-def _step(name: str, module: Mapping[str, Any]) -> Step:
-    kind, config = module["type"].rpartition(".")[2], _config(name, module)
+def _step(folder: Folder, module: Mapping[str, Any]) -> Step:
+    kind, config = module["type"].rpartition(".")[2], _config(folder, module)
     read = "in_features", "out_features", "bias", "activation_function", "dimension"
     _check_usual(config, read, _USUAL)
     if kind == "Normalize":
         return Normalize()
-    weights = read_weights(name, module["path"])
+    weights = read_weights(folder, module["path"])
     activation = config.get("activation_function", "torch.nn.Tanh")
     library, activation = activation.partition(".")[0], activation.rpartition(".")[2]
     if kind == "LayerNorm" and "norm.weight" in weights:
@@ -115,35 +119,35 @@ def _step(name: str, module: Mapping[str, Any]) -> Step:
     return Dense(weights["linear.weight"], weights.get("linear.bias"), _ACTIVATIONS[activation])
 
 
-def _config(name: str, module: Mapping[str, Any]) -> dict[str, Any]:
-    return read_json(name, "config.json", subfolder=module["path"]) or {}
+def _config(folder: Folder, module: Mapping[str, Any]) -> dict[str, Any]:
+    return folder.json(str(Path(module["path"], "config.json"))) or {}
 
 
-def read_sentence_folder(name: str) -> tuple[Settings, HeadSpec]:
+def read_sentence_folder(folder: Folder) -> tuple[EmbedderSettings, HeadSpec]:
     """Reads the settings and the head. Raises `UnfusableError` if only the library can."""
-    if not (modules := checked_modules(name)):
-        return Settings(None, ["mean"], {"query": "", "document": ""}, None, None), HeadSpec(
-            ("mean",)
-        )
-    first = read_json(name, "sentence_bert_config.json")
+    if not (modules := checked_modules(folder)):
+        return EmbedderSettings(
+            None, ["mean"], {"query": "", "document": ""}, None, None
+        ), HeadSpec(("mean",))
+    first = folder.json("sentence_bert_config.json")
     if first is None or modules[0]["path"] or len(modules) < 2:
         raise UnfusableError("its files are not where they usually are")
     read = "max_seq_length", "processing_kwargs", "unpad_inputs", *_TASK_SETTINGS
     _check_usual(first, read, _USUAL | {"module_output_name": "token_embeddings"})
-    pooling = _config(name, modules[1])
+    pooling = _config(folder, modules[1])
     flagged = [mode for mode, (_, flag) in _POOLINGS.items() if pooling.get(f"pooling_mode_{flag}")]
     modes = pooling.get("pooling_mode") or flagged or "mean"
     modes = [modes] if isinstance(modes, str) else modes
     if not pooling or not _POOLINGS.keys() >= set(modes):
         raise UnfusableError("its pooling is not one that the kernels have")
-    whole = read_json(name, "config_sentence_transformers.json") or {}
+    whole = folder.json("config_sentence_transformers.json") or {}
     prompts = {"query": "", "document": ""} | {
         k: v or "" for k, v in (whole.get("prompts") or {}).items()
     }
     length = saved_length(first) or first.get("max_seq_length")
-    settings = Settings(
+    settings = EmbedderSettings(
         length, modes, prompts, whole.get("default_prompt_name"), whole.get("truncate_dim")
     )
-    steps = tuple(_step(name, module) for module in modules[2:])
+    steps = tuple(_step(folder, module) for module in modules[2:])
     own = tuple(_POOLINGS[mode][0] for mode in modes)
     return settings, HeadSpec(own, steps, not pooling.get("include_prompt", True))

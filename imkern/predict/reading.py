@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from imkern.files import reading
+from imkern.folders.folder import ADAPTER_CONFIG, Folder, Source
 from imkern.hf import record
 from imkern.hf.checkpoint import read_checkpoint
 from imkern.hf.families import UnfusableError
@@ -15,23 +16,27 @@ from imkern.hf.folders import (
     is_im_model,
     is_tagger,
     other_head,
-    read_adapter_config,
     read_config,
 )
-from imkern.hf.sentence_folders import Settings, checked_modules, read_sentence_folder, saved_length
+from imkern.hf.sentence_folders import (
+    EmbedderSettings,
+    checked_modules,
+    read_sentence_folder,
+    saved_length,
+)
 from imkern.hf.spelling import load_tokenizer
 from imkern.predict.classifier import Classifier
 from imkern.predict.embedder import Embedder
 from imkern.predict.shards import ALONE, Shard
 
 
-def _checkpoint(name: str, kind: str, device: torch.device) -> tuple[Any, Any]:
-    checkpoint = read_checkpoint(name, kind, device)
-    return checkpoint, load_tokenizer(name, record.stock_config(checkpoint.config))
+def _checkpoint(folder: Folder, kind: str, device: torch.device) -> tuple[Any, Any]:
+    checkpoint = read_checkpoint(folder, kind, device)
+    return checkpoint, load_tokenizer(str(folder.path), record.stock_config(checkpoint.config))
 
 
 def read_classifier(
-    name: str,
+    source: Source,
     device: torch.device,
     backend: str = "auto",
     length: int | None = None,
@@ -41,8 +46,9 @@ def read_classifier(
     modules: bool = False,
 ) -> Classifier:
     """Reads a classifier. transformers builds it with `modules`, or if no family covers it."""
-    if not modules and read_adapter_config(name) is None:
-        saved = read_config(name)[0].architectures or ()
+    folder = Folder.open(source)
+    if not modules and not folder.file(ADAPTER_CONFIG):
+        saved = read_config(folder)[0].architectures or ()
         kind = (
             "ForTokenClassification"
             if (tagger := is_tagger(saved))
@@ -50,44 +56,52 @@ def read_classifier(
         )
         with suppress(UnfusableError):  # transformers then says what is wrong, or runs it
             if not other_head(saved, tagger):
-                return Classifier(*_checkpoint(name, kind, device), length, label_map, shard)
+                return Classifier(*_checkpoint(folder, kind, device), length, label_map, shard)
     from imkern.hf.loading import load_classifier  # which imports transformers' models
 
-    return Classifier(*load_classifier(name, device, backend), length, label_map, shard)
+    return Classifier(*load_classifier(folder, device, backend), length, label_map, shard)
 
 
 def read_embedder(
-    name: str, device: torch.device, length: int | None = None, *, modules: bool = False
+    source: Source, device: torch.device, length: int | None = None, *, modules: bool = False
 ) -> Embedder:
     """Reads an embedder. The library builds it with `modules`, or if the engine lacks a part."""
+    folder = Folder.open(source)
     if not modules:
         with suppress(UnfusableError):
-            with reading(name, "an embedder"):
-                settings, head = read_sentence_folder(name)
-            return Embedder(*_checkpoint(name, "Model", device), settings, head, length)
+            with reading(folder, "an embedder"):
+                settings, head = read_sentence_folder(folder)
+            return Embedder(*_checkpoint(folder, "Model", device), settings, head, length)
     from sentence_transformers import SentenceTransformer
 
     from imkern.hf import patch
+    from imkern.hf.saving import named
 
-    checked_modules(name)
-    if is_im_model(name):  # the library loads through the Auto classes
-        patch.install(read_config(name)[0].model_type)
-    with reading(name, "an embedder"):
+    checked_modules(folder)
+    if is_im_model(folder):  # the library loads through the Auto classes
+        patch.install(read_config(folder)[0].model_type)
+    with reading(folder, "an embedder"):
         options = {"use_safetensors": True}
-        whole: Any = SentenceTransformer(name, device=str(device), model_kwargs=options)
+        whole: Any = SentenceTransformer(str(folder.path), device=str(device), model_kwargs=options)
     first, *after = whole.eval()
     modes = [modes] if isinstance(modes := after[0].pooling_mode, str) else modes
     saved = saved_length(vars(first)) or whole.max_seq_length
-    settings = Settings(saved, modes, whole.prompts, whole.default_prompt_name, whole.truncate_dim)
+    settings = EmbedderSettings(
+        saved, modes, whole.prompts, whole.default_prompt_name, whole.truncate_dim
+    )
     return Embedder(
-        first.auto_model, whole.tokenizer, settings, torch.nn.Sequential(*after), length
+        named(first.auto_model, folder),
+        whole.tokenizer,
+        settings,
+        torch.nn.Sequential(*after),
+        length,
     )
 
 
 def read_model(
-    name: str, device: torch.device, backend: str, length: int | None, *, modules: bool = False
+    source: Source, device: torch.device, backend: str, length: int | None, *, modules: bool = False
 ) -> Classifier | Embedder:
     """An encoder with no head is an embedder. If it names no pooling, it takes the mean."""
-    if has_no_head(name):
-        return read_embedder(name, device, length, modules=modules)
-    return read_classifier(name, device, backend, length, modules=modules)
+    if has_no_head(folder := Folder.open(source)):
+        return read_embedder(folder, device, length, modules=modules)
+    return read_classifier(folder, device, backend, length, modules=modules)

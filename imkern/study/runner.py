@@ -24,6 +24,7 @@ from imkern.evaluation.attack import Threat
 from imkern.evaluation.scoring import Evaluation
 from imkern.evaluation.tally import Outcome
 from imkern.files import staged
+from imkern.folders.folder import Folder
 from imkern.formats import read_record
 from imkern.hardening.stages import spell
 from imkern.study.flops import flops_per_token
@@ -76,7 +77,7 @@ def run_cells(
     tasks = {
         name: read_task(data, name, columns) for name in dict.fromkeys(cell.task for cell in cells)
     }
-    base_of = cache(base_model.checksum)
+    folder_of, checksum_of = cache(Folder.open), cache(base_model.checksum)
     for cell in cells:
         if (done := result_of(folder, cell)) is None:
             continue
@@ -84,7 +85,9 @@ def run_cells(
             raise ImkernError(
                 f"{folder} holds runs of {cell.task} on other data. Choose a new --out."
             )
-        if "base" in done and done["base"] != base_of(cell.model):  # early releases stored none
+        if "base" in done and done["base"] != checksum_of(
+            folder_of(cell.model)
+        ):  # early releases stored none
             raise ImkernError(
                 f"{folder} holds runs from {cell.model}, whose files have changed since. Choose a "
                 "new --out, or tabulate those runs with --report-only."
@@ -96,7 +99,7 @@ def run_cells(
             with FileLock(f"{work}.lock", timeout=0):
                 if result_of(folder, cell) is None:
                     print(f"Run {number} of {len(cells)}: {cell.name}", file=sys.stderr)
-                    record = _run(cell, tasks[cell.task], machine, work)
+                    record = _run(cell, folder_of(cell.model), tasks[cell.task], machine, work)
                     with staged(folder / "runs" / f"{cell.name}.json") as draft:
                         draft.write_text(as_json(record) + "\n", encoding="utf-8")
                 work.unlink(missing_ok=True)
@@ -104,8 +107,10 @@ def run_cells(
             continue
 
 
-def _run(cell: Cell, task: Task, machine: Machine, checkpoint: Path) -> dict[str, Any]:
-    run = TrainingRun(cell.model, task.train, cell.training, machine)
+def _run(
+    cell: Cell, base: Folder, task: Task, machine: Machine, checkpoint: Path
+) -> dict[str, Any]:
+    run = TrainingRun(base, task.train, cell.training, machine)
     record = {
         "format": FORMAT,
         "cell": cell.as_json(),

@@ -18,9 +18,12 @@ from imkern.data.set_aside import is_set_aside, record_share
 from imkern.data.synonyms import Thesaurus
 from imkern.errors import ImkernError
 from imkern.files import reading
+from imkern.folders.folder import Folder, Source
 from imkern.formats import stored
 from imkern.hf.families import family_of
+from imkern.hf.folders import read_config
 from imkern.hf.patch import apply, fuse_stock_layers
+from imkern.hf.saving import named
 from imkern.hf.spelling import load_tokenizer
 from imkern.predict import flag
 from imkern.predict.classifier import Classifier
@@ -61,7 +64,9 @@ def choose_classes(
         if label_map or found == set(range(len(own.names))):
             return own, True
     renamed = label_map or {}
-    names = class_names(one._replace(name=renamed.get(one.name, one.name)) for one in labels)
+    names = class_names(
+        label._replace(name=renamed.get(label.name, label.name)) for label in labels
+    )
     if not 2 <= len(names) <= _MAX_CLASSES:
         raise ImkernError(
             f"The data has {len(names)} different labels, starting with {names[:3]}. A classifier "
@@ -75,7 +80,7 @@ class TrainingRun:
 
     def __init__(
         self,
-        name: str,
+        source: Source,
         rows: Sequence[Row],
         settings: Training,
         machine: Machine,
@@ -83,7 +88,7 @@ class TrainingRun:
         synonyms: Path | None = None,
         begun: Mapping[str, Any] | None = None,  # the identity of a run to resume
     ) -> None:
-        config = base_model.stock_config(name)
+        config = read_config(folder := Folder.open(source))[0]
         classes, own_head = choose_classes(config, rows, label_map)
         free = (
             [row for row in rows if not is_set_aside(row.text, settings.set_aside)]
@@ -96,11 +101,11 @@ class TrainingRun:
         labels = [classes.index(row.label, row.where) for row in self._rows if row.label]
         self.processes = launched(machine.device)
         torch.manual_seed(settings.seed)
-        model = _load(name, config, classes, own_head, settings.dropout)
+        model = _load(folder, config, classes, own_head, settings.dropout)
         record_share(model.config, float(settings.set_aside))
         if connection := _connection(settings, model, begun or {}):
             apply(model, connection, machine.backend, recompute=machine.recompute)
-        tokenizer = load_tokenizer(name, config)
+        tokenizer = load_tokenizer(str(folder.path), config)
         length = settings.max_length or resumed_length(begun or {})
         self.classifier = Classifier(model, tokenizer, length)
         self.classifier.head = Head(classes)
@@ -116,9 +121,9 @@ class TrainingRun:
         self._examples = Examples(tokens, torch.tensor(labels), search=search)
         placed = replace(settings, connection=connection)
         self.settings = with_defaults(placed, self.classifier, self.processes)
-        self.base = base_model.checksum(name)
+        self.base = base_model.checksum(folder)
         self.identity = {
-            "model": name,
+            "model": folder.name,
             "data": digest(rows, classes),
             **stored(self.settings),
             **words,
@@ -194,7 +199,11 @@ def _micro_batches(settings: Training, processes: int, device: torch.device) -> 
 
 
 def _load(
-    name: str, config: PreTrainedConfig, classes: Classes, own_head: bool, dropout: float | None
+    folder: Folder,
+    config: PreTrainedConfig,
+    classes: Classes,
+    own_head: bool,
+    dropout: float | None,
 ) -> Any:
     config = copy.deepcopy(config)
     config.id2label = dict(enumerate(classes.names))
@@ -208,8 +217,10 @@ def _load(
         "use_safetensors": True,
         "ignore_mismatched_sizes": True,
     }
-    with reading(name, "a model that can classify texts"):
-        model = AutoModelForSequenceClassification.from_pretrained(name, config=config, **options)
+    with reading(folder, "a model that can classify texts"):
+        model = AutoModelForSequenceClassification.from_pretrained(
+            folder.path, config=config, **options
+        )
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout) and dropout is not None:
             module.p = dropout
@@ -218,4 +229,4 @@ def _load(
         torch.nn.init.normal_(last.weight, std=getattr(config, "initializer_range", 0.02))
         if last.bias is not None:
             torch.nn.init.zeros_(last.bias)
-    return model
+    return named(model, folder)

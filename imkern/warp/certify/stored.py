@@ -5,14 +5,14 @@ from pathlib import Path
 
 from imkern.errors import ImkernError
 from imkern.evidence import Place, evidence_of
-from imkern.hf.folders import find_file
+from imkern.folders.folder import Folder, Source
 from imkern.warp.certify.certificate import FILE, Certificate, read_certificate, without_text
 
 
-def published(name: str | os.PathLike[str], revision: str | None = None) -> Certificate | None:
+def published(source: Source, revision: str | None = None) -> Certificate | None:
     """The certificate in a folder or under a hub name. Only formats 1 and 2 have their rows."""
-    found = find_file(name, FILE, revision=revision)
-    return read_certificate(Path(found).parent) if found else None
+    found = Folder.open(source, revision).file(FILE)
+    return read_certificate(found.parent) if found else None
 
 
 def read_evidence(evidence: Path, certificate: Certificate) -> Certificate | None:
@@ -22,10 +22,9 @@ def read_evidence(evidence: Path, certificate: Certificate) -> Certificate | Non
     return whole if without_text(whole) == certificate else None
 
 
-def with_rows(
-    certificate: Certificate, name: str | os.PathLike[str], place: Place = None
-) -> Certificate:
+def with_rows(certificate: Certificate, source: Source, place: Place = None) -> Certificate:
     """Adds the rows from the evidence. It may be missing only if `place` does not name it."""
+    name = str(source)
     if "rows" in certificate or (place is None and not os.path.isdir(name)):
         return certificate
     if not os.path.isfile((evidence := evidence_of(name, place)) / FILE):
@@ -42,9 +41,9 @@ def with_rows(
     return whole
 
 
-def certificate_of(name: str | os.PathLike[str], place: Place = None) -> Certificate | None:
+def certificate_of(source: Source, place: Place = None) -> Certificate | None:
     """A saved model's certificate, with its rows if the evidence is at hand."""
-    if (certificate := published(name)) is None and place is not None:
-        raise ImkernError(f"{name} has no {FILE}, so {place} is not its evidence.")
-    whole = certificate and with_rows(certificate, name, place)
+    if (certificate := published(source)) is None and place is not None:
+        raise ImkernError(f"{source} has no {FILE}, so {place} is not its evidence.")
+    whole = certificate and with_rows(certificate, source, place)
     return without_text(whole) if whole and whole.get("rows") == [] else whole  # all forgotten

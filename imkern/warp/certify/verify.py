@@ -1,6 +1,5 @@
 """Checking a repair's folder again, by plain forward passes and in its frozen encoder."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from imkern.engine.frozen import instructions
 from imkern.errors import ImkernError
 from imkern.evidence import Place
-from imkern.hf.folders import find_file
+from imkern.folders.folder import Folder, Source
 from imkern.kernels.backends import find_device
 from imkern.predict.classifier import Classifier, Decision, spots_of
 from imkern.predict.reading import read_classifier
@@ -36,23 +35,24 @@ FORMAT = 1  # of the result
 
 
 def verify(
-    folder: str | os.PathLike[str],
+    source: Source,
     device: str | None = None,
     precision: str | None = None,
     shard: Shard = ALONE,
     evidence: Place = None,
 ) -> dict[str, Any]:
     """The certificate holds if `problems` is empty. `checked` says whether its rows were run."""
+    folder = Folder.open(source)
     if (certificate := certificate_of(folder, evidence)) is None:
         raise FileNotFoundError(f"{folder} has no {FILE}: it is not the output of a repair.")
-    setting = os.fspath(folder), find_device(device), "auto", certificate["max_length"], None, shard
+    setting = folder, find_device(device), "auto", certificate["max_length"], None, shard
     classifier = read_classifier(*setting, modules=True)
     model = classifier.model
     problems = [*mismatches(certificate, classifier)]
-    if (path := find_file(folder, PATCH_FILE)) is None:
+    if (path := folder.file(PATCH_FILE)) is None:
         problems.append(f"{PATCH_FILE} is missing, so this repair cannot be traced or reverted.")
     elif OTHER_WEIGHTS not in problems:
-        problems += _patch_problems(Path(path), model, certificate)
+        problems += _patch_problems(path, model, certificate)
     result = {
         "format": FORMAT,
         **counts(certificate),
