@@ -14,7 +14,7 @@ import imkern
 from benches.frozen import CPU, batch_of
 from benches.machine import show
 from imkern.bench.cases import Case, Workload
-from imkern.bench.contenders import Contender, Settings, with_connections
+from imkern.bench.contenders import BenchOptions, Contender, with_connections
 from imkern.bench.meters import summary, timed
 from imkern.bench.run import floor_of
 
@@ -61,7 +61,7 @@ def main(argv=None):
             }
             case = Case(Workload(training, size := len(batch["input_ids"]), None), batch)
             if not bf16:
-                floor = floor_of(model, case, Settings(CONFIG, "auto", None, 0, 0))
+                floor = floor_of(model, case, BenchOptions(CONFIG, "auto", None, 0, 0))
                 measures["floor"] = floor.measure
             times = turns(measures, args.rounds * (3 if size == 1 else 1))
             cases.append({"name": shape, "work": work, "contenders": times})

@@ -15,7 +15,7 @@ from transformers import BertConfig, BertModel
 import imkern
 from benches.machine import DEVICE, DTYPE, GPU, show
 from imkern.bench.cases import Case, Workload
-from imkern.bench.contenders import Settings, with_connections
+from imkern.bench.contenders import BenchOptions, with_connections
 from imkern.bench.meters import summary, timed
 from imkern.bench.run import run_cases
 
@@ -53,7 +53,7 @@ def grid(model, args):
         for training in (False, True)
         for shape in args.shapes
     ]
-    yield run_cases(model, cases, Settings(CONFIG, "auto", True, args.rounds, 0))
+    yield run_cases(model, cases, BenchOptions(CONFIG, "auto", True, args.rounds, 0))
 
 
 def main():

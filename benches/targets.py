@@ -28,7 +28,7 @@ from benches.serving import random_batch
 from imkern.autograd.first_use import allowance, relative_error
 from imkern.bench.agreement import DisagreementError, judge_correction, judge_one_step
 from imkern.bench.cases import Case, Workload
-from imkern.bench.contenders import Contender, Settings, with_connections
+from imkern.bench.contenders import BenchOptions, Contender, with_connections
 from imkern.bench.meters import summary, timed
 from imkern.bench.run import floor_of
 from imkern.engine.graphs import bucket_for
@@ -51,7 +51,7 @@ _SECONDS, _LEAST_ROUNDS = 0.5, 10  # after both, a rival drops out of a race
 class Bench:
     def __init__(self, args):
         self.args, self.failed = args, False
-        self.settings = Settings(rivals.CONFIG, args.backend, True, 0, 0)
+        self.settings = BenchOptions(rivals.CONFIG, args.backend, True, 0, 0)
         self.batches = {
             name: random_batch(size, args.length)
             for name, size in (("one", 1), ("batch", args.batch))

@@ -16,12 +16,12 @@ from benches.machine import DEVICE, DTYPE, GPU
 from benches.rivals import CONFIG, rivals
 from imkern.bench.agreement import judge_correction, judge_one_step
 from imkern.bench.cases import Case, Workload, make_case
-from imkern.bench.contenders import Contender, Settings, with_connections
+from imkern.bench.contenders import BenchOptions, Contender, with_connections
 from imkern.bench.meters import watch_memory
 from imkern.bench.run import floor_of
 from imkern.data.rows import first_texts
 
-SETTINGS = Settings(CONFIG, "auto", True, 0, 0)
+SETTINGS = BenchOptions(CONFIG, "auto", True, 0, 0)
 FULL = [f"{size}x{kind}" for size, kind in product((1, 8, 32, 256), (16, 128, 512, "sst2", "rte"))]
 QUICK = {
     "test_layer": ["1x16", "1x128", "1x512", "8x16", "8x128", "32x16", "32xsst2", "8xrte"],

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from imkern.autograd.first_use import allowance
 from imkern.bench.cases import Case
-from imkern.bench.contenders import Contender, Results, Settings, connected
+from imkern.bench.contenders import BenchOptions, Contender, Results, connected
 from imkern.engine.frozen import Engine
 from imkern.hf.calls import with_head_on_top
 from imkern.hf.copies import shared_copy
@@ -51,7 +51,7 @@ def differences(ours: Results, eager: Results, case: Case) -> dict[str, float]:
     return found
 
 
-def judge_one_step(model: PreTrainedModel, settings: Settings, case: Case) -> None:
+def judge_one_step(model: PreTrainedModel, settings: BenchOptions, case: Case) -> None:
     """Raise unless imkern is about as near to the fp64 answer as eager is.
 
     16 bits, or steps that amplify rounding from layer to layer, can part two right answers, and
@@ -77,7 +77,7 @@ def judge_one_step(model: PreTrainedModel, settings: Settings, case: Case) -> No
 
 
 @torch.no_grad()
-def judge_correction(model: PreTrainedModel, settings: Settings, case: Case) -> float | None:
+def judge_correction(model: PreTrainedModel, settings: BenchOptions, case: Case) -> float | None:
     """Raise unless the steps' share of h, h - h₀, is that of eager autograd in fp64.
 
     It can be a hundredth of h, which 16-bit outputs hide. So this takes two steps of the first

@@ -23,7 +23,7 @@ Results = dict[str, list[Tensor]]
 
 
 @dataclass(frozen=True)
-class Settings:
+class BenchOptions:
     config: IMConfig
     backend: str
     recompute: bool | None
@@ -76,7 +76,7 @@ def _limits(cases: Sequence[Case]) -> tuple[int, int] | None:
 
 
 def connected(
-    model: PreTrainedModel, settings: Settings, cases: Sequence[Case]
+    model: PreTrainedModel, settings: BenchOptions, cases: Sequence[Case]
 ) -> dict[str, Contender]:
     """imkern, as `optimize` serves and as `imkern train` trains, and eager autograd."""
     fused = with_connections(model, settings.config, settings.backend, recompute=settings.recompute)
@@ -87,7 +87,7 @@ def connected(
 
 
 def stock(
-    model: PreTrainedModel, settings: Settings, cases: Sequence[Case]
+    model: PreTrainedModel, settings: BenchOptions, cases: Sequence[Case]
 ) -> dict[str, Contender]:
     """The model with no IM connections: in transformers, in imkern, and in onnxruntime."""
     found, precision = {"stock": Contender(model)}, settings.precision
@@ -104,3 +104,6 @@ def stock(
         served = onnx_rival.served(model, list(cases[0].batch), int8=precision == "int8")
         found["stock, onnxruntime"] = Contender(None, served=served)
     return found
+
+
+Settings = BenchOptions

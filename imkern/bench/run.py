@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from imkern.bench.agreement import CLOSE_ENOUGH, differences, judge_correction, judge_one_step
 from imkern.bench.cases import Case
-from imkern.bench.contenders import Contender, Settings, connected, stock
+from imkern.bench.contenders import BenchOptions, Contender, connected, stock
 from imkern.bench.floor import Floor, count_passes
 from imkern.bench.meters import summary, timed, watch_memory
 from imkern.errors import ImkernError
@@ -27,7 +27,7 @@ _MAX_ROUNDS = 1000
 
 
 def run_cases(
-    model: PreTrainedModel, cases: Sequence[Case], settings: Settings, with_stock: bool = True
+    model: PreTrainedModel, cases: Sequence[Case], settings: BenchOptions, with_stock: bool = True
 ) -> dict[str, Any]:
     """Time a stock `model`, with and without IM connections, on each case."""
     _weights(model)  # fails at once if it is going to
@@ -59,7 +59,7 @@ def _run_case(
     model: PreTrainedModel,
     contenders: dict[str, Contender],
     case: Case,
-    settings: Settings,
+    settings: BenchOptions,
     is_first: bool,
 ) -> dict[str, Any]:
     training = case.workload.training
@@ -122,7 +122,7 @@ def _weights(model: PreTrainedModel) -> list[Tensor]:
     return [torch.cat([weights[name] for name in names]) for names in layer.block.PRODUCTS.values()]
 
 
-def floor_of(model: PreTrainedModel, case: Case, settings: Settings) -> Floor:
+def floor_of(model: PreTrainedModel, case: Case, settings: BenchOptions) -> Floor:
     stack = encoder_layers(model)
     kernels = backends.load(settings.backend, model.device)
     passes = count_passes(

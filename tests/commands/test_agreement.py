@@ -6,7 +6,7 @@ import torch
 from imkern import IMConfig
 from imkern.bench.agreement import DisagreementError, judge_correction
 from imkern.bench.cases import Case, Workload
-from imkern.bench.contenders import Settings
+from imkern.bench.contenders import BenchOptions
 from imkern.engine import frozen
 from imkern.engine.forward import plan_of
 from imkern.engine.planner import Planner
@@ -21,7 +21,7 @@ def test_a_planted_fault_is_caught_in_bf16(monkeypatch, family, fault):
         tiny_model(family, dtype=torch.bfloat16),
         Case(Workload(False, 2, 9), batch_of(9, 5)),
     )
-    settings = Settings(IMConfig(solver="polyak"), "cpu", True, 0, 0)
+    settings = BenchOptions(IMConfig(solver="polyak"), "cpu", True, 0, 0)
     assert 0 < judge_correction(model, settings, case) < 0.05
     if fault == "no steps":
         monkeypatch.setattr(Descent, "steps", lambda self, equation, h: iter([h]))
