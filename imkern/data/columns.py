@@ -59,6 +59,7 @@ class Columns:
     outputs: tuple[str, ...] = ()  # the names of the model's outputs
     encoding: str | None = None  # by default it is found from the bytes
     skip_bad_rows: bool = False
+    options: Collection[str] = ()  # the command's, as argparse names them; none in Python
     notify: Callable[[str], object] = warnings.warn  # is told about rows that are left out
 
     @property

@@ -26,6 +26,9 @@ class Row(NamedTuple):
     original: Text | None = None
     kept: tuple[Any, ...] = ()  # its cells under `Columns.keep`
     labels: tuple[Label | None, ...] | None = None  # a multi-label row's, or each word's tag
+    # For a tagger, whose `text` is words with one space between them:
+    written: str | None = None  # the text as the source has it
+    bounds: tuple[tuple[int, int], ...] = ()  # each word's start and end in `written`
 
 
 class Reader:
