@@ -33,15 +33,6 @@ def counted(count: float, plural: str) -> str:
     return f"{count:,.10g} {plural.removesuffix('s') if count == 1 else plural}"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
-        for line in lines
-    )
-
-
 def escaped(text: object) -> str:
     """The text with Markdown's special characters escaped."""
     return printable(text).translate({ord(c): f"\\{c}" for c in "\\|<>[]*`&"})

@@ -14,9 +14,10 @@ from imkern.hardening.run import FORMAT as HARDENING
 from imkern.training.resuming import UNFINISHED
 from imkern.warp.certify import certificate
 from imkern.warp.certify.stored import certificate_of
-from imkern.warp.folder import EARLIER, write_page
+from imkern.warp.folder import EARLIER
 from imkern.warp.forgotten import Forgotten
 from imkern.warp.reports import record
+from imkern.warp.reports.document import write_page
 
 FORMAT = 1  # of the result
 
@@ -67,7 +68,7 @@ def _scrub(folder: Path, evidence: Path, rows: Forgotten) -> None:
             before = record.read_report(home)
             if (after := rows.from_report(before)) != before:
                 if home in (folder, evidence):
-                    write_page(home, after)
+                    write_page(after, home)
                 write_json(home / record.FILE, after)
         if (home / hardening.FILE).is_file():
             before = read_record(home / hardening.FILE, HARDENING)

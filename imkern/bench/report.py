@@ -1,9 +1,12 @@
-"""A benchmark's record as a table."""
+"""A benchmark's record as a document."""
 
+from collections.abc import Iterator
 from typing import Any
 
+from imkern.reports.document import Document, Section, Table
 from imkern.solvers.config import TRAITS
 
+Record = dict[str, Any]
 _COLUMNS = ("", "p50", "p99", "texts/s", "tokens/s", "peak memory", "first call", "speed-up")
 
 
@@ -17,19 +20,10 @@ def _memory(size: int | None) -> str:
     return "-" if size is None else f"{size / 2**20:,.0f} MiB"
 
 
-def _line(cells: tuple[str, ...]) -> str:
-    return f"  {cells[0]:<18}" + "".join(f"{cell:>12}" for cell in cells[1:])
-
-
-def _case(case: dict[str, Any]) -> list[str]:
-    contenders = case["contenders"]
-    eager = contenders["eager"]
-    gaps = ", ".join(f"{kind} {gap:.0e}" for kind, gap in case["difference_from_eager"].items())
-    lines = ["", f"{case['name']}; timed runs: {eager['runs']}; difference from eager: {gaps}"]
-    if case["judged_on_one_step"]:
-        lines.append("  (rounding grows here; one step of one layer was checked against fp64)")
-    for name, result in contenders.items():
-        cells = (
+def _case(case: Record) -> Section:
+    eager = case["contenders"]["eager"]
+    rows = [
+        [
             name,
             _time(result["median_s"]),
             _time(result["p99_s"]),
@@ -38,35 +32,36 @@ def _case(case: dict[str, Any]) -> list[str]:
             _memory(result.get("peak_bytes")),
             _time(result.get("first_call_s")),
             f"{eager['median_s'] / result['median_s']:.2f}x",
-        )
-        lines.append(_line(cells))
-    return lines
-
-
-def _section(record: dict[str, Any]) -> list[str]:
-    config = record["config"]
-    unread = {"lr", "tol"} - {*TRAITS[config["solver"]].reads}
-    settings = ", ".join(f"{name}={value}" for name, value in config.items() if name not in unread)
-    cases = (line for case in record["cases"] for line in _case(case))
-    return [f"{settings}, recompute={record['recompute']}", "", _line(_COLUMNS), *cases, ""]
-
-
-def table(record: dict[str, Any]) -> str:
-    unrolled = record.get("unrolled")
-    precision = f", inference in {record['precision']}" if record["precision"] else ""
-    return "\n".join(
-        [
-            f"{record['model']!r}, {record['dtype']}{precision}, {record['backend']!r} back end, "
-            f"{record['hardware']}, {record['threads']} threads",
-            *_section(record),
-            *(
-                ["The unrolled gradient loop, in every layer", *_section(unrolled)]
-                if unrolled
-                else []
-            ),
-            "eager: the same connection by autograd. stock: the model with no IM connections.",
-            "imkern infers frozen. floor: its matrix products alone. Speed-up is over eager.",
-            f"Peak memory is above the weights' {_memory(record['weight_bytes'])}. "
-            "Under 100 runs, p99 is the slowest run.",
         ]
+        for name, result in case["contenders"].items()
+    ]
+    gaps = ", ".join(f"{kind} {gap:.0e}" for kind, gap in case["difference_from_eager"].items())
+    heading = f"{case['name']}; timed runs: {eager['runs']}; difference from eager: {gaps}"
+    note = "Rounding grows here, so one step of one layer was checked against fp64."
+    return Section(heading, [Table(_COLUMNS, rows), note if case["judged_on_one_step"] else ""])
+
+
+def _setting(name: str, record: Record) -> Iterator[Section]:
+    config = record["config"] | {"recompute": record["recompute"]}
+    unread = {"lr", "tol"} - {*TRAITS[config["solver"]].reads}
+    settings = ", ".join(f"{key}={value}" for key, value in config.items() if key not in unread)
+    yield Section("", [f"{name}: {settings}"])
+    yield from map(_case, record["cases"])
+
+
+def document(record: Record) -> Document:
+    sections = [*_setting("The connection", record)]
+    if "unrolled" in record:
+        sections += _setting("The unrolled gradient loop, in every layer", record["unrolled"])
+    key = [
+        "eager: the same connection by autograd. stock: the model with no IM connections.",
+        "imkern: frozen, in inference. floor: its matrix products alone. Speed-up is over eager.",
+        f"Peak memory is above the weights' {_memory(record['weight_bytes'])}. "
+        "Under 100 runs, p99 is the slowest run.",
+    ]
+    precision = f", inference in {record['precision']}" if record["precision"] else ""
+    title = (
+        f"{record['model']!r}, {record['dtype']}{precision}, {record['backend']!r} back end, "
+        f"{record['hardware']}, {record['threads']} threads"
     )
+    return Document(title, [*sections, Section("", key)])

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from imkern.cli import options
 from imkern.data.rows import built_in_rows, first_texts
 from imkern.errors import ImkernError
+from imkern.reports import terminal
 from imkern.solvers.config import PRESETS
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from imkern.bench import cases, report
-    from imkern.bench.contenders import Settings
+    from imkern.bench.contenders import BenchOptions
     from imkern.bench.run import run_cases
     from imkern.hf import loading
     from imkern.hf.families import position_limit
@@ -82,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     config = options.connection_config(args, saved)
     limit = position_limit(model)
     batches = [cases.make_case(w, tokenizer, texts, limit, device) for w in workloads]
-    settings = Settings(
+    settings = BenchOptions(
         config, args.backend, args.recompute, args.rounds, args.seconds, args.precision
     )
     record = run_cases(model, batches, settings)
@@ -94,5 +95,5 @@ def run(args: argparse.Namespace) -> int:
         batches = [cases.make_case(w, tokenizer, texts, limit, device) for w in short]
         unrolled = replace(settings, config=PRESETS["polyak"])
         record["unrolled"] = run_cases(model, batches, unrolled, with_stock=False)
-    options.show(args, record, report.table(record))
+    options.show(args, record, terminal.render(report.document(record)))
     return 0

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from imkern import plots
-from imkern.cli import options
+from imkern.cli import options, reports
 from imkern.cli.outputs import check_not_input
 from imkern.data.rows import built_in_rows, first_texts
 
@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", nargs="?", metavar="DATA", help="texts (default: built-in sentences)")
     options.add_count(parser, "--rows", "how many of the first to use", 4)
     add("--plot", type=Path, metavar="FILE", help="draw the results: a .png, .svg or .pdf")
+    reports.add_report_option(parser)
     options.add_connection_options(parser)
     options.add_column_options(parser)
     options.add_execution_options(parser)
@@ -23,11 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.plot:
         plots.check_kind(args.plot)
-        check_not_input(args.plot, [args.data], [args.model], quotes_rows=False)
+    for output in args.plot, args.report:
+        check_not_input(output, [args.data], [args.model], quotes_rows=False)
 
     import torch
 
-    from imkern.diagnosis import diagnose
+    from imkern.diagnosis import diagnose, report
     from imkern.hf import loading, patch
     from imkern.kernels.backends import find_device
 
@@ -42,5 +44,5 @@ def run(args: argparse.Namespace) -> int:
     found = diagnose.examine(model, tokenizer, texts, config, args.backend)
     if args.plot:
         found.plot(args.plot)
-    options.show(args, found.report, str(found))
+    reports.show(args, found.report, report.document(found.report))
     return 0

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from imkern import plots
-from imkern.cli import options, processes
+from imkern.cli import options, processes, reports
 from imkern.cli.outputs import check_not_input
 from imkern.data.columns import Columns
 from imkern.data.rows import Row, stream_rows
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help="the accuracies, as a .png, .svg or .pdf")
     add("--predictions", type=Path, metavar="FILE", help="write each row's as JSON Lines")
     add("--mistakes", type=Path, metavar="FILE", help="write the wrong rows, as a .jsonl to repair")
+    reports.add_report_option(parser)
     options.add_keep_option(parser)
     options.add_data_options(parser)
     options.add_precision_option(options.add_execution_options(parser))
@@ -42,7 +43,7 @@ def _check(args: argparse.Namespace) -> None:
     options.check_flag_options(args)
     if args.plot:
         plots.check_kind(args.plot)
-    for output in args.predictions, args.mistakes, args.plot:
+    for output in args.predictions, args.mistakes, args.plot, args.report:
         sources = args.data, args.adversarial, args.synonyms
         check_not_input(output, sources, args.models, quotes_rows=output is not args.plot)
     if args.mistakes and args.mistakes.suffix.lower() != ".jsonl":
@@ -134,8 +135,10 @@ def _evaluate(args: argparse.Namespace, shard: "Shard") -> None:
             "left_out": dict(sum(left_out, Counter())),
             "flag": flag,
         }
-    if args.plot and not shard.rank:
+    if shard.rank:
+        return
+    if args.plot:
         report.plot(record, args.plot)
-    options.show(args, record, report.table(record))
+    reports.show(args, record, report.document(record))
     if args.mistakes:
         options.notify(f"Wrote {args.mistakes}. Mistakes: {lines.mistakes:,}.")

@@ -9,6 +9,7 @@ from imkern.cli import certificates, options, outputs, processes
 from imkern.costs import COSTS
 from imkern.evaluation.limits import FALSE_POSITIVES
 from imkern.hardening.settings import CERTIFIED, TRAINING_ROWS, Hardening
+from imkern.reports import terminal
 from imkern.solvers.config import IMConfig
 
 UNREPAIRED = 3  # the exit status
@@ -75,7 +76,9 @@ def run(args: argparse.Namespace) -> int:
         given = sources, args.synonyms, settings, machine, columns, args.label_map
         hardening = HardeningRun(classifier, *given, Guards(earlier, args.drop_guards))
         record = harden_into(args.out, evidence, hardening, not shard.rank)
-        options.show(args, record, report.summary(record))
+        options.show(args, record, terminal.render(report.document(record)))
         home = args.out if (args.out / report.PAGE).exists() else evidence
-        options.notify(f"Wrote {args.out}. Open {report.PAGE} in {home}, which holds some rows.")
+        options.notify(
+            f"Wrote {args.out}. The full report, which quotes rows, is {home / report.PAGE}."
+        )
     return UNREPAIRED if record["repair"] not in (None, "repaired") and not shard.rank else 0

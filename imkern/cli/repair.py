@@ -101,6 +101,7 @@ def _repair(args: argparse.Namespace, shard: "Shard") -> int:
     from imkern.warp import cover, job, repair
     from imkern.warp.forgotten import Forgotten
     from imkern.warp.history import Guards
+    from imkern.warp.reports.document import PAGE
     from imkern.warp.solve import ranking
 
     chosen = job.Options(**{one.name: getattr(args, one.name) for one in fields(job.Options)})
@@ -132,7 +133,7 @@ def _repair(args: argparse.Namespace, shard: "Shard") -> int:
         print(f"imkern: the repair {why}, and nothing was written", file=sys.stderr)
         return 1
     print(file=sys.stderr)
-    options.notify(f"Wrote {args.out}. Open report.html in {evidence}, which holds your rows.")
+    options.notify(f"Wrote {args.out}. The full report, which quotes rows, is {evidence / PAGE}.")
     if args.forget:
         options.notify(_OLDER_COPIES)
     return 0 if result.success else PARTIAL

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from imkern.cli import options
 from imkern.errors import ImkernError
+from imkern.reports import terminal
 from imkern.study.grid import SUPPLIED, read_grid
 
 
@@ -38,5 +39,7 @@ def run(args: argparse.Namespace) -> int:
         machine = options.training_machine(args)
         runner.run_cells(cells, args.data, args.out, machine, options.skipping(args))
     record = report.tabulate(tables, args.out)
-    options.show(args, record, report.write(record, args.out))
+    report.write(record, args.out)
+    options.show(args, record, terminal.render(report.document(record)))
+    options.notify(f"The full report is {args.out / report.PAGE}.")
     return 0

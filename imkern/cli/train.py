@@ -10,6 +10,7 @@ from imkern.cli import options
 from imkern.data.rows import read_rows
 from imkern.data.set_aside import default_share
 from imkern.errors import ImkernError
+from imkern.reports import terminal
 from imkern.training.settings import ADVERSARIES, MAX_ROWS, PLACEMENTS, Training
 
 _NUMBERS = ("rows", "epochs", "batch_size", "micro_batches", "learning_rate", "dropout")
@@ -96,7 +97,7 @@ def _summary(results: list[dict[str, Any]], settings: Training) -> str:
         facts += f"\nProducts: {', '.join(precisions)}"
     if aside := results[0].get("set_aside"):
         facts += f"\nRows set aside, for imkern harden to judge on: {aside:,}"
-    return f"{facts}\n\n{display.table(header, lines)}"
+    return f"{facts}\n\n{terminal.table(header, lines)}"
 
 
 def run(args: argparse.Namespace) -> int:

@@ -19,6 +19,7 @@ from imkern.errors import ImkernError
 from imkern.hf.families import family_name, placed, position_limit
 from imkern.kernels import backends
 from imkern.progress import progress_bar
+from imkern.reports import terminal
 from imkern.solvers.config import PRESETS, IMConfig, config_or_default
 
 FORMAT = 1
@@ -30,7 +31,7 @@ _NUDGE = 1e-3  # the size of the random change, relative to the embeddings' norm
 
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
-    """Print it for the tables and the recommendation. `report` has every figure as JSON values."""
+    """Print it for its table and the recommendation. `report` has every figure as JSON values."""
 
     report: dict[str, Any] = field(repr=False)
 
@@ -39,7 +40,7 @@ class Diagnosis:
         return str(self.report["recommendation"])
 
     def __str__(self) -> str:
-        return report.summary(self.report)
+        return terminal.render(report.document(self.report))
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """As PNG, SVG or PDF, by the suffix."""

@@ -1,19 +1,36 @@
-"""A diagnosis in tables, in plots and in plain words."""
+"""A diagnosis as a document, in plots and in plain words."""
 
 import math
 import statistics
-import textwrap
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from imkern import display, plots
+from imkern.reports.document import Document, Figure, Items, Section, Table
 from imkern.solvers.config import TRAITS
 
 Record = dict[str, Any]
 RIVALS = {"paper": "Algorithm 1", "equation9": "Equation 9", "anderson": "Anderson"}
 _TITLES = RIVALS | {"chosen": "Your setting", "stock": "Stock", "explicit": "Explicit"}
 _ENOUGH = 0.5  # a setting that leaves at most this share of the residual is good enough
+_COLUMNS = {
+    "sigma": "sigma",
+    "stable lr": "stable_lr",
+    "|J|": "lipschitz",
+    "rate": "growth_rate",
+    "distance": "distance",
+}
+_KEY = (
+    "J is the field's Jacobian at the start of the loop. Its figures are for the worst text, and "
+    "err low.",
+    "sigma: the largest singular value of I - J. A fixed step is stable below 1 / sigma^2.",
+    "|J|: plain iteration converges below 1.",
+    "rate: the largest eigenvalue of J's symmetric part. The dynamics contract below 0.",
+    "distance: to the exact solution, relative, or none if none was found.",
+    "Residuals are relative to the start's.",
+)
 
 
 def _judged(record: Record, name: str) -> list[Record]:
@@ -67,48 +84,34 @@ def recommend(record: Record) -> str:
     return " ".join(words)
 
 
-def summary(record: Record) -> str:
-    def number(value: float | None) -> str:
-        return "none" if value is None else f"{value:.3g}"
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3g}"
 
-    parts = []
-    for name, config in record["settings"].items():
-        header = [
-            "layer",
-            "sigma",
-            "stable lr",
-            "|J|",
-            "rate",
-            "distance",
-            "residual after each step",
-        ]
-        keys = ("sigma", "stable_lr", "lipschitz", "growth_rate", "distance")
-        rows = [
-            [i, *(number(one[key]) for key in keys), " ".join(map(number, one["residuals"][1:]))]
-            for i, one in enumerate(layer[name] for layer in record["layers"])
-        ]
-        shown = ", ".join(f"{key}={config[key]}" for key in ("solver", "lr", "phi", "step_size"))
-        parts.append(f"{_TITLES[name]} ({shown})\n{display.table(header, rows)}")
-    growth = record["growth"]
-    lines = [[i, *map(number, row)] for i, row in enumerate(zip(*growth.values(), strict=True))]
-    key = (
-        f"On {display.counted(record['rows'], 'texts')} of {record['tokens']} tokens in all. "
-        "J is the field's Jacobian at the start of the loop. "
-        "sigma: the largest singular value of I - J; a fixed step is "
-        "stable below 1 / sigma^2. |J|: plain iteration converges below 1. rate: the largest "
-        "eigenvalue of J's symmetric part; the dynamics contract below 0. These are for the worst "
-        "text, and err low. distance: to the exact solution, relative, or none if none was found. "
-        "Residuals are relative to the start's."
-    )
-    return "\n\n".join(
-        [
-            *parts,
-            "Growth of a small change of the embeddings\n"
-            + display.table(["layer", *map(_TITLES.__getitem__, growth)], lines),
-            textwrap.fill(key, 100),
-            textwrap.fill(f"Recommendation: {record['recommendation']}", 100),
-        ]
-    )
+
+def _setting(record: Record, name: str) -> Section:
+    rows = []
+    for index, layer in enumerate(record["layers"]):
+        figures = (_number(layer[name][key]) for key in _COLUMNS.values())
+        rows.append([index, *figures, " ".join(map(_number, layer[name]["residuals"][1:]))])
+    config = record["settings"][name]
+    shown = ", ".join(f"{key}={config[key]}" for key in ("solver", "lr", "phi", "step_size"))
+    table = Table(["layer", *_COLUMNS, "residual after each step"], rows)
+    return Section(f"{_TITLES[name]} ({shown})", [table], detail=name != "chosen")
+
+
+def document(record: Record) -> Document:
+    curves = enumerate(zip(*record["growth"].values(), strict=True))
+    header = ["layer", *(_TITLES[name] for name in record["growth"])]
+    growth = Table(header, [[index, *map(_number, sizes)] for index, sizes in curves])
+    sections = [
+        *(_setting(record, name) for name in record["settings"]),
+        Section("Growth of a small change of the embeddings", [growth], detail=True),
+        Section("", [Figure("These tables, plotted", partial(plot, record))], detail=True),
+        Section("Key", [Items(_KEY)]),
+        Section("Recommendation", [record["recommendation"]]),
+    ]
+    texts = display.counted(record["rows"], "texts")
+    return Document(f"The inner loop, on {texts} of {record['tokens']} tokens in all", sections)
 
 
 def plot(record: Record, path: Path) -> None:

@@ -1,20 +1,28 @@
-"""A hardening's record for the terminal, and as one HTML page."""
+"""A hardening's record as a document."""
 
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from imkern import display, html_page
-from imkern.evaluation import certify
-from imkern.evaluation.attack import CHARACTERS
-from imkern.evaluation.report import attack_note, example_cells, plot_scores, score, starred
+from imkern.evaluation import certify, filler
+from imkern.evaluation.attack import BUT_FILLER, CHARACTERS, WORST
+from imkern.evaluation.report import (
+    STAR_NOTE,
+    attack_notes,
+    examples_section,
+    plot_scores,
+    score,
+    starred,
+)
 from imkern.hardening.judge import DECIDING, EQUAL, baseline, lost
+from imkern.reports import html
+from imkern.reports.document import QUOTES_ROWS, Document, Figure, Items, Section, Table
 
 FILE, PAGE = "hardening.json", "hardening.html"
 _HEADLINE = "typos", CHARACTERS, "dotted letters", "clean"
+_MAIN = *_HEADLINE, EQUAL, "synonyms", filler.AROUND, BUT_FILLER, WORST, certify.KIND
 Record = dict[str, Any]
-Table = tuple[list[str], list[list[object]]]
 
 
 def upgraded(report: Record) -> Record:
@@ -24,12 +32,12 @@ def upgraded(report: Record) -> Record:
     kept = [stage for stage in report["stages"] if stage["kept"]]
     scores = {
         line: {
-            "rows": one["rows"],
+            "rows": original["rows"],
             "values": [stage["accuracy"][line]["value"] for stage in (kept[0], kept[-1])],
             "intervals": [stage["accuracy"][line]["interval"] for stage in (kept[0], kept[-1])],
             "change": None,
         }
-        for line, one in kept[0]["accuracy"].items()
+        for line, original in kept[0]["accuracy"].items()
     }
     notices = [*report["notices"], "An earlier release scored the rows that chose the stages."]
     added: Record = {
@@ -51,10 +59,13 @@ def _rise(scores: Record) -> str:
     return f"{100 * (after - before):+.1f}{interval}"
 
 
+def _fell(scores: Record) -> bool:
+    """Whether it fell by more than chance explains."""
+    return bool(scores["change"]) and scores["change"][1] < 0
+
+
 def _measure(report: Record) -> str:
-    return (
-        f"recall of {display.printable(report['flag']['label'])}" if report["flag"] else "accuracy"
-    )
+    return f"recall of {report['flag']['label']}" if report["flag"] else "accuracy"
 
 
 def verdict(report: Record) -> tuple[str, bool]:
@@ -67,9 +78,9 @@ def verdict(report: Record) -> tuple[str, bool]:
     lines = [line for line in _HEADLINE if line in scores]
     rises = ", ".join(f"{line} {_rise(scores[line])}" for line in lines)
     changes = [scores[line]["change"] for line in lines]
-    if any(one and one[1] < 0 for one in changes[:-1]):  # the last is clean, which may cost
+    if any(_fell(scores[line]) for line in lines[:-1]):  # the last is clean, which may cost
         return f"Weaker under some attacks, in points of {_measure(report)}: {rises}", False
-    if any(not one or one[0] > 0 for one in changes):
+    if any(not change or change[0] > 0 for change in changes):
         return f"Hardened, in points of {_measure(report)}: {rises}", True
     return f"These rows are too few to show a gain, in points of {_measure(report)}: {rises}", False
 
@@ -85,7 +96,7 @@ def _outcome(stage: Record, report: Record) -> str:
 
 def _stages(report: Record) -> Table:
     lines = [line for line in report["stages"][0]["accuracy"] if line in ("clean", *DECIDING)]
-    rows: list[list[object]] = [
+    rows = [
         [
             *(stage["name"], _outcome(stage, report)),
             *(f"{100 * stage['accuracy'][line]['value']:.1f}" for line in lines),
@@ -93,89 +104,67 @@ def _stages(report: Record) -> Table:
         ]
         for stage in report["stages"]
     ]
-    return ["stage", "", *lines, "ms a row, batched", "ms alone"], rows
+    return Table(["stage", "", *lines, "ms a row, batched", "ms alone"], rows)
 
 
-def _compared(title: str, scores: Record) -> Table:
+def _compared(measure: str, scores: Record, detail: Container[int] = ()) -> Table:
     rows = [
         [
-            *(_name(line), one["rows"]),
-            *(shown.strip() for shown in map(score, one["values"], one["intervals"])),
-            _rise(one),
+            *(_name(line), pair["rows"]),
+            *(shown.strip() for shown in map(score, pair["values"], pair["intervals"])),
+            _rise(pair),
         ]
-        for line, one in scores.items()
+        for line, pair in scores.items()
     ]
-    return [title, "rows", "original", "hardened", "change"], rows
+    return Table([measure, "rows", "original", "hardened", "change"], rows, detail)
 
 
-def _tables(report: Record) -> Iterator[tuple[str, Table]]:
-    yield "Before and after", _compared(_measure(report), report["scores"])
-    if report["false_positives"]:
+def _scores(report: Record) -> Table:
+    """A line that fell is never detail."""
+    lines = enumerate(report["scores"].items())
+    detail = [index for index, (line, pair) in lines if line not in _MAIN and not _fell(pair)]
+    return _compared(_measure(report), report["scores"], detail)
+
+
+def _findings(report: Record) -> Iterator[str]:
+    first, *stages = report["stages"]
+    if stages:
+        outcomes = (f"{stage['name']} ({_outcome(stage, report)})" for stage in stages)
+        yield f"Stages: {', '.join(outcomes)}."
+    for stage in stages:
+        if stage["name"] == "IM connections":
+            yield (
+                f"Beside the best model without them, IM connections added {stage['gain']:+.1f} "
+                f"points under attack and {0.0 - stage['cost']:+.1f} on clean text. A text takes "
+                f"{stage['alone_s'] / first['alone_s']:.1f} times as long."
+            )
+    if spelling := report["spelling"]:
         yield (
-            "Honest texts that are flagged",
-            _compared("false positives", report["false_positives"]),
+            f"Spelling changes {spelling['rows_changed']:.1%} of the clean rows, and "
+            f"{spelling['words_changed']:.2%} of their words. --keep lists words to leave."
         )
-    yield "The stages, on the rows that chose them", _stages(report)
-    if (spelling := report["spelling"]) and spelling["commonest"]:
-        yield (
-            "Spelling's commonest changes to clean rows",
-            (["was", "is", "count"], spelling["commonest"]),
-        )
-    if report["examples"]:
-        examples = ["kind", "was", "is", "text"], [*map(example_cells, report["examples"])]
-        yield "Some attacks that still succeed. Judge whether the meaning held", examples
+    if not report["labelled"]:
+        yield "The rows have no labels, so accuracy is agreement with the original model."
 
 
-def _notes(report: Record) -> list[str]:
-    notes = ["Scores are in percent, with 95% intervals. No stage learnt from their rows."]
+def _method(report: Record) -> Iterator[str]:
+    yield f"No stage learnt from the rows that are scored. {STAR_NOTE}"
     if flag := report["flag"]:
-        notes.append(
+        yield (
             f"The thresholds are for {100 * flag['false_positives']:g}% of false positives, and "
             f"were chosen on other rows. The original's is {flag['thresholds'][0]:.6g}. The "
             f"hardened model stores {flag['thresholds'][1]:.6g}, and reads a text in windows of "
             f"{flag['window']} tokens. The line “{EQUAL}” sets both thresholds on the scored rows."
         )
-    if spelling := report["spelling"]:
-        notes.append(
-            f"Spelling changes {spelling['rows_changed']:.1%} of the clean rows, and "
-            f"{spelling['words_changed']:.2%} of their words. --keep lists words to leave."
-        )
-    if not report["labelled"]:
-        notes.append("The rows have no labels, so accuracy is agreement with the original model.")
-    notes.append(
+    yield (
         "A stage is kept if it gains under its attacks together, and leaves the clean score at "
-        f"most {report['max_cost']:g} below the original's. Windows and a repair are always kept, "
-        "and their cost is not counted."
+        f"most {report['max_cost']:g} below the original's. Windows are always kept. A repair is "
+        "judged by its cost to each class, as imkern repair judges it."
     )
-    for stage in report["stages"]:
-        if stage["name"] == "IM connections":
-            notes.append(
-                f"Beside the best model without them, IM connections added {stage['gain']:+.1f} "
-                f"points under attack and {0.0 - stage['cost']:+.1f} on clean text. A text takes "
-                f"{stage['alone_s'] / report['stages'][0]['alone_s']:.1f} times as long."
-            )
-    notes += attack_note(report["attack"]).splitlines()
-    return [*notes, "An attack's accuracy is an upper bound: a stronger attack can lower it."]
+    yield from attack_notes(report["attack"])
 
 
-def summary(report: Record) -> str:
-    tables = (f"{title}:\n{display.table(*table)}" for title, table in _tables(report))
-    notices = (f"Notice: {display.printable(one)}" for one in report["notices"])
-    return "\n\n".join([verdict(report)[0], *tables, "\n".join(_notes(report)), *notices])
-
-
-def _plot(report: Record) -> bytes:
-    scores = report["scores"].items()
-    series = [
-        (name, {_name(line): (one["values"][i], one["intervals"][i]) for line, one in scores})
-        for i, name in enumerate(("original", "hardened"))
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        plot_scores(series, path := Path(folder, "scores.png"))
-        return path.read_bytes()
-
-
-def write_page(report: Record, folder: Path) -> None:
+def _facts(report: Record) -> Table:
     facts = {
         "Model": report["model"] or "one that was built in memory",
         "Texts to learn from": f"{report['rows']:,}",
@@ -184,12 +173,37 @@ def write_page(report: Record, folder: Path) -> None:
     }
     if report["repair"] == "repaired":
         facts["Rows that must hold"] = "Repaired. report.html says what is guaranteed."
-    parts = [
-        html_page.table((), list(facts.items())),
-        *html_page.section("Notices", report["notices"]),
-        html_page.image(_plot(report), "The scores before and after"),
+    return Table((), [*facts.items()])
+
+
+def _plot(report: Record, path: Path) -> None:
+    scores = report["scores"].items()
+    series = [
+        (name, {_name(line): (pair["values"][i], pair["intervals"][i]) for line, pair in scores})
+        for i, name in enumerate(("original", "hardened"))
     ]
-    for title, table in _tables(report):
-        parts += [html_page.tag("h2", title), html_page.table(*table)]
-    parts += html_page.section("How to read this", _notes(report))
-    (folder / PAGE).write_text(html_page.page(*verdict(report), parts), encoding="utf-8")
+    plot_scores(series, path)
+
+
+def document(report: Record) -> Document:
+    title, good = verdict(report)
+    flagged = _compared("false positives", report["false_positives"])
+    changes = Table(["was", "is", "count"], (report["spelling"] or {}).get("commonest", []))
+    sections = [
+        Section("", [*_findings(report)]),
+        Section("", [_facts(report)], detail=True),
+        Section("Before and after, in percent, with 95% intervals", [_scores(report)]),
+        Section("Honest texts that are flagged", [flagged]),
+        Section("Notices", [Items(report["notices"])]),
+        Section("", [Figure("The scores before and after", partial(_plot, report))], detail=True),
+        Section("The stages, on the rows that chose them", [_stages(report)], detail=True),
+        Section("Spelling's commonest changes to clean rows", [changes], detail=True),
+        examples_section(report["examples"]),
+        Section("How to read this", [Items([*_method(report)])], detail=True),
+        QUOTES_ROWS,
+    ]
+    return Document(title, sections, good)
+
+
+def write_page(report: Record, folder: Path) -> None:
+    html.write(document(report), folder / PAGE)

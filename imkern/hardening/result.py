@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from imkern.evidence import Place, evidence_of, staged_with_evidence
 from imkern.files import write_json
 from imkern.hardening import report
+from imkern.reports import terminal
 from imkern.warp.result import RepairResult, write_repair
 
 
@@ -29,7 +30,7 @@ class HardenResult:
     _repair: RepairResult | None = field(repr=False)
 
     def __str__(self) -> str:
-        return report.summary(self.report)
+        return terminal.render(report.document(self.report))
 
     def save(self, folder: str | os.PathLike[str], *, evidence: Place = None) -> None:
         """Write the model to `folder`, and the reports to a private folder; or nothing.

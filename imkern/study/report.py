@@ -7,8 +7,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from imkern import display, plots
-from imkern.files import staged
+from imkern import plots
+from imkern.files import staged_text
+from imkern.reports import markdown as in_markdown
+from imkern.reports.document import Document, Section, Table
 from imkern.solvers.config import PRESETS
 from imkern.statistics import mean_interval
 from imkern.study.grid import Cell
@@ -23,7 +25,7 @@ SCORES = {
     "attack/typos": "typos",
 }
 _COMPARED = ("dev", "advglue")
-AVERAGE = "the average over tasks"
+AVERAGE, PAGE = "the average over tasks", "report.md"
 
 
 def _accuracy(run: Record, score: str) -> float | None:
@@ -69,7 +71,7 @@ def _label(cell: Cell, among: Sequence[Cell]) -> str:
     others = [_traits(other) for other in among]
     words = [cell.setting]
     for name, value in _traits(cell).items():
-        always = name in vars(PRESETS["default"]) or (name == "placement" and value != "all")
+        always = name in vars(PRESETS["anderson"]) or (name == "placement" and value != "all")
         varies = len({str(other[name]) for other in others if name in other}) > 1
         if name != "setting" and value and (always or varies):
             plain = name if value is True else value
@@ -117,7 +119,9 @@ def _averaged(lines: Sequence[Record]) -> Record:
     return lines[0] | {
         **{key: sum(line[key] for line in lines) for key in ("planned", "finished", "diverged")},
         "accuracy": {
-            score: {s: statistics.fmean(one["accuracy"][score][s] for one in lines) for s in shared}
+            score: {
+                s: statistics.fmean(line["accuracy"][score][s] for line in lines) for s in shared
+            }
             for score, shared in seeds.items()
         },
         "by_method": {},
@@ -180,7 +184,7 @@ def _cells(line: Record) -> list[str]:
     return [line["name"], runs, *compared, *map(mean, list(SCORES)[2:]), residual, flops]
 
 
-def _methods(lines: Sequence[Record]) -> list[str]:
+def _methods(lines: Sequence[Record]) -> list[Table]:
     if not (known := [line for line in lines if line["by_method"]]):
         return []
     methods = known[0]["by_method"]
@@ -189,23 +193,34 @@ def _methods(lines: Sequence[Record]) -> list[str]:
         [line["name"], *(f"{100 * line['by_method'][name][1]:.0f}" for name in methods)]
         for line in known
     ]
-    return [display.markdown(header, rows)]
+    return [Table(header, rows)]
 
 
-def markdown(record: Record) -> str:
+def document(record: Record) -> Document:
+    """Only the last table of the first title is no detail: its average, if it has several tasks."""
     names = list(SCORES.values())
     header = ["", "runs", names[0], "difference", names[1], "difference", *names[2:], "residual"]
     header.append("MFLOP a token")
-    parts = []
+    first = [table for table in record["tables"] if table["title"] == record["tables"][0]["title"]]
+    sections = []
     for table in record["tables"]:
         rows = [_cells(line) for line in table["lines"]]
         for majority in [line["majority"] for line in table["lines"] if line["majority"]][:1]:
             shares = [f"{100 * majority[s]:.1f}" if s in majority else "" for s in _COMPARED]
             rows.append(["the majority class", "", shares[0], "", shares[1], *[""] * 6])
-        title = display.escaped(f"{table['title']}: {table['task']}")
-        parts += [f"### {title}", display.markdown(header, rows)]
-        parts += _methods(table["lines"]) if table["title"] == record["tables"][0]["title"] else []
-    return "\n\n".join(parts)
+        tables = [Table(header, rows), *(_methods(table["lines"]) if table in first else [])]
+        sections.append(
+            Section(f"{table['title']}: {table['task']}", tables, table is not first[-1])
+        )
+    title = (
+        "Accuracy in percent, as a mean over seeds. A difference is from the table's first line, "
+        "seed by seed, with Student's 95% interval."
+    )
+    return Document(title, sections)
+
+
+def markdown(record: Record) -> str:
+    return in_markdown.render(document(record).sections)
 
 
 def plot(record: Record, path: Path) -> None:
@@ -226,15 +241,8 @@ def plot(record: Record, path: Path) -> None:
                 pair[1].legend(loc="center left", bbox_to_anchor=(1, 0.5))
 
 
-def write(record: Record, folder: Path) -> str:
-    """Writes report.md and report.svg, and returns the tables."""
-    tables = markdown(record)
+def write(record: Record, folder: Path) -> None:
     plot(record, folder / "report.svg")
-    with staged(folder / "report.md") as draft:
-        draft.write_text(
-            "Accuracy in percent, as a mean over seeds. A difference is from the table's first "
-            "line, seed by seed,\nwith Student's 95% interval.\n\n"
-            f"![Clean against adversarial accuracy](report.svg)\n\n{tables}\n",
-            encoding="utf-8",
-        )
-    return tables
+    figure = "![Clean against adversarial accuracy](report.svg)"
+    with staged_text(folder / PAGE) as file:
+        file.write(f"{document(record).title}\n\n{figure}\n\n{markdown(record)}\n")

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from imkern import display
 from imkern.errors import ImkernError
 from imkern.evidence import Place, evidence_of, staged_with_evidence
-from imkern.files import check_free, staged, staged_text, write_json
+from imkern.files import check_free, staged, write_json
 from imkern.formats import read_record
 from imkern.hf.copies import shared_copy
 from imkern.hf.folders import find_file
@@ -23,6 +22,7 @@ from imkern.hf.record import stock_config
 from imkern.hf.spelling import load_tokenizer
 from imkern.predict.classifier import Classifier
 from imkern.predict.text_model import cutting_at
+from imkern.reports import terminal
 from imkern.warp.certify import certificate
 from imkern.warp.certify.certificate import PATCH_FILE, Certificate
 from imkern.warp.certify.conditions import conditions_of, differences
@@ -30,7 +30,8 @@ from imkern.warp.certify.served import mismatches
 from imkern.warp.certify.verify import run_rows
 from imkern.warp.fingerprint import fingerprints
 from imkern.warp.patch import Patch, applied_patches
-from imkern.warp.reports import findings, page, plot, record
+from imkern.warp.reports import findings, record
+from imkern.warp.reports.document import document, write_page
 
 FORMAT = 1
 FILE, EARLIER = "history.json", "earlier"
@@ -139,7 +140,7 @@ def table(listed: dict[str, Any]) -> str:
         for one in listed["repairs"]
     ]
     header = ["repair", "date", "rows repaired", "rows guarded", "other rows wrong", "changed"]
-    return display.table(header, lines)
+    return terminal.table(header, lines)
 
 
 def write_files(
@@ -158,13 +159,7 @@ def write_files(
         _check_as_saved(public, classifier, latest)
         write_json(public / certificate.FILE, certificate.without_text(latest))
     if report := patches[-1]._report:
-        write_page(private, report)
-
-
-def write_page(folder: Path, report: record.Record) -> None:
-    plot.plot_gaps(report, folder / "gaps.png")
-    with staged_text(folder / "report.html") as file:
-        file.write(page.page(report, (folder / "gaps.png").read_bytes()))
+        write_page(report, private)
 
 
 def save_model(folder: Path, classifier: Classifier) -> None:
@@ -216,7 +211,7 @@ def revert(
 
 def _check_report(report: record.Record, folder: Path) -> None:
     try:
-        page.page(report, b"")
+        document(report)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ImkernError(
             f"The {record.FILE} of the earlier repair of {folder} is damaged: {error!r}. "

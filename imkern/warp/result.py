@@ -8,10 +8,11 @@ from typing import Any
 from imkern.errors import ImkernError
 from imkern.evidence import Place, evidence_of, staged_with_evidence
 from imkern.predict.classifier import Classifier
+from imkern.reports import terminal
 from imkern.warp.fingerprint import fingerprints
 from imkern.warp.folder import write_files
 from imkern.warp.patch import Patch
-from imkern.warp.reports.terminal import summary
+from imkern.warp.reports.document import document
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +35,7 @@ class RepairResult:
     _earlier: list[Patch] = field(repr=False)
 
     def __str__(self) -> str:
-        return summary(self.report)
+        return terminal.render(document(self.report))
 
     def save(self, folder: str | os.PathLike[str], *, evidence: Place = None) -> None:
         """Write the model to `folder`, and the files that quote rows to the folder `evidence`.

@@ -198,9 +198,12 @@ def test_eval_certifies_shows_examples_and_plots(model, tmp_path, capsys):
     for one in record["examples"]:
         names = [model.config.id2label[n] for (n,) in guesses(model, [one["text"], one["changed"]])]
         assert names == [one["label"], one["prediction"]] != names[::-1]
-    printed = command(capsys, *words, "--plot", tmp_path / "a.svg")[1]
-    assert "padded words*" in printed
-    assert printed.count("→") >= len(record["examples"]) > 0
+    page = tmp_path / "a.html"
+    _, printed, said = command(capsys, *words, "--plot", tmp_path / "a.svg", "--report", page)
+    assert ("worst of all" in printed, str(page) in said) == (True, True)
+    assert len(printed.splitlines()) <= 30
+    assert "padded words*" in page.read_text()
+    assert page.read_text().count("→") >= len(record["examples"]) > 0
     assert "certified, every typo" in (tmp_path / "a.svg").read_text()
     assert "must end in .png" in command(capsys, *words, "--plot", "a.txt")[2]
     assert "--queries 1 must be" in command(capsys, *words, "--queries", "1")[2]

@@ -50,9 +50,9 @@ def test_the_table_has_every_contender_in_every_standard_case(folder, capsys):
     recipe, unrolled = out.split("The unrolled gradient loop")
     assert ("solver=anderson" in recipe, "solver=polyak" in unrolled) == (True, True)
     for name in ("imkern", "eager", "stock", "floor"):
-        assert recipe.count(f"\n  {name} ") == 4
-        assert unrolled.count(f"\n  {name} ") == (0 if name == "stock" else 2)
-    assert out.count("\n  stock, imkern ") == out.count("\n  stock, onnxruntime ") == 3
+        assert recipe.count(f"\n{name} ") == 4
+        assert unrolled.count(f"\n{name} ") == (0 if name == "stock" else 2)
+    assert out.count("\nstock, imkern ") == out.count("\nstock, onnxruntime ") == 3
 
 
 @pytest.mark.parametrize(("options", "most"), [((), 1e-5), (("--precision", "int8"), 0.1)])

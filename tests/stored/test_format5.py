@@ -13,6 +13,7 @@ import imkern.auto
 from imkern.data.set_aside import is_set_aside, recorded_share
 from imkern.hardening import report
 from imkern.hf.spelling import as_read
+from imkern.reports import terminal
 from tests.support import command, write_rows
 
 FORMAT_5 = Path(__file__).with_name("format5")
@@ -59,4 +60,4 @@ def test_the_same_rows_are_set_aside():
 
 def test_its_hardening_is_reported():
     saved = json.loads(Path("hardened.evidence/hardening.json").read_text())
-    assert "recall of spam" in report.summary(report.upgraded(saved["results"]))
+    assert "recall of spam" in terminal.render(report.document(report.upgraded(saved["results"])))

@@ -134,6 +134,9 @@ def test_a_hub_name_is_guarded_with_its_evidence(monkeypatch, capsys):
     shutil.copytree("2", home / "snapshots" / commit)
     (home / "refs").mkdir()
     (home / "refs" / "main").write_text(commit)
+    (home / "trees").mkdir()  # the list of its files, as `hf download` leaves it
+    files = {file.name: {"size": 0, "blob_id": ""} for file in Path("2").iterdir()}
+    (home / f"trees/{commit}.json").write_text(json.dumps({"format_version": 1, "files": files}))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(home.parent))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     words = "repair", "acme/filter", "--repair", "next.jsonl", "--out", "new"

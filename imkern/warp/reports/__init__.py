@@ -1,1 +1,1 @@
-"""A repair's report: as JSON values, for a terminal, as a plot and as a page."""
+"""A repair's report: as JSON values, as a document and as a plot."""

@@ -1,17 +1,17 @@
-"""What a report says, as plain sentences and tables that the terminal and the page share."""
+"""What a report says, as plain sentences and tables."""
 
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from imkern import display
+from imkern.reports.document import Table
 from imkern.statistics import wilson
 from imkern.warp.certify.certificate import text_of
 from imkern.warp.certify.cost import wrong
 from imkern.warp.reports.record import Record, covers, of_role
 from imkern.warp.requirements import ROLES
 
-Table = tuple[list[str], list[list[Any]]]  # its header and its lines
+Pick = Callable[[list[float]], float]  # such as the least or the median
 VERDICTS = {
     "repaired": "Repaired: every margin holds",
     "partial": "Repaired in part: the unmet rows are not certified",
@@ -30,9 +30,7 @@ def _named(row: Record) -> str:
     return f"{row['where']} ({display.quoted(text_of(row))})"
 
 
-def _before_and_after(
-    rows: Sequence[Record], kind: str, pick: Callable[[Any], float]
-) -> list[float]:
+def _before_and_after(rows: Sequence[Record], kind: str, pick: Pick) -> list[float]:
     """It is empty if no row has that measure."""
     rows = [row for row in rows if row[f"{kind}_after"] is not None]
     return [pick([row[f"{kind}_{when}"] for row in rows]) for when in ("before", "after") if rows]
@@ -44,11 +42,14 @@ def wrong_rows(scores: Record, since: str = "before") -> str:
 
 def _by_class(effects: Record, since: str) -> str:
     """Those that lost most come first."""
-    classes = sorted(effects["classes"], key=lambda one: wrong(one, since) - wrong(one, "after"))
+    classes = sorted(
+        effects["classes"], key=lambda scores: wrong(scores, since) - wrong(scores, "after")
+    )
     if len(classes) > _CLASSES:
-        moved = [one for one in classes if wrong(one, since) != wrong(one, "after")]
+        moved = [scores for scores in classes if wrong(scores, since) != wrong(scores, "after")]
         classes = [effects | {"label": "all classes"}, *moved]
-    return display.some([f"{one['label']}, {wrong_rows(one, since)}" for one in classes], _CLASSES)
+    named = [f"{scores['label']}, {wrong_rows(scores, since)}" for scores in classes]
+    return display.some(named, _CLASSES)
 
 
 def headline(report: Record) -> list[str]:
@@ -77,11 +78,13 @@ def headline(report: Record) -> list[str]:
 def _limit(report: Record, cost: Record) -> list[str]:
     found, limit = [], f"the limit of {display.counted(cost['limit'], 'points')}"
     if cost["over"]:
-        found += [
-            f"The loss is over {limit} for: {display.some(cost['over'])}. The model is as it was.",
-            f"These rows cost most, so check their labels: {display.some(cost['costliest'])}.",
-            "--allow-partial leaves such rows out, and --max-cost raises the limit.",
-        ]
+        found.append(
+            f"The loss is over {limit} for: {display.some(cost['over'])}. --max-cost raises it."
+        )
+        if cost["costliest"]:
+            found.append(
+                f"These rows cost most, so check their labels: {display.some(cost['costliest'])}."
+            )
     elif cost["over_since_first"]:
         classes = display.some(cost["over_since_first"])
         found.append(f"All repairs together are over {limit} for: {classes}. Consider retraining.")
@@ -105,7 +108,7 @@ def _relaxed(report: Record) -> list[str]:
 
 
 def margins(report: Record) -> Table:
-    def cell(rows: Sequence[Record], kind: str, pick: Callable[[Any], float]) -> str:
+    def cell(rows: Sequence[Record], kind: str, pick: Pick) -> str:
         return (
             _change(pair[0], pair[1]) if (pair := _before_and_after(rows, kind, pick)) else "none"
         )
@@ -117,11 +120,11 @@ def margins(report: Record) -> Table:
             measures = cell(rows, "gap", min), cell(rows, "radius", statistics.median)
             lines.append([role, len(rows), holding, *measures])
     if found := covers(report):
-        holding = sum(one["variants"] for one in found if one["status"] == "holds")
-        count = sum(one["variants"] for one in found)
+        holding = sum(cover["variants"] for cover in found if cover["status"] == "holds")
+        count = sum(cover["variants"] for cover in found)
         lines.append(["variants", count, holding, cell(found, "gap", min), "none"])
     header = [report.get("unit", "rows"), "count", "margin holds", "least gap", "median radius"]
-    return header, lines
+    return Table(header, lines)
 
 
 def shrunk_radii(rows: Sequence[Record]) -> list[str]:
@@ -139,21 +142,25 @@ def shrunk_radii(rows: Sequence[Record]) -> list[str]:
 
 
 def unmet(report: Record) -> list[str]:
-    def line(name: str, one: Record) -> str:
-        reached = f"{one['gap_after']:.3g}" + "".join(
-            f", and {one[key]:.3g} in {precision}"
+    def line(name: str, row: Record) -> str:
+        reached = f"{row['gap_after']:.3g}" + "".join(
+            f", and {row[key]:.3g} in {precision}"
             for precision in report.get("precisions", ())
-            if (key := f"gap_{precision}") in one
+            if (key := f"gap_{precision}") in row
         )
         against = (
-            f". It pulls against {display.some(one['opposed_by'], 3)}" if one["opposed_by"] else ""
+            f". It pulls against {display.some(row['opposed_by'], 3)}" if row["opposed_by"] else ""
         )
         cushion = f"with a cushion of {report['cushion']:.2g}"
-        return f"{name} reached {reached}, and needs {one['margin']:.3g} {cushion}{against}"
+        return f"{name} reached {reached}, and needs {row['margin']:.3g} {cushion}{against}"
 
     return [
         *(line(_named(row), row) for row in report["rows"] if row["status"] == "unmet"),
-        *(line(f"The variant {c['worst']}", c) for c in covers(report) if c["status"] == "unmet"),
+        *(
+            line(f"The variant {cover['worst']}", cover)
+            for cover in covers(report)
+            if cover["status"] == "unmet"
+        ),
     ]
 
 
@@ -168,15 +175,15 @@ def began_below_margin(report: Record) -> list[str]:
 def wider_guarantees(report: Record) -> list[str]:
     """Those over variants and precisions."""
     found = []
-    if held := [one for one in covers(report) if one["status"] == "holds"]:
-        kinds = sorted({kind.removesuffix("s") for one in held for kind in one["kinds"]})
-        count, wrong = (sum(one[name] for one in held) for name in ("variants", "wrong_before"))
+    if held := [cover for cover in covers(report) if cover["status"] == "holds"]:
+        kinds = sorted({kind.removesuffix("s") for cover in held for kind in cover["kinds"]})
+        count, wrong = (sum(cover[name] for cover in held) for name in ("variants", "wrong_before"))
         found.append(
             f"All {count:,} variants that are one {' or one '.join(kinds[::-1])} away from the "
             f"{display.counted(len(held), 'covered ' + report['unit'])} have the margin too. "
             f"Wrong before: {wrong:,}."
         )
-        if excepted := sum(len(one["exceptions"]) for one in held):
+        if excepted := sum(len(cover["exceptions"]) for cover in held):
             found.append(f"Variants that a newer label overrode, and are left out: {excepted:,}.")
     return found + [
         f"The margins also hold in the frozen encoder in {name}, as checked with {instructions}."
@@ -197,45 +204,45 @@ def radius_note(report: Record) -> str:
 
 
 def effects_source(effects: Record | None) -> str:
-    """On which rows side effects were measured, or why they were not. It has no full stop."""
+    """On which rows side effects were measured, or why they were not."""
     if effects is None:
-        return "Side effects were not measured. Give holdout rows, or twenty or more remain rows"
-    source = "Side effects on the holdout rows"
+        return "They were not measured. Give holdout rows, or twenty or more remain rows."
+    source = "They were measured on the holdout rows."
     if effects["source"] == "remain":
         source = (
-            "Side effects, estimated by a trial repair without a fifth of the remain rows. If the "
-            "model was trained on those, this flatters it: prefer holdout rows"
+            "They were estimated by a trial repair without a fifth of the remain rows. If the "
+            "model was trained on those, this flatters it: prefer holdout rows."
         )
     if effects["left_out"]:
-        source += f", but for {effects['left_out']} that the repair saw"
-    return source if effects["rows"] else f"{source}: no row is left"
+        source += f" Rows that the repair saw, and are left out: {effects['left_out']:,}."
+    return source
 
 
-def accuracies(effects: Record, most: int | None = None) -> Table:
-    """With Wilson's 95% intervals. Of more than `most` classes, it keeps the most changed."""
+def accuracies(effects: Record) -> Table:
+    """With Wilson's 95% intervals. Of many classes, those that moved most come first."""
 
-    def accuracy(one: Record, when: str) -> str:
-        share, rows = one[f"accuracy_{when}"], one["rows"]
+    def accuracy(scores: Record, when: str) -> str:
+        share, rows = scores[f"accuracy_{when}"], scores["rows"]
         low, high = wilson(round(share * rows), rows)
         return f"{share:.1%} ({100 * low:.1f} to {100 * high:.1f})"
 
-    def moved(one: Record) -> float:
-        return abs(float(one["accuracy_after"] - one["accuracy_before"]) * int(one["rows"]))
+    def moved(scores: Record) -> int:
+        return abs(wrong(scores, "after") - wrong(scores, "before"))
 
-    classes = effects["classes"]
-    if most is not None and len(classes) > most:
-        classes = sorted(filter(moved, classes), key=moved, reverse=True)[:most]
+    if len(classes := effects["classes"]) > _CLASSES:
+        classes = sorted(classes, key=moved, reverse=True)
     lines = [
         [
-            one.get("label", "all"),
-            one["rows"],
-            accuracy(one, "before"),
-            accuracy(one, "after"),
-            _change(one["confidence_before"], one["confidence_after"], ".3f"),
+            scores.get("label", "all"),
+            scores["rows"],
+            accuracy(scores, "before"),
+            accuracy(scores, "after"),
+            _change(scores["confidence_before"], scores["confidence_after"], ".3f"),
         ]
-        for one in (effects, *classes)
+        for scores in (effects, *classes)
     ]
-    return ["class", "count", "accuracy before", "accuracy after", "confidence in the label"], lines
+    header = ["class", "count", "accuracy before", "accuracy after", "confidence in the label"]
+    return Table(header, lines, detail=range(1 + _CLASSES, len(lines)))
 
 
 def flips_test(effects: Record) -> str:

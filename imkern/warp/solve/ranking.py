@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from imkern import display
 from imkern.errors import ImkernError
 from imkern.predict.classifier import Classifier
 from imkern.progress import progress_bar
+from imkern.reports import terminal
 from imkern.warp.job import Options
 from imkern.warp.problem import Problem, build_problem
 from imkern.warp.requirements import Requirement
@@ -64,7 +64,7 @@ def table(scores: Sequence[dict[str, Any]]) -> str:
     names = ["sensitivity", "change", "shortfall", "drift"]
     rows = [[score["layer"], *(f"{score[name]:.3g}" for name in names)] for score in scores]
     return (
-        f"{display.table(['layer', *names], rows)}\n\n"
+        f"{terminal.table(['layer', *names], rows)}\n\n"
         "From one step on a sample of the rows; best first. sensitivity: the mean norm of a gap's\n"
         "Jacobian. change: the step's norm over the weight's. shortfall: the share of it that the\n"
         "real model still has after the step. drift: the RMS change of other remain rows' gaps."

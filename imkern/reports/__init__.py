@@ -1,0 +1,1 @@
+"""One kind of report document, and its renderers."""
