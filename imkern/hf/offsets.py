@@ -5,25 +5,19 @@ from functools import cache, cached_property
 from typing import Any, Self
 
 from imkern.errors import ImkernError
-from imkern.text.decoder import Spans
+from imkern.text.spelling import NO_OFFSETS, Span
 
-Span = tuple[int, int]
-NO_OFFSETS = (
-    "This tokenizer corrects spelling by an earlier release's rule, which keeps no offsets. "
-    "Harden the original model again, or do without them."
-)
+Origins = Callable[[str], Callable[[Span], Span]]  # as `Correction.origins`
 
 
 class CorrectedEncoding:
     """A `tokenizers.Encoding` whose offsets are those of `parts`: the texts, or their words.
 
-    Without `spans_of`, asking for an offset is an error.
+    Without `origins`, asking for an offset is an error.
     """
 
-    def __init__(
-        self, encoding: Any, parts: Sequence[Any], spans_of: Callable[[str], Spans] | None
-    ) -> None:
-        self._encoding, self._parts, self._spans_of = encoding, parts, spans_of
+    def __init__(self, encoding: Any, parts: Sequence[Any], origins: Origins | None) -> None:
+        self._encoding, self._parts, self._origins = encoding, parts, origins
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # as while it is unpickled
@@ -40,27 +34,25 @@ class CorrectedEncoding:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the offsets, and not the tokenizer that finds them."""
-        if self._spans_of:
+        if self._origins:
             _ = self.offsets, self.overflowing
-        return vars(self) | {"_spans_of": None}
+        return vars(self) | {"_origins": None}
 
     @cached_property
     def overflowing(self) -> list[Self]:
-        return [type(self)(one, self._parts, self._spans_of) for one in self._encoding.overflowing]
+        return [type(self)(row, self._parts, self._origins) for row in self._encoding.overflowing]
 
     @cached_property
     def offsets(self) -> list[Span]:
-        if self._spans_of is None:
+        if self._origins is None:
             raise ImkernError(NO_OFFSETS)
-        spans_of = cache(self._spans_of)
+        origins = cache(self._origins)
 
         def moved(span: Span, part: int | None, word: int | None) -> Span:
             if part is None:
                 return span
             text = given if isinstance(given := self._parts[part], str) else given[word]
-            (starts, ends), (start, end) = spans_of(text), span
-            first = starts[start] if start < len(starts) else len(text)
-            return first, ends[end - 1] if end > start else first
+            return origins(text)(span)
 
         own = self._encoding
         return [*map(moved, own.offsets, own.sequence_ids, own.word_ids)]
@@ -83,16 +75,16 @@ class CorrectedEncoding:
         return None if token is None else self._encoding.word_ids[token]
 
 
-def put_back(encoded: Any, texts: Sequence[Sequence[Any]], spans_of: Any) -> None:
+def put_back(encoded: Any, texts: Sequence[Sequence[Any]], origins: Origins | None) -> None:
     """Makes the offsets of a `BatchEncoding` those of `texts`, which has each row's parts."""
     if not (encodings := getattr(encoded, "encodings", None)):
         return
     rows = encoded.get("overflow_to_sample_mapping", range(len(encodings)))
     pairs = zip(encodings, rows, strict=True)
-    encodings[:] = (CorrectedEncoding(one, texts[int(row)], spans_of) for one, row in pairs)
+    encodings[:] = (CorrectedEncoding(own, texts[int(row)], origins) for own, row in pairs)
     if (mapping := encoded.get("offset_mapping")) is None:
         return
-    offsets = [one.offsets for one in encodings]
+    offsets = [encoding.offsets for encoding in encodings]
     if isinstance(mapping, list):
         encoded["offset_mapping"] = (
             offsets if mapping and isinstance(mapping[0], list) else offsets[0]

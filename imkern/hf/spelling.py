@@ -3,103 +3,62 @@
 import copy
 import json
 import tempfile
-from collections import Counter
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import regex
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from imkern.errors import ImkernError
 from imkern.files import reading
+from imkern.folders import tokenizer_guards as guards
+from imkern.folders.folder import Folder
+from imkern.folders.tokenizer_guards import CONFIG, KEY, SIDE, STANDALONE
 from imkern.hf import hooks
-from imkern.hf.folders import find_file, read_json
-from imkern.hf.offsets import NO_OFFSETS, put_back
+from imkern.hf.offsets import put_back
 from imkern.hf.variants import Variant, variant_of
-from imkern.text.decoder import Decoder, Spans
-from imkern.text.spelling import Spelling, spelling_from
-
-KEY = "imkern_spelling"  # in tokenizer_config.json, so that no copy of the tokenizer lacks it
-_CONFIG, _STANDALONE = "tokenizer_config.json", "tokenizer.json"
-# transformers passes over unknown keys and classes, but it refuses a side, and shows its value.
-_SIDE = "padding_side"
-_REFUSAL = (  # it starts with a comma in every release
-    ", and that setting is not the problem. This tokenizer corrects spelling, so it needs imkern. "
-    "Add `import imkern.auto`, and load it with AutoTokenizer."
-)
-# The tokenizers library refuses an unknown version, and its ports refuse an unknown normalizer.
-_GUARDED = "version", "normalizer"
-_CHUNK = regex.compile(r"\S+")
-_OTHER_CHARACTER = regex.compile(r"(?![\p{ASCII}\p{Latin}\p{M}])\X")
-_READABLE = regex.compile(r"[\p{Latin}0-9]")
+from imkern.text.decoder import Decoder
+from imkern.text.spelling import NO_OFFSETS, Correction, Spelling, spelling_from
 
 
 class _Correcting(Variant):
     imkern_spelling: Spelling
     imkern_unreadable: dict[str, bool]
 
-    def _is_unreadable(self, character: str) -> bool:
-        """Whether a word that holds it becomes one unknown token, as under WordPiece."""
-        if character[0] not in (known := self.imkern_unreadable):
-            ids = stock_encode(self, [f"a{character[0]}a"], add_special_tokens=False)["input_ids"]
-            known[character[0]] = ids[0] == [getattr(self, "unk_token_id", None)]
-        return known[character[0]]
+    @property
+    def _correction(self) -> Correction:
+        return Correction(self.imkern_spelling, self._is_unknown, self.imkern_unreadable)
 
-    def _spaces(self, text: str) -> list[int]:
-        """Where a space must go, for no readable word to be lost with what is glued to it."""
-        places: set[int] = set()
-        for chunk in () if text.isascii() else _CHUNK.finditer(text):
-            if _READABLE.search(chunk[0]):
-                found = _OTHER_CHARACTER.finditer(text, *chunk.span())
-                edges = Counter(
-                    at for one in found if self._is_unreadable(one[0]) for at in one.span()
-                )
-                places |= {at for at, count in edges.items() if count == 1} - {*chunk.span()}
-        return sorted(places)
-
-    def imkern_read(self, text: str) -> str:
-        clean = self.imkern_spelling.correct(text)
-        if not (isinstance(self.imkern_spelling, Decoder) and (places := self._spaces(clean))):
-            return clean
-        return " ".join(clean[start:end] for start, end in pairwise([0, *places, len(clean)]))
-
-    def _spans(self, text: str) -> Spans:
-        decoder: Any = self.imkern_spelling
-        (starts, ends), spaces = decoder.spans(text), {*self._spaces(decoder.correct(text))}
-        spans = []
-        for at, (start, end) in enumerate(zip(starts, ends, strict=True)):
-            spans += [(start, start)] * (at in spaces) + [(start, end)]
-        return [start for start, _ in spans], [end for _, end in spans]
+    def _is_unknown(self, word: str) -> bool:
+        ids: list[int] = stock_encode(self, [word], add_special_tokens=False)["input_ids"][0]
+        return ids == [getattr(self, "unk_token_id", None)]
 
     def _corrected(self, given: Any) -> Any:
         if isinstance(given, list | tuple):
             return (list if isinstance(given, list) else tuple)(map(self._corrected, given))
-        return self.imkern_read(given) if isinstance(given, str) else given
+        return self._correction.read(given) if isinstance(given, str) else given
 
     def _encode_plus(self, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:
-        spans = self._spans if isinstance(self.imkern_spelling, Decoder) else None
-        if kwargs.get("return_offsets_mapping") and not spans:
+        origins = self._correction.origins if isinstance(self.imkern_spelling, Decoder) else None
+        if kwargs.get("return_offsets_mapping") and not origins:
             raise ImkernError(NO_OFFSETS)
         texts = self._corrected(text), self._corrected(text_pair)
         encoded = super()._encode_plus(*texts, *args, **kwargs)  # type: ignore[misc]
-        if not spans or texts != (text, text_pair):
-            put_back(
-                encoded, _rows(text, text_pair, kwargs.get("is_split_into_words", False)), spans
-            )
+        if not origins or texts != (text, text_pair):
+            rows = _rows(text, text_pair, kwargs.get("is_split_into_words", False))
+            put_back(encoded, rows, origins)
         return encoded
 
     def tokenize(self, text: str, *args: Any, **kwargs: Any) -> Any:
         return super().tokenize(self._corrected(text), *args, **kwargs)  # type: ignore[misc]
 
     def _save_pretrained(self, save_directory: str, file_names: Any, **kwargs: Any) -> Any:
-        path = next(Path(name) for name in file_names if str(name).endswith(_CONFIG))
+        path = next(Path(name) for name in file_names if str(name).endswith(CONFIG))
         config = json.loads(path.read_bytes()) | {KEY: self.imkern_spelling.record()}
-        config[_SIDE] = getattr(self, _SIDE) + _REFUSAL
+        config[SIDE] = getattr(self, SIDE) + guards.REFUSAL
         path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         names = super()._save_pretrained(save_directory, file_names, **kwargs)  # type: ignore[misc]
         for name in names:
-            if str(name).endswith(_STANDALONE):
+            if str(name).endswith(STANDALONE):
                 _guard(Path(name))
         return names
 
@@ -114,23 +73,19 @@ def _rows(text: Any, text_pair: Any, is_split: bool) -> list[Any]:
         return [(text, text_pair)]
     if text_pair is not None:
         return [*zip(text, text_pair, strict=True)]
-    return [(one,) if is_part(one) else one for one in text]
+    return [(row,) if is_part(row) else row for row in text]
 
 
 def _guard(path: Path) -> None:
-    """Make a tokenizer.json fail to load alone."""
-    fields = json.loads(path.read_bytes())
-    refusal = fields["version"] + _REFUSAL
-    stock = {name: fields[name] for name in _GUARDED}
-    fields |= {"version": refusal, "normalizer": {"type": refusal, KEY: stock}}
+    fields = guards.guarded(json.loads(path.read_bytes()))
     path.write_text(json.dumps(fields, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _unguarded(path: str, folder: Path) -> str:
-    fields = json.loads(Path(path).read_bytes())
-    stock = (fields.get("normalizer") or {}).get(KEY, {})
-    (folder / _STANDALONE).write_text(json.dumps(fields | stock))
-    return str(folder / _STANDALONE)
+def _unguarded(path: str | Path, folder: Path) -> str:
+    (folder / STANDALONE).write_text(
+        json.dumps(guards.unguarded(json.loads(Path(path).read_bytes())))
+    )
+    return str(folder / STANDALONE)
 
 
 def spelling_of(tokenizer: Any) -> Spelling | None:
@@ -139,7 +94,7 @@ def spelling_of(tokenizer: Any) -> Spelling | None:
 
 def as_read(tokenizer: Any, text: str) -> str:
     """The text that the tokenizer splits into tokens."""
-    return tokenizer.imkern_read(text) if isinstance(tokenizer, _Correcting) else text
+    return tokenizer._correction.read(text) if isinstance(tokenizer, _Correcting) else text
 
 
 def without_spelling(tokenizer: Any) -> Any:
@@ -180,7 +135,7 @@ def _load(load: hooks.Call, kind: type, files: dict[str, Any], *args: Any, **kwa
     if KEY not in config:
         return load(kind, files, *args, **kwargs)
     spelling = spelling_from(config[KEY], f"The spelling in {path}")
-    kwargs.setdefault(_SIDE, config.get(_SIDE, "right").partition(",")[0])
+    kwargs.setdefault(SIDE, guards.padding_side(config))
     with tempfile.TemporaryDirectory() as folder:
         if standalone := files.get("tokenizer_file"):
             files = files | {"tokenizer_file": _unguarded(standalone, Path(folder))}
@@ -193,30 +148,34 @@ def install() -> None:
     hooks.wrap(PreTrainedTokenizerBase, "_from_pretrained", _load)
 
 
-def load_tokenizer(name: str, config: PreTrainedConfig) -> Any:
+def load_tokenizer(folder: Folder | str, config: PreTrainedConfig | None = None) -> Any:
     """Loads a tokenizer with any spelling correction that it has, and hooks nothing."""
-    with reading(name, "a tokenizer"):
-        return _load_tokenizer(name, config)
+    folder = Folder.open(folder)
+    with reading(folder, "a tokenizer"):
+        tokenizer = _load_tokenizer(folder, config)
+    tokenizer.name_or_path = folder.name
+    return tokenizer
 
 
-def _load_tokenizer(name: str, config: PreTrainedConfig) -> Any:
-    saved = read_json(name, _CONFIG) or {}
+def _load_tokenizer(folder: Folder, config: PreTrainedConfig | None) -> Any:
+    saved, standalone = folder.json(CONFIG) or {}, folder.file(STANDALONE)
     if KEY not in saved:
-        tokenizer = AutoTokenizer.from_pretrained(name, config=config)
+        tokenizer = AutoTokenizer.from_pretrained(folder.path, config=config)
         if len(tokenizer) <= len(tokenizer.all_special_tokens):  # as transformers makes of no files
-            raise ImkernError(f"{name} has no tokenizer. Save one there with its save_pretrained.")
+            raise ImkernError(
+                f"{folder} has no tokenizer. Save one there with its save_pretrained."
+            )
         return tokenizer
-    spelling = spelling_from(saved.pop(KEY), f"The spelling in {name}")
-    saved[_SIDE] = saved.get(_SIDE, "right").partition(",")[0]
-    with tempfile.TemporaryDirectory() as folder:  # for the files as they were before the guards
-        Path(folder, _CONFIG).write_text(json.dumps(saved))
-        if standalone := find_file(name, _STANDALONE):
-            _unguarded(standalone, Path(folder))
-            tokenizer = AutoTokenizer.from_pretrained(folder, config=config)
-            tokenizer.name_or_path = name
+    spelling = spelling_from(saved.pop(KEY), f"The spelling in {folder}")
+    saved[SIDE] = guards.padding_side(saved)
+    with tempfile.TemporaryDirectory() as stock:  # for the files as they were before the guards
+        Path(stock, CONFIG).write_text(json.dumps(saved))
+        if standalone:
+            _unguarded(standalone, Path(stock))
+            tokenizer = AutoTokenizer.from_pretrained(stock, config=config)
         else:  # a tokenizer in Python, whose own files have no guard
             tokenizer = AutoTokenizer.from_pretrained(
-                name, config=config, padding_side=saved[_SIDE]
+                folder.path, config=config, padding_side=saved[SIDE]
             )
             tokenizer.init_kwargs.pop(KEY, None)
     return with_spelling(tokenizer, spelling)

@@ -1,20 +1,49 @@
-"""A tagger's entities, with the spans of transformers' pipeline under its strategy "first"."""
+"""A tagger's entities, from the tags of its words."""
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
-from imkern.hf.spelling import as_read
+from imkern.text.pieces import Word
+
+# The prefixes of BIO, IOB1, IO, BIOES, BILOU and BMES: those that go on, and those that end.
+_PREFIXES, _GOING_ON, _ENDING = "BIMELSU", "IMEL", "ELSU"
 
 
-class Word(NamedTuple):
-    position: int  # of its first token, whose tag is the word's
-    start: int
-    end: int
+def spans_of(tags: Sequence[str | None]) -> list[tuple[int, int, str]]:
+    """Each entity's first index, last index and type. A tag with no prefix counts as "I-".
+
+    No tagged word is dropped: a tag that should go on, but has nothing to go on from, starts anew.
+    """
+    spans, open_kind = list[tuple[int, int, str]](), None
+    for index, tag in enumerate(tag or "O" for tag in tags):
+        has_prefix = len(tag) > 2 and tag[0].upper() in _PREFIXES and tag[1] in "-_"
+        prefix, kind = (tag[0].upper(), tag[2:]) if has_prefix else ("I", tag)
+        if kind != "O":
+            goes_on = kind == open_kind and prefix in _GOING_ON
+            spans.append((spans.pop()[0] if goes_on else index, index, kind))
+        open_kind = None if prefix in _ENDING else kind
+    return spans
+
+
+def entities_of(
+    text: str, words: Sequence[Word], tags: Sequence[str | None], scores: Sequence[float]
+) -> list[dict[str, Any]]:
+    """With the fields of transformers' pipeline. A score is the mean of its words' scores."""
+    entities = []
+    for first, last, kind in spans_of(tags):
+        start, end, score = words[first].start, words[last].end, fmean(scores[first : last + 1])
+        word = text[start:end].strip()
+        entities.append(
+            {"entity_group": kind, "score": score, "word": word, "start": start, "end": end}
+        )
+    return entities
 
 
 def words_of(tokenizer: Any, text: str, encoding: Any) -> list[Word]:
     """A vocabulary that marks the pieces within a word says where one starts. Else spaces do."""
+    from imkern.hf.spelling import as_read
+
     marks_pieces = getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None)
     unknown, found = tokenizer.unk_token_id, list[Word]()
     text, own = as_read(tokenizer, text), getattr(encoding, "as_read", encoding)
@@ -30,23 +59,4 @@ def words_of(tokenizer: Any, text: str, encoding: Any) -> list[Word]:
             found[-1] = found[-1]._replace(end=span[1])
         else:
             found.append(Word(position, *span))
-    return found
-
-
-def entities_of(
-    text: str, words: Sequence[Word], tags: Sequence[str], scores: Sequence[float]
-) -> list[dict[str, Any]]:
-    """Neighbouring words of one type join, unless the later one's tag starts with "B-"."""
-    kinds = [tag[2:] if tag.startswith(("B-", "I-")) else tag for tag in tags]
-    starts = [
-        i for i, tag in enumerate(tags) if not i or tag[:2] == "B-" or kinds[i] != kinds[i - 1]
-    ]
-    found = []
-    for first, after in zip(starts, [*starts[1:], len(tags)], strict=False):
-        start, end = words[first].start, words[after - 1].end
-        if (group := tags[first].split("-", 1)[-1]) != "O":
-            score, word = fmean(scores[first:after]), text[start:end].strip()
-            found.append(
-                {"entity_group": group, "score": score, "word": word, "start": start, "end": end}
-            )
     return found

@@ -63,7 +63,8 @@ def _letters(character: str, name: str) -> str:
         *STAND_INS.get(character.lower(), ""),
         *(look_alikes.confusable(character) if not character.isascii() else ()),
     )
-    letters = (one.lower() for one in readings if len(one) == 1 and one.isascii() and one.isalpha())
+    single = (reading for reading in readings if len(reading) == 1 and reading.isascii())
+    letters = (letter.lower() for letter in single if letter.isalpha())
     return "".join(dict.fromkeys(letters))[:2]
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
-from functools import cache, cached_property
+from functools import cache
 from html.entities import html5
 from string import ascii_lowercase
 from types import ModuleType
@@ -14,6 +14,7 @@ from imkern import extensions
 from imkern.errors import ImkernError, UnavailableError
 from imkern.text import characters
 from imkern.text.edits import TOUCHING, Text
+from imkern.text.lazy import lazy
 
 FORMAT = 4
 LONGEST = 2**24  # characters in a text
@@ -66,37 +67,37 @@ class Decoder:
             return all(re.fullmatch("[0-9]{1,4}", n) and isinstance(some, str) for n, some in pairs)
 
         words, pairs, keep, caution = map(record.get, ("words", "pairs", "keep", "caution"))
-        listed = isinstance(keep, list) and all(isinstance(one, str) and one for one in keep)
+        listed = isinstance(keep, list) and all(isinstance(word, str) and word for word in keep)
         if not (
             words and is_table(words) and is_table(pairs) and listed and caution in range(1000)
         ):
             raise ImkernError(f"{what} is damaged: a list of words is missing.")
-        given: Any = words, pairs, tuple(keep or ()), int(caution or 0)
-        return cls(*given)
+        return cls(record["words"], record["pairs"], tuple(record["keep"]), int(record["caution"]))
 
     def with_caution(self, caution: int) -> Self:
         other = replace(self, caution=caution)
         vars(other)["_native"] = self._native
         return other
 
-    @cached_property
+    @lazy
     def _native(self) -> Any:
-        tables = ([(int(n), some) for n, some in one.items()] for one in (self.words, self.pairs))
-        keys = [sum(1 << ord(key) - ord("a") for key in TOUCHING[one]) for one in ascii_lowercase]
+        tables = ([(int(n), some) for n, some in own.items()] for own in (self.words, self.pairs))
+        touching = (TOUCHING[letter] for letter in ascii_lowercase)
+        keys = [sum(1 << ord(key) - ord("a") for key in around) for around in touching]
         return _library().Decoder(
             *tables, [*characters.DRAWINGS.items()], keys, characters.describe
         )
 
-    @cached_property
+    @lazy
     def _kept_words(self) -> re.Pattern[str]:
         longest_first = sorted(self.keep, key=len, reverse=True)
         return re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)", re.I)
 
     def _left_alone(self, text: str) -> list[tuple[int, int]]:
         found = _ADDRESS.finditer(text) if _MAY_HAVE_ADDRESS.search(text) else ()
-        spans = [one.span() for one in found if not one["entity"] or one[0][1:] in html5]
+        spans = [match.span() for match in found if not match["entity"] or match[0][1:] in html5]
         if self.keep:
-            spans = sorted([*spans, *(one.span() for one in self._kept_words.finditer(text))])
+            spans = sorted([*spans, *(word.span() for word in self._kept_words.finditer(text))])
         return spans
 
     def _read(self, text: str) -> tuple[int, str, str]:

@@ -39,7 +39,7 @@ def outside_spared(pattern: str) -> regex.Pattern[str]:
         rf"(?:{_SPARED})(*SKIP)(*FAIL)|{pattern}",
         regex.IGNORECASE,
         entities=[f"&{name}" for name in html5],
-        contractions=[one.replace("'", mark) for one in _OTHERS.split() for mark in "'’"],
+        contractions=[word.replace("'", mark) for word in _OTHERS.split() for mark in "'’"],
         negated=_NEGATED.split(),
     )
 

@@ -72,7 +72,7 @@ def learn(
     rest = 1 - weight * counts.total()
     costs = {w: -math.log(rest * known.get(w, 0) + weight * counts[w]) for w in {*known, *counts}}
     decoder = Decoder(_grouped(costs), pairs, tuple(sorted({*keep})))
-    judged = [one[:_JUDGED] for one in (held_out, texts if honest is None else honest)]
+    judged = [rows[:_JUDGED] for rows in (held_out, texts if honest is None else honest)]
 
     def is_enough(caution: int) -> bool:
         shares = map(decoder.with_caution(caution).changed_share, judged)

@@ -3,17 +3,20 @@
 Stored folders and their certificates depend on these rules, so they must not change.
 """
 
-import threading
+import copy
 from collections.abc import Iterable, Mapping
-from functools import cached_property, lru_cache
-from typing import Any, Self
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Self
 
 import regex
-from symspellpy import SymSpell, Verbosity
 
 from imkern.errors import ImkernError
 from imkern.text import english, look_alikes
 from imkern.text.edits import in_case_of, typos
+from imkern.text.lazy import lazy
+
+if TYPE_CHECKING:
+    from symspellpy import SymSpell
 
 # Formats 1 and 2 have no list of spared words, and correct to any word however rare. Format 1 also
 # ignores which edit is likelier, and leaves words of two letters alone.
@@ -69,7 +72,7 @@ class Lexicon:
         self._ranks = {word: rank for rank, word in enumerate(self.words)}
         self._known = self._ranks.keys() | set(spared)
         self._pattern = english.outside_spared(_WORD.pattern) if version > 2 else _WORD
-        self._lock, self._meant = threading.Lock(), lru_cache(1 << 16)(self._likeliest)
+        self._meant = lru_cache(1 << 16)(self._likeliest)
 
     @property
     def _spared(self) -> list[str]:
@@ -87,8 +90,10 @@ class Lexicon:
             raise ImkernError(f"{what} is damaged: a list of words is missing.")
         return cls(words.split(), version, spared.split())
 
-    @cached_property
-    def _index(self) -> SymSpell:
+    @lazy
+    def _index(self) -> "SymSpell":
+        from symspellpy import SymSpell  # which a decoder's folder does without
+
         index = SymSpell(max_dictionary_edit_distance=1)
         for rank, word in enumerate(self.words):
             index.create_dictionary_entry(word, len(self.words) - rank)
@@ -96,10 +101,12 @@ class Lexicon:
 
     def near(self, word: str) -> list[str]:
         """The known words that are one letter added, dropped, changed or swapped away."""
-        with self._lock:  # the index keeps its edit distance's table between look-ups
-            return [
-                found.term for found in self._index.lookup(word, Verbosity.ALL) if found.distance
-            ]
+        from symspellpy import Verbosity
+        from symspellpy.editdistance import DistanceAlgorithm, EditDistance
+
+        index = copy.copy(self._index)  # threads cannot share the table of an edit distance
+        index.distance_comparer = EditDistance(DistanceAlgorithm.DAMERAU_OSA)
+        return [found.term for found in index.lookup(word, Verbosity.ALL) if found.distance]
 
     def _likeliest(self, word: str) -> str:
         def chance(other: str) -> float:
@@ -132,7 +139,7 @@ class Lexicon:
         readings = [look_alikes.unaccented(lower)]
         if _INNER_DIGITS.fullmatch(lower):
             readings += [lower.translate(table) for table in _FOR_DIGITS]
-        if known := next((one for one in readings if one in self._known), None):
+        if known := next((other for other in readings if other in self._known), None):
             return in_case_of(word, known)
         if not _LATIN_WORD.fullmatch(word):
             return given

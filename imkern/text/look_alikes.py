@@ -15,7 +15,7 @@ _NEIGHBOURING_LETTER = regex.compile(r"(?=\p{Ll}|\p{Lu})[\p{Cyrillic}\p{Greek}]"
 def confusable(character: str) -> list[str]:
     """The characters that look like this one, by Unicode's list of confusables (UTS #39)."""
     found = confusables.is_confusable(character, greedy=True) or ()
-    return [other["c"] for one in found for other in one["homoglyphs"]]
+    return [other["c"] for entry in found for other in entry["homoglyphs"]]
 
 
 @lru_cache(4096)
