@@ -7,11 +7,14 @@ from pathlib import Path
 
 from setuptools import Distribution, find_packages, setup
 from setuptools.command.build_py import build_py
+from setuptools.errors import CompileError
 
 sys.path.insert(0, str(Path(__file__).parent))
 
 from imkern import extensions, native
 from imkern.errors import UnavailableError
+
+_GO_ON = "IMKERN_ALLOW_UNCOMPILED"
 
 
 class Native(Distribution):
@@ -32,7 +35,12 @@ class BuildWithKernels(build_py):
         for extension in extensions.for_wheel():
             try:
                 library = extension.build()
-            except UnavailableError as error:  # its first use tries again, and says so too
+            except UnavailableError as error:
+                if os.environ.get(_GO_ON) != "1":
+                    raise CompileError(
+                        f"{extension.name} cannot be compiled: {error}\nTo go on without it, set "
+                        f"{_GO_ON}=1. imkern then compiles it on first use, or warns and is slower."
+                    ) from error
                 self.warn(f"The wheel lacks {extension.name}, since {error}")
                 continue
             (target := package / native.PREBUILT.name / extension.key).parent.mkdir(parents=True)

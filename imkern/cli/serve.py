@@ -3,6 +3,7 @@
 import argparse
 import gc
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import fields
@@ -17,12 +18,13 @@ if TYPE_CHECKING:
     from imkern.serving.metrics import Metrics
     from imkern.serving.site import Loaded
 
-_KEY = "IMKERN_API_KEY"
+_KEYS = "IMKERN_API_KEY", "API_KEY"  # the second is that of text-embeddings-inference
 _COUNTS = {
     "max_concurrent_requests": "texts at a time, beyond which a request gets 429",
     "max_client_batch_size": "texts in a request",
     "max_batch_tokens": "in a pass of the encoder",
     "payload_limit": "bytes in a request",
+    "max_text_characters": "in a text that a tagger or a filter reads whole",
 }
 
 
@@ -33,7 +35,7 @@ def _port(given: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"If {_KEY} is set, requests must carry it as a bearer token."
+    parser.epilog = f"If {' or '.join(_KEYS)} is set, requests must carry it as a bearer token."
     parser.epilog += " SIGHUP loads the model again."
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub name or a folder")
@@ -81,16 +83,35 @@ def _without_collections() -> Iterator[None]:
         gc.enable()
 
 
+@contextmanager
+def _noting_hangups() -> Iterator[list[int]]:
+    """A SIGHUP that comes while the server starts is acted on once it runs."""
+    hangups: list[int] = []
+    if not hasattr(signal, "SIGHUP"):  # on Windows
+        yield hangups
+        return
+    before = signal.signal(signal.SIGHUP, lambda number, _: hangups.append(number))
+    try:
+        yield hangups
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+def _key() -> str | None:
+    name = next((name for name in _KEYS if name in os.environ), None)
+    if name and not os.environ[name].strip():
+        raise ImkernError(f"{name} is empty. Give it a key, or unset it to serve everyone.")
+    return name and os.environ[name].strip()
+
+
 def run(args: argparse.Namespace) -> int:
+    with _noting_hangups() as hangups:
+        _serve(args, _key(), hangups)
+    return 0
+
+
+def _serve(args: argparse.Namespace, key: str | None, hangups: list[int]) -> None:
     limits = Limits(**{field.name: getattr(args, field.name) for field in fields(Limits)})
-    if limits.max_client_batch_size > limits.max_concurrent_requests:
-        raise ImkernError(
-            f"--max-client-batch-size {limits.max_client_batch_size} is more than "
-            f"--max-concurrent-requests {limits.max_concurrent_requests}, so a full request would "
-            "never be accepted."
-        )
-    if (key := os.environ.get(_KEY)) is not None and not (key := key.strip()):
-        raise ImkernError(f"{_KEY} is empty. Give it a key, or unset it to serve everyone.")
     with _without_collections(), options.needing("serve"):
         from imkern.kernels.backends import find_device
         from imkern.serving import server
@@ -118,8 +139,7 @@ def run(args: argparse.Namespace) -> int:
 
     options.quieten_transformers()
     origins = [
-        one.strip().rstrip("/") for some in args.cors_allow_origin for one in some.split(",")
+        origin.rstrip("/") for given in args.cors_allow_origin for origin in options.names(given)
     ]
     with server.reserve(args.host, args.port) as reserved, closing(site := Site(load)):
-        server.run(make_app(site, key, origins), reserved, ready, site.is_idle, site.reload)
-    return 0
+        server.run(make_app(site, key, origins), site, reserved, ready, hangups)

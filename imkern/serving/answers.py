@@ -1,14 +1,18 @@
 """The body of each route's answer, from the model's outputs."""
 
 import base64
+from collections.abc import Iterator
 from typing import Any
 
 import numpy
 import torch
+from pydantic_core import to_json
 
 from imkern.serving import protocol
 from imkern.serving.service import Result
 from imkern.serving.site import Loaded
+
+_ROWS_AT_ONCE = 64  # of tokens' vectors, in a piece of an answer
 
 
 def _scores(logits: Any, function: str) -> Any:
@@ -49,18 +53,44 @@ def classifications(body: protocol.Classify, result: Result, loaded: Loaded) -> 
 
 def entities(body: protocol.Tag, result: Result, loaded: Loaded) -> Any:
     ignored = set(body.parameters.ignore_labels)
-    found = [[one for one in text if one["entity_group"] not in ignored] for text in result.values]
+    found = [
+        [entity for entity in text if entity["entity_group"] not in ignored]
+        for text in result.values
+    ]
     return found if body.is_batch else found[0]
 
 
-def ranks(body: protocol.Rerank, result: Result, loaded: Loaded) -> Any:
+def _ranked(result: Result, function: str, count: int | None) -> list[tuple[int, float]]:
     logits = numpy.stack(result.values)
-    scores = _scores(logits, "none" if body.raw_scores else _head(loaded).scoring)[:, 0].tolist()
+    scores = _scores(logits, function)[:, 0].tolist()
     # By the logits: the sigmoid rounds large ones to the same score.
+    return [(index, scores[index]) for index, _ in _best_first(logits[:, 0])[:count]]
+
+
+def ranks(body: protocol.Rerank, result: Result, loaded: Loaded) -> Any:
+    ranked = _ranked(result, "none" if body.raw_scores else _head(loaded).scoring, body.top_n)
     return [
-        {"index": i, "score": scores[i]} | ({"text": body.texts[i]} if body.return_text else {})
-        for i, _ in _best_first(logits[:, 0])[: body.top_n]
+        {"index": index, "score": score} | ({"text": body.texts[index]} if body.return_text else {})
+        for index, score in ranked
     ]
+
+
+def ranked_documents(body: protocol.RerankDocuments, result: Result, loaded: Loaded) -> object:
+    def document(index: int) -> dict[str, object]:
+        given = body.documents[index]
+        return {"document": {"text": given} if isinstance(given, str) else given}
+
+    results = [
+        {"index": index, "relevance_score": score}
+        | (document(index) if body.return_documents else {})
+        for index, score in _ranked(result, _head(loaded).scoring, body.top_n)
+    ]
+    return _listing(result, loaded) | {"results": results}
+
+
+def _listing(result: Result, loaded: Loaded) -> dict[str, object]:
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.tokens)
+    return {"object": "list", "model": loaded.info["served_model_name"], "usage": usage}
 
 
 def _unit(vectors: Any) -> Any:
@@ -78,8 +108,14 @@ def embeddings(body: protocol.Embed, result: Result, loaded: Loaded) -> Any:
     return _vectors(body, result).tolist()
 
 
-def token_embeddings(body: protocol.EmbedAll, result: Result, loaded: Loaded) -> Any:
-    return [text.tolist() for text in result.values]
+def token_embeddings(body: protocol.EmbedAll, result: Result, loaded: Loaded) -> Iterator[bytes]:
+    """JSON in pieces, since all of it may be hundreds of megabytes."""
+    for number, vectors in enumerate(result.values):
+        opening = b"],[" if number else b"[["
+        for start in range(0, len(vectors), _ROWS_AT_ONCE):
+            rows = to_json(vectors[start : start + _ROWS_AT_ONCE].tolist())[1:-1]
+            yield (b"," if start else opening) + rows
+    yield b"]]"
 
 
 def similarities(body: protocol.Similarity, result: Result, loaded: Loaded) -> Any:
@@ -97,10 +133,4 @@ def openai_embeddings(body: protocol.OpenAIEmbed, result: Result, loaded: Loaded
         {"object": "embedding", "embedding": spelt(vector), "index": index}
         for index, vector in enumerate(_vectors(body, result))
     ]
-    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.tokens)
-    return {
-        "object": "list",
-        "data": data,
-        "model": loaded.info["served_model_name"],
-        "usage": usage,
-    }
+    return _listing(result, loaded) | {"data": data}

@@ -3,9 +3,9 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
@@ -13,15 +13,17 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from imkern.serving import answers, protocol
+from imkern.serving.limits import Limits
 from imkern.serving.protocol import Body, RefusalError
 from imkern.serving.service import Result
 from imkern.serving.site import Loaded, Site
 
-Shape = tuple[type[Body], Callable[[Any, Result, Loaded], Any]]
+Value = TypeVar("Value")
+Shape = tuple[type[Body], Callable[[Any, Result, Loaded], object]]
 Handler = Callable[[Loaded, Request], Awaitable[Response]]
 _OPENAI, _DEFAULT = ("/v1/embeddings", "/embeddings"), ("/", "/invocations")
 _PREDICT: Shape = protocol.Predict, answers.predictions
@@ -30,8 +32,12 @@ _SHAPES: dict[str, dict[str, Shape]] = {
     "classifier": dict.fromkeys(("/predict", "/invocations"), _PREDICT)
     | {"/": (protocol.Classify, answers.classifications)},
     "tagger": dict.fromkeys(("/predict", *_DEFAULT), (protocol.Tag, answers.entities)),
-    "reranker": dict.fromkeys(("/rerank", *_DEFAULT), (protocol.Rerank, answers.ranks))
-    | {"/predict": _PREDICT},
+    "reranker": {
+        **dict.fromkeys(("/rerank", *_DEFAULT), (protocol.Rerank, answers.ranks)),
+        "/v1/rerank": (protocol.RerankDocuments, answers.ranked_documents),
+        "/v2/rerank": (protocol.RerankDocumentsV2, answers.ranked_documents),
+        "/predict": _PREDICT,
+    },
     "embedding": {
         **dict.fromkeys(("/embed", *_DEFAULT), (protocol.Embed, answers.embeddings)),
         **dict.fromkeys(_OPENAI, (protocol.OpenAIEmbed, answers.openai_embeddings)),
@@ -43,11 +49,13 @@ _SPARSE = "/embed_sparse"  # it is for SPLADE's pooling, which no model here has
 _HEADERS = "x-model-fingerprint", "x-truncated"
 
 
-def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def _json(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    if isinstance(content, Iterator):
+        return StreamingResponse(content, status, headers, "application/json")
     return Response(to_json(content), status, headers, "application/json")
 
 
-async def _unless_dropped(request: Request, work: Awaitable[Result]) -> Result:
+async def _unless_dropped(request: Request, work: Awaitable[Value]) -> Value:
     """Once the body is read, all that can still be received is that the caller hung up."""
     task, dropped = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
@@ -60,8 +68,8 @@ async def _unless_dropped(request: Request, work: Awaitable[Result]) -> Result:
         dropped.cancel()
 
 
-async def _read(request: Request, kind: type[Body], most: int) -> Body:
-    data = bytearray()
+async def _read(request: Request, kind: type[Body], limits: Limits) -> Body:
+    data, most = bytearray(), limits.payload_limit
     if fits := int(request.headers.get("content-length", 0)) <= most:
         async for chunk in request.stream():
             data += chunk
@@ -69,7 +77,7 @@ async def _read(request: Request, kind: type[Body], most: int) -> Body:
                 break
     if not fits:
         raise RefusalError("payload", f"The body must be at most {most} bytes. Send fewer texts.")
-    return kind.read(data)
+    return kind.read(data, limits)
 
 
 async def _infer(path: str, loaded: Loaded, request: Request) -> Response:
@@ -78,7 +86,7 @@ async def _infer(path: str, loaded: Loaded, request: Request) -> Response:
         what = "has no SPLADE pooling" if path == _SPARSE else f"is of the type {service.kind}"
         raise RefusalError("model_type", f"This model {what}. Post to {next(iter(shapes))}.")
     kind, shape = shapes[path]
-    body = await _read(request, kind, service.limits.payload_limit)
+    body = await _read(request, kind, service.limits)
     method = "batch" if body.is_batch else "single"
     metrics.requests.labels(method).inc()
     result = await _unless_dropped(request, service.answer(body))
@@ -94,8 +102,8 @@ async def _infer(path: str, loaded: Loaded, request: Request) -> Response:
 
 
 async def _convert(kind: type[Body], loaded: Loaded, request: Request) -> Response:
-    body = await _read(request, kind, loaded.service.limits.payload_limit)
-    return _json(await loaded.service.convert(body))
+    body = await _read(request, kind, loaded.service.limits)
+    return _json(await _unless_dropped(request, loaded.service.convert(body)))
 
 
 async def _info(loaded: Loaded, request: Request) -> Response:
@@ -126,7 +134,8 @@ async def _respond(site: Site, handler: Handler, key: str | None, request: Reque
         except (RefusalError, ClientDisconnect) as caught:
             error = caught if isinstance(caught, RefusalError) else RefusalError("dropped", "Gone")
             site.metrics.failures.labels(error.cause).inc()
-            response = _json(error.body(request.url.path in (*_OPENAI, "/v1/models")), error.status)
+            as_openai = request.scope["path"].startswith((*_OPENAI, "/v1/", "/v2/"))
+            response = _json(error.body(as_openai), error.status)
         response.headers["x-model-fingerprint"] = loaded.info["imkern"]["fingerprint"]
         return response
 

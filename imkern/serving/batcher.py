@@ -5,14 +5,20 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy
+from numpy.typing import NDArray
 
 from imkern.predict.text_model import Tokens
 from imkern.serving.metrics import Metrics
 from imkern.serving.protocol import RefusalError
 
 _LOG = logging.getLogger("imkern.serve")
+Row = NDArray[numpy.floating]  # what the model gives for one input
 
 
 class Input(NamedTuple):
@@ -21,23 +27,38 @@ class Input(NamedTuple):
     every_token: bool = False  # whether an embedder gives its tokens' vectors
 
 
-class Output(NamedTuple):
-    values: Any  # a row of the model's outputs
-    queue_s: float
-    inference_s: float
+class Outputs(NamedTuple):
+    rows: list[Row]
+    queue_s: float  # until its last batch began
+    inference_s: float  # of that batch
 
 
-class _Job(NamedTuple):
-    given: Input
-    since: float
-    future: Future[Output]
+@dataclass
+class _Job:
+    """The inputs of one request."""
+
+    inputs: Sequence[Input]
+    since: float = field(default_factory=time.perf_counter)
+    future: Future[Outputs] = field(default_factory=Future)
+    taken: int = 0  # inputs that have gone into batches
+    rows: dict[int, Row] = field(default_factory=dict)
+
+
+_Batch = list[tuple[_Job, int]]  # with an index into the job's inputs
 
 
 class Batcher:
-    """A job whose future is cancelled before its turn costs nothing."""
+    """A request that fills a batch by itself goes to the back, so others are answered in between.
+
+    Once a request's future is cancelled, the rest of its inputs cost nothing.
+    """
 
     def __init__(
-        self, run: Callable[[Sequence[Input]], Any], budget: int, metrics: Metrics, threads: int
+        self,
+        run: Callable[[Sequence[Input]], Sequence[Row]],
+        budget: int,
+        metrics: Metrics,
+        threads: int,
     ) -> None:
         self._run, self._budget, self._metrics = run, budget, metrics
         self._waiting: deque[_Job] = deque()
@@ -51,14 +72,14 @@ class Batcher:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting)
-
-    def submit(self, inputs: Sequence[Input]) -> list[Future[Output]]:
-        jobs = [_Job(one, time.perf_counter(), Future()) for one in inputs]
         with self._changed:
-            self._waiting.extend(jobs)
+            return sum(len(job.inputs) - job.taken for job in self._waiting)
+
+    def submit(self, inputs: Sequence[Input]) -> Future[Outputs]:
+        with self._changed:
+            self._waiting.append(job := _Job(inputs))
             self._changed.notify_all()
-        return [job.future for job in jobs]
+        return job.future
 
     def close(self) -> None:
         """Returns when all that was submitted has run."""
@@ -68,20 +89,26 @@ class Batcher:
         for thread in self._threads:
             thread.join()
 
-    def _take(self) -> list[_Job] | None:
-        batch: list[_Job] = []
+    def _take(self) -> _Batch | None:
+        batch: _Batch = []
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._closed)
             if not self._waiting:
                 return None
             tokens = 0
             while self._waiting:
-                size = len(self._waiting[0].given.tokens.ids)
+                job = self._waiting[0]
+                if job.taken == len(job.inputs) or job.future.done():
+                    self._waiting.popleft()
+                    continue
+                size = len(job.inputs[job.taken].tokens.ids)
                 if batch and tokens + size > self._budget:
+                    if job is batch[0][0]:
+                        self._waiting.rotate(-1)
                     break
-                if (job := self._waiting.popleft()).future.set_running_or_notify_cancel():
-                    batch.append(job)
-                    tokens += size
+                batch.append((job, job.taken))
+                job.taken += 1
+                tokens += size
         if batch:
             self._metrics.batch_size.observe(len(batch))
             self._metrics.batch_tokens.observe(tokens)
@@ -92,19 +119,25 @@ class Batcher:
             if batch:
                 self._answer(batch)
 
-    def _answer(self, batch: list[_Job]) -> None:
+    def _answer(self, batch: _Batch) -> None:
         start = time.perf_counter()
         try:
-            rows = self._run([job.given for job in batch])
+            rows = self._run([job.inputs[index] for job, index in batch])
         except Exception as error:
             if len(batch) > 1:  # alone, only the text at fault fails
-                for job in batch:
-                    self._answer([job])
+                for entry in batch:
+                    self._answer([entry])
                 return
             kind = type(error).__name__  # its message might quote a text
             _LOG.error("Inference failed with %s.", kind)
-            batch[0].future.set_exception(RefusalError("inference", f"Inference failed: {kind}"))
+            refusal = RefusalError("inference", f"Inference failed: {kind}")
+            with suppress(InvalidStateError):  # it was cancelled, or has failed already
+                batch[0][0].future.set_exception(refusal)
             return
         spent = time.perf_counter() - start
-        for job, row in zip(batch, rows, strict=True):
-            job.future.set_result(Output(row, start - job.since, spent))
+        for (job, index), row in zip(batch, rows, strict=True):
+            job.rows[index] = row
+            if len(job.rows) == len(job.inputs):
+                ordered = [job.rows[number] for number in range(len(job.inputs))]
+                with suppress(InvalidStateError):
+                    job.future.set_result(Outputs(ordered, start - job.since, spent))

@@ -1,17 +1,22 @@
-"""The bodies of requests and of errors, as text-embeddings-inference 1.9 defines them."""
+"""The bodies of requests and of errors, as text-embeddings-inference 1.9 and others define them."""
 
+from collections.abc import Sequence
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+from pydantic.fields import FieldInfo
 from pydantic_core import from_json
 
 from imkern.data.rows import Text
+from imkern.serving.limits import UNPOOLED_TOKENS, Limits
 
 Item = TypeVar("Item")
 # Or else a long list of the wrong kind gets a fault for each item, in each form that it may have.
 _List = Annotated[list[Item], Field(fail_fast=True)]
 Ids = list[int]
 Source = Text | Ids  # what one answer is made from
+_LONG_LIST = 2048  # a longer one is counted before its items are looked at
 
 # By cause, which the metrics name: the status, and the protocol's type of error.
 _CAUSES = {
@@ -41,6 +46,17 @@ class RefusalError(Exception):
         return {"error": str(self), "error_type": self._kind}
 
 
+def check_count(texts: int, limits: Limits) -> None:
+    if texts > (most := limits.max_client_batch_size):
+        advice = f"The request has {texts} texts. Send at most {most} at a time."
+        raise RefusalError("batch_size", advice)
+
+
+@cache
+def _fields(kind: type[BaseModel]) -> dict[str, FieldInfo]:
+    return {field.alias or name: field for name, field in kind.model_fields.items()}
+
+
 class _Object(BaseModel):
     """Each field's description says what to send, and completes a sentence that ends "must be"."""
 
@@ -48,18 +64,33 @@ class _Object(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
+    def _declared(cls, given: object, info: ValidationInfo) -> object:
+        """It stops at the first fault. `info.context` is the server's `Limits`."""
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if value is not None}
+        fields, kept = _fields(cls), {}
+        for name, value in given.items():
+            if value is None or (value == {} and name not in fields):  # it asks for nothing
+                continue
+            if name not in fields:
+                raise RefusalError(
+                    "validation",
+                    f"`{name[:50]}` has no effect on this route with this model. Leave it out. "
+                    f"The fields beside it may be {', '.join(sorted(fields))}.",
+                )
+            is_long = isinstance(value, list) and len(value) > _LONG_LIST
+            if is_long and not isinstance(value[0], int) and info.context:
+                check_count(len(value), info.context)
+            kept[name] = value
+        return kept
 
     @classmethod
-    def advice(cls, place: tuple[Any, ...], prefix: str = "") -> str:
-        fields = {own.alias or name: own for name, own in cls.model_fields.items()}
+    def advice(cls, place: tuple[int | str, ...], prefix: str = "") -> str:
+        fields = _fields(cls)
         if not place:
             needed = ", ".join(f"`{name}`" for name, own in fields.items() if own.is_required())
             return f"The body must be a JSON object with {needed}."
-        field = fields[place[0]]
+        field = fields[str(place[0])]
         inner = field.annotation
         if len(place) > 1 and isinstance(inner, type) and issubclass(inner, _Object):
             return inner.advice(place[1:], f"{place[0]}.")
@@ -82,18 +113,27 @@ class Cutting(_Object):
     )
 
 
-class Body(Cutting):
+class _HubOptions(_Object):
+    wait_for_model: _Switch = True
+    use_cache: _Switch = True
+
+
+class Body(_Object):
     every_token: ClassVar[bool] = False  # whether it asks for an embedder's vectors unpooled
+    # Clients send these as a matter of course, and they ask for no other answer.
+    model: _String = ""
+    user: _String = ""
+    hub_options: _HubOptions = Field(_HubOptions(), alias="options", description="an object")
 
     @classmethod
-    def read(cls, data: bytes | bytearray) -> Self:
+    def read(cls, data: bytes | bytearray, limits: Limits) -> Self:
         """Parses, then validates: pydantic's own parsing copies the input into each fault."""
         try:
             fields = from_json(data)
         except ValueError as error:
             raise RefusalError("json", f"The body must be JSON: {error}.") from None
         try:
-            return cls.model_validate(fields)
+            return cls.model_validate(fields, context=limits)
         except ValidationError as error:
             place = error.errors(include_input=False)[0]["loc"]
             raise RefusalError("validation", cls.advice(place)) from None
@@ -106,15 +146,18 @@ class Body(Cutting):
         return True
 
     @property
-    def options(self) -> Any:
+    def options(self) -> Cutting:
         """The object that says how to cut the texts, and may name a prompt."""
-        return self
+        return self if isinstance(self, Cutting) else Cutting.model_validate({})
+
+    def check(self, lengths: Sequence[int]) -> None:
+        """Refuses what cannot be done for inputs with these numbers of tokens."""
 
 
 _TextOrPair = Annotated[_List[str], Field(min_length=1, max_length=2)]
 
 
-class Predict(Body):
+class Predict(Body, Cutting):
     inputs: str | _TextOrPair | _List[_TextOrPair] = Field(
         description='a text "a", a pair ["a", "b"], or a batch of lists: [["a"], ["b"], ["c"]]'
     )
@@ -126,7 +169,7 @@ class Predict(Body):
 
     def sources(self) -> list[Source]:
         each = self.inputs if self.is_batch else [self.inputs]
-        return [(one,) if isinstance(one, str) else tuple(map(str, one)) for one in each]
+        return [(text,) if isinstance(text, str) else tuple(map(str, text)) for text in each]
 
 
 class _Classifying(_Object):
@@ -141,6 +184,10 @@ class Classify(Predict):
 
     parameters: _Classifying = Field(_Classifying.model_validate({}), description="an object")
 
+    def check(self, lengths: Sequence[int]) -> None:
+        if self.raw_scores and self.parameters.function_to_apply not in (None, "none"):
+            raise RefusalError("validation", "Send `raw_scores` or `function_to_apply`, not both.")
+
 
 class _OfTexts(Body):
     inputs: _Texts
@@ -150,7 +197,7 @@ class _OfTexts(Body):
         return not isinstance(self.inputs, str)
 
     def sources(self) -> list[Source]:
-        return [(one,) for one in (self.inputs if self.is_batch else [str(self.inputs)])]
+        return [(text,) for text in (self.inputs if self.is_batch else [str(self.inputs)])]
 
 
 class _Tagging(_Object):
@@ -175,11 +222,11 @@ class Decode(Body):
     skip_special_tokens: _Switch = True
 
     def sources(self) -> list[Source]:
-        each: Any = self.ids if all(isinstance(one, list) for one in self.ids) else [self.ids]
+        each: Any = self.ids if all(isinstance(ids, list) for ids in self.ids) else [self.ids]
         return [*each]
 
 
-class Rerank(Body):
+class Rerank(Body, Cutting):
     query: _String
     texts: _Strings
     raw_scores: _Switch = False
@@ -190,13 +237,48 @@ class Rerank(Body):
         return [(self.query, text) for text in self.texts]
 
 
+class _Document(BaseModel, strict=True, extra="allow"):
+    """Its other fields are the caller's own data, which comes back with it."""
+
+    text: str
+
+
+class RerankDocuments(Body, Cutting):
+    """What the clients of Cohere's first version and of Jina post."""
+
+    query: _String
+    documents: _List[str | _Document] = Field(
+        description="a list of strings, or of objects with `text`"
+    )
+    top_n: _Count = None
+    return_documents: _Switch = True
+    max_tokens_per_doc: _Count = None
+    priority: int = Field(0, description="a whole number")  # it asks for no other answer
+
+    def sources(self) -> list[Source]:
+        texts = (given if isinstance(given, str) else given.text for given in self.documents)
+        return [(self.query, text) for text in texts]
+
+    def check(self, lengths: Sequence[int]) -> None:
+        if self.max_tokens_per_doc and self.max_tokens_per_doc < max(lengths):
+            raise RefusalError(
+                "validation",
+                f"`max_tokens_per_doc` must be at least {max(lengths)} for these documents, or "
+                "left out: they are cut only at the model's own length.",
+            )
+
+
+class RerankDocumentsV2(RerankDocuments):
+    return_documents: _Switch = False
+
+
 _Inputs = Annotated[
     str | _List[str | _List[int]] | _List[int],
     Field(description="a string, a list of token ids, or a list of either"),
 ]
 
 
-class _OfInputs(Body):
+class _OfInputs(Body, Cutting):
     inputs: _Inputs
     prompt_name: _Name = None
 
@@ -206,16 +288,25 @@ class _OfInputs(Body):
 
     def sources(self) -> list[Source]:
         each: Any = self.inputs if self.is_batch else [self.inputs]
-        return [(one,) if isinstance(one, str) else one for one in each]
+        return [(given,) if isinstance(given, str) else given for given in each]
 
 
 class EmbedAll(_OfInputs):
     every_token = True
 
+    def check(self, lengths: Sequence[int]) -> None:
+        if sum(lengths) > UNPOOLED_TOKENS:
+            raise RefusalError(
+                "batch_size",
+                f"The texts have {sum(lengths)} tokens, and each would get a vector. Send at most "
+                f"{UNPOOLED_TOKENS} at a time.",
+            )
+
 
 class Embed(_OfInputs):
     normalize: _Switch = True
     dimensions: _Count = None
+    encoding_format: str = Field("float", pattern="^float$", description='"float" on this route')
 
 
 class OpenAIEmbed(Embed):
@@ -237,9 +328,9 @@ class Similarity(Body):
     parameters: _Comparing = Field(_Comparing.model_validate({}), description="an object")
 
     @property
-    def options(self) -> Any:
+    def options(self) -> Cutting:
         return self.parameters
 
     def sources(self) -> list[Source]:
         others = self.inputs.sentences
-        return [(one,) for one in (self.inputs.source_sentence, *others) if others]
+        return [(text,) for text in (self.inputs.source_sentence, *others) if others]

@@ -5,13 +5,14 @@ import gc
 import signal
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
 import torch
 import uvicorn
+from starlette.types import ASGIApp
 
 import imkern
 from imkern.hf import record
@@ -20,10 +21,11 @@ from imkern.loading import certified_length, ready_to_serve
 from imkern.predict import flag
 from imkern.predict.embedder import Embedder
 from imkern.predict.reading import read_model
+from imkern.serving.connection import Connection
 from imkern.serving.limits import Limits
 from imkern.serving.metrics import Metrics
 from imkern.serving.service import Service
-from imkern.serving.site import Loaded
+from imkern.serving.site import Loaded, Site
 from imkern.warp.certify.certificate import Certificate, dtype_name
 from imkern.warp.fingerprint import fingerprints
 
@@ -97,26 +99,29 @@ def reserve(host: str, port: int) -> socket.socket:
     return reserved
 
 
-Reload = Callable[[], Awaitable[None]]
+def configured(app: ASGIApp) -> uvicorn.Config:
+    """With no log of requests, since a URL may hold a user's text."""
+    return uvicorn.Config(
+        app,
+        http=Connection,
+        ws="none",
+        timeout_keep_alive=_IDLE_SECONDS,
+        log_level="warning",
+        access_log=False,
+    )
 
 
 class _Server(uvicorn.Server):
-    """uvicorn waits for ever for a caller that sends half a body, or reads no answer."""
+    """It reloads the site whenever `hangups` holds a signal."""
 
-    def __init__(self, app: Any, is_idle: Callable[[], bool], reload: Reload | None) -> None:
-        # With no log of requests, since a URL may hold a user's text.
-        quiet: Any = {"log_level": "warning", "access_log": False}
-        super().__init__(uvicorn.Config(app, timeout_keep_alive=_IDLE_SECONDS, **quiet))
-        self._is_idle, self._reload = is_idle, reload
-        self._hung_up, self._reloads = False, set[asyncio.Future[None]]()
-
-    def hang_up(self, *_: object) -> None:
-        self._hung_up = True
+    def __init__(self, app: ASGIApp, site: Site, hangups: list[int]) -> None:
+        super().__init__(configured(app))
+        self._site, self._hangups, self._reloads = site, hangups, set[asyncio.Future[None]]()
 
     async def on_tick(self, counter: int) -> bool:
-        if self._hung_up and self._reload:
-            self._hung_up = False
-            self._reloads.add(task := asyncio.ensure_future(self._reload()))
+        if self._hangups:
+            self._hangups.clear()
+            self._reloads.add(task := asyncio.ensure_future(self._site.reload()))
             task.add_done_callback(self._reloads.discard)
         return await super().on_tick(counter)
 
@@ -131,25 +136,22 @@ class _Server(uvicorn.Server):
         busy = time.monotonic()
         while time.monotonic() - busy < GRACE_SECONDS:
             await asyncio.sleep(0.1)
-            busy = busy if self._is_idle() else time.monotonic()
+            busy = busy if self._site.is_idle() else time.monotonic()
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
 
 def run(
-    app: Any,
+    app: ASGIApp,
+    site: Site,
     reserved: socket.socket,
     ready: Callable[[str], object],
-    is_idle: Callable[[], bool],
-    reload: Reload | None = None,
+    hangups: list[int],
 ) -> None:
     """Until SIGTERM or SIGINT, and then until all that was accepted is answered."""
-    server = _Server(app, is_idle, reload)
+    server = _Server(app, site, hangups)
     # uvicorn raises SIGTERM again once it has stopped, which would look like a kill.
-    handlers: Any = {signal.SIGTERM: server.handle_exit}
-    if reload and hasattr(signal, "SIGHUP"):
-        handlers[signal.SIGHUP] = server.hang_up
-    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    before = signal.signal(signal.SIGTERM, server.handle_exit)
     with closing(reserved):
         reserved.listen()
         host, port = reserved.getsockname()[:2]
@@ -159,5 +161,4 @@ def run(
             server.run([reserved])
         finally:
             gc.unfreeze()
-            for number, handler in before.items():
-                signal.signal(number, handler)
+            signal.signal(signal.SIGTERM, before)

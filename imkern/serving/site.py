@@ -29,7 +29,9 @@ class Site:
         self.current = load(self.metrics)
         self._services, self._users = [self.current.service], Counter[Service]()
         self._reloading, self._asked = asyncio.Lock(), False
-        self.metrics.queue_size.set_function(lambda: sum(one.waiting for one in self._services))
+        self.metrics.queue_size.set_function(
+            lambda: sum(service.waiting for service in self._services)
+        )
 
     @contextmanager
     def using(self) -> Iterator[Loaded]:
@@ -48,7 +50,7 @@ class Site:
         async with self._reloading:
             self._asked = False
             try:
-                new = await asyncio.to_thread(self._load, self.metrics)
+                new = await asyncio.to_thread(self._load_same_kind)
             except Exception as error:
                 known = isinstance(error, ImkernError | OSError)
                 why = display.printable(error if known else repr(error), "\n")
@@ -61,10 +63,21 @@ class Site:
             _LOG.warning("Reloaded. The fingerprint is %s.", new.info["imkern"]["fingerprint"])
         await self._retire()
 
+    def _load_same_kind(self) -> Loaded:
+        """Another kind has other routes, so every caller would get an error."""
+        new, kind = self._load(self.metrics), self.current.service.kind
+        if new.service.kind != kind:
+            new.service.close()
+            raise ImkernError(
+                f"Its type is {new.service.kind}, and callers expect {kind}. To change that, start "
+                "the server again."
+            )
+        return new
+
     async def _retire(self) -> None:
         while len(self._services) > 1:
-            unused = [one for one in self._services[:-1] if not self._users[one]]
-            self._services = [one for one in self._services if one not in unused]
+            unused = [service for service in self._services[:-1] if not self._users[service]]
+            self._services = [service for service in self._services if service not in unused]
             while unused:
                 await asyncio.to_thread(unused.pop().close)
                 gc.unfreeze()  # or a model that was there when the server started is never freed
@@ -73,7 +86,7 @@ class Site:
             await asyncio.sleep(0.05)
 
     def is_idle(self) -> bool:
-        return all(one.is_idle() for one in self._services)
+        return all(service.is_idle() for service in self._services)
 
     def close(self) -> None:
         for service in self._services:

@@ -67,7 +67,7 @@ class Caller:
 @contextmanager
 def serving(folder, key=None, limits=None, origins=(), **options):
     site = Site(partial(server.load, str(folder), CPU, limits or Limits(), **options))
-    running = uvicorn.Server(uvicorn.Config(make_app(site, key, origins), log_config=None))
+    running = uvicorn.Server(server.configured(make_app(site, key, origins)))
     with closing(site), server.reserve("127.0.0.1", 0) as reserved:
         reserved.listen()
         (thread := threading.Thread(target=running.run, args=([reserved],))).start()

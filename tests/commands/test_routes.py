@@ -1,6 +1,7 @@
 """The server's other routes, its taggers, its headers, and loading a model again."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -100,7 +101,8 @@ def test_tokens_have_offsets_in_bytes_and_decode(embedding):
 @pytest.mark.parametrize(
     ("path", "body", "advice"),
     [
-        ("/embed", {"text": "a"}, "`inputs` must be a string, a list of token ids"),
+        ("/embed", {}, "`inputs` must be a string, a list of token ids"),
+        ("/embed", {"text": "a"}, "`text` has no effect on this route with this model."),
         ("/embed", ["a"], "must be a JSON object with `inputs`."),
         ("/embed", {"inputs": "a", "dimensions": 0}, "a whole number from 1 up"),
         ("/v1/embeddings", {"input": 1.5}, "`input` must be a string"),
@@ -177,34 +179,50 @@ def test_sighup_swaps_in_a_model_that_verifies_and_loses_no_request(tmp_path):
     edit_json(
         Path(shutil.copytree(tmp_path / "new", tmp_path / "bad"), "config.json"), layer_norm_eps=0.1
     )
+    save(tiny_classifier(layers=1, labels=1), tmp_path / "reranker")
     link.symlink_to("old")
-    words, done = (sys.executable, "-m", "imkern", "serve", link, "--port", "0"), threading.Event()
+    hung_up_while_starting = """if True:
+        import signal, sys, imkern.cli
+        from imkern.serving import server
+        reserve = server.reserve
+        server.reserve = lambda *place: signal.raise_signal(signal.SIGHUP) or reserve(*place)
+        sys.exit(imkern.cli.main())
+    """
+    words = sys.executable, "-c", hung_up_while_starting, "serve", link, "--port", "0"
+    done, key = threading.Event(), {"Authorization": "Bearer sesame"}
 
     def ask(_=None):
-        with closing(site.send("/predict", {"inputs": "a", "raw_scores": True})) as connection:
+        body = {"inputs": "a", "raw_scores": True}
+        with closing(site.send("/predict", body, **key)) as connection:
             response = connection.getresponse()
             used = response.getheader("x-model-fingerprint")
             assert [json.loads(response.read())[0]["score"]] == scores[used]
         return used
 
-    def reload(name, result):
+    def reload(name, result, count):
         link.unlink(), link.symlink_to(name), process.send_signal(signal.SIGHUP)
-        site.wait_for(f'imkern_reloads_total{{result="{result}"}}', 1)
+        site.wait_for(f'imkern_reloads_total{{result="{result}"}}', count)
         return ask()
 
     pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    variables = os.environ | {"API_KEY": "sesame"}
     with (
-        subprocess.Popen(words, cwd=ROOT, text=True, **pipes) as process,
+        subprocess.Popen(words, cwd=ROOT, env=variables, text=True, **pipes) as process,
         ThreadPoolExecutor(1) as pool,
     ):
         try:
             site = Caller(int(process.stdout.readline().rsplit(":", 1)[1]))
+            site.wait_for('imkern_reloads_total{result="success"}', 1)
+            assert site("/predict", {"inputs": "a"})[0] == 401
             asked = pool.submit(lambda: {*takewhile(lambda _: not done.is_set(), iter(ask, None))})
-            assert [reload("bad", "failure"), reload("new", "success")] == [*scores]
+            assert [reload("bad", "failure", 1), reload("new", "success", 2)] == [*scores]
+            assert reload("reranker", "failure", 2) == [*scores][1]
             done.set()
             assert asked.result() <= scores.keys()
             process.terminate()
-            assert "the earlier one goes on. The certificate does not" in process.communicate()[1]
+            log = process.communicate()[1]
+            assert "the earlier one goes on. The certificate does not" in log
+            assert "Its type is reranker, and callers expect classifier" in log
         finally:
             done.set()
             process.kill()

@@ -95,7 +95,7 @@ def test_a_long_text_is_cut_on_the_side_asked_for_or_refused(site, model, folder
         ("/predict", b"[" * 100_000, 400, "Validation"),
         ("/predict", {"inputs": []}, 400, "Empty"),
         ("/predict", {"inputs": ""}, 400, "Empty"),
-        ("/predict", {"inputs": [["a"]] * 33}, 413, "Validation"),
+        ("/predict", {"inputs": [["a"]] * 2049}, 413, "Validation"),
         ("/predict", {"inputs": ["a", "b", "c"]}, 422, "Validation"),
         ("/predict", {"inputs": 7}, 422, "Validation"),
         ("/predict", {"text": "a"}, 422, "Validation"),
@@ -261,7 +261,7 @@ def test_embeddings_are_those_of_sentence_transformers(pooling, dense, tmp_path)
             assert [one.embedding for one in answer.data] == [*map(near, unit)]
             assert answer.usage.total_tokens == sum(map(len, ids))
         with pytest.raises(openai.UnprocessableEntityError, match="ids must be from 0"):
-            client.embeddings.create(model="any", input=[10**30])
+            client.embeddings.create(model="any", input=[ids[0][0], 10**30, ids[0][-1]])
         for bad in {"dimensions": 99}, {"prompt_name": "other"}:
             assert site("/embed", {"inputs": "a"} | bad)[0] == 422
         assert site.ok("/info")["model_type"] == {"embedding": {"pooling": pooling}}
@@ -277,9 +277,10 @@ def test_what_cannot_be_served_is_refused_at_the_start(folder, site, tmp_path, c
     assert "has no prompts" in refusal(folder, "--default-prompt-name", "query")
     assert "no certificate.json" in refusal(folder, "--verify")
     assert f"port {site.port}" in refusal(folder, "--port", site.port)
-    assert "never be accepted" in refusal(folder, "--max-concurrent-requests", "8")
+    monkeypatch.setenv("API_KEY", "")
+    assert "imkern: API_KEY is empty" in refusal(folder)
     monkeypatch.setenv("IMKERN_API_KEY", " ")
-    assert "is empty" in refusal(folder)
+    assert "IMKERN_API_KEY is empty" in refusal(folder)
 
 
 def test_a_certificate_is_checked_in_the_precision_that_is_served(tmp_path, capsys, monkeypatch):
@@ -356,8 +357,9 @@ def test_a_certified_model_is_cut_on_its_own_side(tmp_path):
 @pytest.mark.parametrize("kind", [protocol.Predict, protocol.Embed, protocol.Rerank])
 @pytest.mark.parametrize("wrong", [[0.5] * 9999, [[0.5] * 9999], [[0.5]] * 9999])
 def test_a_long_list_of_the_wrong_kind_has_few_faults(kind, wrong):
+    ranking = kind is protocol.Rerank
     with pytest.raises(ValidationError) as caught:
-        kind.model_validate({"inputs": wrong, "query": "a", "texts": wrong})
+        kind.model_validate({"query": "a", "texts": wrong} if ranking else {"inputs": wrong})
     assert caught.value.error_count() < 9
 
 

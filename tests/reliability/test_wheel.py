@@ -14,6 +14,8 @@ from tests.judging import ROOT, run_python
 from tests.support import save, tiny_classifier, write_rows
 from tests.warp.cases import problem
 
+NO_COMPILER = {"CXX": "absent", "IMKERN_CACHE": None}
+
 
 def install(folder, **variables):
     for name in ("imkern", "csrc"):
@@ -70,10 +72,16 @@ def test_an_older_processor_gets_its_own_kernels(installed, tmp_path, capability
     assert not (tmp_path / "cache").exists()
 
 
+def test_a_build_that_cannot_compile_fails(tmp_path):
+    with pytest.raises(AssertionError, match="set IMKERN_ALLOW_UNCOMPILED=1"):
+        install(tmp_path, **NO_COMPILER)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_it_runs_the_benchmark_and_a_repair(installed, tmp_path, backend):
     """A wheel that was built with no compiler falls back, and says so."""
-    site = installed if backend == "cpu" else install(tmp_path, CXX="absent", IMKERN_CACHE=None)
+    going_on = NO_COMPILER | {"IMKERN_ALLOW_UNCOMPILED": "1"}
+    site = installed if backend == "cpu" else install(tmp_path, **going_on)
     torch.manual_seed(0)
     save(model := tiny_classifier(), tmp_path / "model")
     for name, rows in zip(("wrong", "right"), problem(model), strict=True):
