@@ -37,8 +37,8 @@ def _port(given: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"If {' or '.join(_KEYS)} is set, requests must carry it as a bearer token."
     parser.epilog += " SIGHUP loads the model again."
+    options.add_model_argument(parser)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name or a folder")
     add("--host", default="127.0.0.1", help="(default: 127.0.0.1, this machine alone)")
     add("--port", type=_port, default=8080, help="(default: 8080; 0 is any that is free)")
     add(
@@ -120,12 +120,16 @@ def _serve(args: argparse.Namespace, key: str | None, hangups: list[int]) -> Non
         from imkern.warp.certify.served import FINGERPRINT_ONLY, WITHOUT_EVIDENCE
 
     def load(metrics: "Metrics") -> "Loaded":
+        folder = options.folder(args)  # anew for each reload, since a branch may have moved
         loaded = server.load(
-            *(args.model, find_device(args.device), limits, metrics),
+            folder,
+            find_device(args.device),
+            limits,
+            metrics,
             precision=args.precision,
             backend=args.backend,
             max_length=args.max_length,
-            certificate=certificates.certificate_to_check(args),
+            certificate=certificates.certificate_to_check(args, folder),
             prompt=args.default_prompt_name,
         )
         if loaded.info["imkern"]["certificate"] == FINGERPRINT_ONLY:

@@ -15,6 +15,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 import imkern
+from imkern.folders.folder import Folder
 from imkern.hf import record
 from imkern.hf.spelling import spelling_of
 from imkern.loading import certified_length, ready_to_serve
@@ -35,7 +36,7 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "int8": "in
 
 
 def load(
-    name: str,
+    folder: Folder,
     device: torch.device,
     limits: Limits,
     metrics: Metrics,
@@ -47,11 +48,13 @@ def load(
     prompt: str | None = None,
 ) -> Loaded:
     """A warm service, and what /info says of it. It is made only if `certificate` holds in it."""
-    certified = certified_length(name)
-    model = read_model(name, device, backend, max_length or certified)
+    certified = certified_length(folder)
+    model = read_model(folder, device, backend, max_length or certified)
     (fingerprint,) = fingerprints(model.model)
     model = model.unnormalized() if isinstance(model, Embedder) else model
-    model, checked = ready_to_serve(name, model, precision, backend, certificate, always_rows=True)
+    model, checked = ready_to_serve(
+        folder, model, precision, backend, certificate, always_rows=True
+    )
     service = Service(model, limits, metrics, certificate is not None, prompt)
     extras = {
         "fingerprint": fingerprint,
@@ -62,10 +65,10 @@ def load(
         "flag": getattr(model.model.config, flag.KEY, None),
         "certificate": checked if certified else None,
     }
-    return Loaded(service, _info(name, service) | {"imkern": extras})
+    return Loaded(service, _info(folder, service) | {"imkern": extras})
 
 
-def _info(name: str, service: Service) -> dict[str, Any]:
+def _info(folder: Folder, service: Service) -> dict[str, Any]:
     model, kind = service.model, dict[str, Any]()
     if isinstance(model, Embedder):
         kind["pooling"] = "+".join(model.settings.pooling)
@@ -73,14 +76,14 @@ def _info(name: str, service: Service) -> dict[str, Any]:
         kind["id2label"] = {str(i): label for i, label in enumerate(model.classes.names)}
         kind["label2id"] = {label: i for i, label in enumerate(model.classes.names)}
     return asdict(service.limits) | {
-        "model_id": name,
-        "served_model_name": name,
-        "model_sha": getattr(model.model.config, "_commit_hash", None),
+        "model_id": folder.name,
+        "served_model_name": folder.name,
+        "model_sha": folder.commit,
         "model_dtype": _DTYPES[model.precision] if model.precision else dtype_name(model.model),
         "model_type": {service.kind: kind},
         "max_input_length": model.max_length,
         "max_batch_tokens": service.budget,
-        "tokenization_workers": 1,
+        "tokenization_workers": 2,
         "version": imkern.__version__,
     }
 

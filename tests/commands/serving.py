@@ -14,6 +14,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import imkern
+from imkern.folders.folder import Folder
 from imkern.serving import server
 from imkern.serving.app import make_app
 from imkern.serving.limits import Limits
@@ -66,7 +67,7 @@ class Caller:
 
 @contextmanager
 def serving(folder, key=None, limits=None, origins=(), **options):
-    site = Site(partial(server.load, str(folder), CPU, limits or Limits(), **options))
+    site = Site(partial(server.load, Folder.open(folder), CPU, limits or Limits(), **options))
     running = uvicorn.Server(server.configured(make_app(site, key, origins)))
     with closing(site), server.reserve("127.0.0.1", 0) as reserved:
         reserved.listen()

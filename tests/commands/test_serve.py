@@ -10,15 +10,17 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import InferenceClient
+from huggingface_hub import InferenceClient, hf_hub_download
 from pydantic import ValidationError
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import imkern
+from imkern.folders.folder import Folder
 from imkern.hardening import stages
 from imkern.predict.classifier import Classifier
 from imkern.predict.reading import read_model
@@ -407,3 +409,11 @@ def test_a_model_with_a_head_is_never_served_as_an_embedder(tmp_path):
     ranker.save(str(tmp_path / "modular"), create_model_card=False)
     with pytest.raises(ValueError, match="is a CrossEncoder"):
         read_model(str(tmp_path / "modular"), CPU, "auto", None)
+
+
+@pytest.mark.pretrained
+def test_info_names_the_commit_of_a_model_from_the_hub():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    commit = Path(hf_hub_download(name, "config.json")).parent.name
+    with serving(Folder.open(name, commit)) as site:
+        assert [site.ok("/info")[field] for field in ("model_id", "model_sha")] == [name, commit]

@@ -9,6 +9,7 @@ import torch
 
 import imkern
 from imkern import loading
+from imkern.folders.folder import Folder
 from imkern.predict import sixteen_bits
 from imkern.serving import server
 from imkern.serving.batcher import Input
@@ -30,7 +31,7 @@ def _tensor_cores(monkeypatch):
 def served(folder, **options):
     limits = Limits(max_batch_tokens=16384)
     service, info = server.load(
-        folder, torch.device(GPU), limits, Metrics(), backend=BACKEND, **options
+        Folder.open(folder), torch.device(GPU), limits, Metrics(), backend=BACKEND, **options
     )
     return closing(service), info["model_dtype"]
 
@@ -125,9 +126,9 @@ def test_under_load_the_server_replays_graphs_and_sends_a_batch_while_it_waits(
 
         monkeypatch.setattr(torch.cuda, "Event", slow_event)
         inputs = [Input(one) for one in service.model.encode([(text,) for text in TEXTS])[0]]
-        futures = service._batcher.submit(inputs[:150])
+        futures = [service._batcher.submit(inputs[:150])]
         assert first_waits.wait(30)
-        futures += service._batcher.submit(inputs[150:])
-        got = [future.result(60).values for future in futures]
+        futures.append(service._batcher.submit(inputs[150:]))
+        got = [row for future in futures for row in future.result(60).rows]
         assert {128, 512} <= {bucket.texts for bucket in service.model.engine.graphs.replays}
     numpy.testing.assert_allclose(got, expected, atol=1e-5)
