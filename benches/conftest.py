@@ -10,9 +10,8 @@ from imkern.bench.meters import summary, timed
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="the whole grid, which is for a GPU")
     parser.addoption("--rounds", type=int, help="timed turns of each contender")
-    parser.addoption("--data", type=Path, help="sst2/, rte/ and advglue/; or real rows are skipped")
+    parser.addoption("--data", type=Path, help="sst2/ and advglue/; or real rows are skipped")
 
 
 @pytest.fixture(scope="session")
@@ -24,14 +23,12 @@ def data(pytestconfig):
 def race(benchmark, pytestconfig):
     """Times `ours`. The rivals take a turn before each round, so a slow spell hits all alike."""
 
-    def run(ours, rivals, rounds, floor=None):
+    def run(ours, rivals, rounds):
         samples, order = {name: [] for name in rivals}, list(rivals)
 
         def turns():
             for name in order:
                 samples[name].append(timed(rivals[name], DEVICE)[1])
-            if floor:
-                samples.setdefault("floor", []).append(floor.measure())
             order.reverse()
 
         rounds = pytestconfig.getoption("rounds") or rounds
@@ -45,9 +42,9 @@ def race(benchmark, pytestconfig):
 def pytest_benchmark_update_json(config, benchmarks, output_json):
     """In place of the plugin's record, which has no version of ours and names the host."""
     cases = []
-    for one in benchmarks:
-        info = dict(one.extra_info)
+    for case in benchmarks:
+        info = dict(case.extra_info)
         times = {name: summary(seconds) for name, seconds in info.pop("samples").items()}
-        cases.append({"name": one.name.removeprefix("test_"), **info, "contenders": times})
+        cases.append({"name": case.name.removeprefix("test_"), **info, "contenders": times})
     output_json.clear()
     output_json.update(record(cases=cases))

@@ -15,7 +15,6 @@ TILES = ROOT / "imkern" / "kernels" / "triton" / "tiles.toml"
 REHEARSAL = "rehearsal"  # stands for the card in a run without one
 TIMINGS = ("table.json", "training.json", "backends.json", "autotune.json", "profile.json")
 CONTENDERS = ("imkern", "imkern, graph", "eager", "eager, graph", "compile, graph")
-WORK = ("cuBLAS", "Fused products", "Attention", "Norms, steps and copies")
 # A target's case, the two times that it divides, and the least or the most that their ratio may be.
 # Without a second time, it is in milliseconds.
 TARGETS = {
@@ -45,7 +44,7 @@ def _cards():
 
 
 def _cases(card):
-    return {one["name"]: one for part in TIMINGS for one in _lines(card / part)}
+    return {case["name"]: case for part in TIMINGS for case in _lines(card / part)}
 
 
 def _measured(card, case, above, below, limit):
@@ -60,8 +59,7 @@ def _measured(card, case, above, below, limit):
     )
 
 
-def targets(cards=None):
-    cards = cards or _cards()
+def targets(cards):
     rows = [
         [name, target[-1], *(_measured(card, *target) for card in cards)]
         for name, target in TARGETS.items()
@@ -78,21 +76,21 @@ def _cell(case, name):
 def _tables(card):
     cases, errors = _cases(card).values(), ("imkern", "eager", "correction")
     agreement = [
-        [one["name"].partition(",")[0]]
-        + [f"{error:.1e}" if (error := one["errors"].get(name)) else "" for name in errors]
-        for one in cases
-        if "errors" in one
+        [case["name"].partition(",")[0]]
+        + [f"{error:.1e}" if (error := case["errors"].get(name)) else "" for name in errors]
+        for case in cases
+        if "errors" in case
     ]
     latency = [
-        [one["name"].partition(",")[0], "{} × {}".format(*one["shape"])]
-        + [_cell(one, name) for name in CONTENDERS]
-        for one in cases
-        if "shape" in one
+        [case["name"].partition(",")[0], "{} × {}".format(*case["shape"])]
+        + [_cell(case, name) for name in CONTENDERS]
+        for case in cases
+        if "shape" in case
     ]
     failures = [
-        f"- {one['name']}: {name} failed. {' '.join(why.split())}"
-        for one in cases
-        for name, why in one.get("failed", {}).items()
+        f"- {case['name']}: {name} failed. {' '.join(why.split())}"
+        for case in cases
+        for name, why in case.get("failed", {}).items()
     ]
     parts = [
         agreement and markdown(["Relative error", "imkern", "eager", "imkern's steps"], agreement),
@@ -104,46 +102,13 @@ def _tables(card):
 
 def so_far(card):
     """The tables of a folder of results, which may still be growing. Empty if it has none."""
-    timed = any("contenders" in one for one in _cases(card).values())
+    timed = any("contenders" in case for case in _cases(card).values())
     return "\n\n".join(filter(None, [_tables(card), timed and targets([card])]))
 
 
 def latency():
     found = [f"On {card.name}:\n\n{_tables(card)}" for card in _cards()]
     return "\n\n".join(found)
-
-
-def _work_of(kernel):
-    if "nvjet" in kernel or "gemm" in kernel:
-        return WORK[0]
-    kinds = {"_product": 1, "forward": 2, "vjp": 2, "vjp_means": 2}
-    return WORK[kinds.get(kernel, 3)]
-
-
-def profile():
-    rows = []
-    for card in _cards():
-        for case in (one for one in _cases(card).values() if "kernels" in one):
-            times = [(_work_of(name), seconds) for name, seconds in case["kernels"].items()]
-            sums = (sum(seconds for work, seconds in times if work == one) for one in WORK)
-            rows.append([case["name"].partition(",")[0], *(f"{1000 * one:.2f}" for one in sums)])
-    return markdown(["Milliseconds", *WORK], rows)
-
-
-def status():
-    rows = []
-    for file in sorted(RESULTS.glob("*/status-*.json")):
-        parts = (record := json.loads(file.read_text()))["parts"]
-        others = [f"{name} ({ending})" for name, ending in parts.items() if ending != "passed"]
-        passed = f"{len(parts) - len(others)} of {len(parts)}"
-        rows.append([record["card"], record["run"], passed, ", ".join(others)])
-    return markdown(["Card", "Run", "Parts passed", "The others"], rows)
-
-
-def traffic():
-    counts = json.loads((ROOT / "benches" / "results" / "traffic.json").read_text())["counts"]
-    rows = [[name, n["launches"], f"{n['megabytes'] / 1000:.2f}"] for name, n in counts.items()]
-    return markdown(["One layer", "Launches", "GB"], rows)
 
 
 def filled():
@@ -156,8 +121,8 @@ def filled():
 
 def _write_tiles(searches):
     table = tomllib.loads(text := TILES.read_text("utf-8"))
-    for one in searches:
-        table.setdefault(f"sm_{one['architecture']}", {})[one["name"]] = one["best"]
+    for search in searches:
+        table.setdefault(f"sm_{search['architecture']}", {})[search["name"]] = search["best"]
     sections = [
         "\n".join(
             [f"[{section}]", *(f'"{name}" = {json.dumps(sizes)}' for name, sizes in tiles.items())]

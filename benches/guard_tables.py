@@ -5,64 +5,51 @@ from statistics import fmean
 from imkern.display import markdown
 from imkern.evaluation import certify
 from imkern.evaluation.report import starred
-from imkern.hardening.judge import ATTACKED
 from imkern.text.disguises import DISGUISES, UNFORESEEN
 
-_TITLES = {certify.KIND: "every typo (certified)"}
+_FORESEEN = [kind for kind in DISGUISES if kind not in UNFORESEEN]
+_TITLES = {
+    certify.KIND: "every typo (certified)",
+    "disguises": f"mean of {len(_FORESEEN)} disguises",
+}
 
 
-def _pooled(runs, part, line):
-    """The rows of all seeds, both models' scores on them, and each seed's change."""
-    each = [run[part][line] for run in runs]
-    rows = [one["rows"] for one in each]
-    scores = (100 * fmean([one["values"][i] for one in each], rows) for i in (0, 1))
-    changes = (f"{100 * (one['values'][1] - one['values'][0]):+.1f}" for one in each)
-    return " + ".join(f"{n:,}" for n in rows), *(f"{x:.1f}" for x in scores), ", ".join(changes)
+def _mean(runs, line, model, part="scores"):
+    """Over the rows of all seeds. `model` is 0 for the original, and 1 for the hardened one."""
+    if line == "disguises":
+        return fmean(_mean(runs, kind, model) for kind in _FORESEEN)
+    seeds = [run[part][line] for run in runs]
+    return 100 * fmean([seed["values"][model] for seed in seeds], [seed["rows"] for seed in seeds])
 
 
-def before_and_after(runs, measure, part="scores"):
-    rows = [
-        [
-            (title := _TITLES.get(line) or starred(line))[0].upper() + title[1:],
-            *_pooled(runs, part, line),
-        ]
-        for line in runs[0][part]
-    ]
-    return markdown([measure, "Rows, by seed", "Original", "Hardened", "Change, by seed"], rows)
+def _lines(runs, part="scores"):
+    """The foreseen disguises are one line, which has their mean."""
+    return ["disguises" if line in _FORESEEN else line for line in runs[0].get(part) or ()]
 
 
-def _mean(runs, line, model):
-    each = [run["scores"][line] for run in runs]
-    return 100 * fmean([one["values"][model] for one in each], [one["rows"] for one in each])
+def before_and_after(tasks):
+    """`tasks` has each one's runs."""
+    rows = []
+    for part, prefix in ("scores", ""), ("false_positives", "false positives: "):
+        for line in dict.fromkeys(line for runs in tasks.values() for line in _lines(runs, part)):
+            title = prefix + (_TITLES.get(line) or starred(line))
+            scores = [
+                f"{_mean(runs, line, model, part):.1f}" if line in _lines(runs, part) else ""
+                for runs in tasks.values()
+                for model in (0, 1)
+            ]
+            rows.append([title[0].upper() + title[1:], *scores])
+    return markdown(["", *(f"{task}{when}" for task in tasks for when in ("", ", hardened"))], rows)
 
 
-def summary(models, lines):
-    """`models` has each one's runs. "disguises" is the mean of those that are foreseen."""
-
+def summary(tasks, lines):
     def cell(runs, line):
-        kinds = [k for k in DISGUISES if k not in UNFORESEEN] if line == "disguises" else [line]
-        if not all(kind in runs[0]["scores"] for kind in kinds):
+        if line not in _lines(runs):
             return ""
-        return " → ".join(f"{fmean(_mean(runs, k, i) for k in kinds):.0f}" for i in (0, 1))
+        return " → ".join(f"{_mean(runs, line, model):.0f}" for model in (0, 1))
 
-    header = ["", *(line.replace(ATTACKED, "attacked rows").capitalize() for line in lines)]
-    return markdown(
-        header, [[name, *(cell(runs, line) for line in lines)] for name, runs in models.items()]
-    )
-
-
-def stages(models):
-    lines = [*next(iter(models.values()))["stages"][0]["accuracy"]]
-    rows = [
-        [
-            *(name, stage["name"] + ", dropped" * (not stage["kept"])),
-            *(f"{100 * stage['accuracy'][line]['value']:.1f}" for line in lines),
-            f"{1e3 * stage['batched_s']:.1f}",
-        ]
-        for name, run in models.items()
-        for stage in run["stages"]
-    ]
-    return markdown(["Model", "Stage", *map(str.capitalize, lines), "ms a row"], rows)
+    rows = [[name, *(cell(runs, line) for line in lines)] for name, runs in tasks.items()]
+    return markdown(["", *map(str.capitalize, lines)], rows)
 
 
 def _changes(runs, way, score):

@@ -1,15 +1,10 @@
 """What a good engineer would try in place of imkern. Each maps a batch to the last hidden state."""
 
-import tempfile
-from functools import cache, partial
-from pathlib import Path
-
 import torch
 
 import imkern
-from imkern.bench.contenders import Contender, with_connections
+from imkern.bench.contenders import Contender
 from imkern.engine.capture import Recorder
-from imkern.hf.copies import shared_copy
 from imkern.kernels.contract import MEMORY, STEEPNESS_FLOOR, state_dtype
 from imkern.kernels.torch.anderson import _weights
 
@@ -92,15 +87,6 @@ def functional(model, config=CONFIG, wrap=None):
     return run
 
 
-def compiled(model):
-    """For each shape. The weights are inputs, so all layers share the code."""
-    torch.compiler.reset()
-    torch._dynamo.config.recompile_limit = 64
-    return functional(
-        shared_copy(model), wrap=partial(torch.compile, dynamic=False, fullgraph=True)
-    )
-
-
 def graphed(run):
     """One CUDA graph, for the first batch that it is given."""
     replays, outputs = [], []
@@ -113,37 +99,3 @@ def graphed(run):
         return outputs[0]
 
     return replay
-
-
-@cache
-def onnxruntime(model):
-    """Our own export, with all of the runtime's optimisations and as many threads as torch has."""
-    import onnxruntime
-
-    ids = torch.ones(2, 3, dtype=torch.long)
-    example = {"input_ids": ids, "attention_mask": ids.clone()}
-    axes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow others
-    with tempfile.TemporaryDirectory() as folder:
-        path, shapes = Path(folder, "model.onnx"), dict.fromkeys(example, axes)
-        fused = with_connections(model, CONFIG)
-        torch.onnx.export(fused, (), path, kwargs=example, dynamic_shapes=shapes, verbose=False)
-        session = onnxruntime.InferenceSession(path, options)
-    return lambda batch: torch.from_numpy(
-        session.run(None, {name: value.numpy() for name, value in batch.items()})[0]
-    )
-
-
-def rivals(model, ragged):
-    runs = {"eager": eager(model), "compile": compiled(model)}
-    # The exporter's optimiser takes far too long on twelve unrolled loops.
-    if model.device.type == "cpu" and model.config.num_hidden_layers == 1:
-        runs["onnxruntime"] = onnxruntime(model)
-    if ragged:
-        runs |= {f"{name}, sorted": by_length(run) for name, run in runs.items()}
-    if model.device.type == "cuda":
-        runs["eager, graph"] = graphed(functional(model))
-        runs["compile, graph"] = graphed(runs["compile"])
-    return runs

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import imkern
-from benches import pages, rivals, training
+from benches import pages, rivals
 from tests.judging import assert_exact, run_python
-from tests.support import batch_of, clone, save, sentences, tiny_classifier, tiny_model
+from tests.support import batch_of, clone, tiny_model
 
 
 @pytest.mark.parametrize("rival", [rivals.eager, rivals.functional])
@@ -33,18 +33,6 @@ def test_a_suite_saves_a_versioned_record_with_every_contender(tmp_path):
     assert [record["cases"][0]["contenders"][name]["runs"] for name in ("imkern", "torch")] == [
         2,
         2,
-    ]
-
-
-def test_the_training_runs_that_are_compared_learn_the_same(tmp_path, capsys):
-    (tmp_path / "sst2").mkdir()
-    lines = [f"{text}\t{i % 2}\n" for i, text in enumerate(sentences(64))]
-    (tmp_path / "sst2" / "train.tsv").write_text("".join(["sentence\tlabel\n", *lines]))
-    model = save(tiny_classifier(), tmp_path / "model")
-    training.main([str(tmp_path), "--model", model, "--rows=32", "--rounds=1"])
-    assert [len(case["contenders"]) for case in json.loads(capsys.readouterr().out)["cases"]] == [
-        3,
-        3,
     ]
 
 

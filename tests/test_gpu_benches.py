@@ -147,15 +147,14 @@ def test_timings_and_tiles_reach_the_page_and_the_table(tmp_path, monkeypatch, c
     after, page = tomllib.loads(gpu_report.TILES.read_text()), gpu_report.PAGE.read_text("utf-8")
     assert after["default"] == before["default"]
     assert after["sm_90"]["product large"] == best["best"]
-    assert "| card | check | 4 of 4 |" in page
-    assert "p99 over the median | ≤ 1.1 | 1.00 |" in page  # of one round
     assert "| polyak | 1 × 4 | " in page
-    assert "not measured" not in page
+    printed = gpu_report.so_far(tmp_path / "card")
+    assert "p99 over the median | ≤ 1.1 | 1.00 |" in printed  # of one round
+    assert "not measured" not in printed
     gpu.run("check", {"training.json": Part("false")}, "card", tmp_path)
     gpu_report.report([tmp_path / "card-check.tar.gz"])
-    assert "| card | check | 3 of 4 | training.json (failed) |" in gpu_report.PAGE.read_text(
-        "utf-8"
-    )
+    endings = json.loads((tmp_path / "card" / "status-check.json").read_text())["parts"]
+    assert (endings["training.json"], endings["table.json"]) == ("failed", "passed")
     gpu.run("check", parts, gpu_report.REHEARSAL, tmp_path)
     with pytest.raises(SystemExit, match="says nothing of a GPU"):
         gpu_report.report([tmp_path / "rehearsal-check.tar.gz"])
