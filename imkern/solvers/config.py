@@ -171,8 +171,7 @@ class IMConfig:
 
 PRESETS = {
     "recipe": IMConfig.recipe(),
-    "default": IMConfig(),
-    "anderson": IMConfig(solver="anderson"),
+    "anderson": IMConfig(),
     "exact": IMConfig(steps=30, tol=1e-3),
     "polyak": IMConfig(solver="polyak"),
     "paper": IMConfig.paper(),
@@ -182,7 +181,7 @@ PRESETS = {
 """By the names that commands and studies use."""
 
 
-def config_or_default(config: object, default: IMConfig = PRESETS["default"]) -> IMConfig:
+def config_or_default(config: object, default: IMConfig = PRESETS["anderson"]) -> IMConfig:
     if config is not None and not isinstance(config, IMConfig):
         raise TypeError(f"config must be an imkern.IMConfig, not {config!r}.")
     return config or default

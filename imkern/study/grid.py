@@ -14,7 +14,7 @@ from imkern.solvers.config import PRESETS, IMConfig
 from imkern.training.settings import Training
 
 FORMAT = 2  # format 1 calls Polyak's setting "default", and may give `lr` to any solver
-_SETTINGS = ("stock", *(name for name in PRESETS if name != "default"))
+_SETTINGS = ("stock", *PRESETS)
 SUPPLIED = ("small", "bert", "full")
 _CONNECTION = {field.name for field in fields(IMConfig)}
 _TRAINING = {field.name for field in fields(Training)} - {"connection"}

@@ -159,7 +159,7 @@ def test_a_run_that_blows_up_says_so_and_saves_no_model(words, tmp_path, capsys)
         "--stock --adversary freelb",
         "--adversary smart",
         "--preset explicit --bf16",
-        "--preset default --steps 1 --layers 1 --adversary freelb --warm-start 0.5",
+        "--preset anderson --steps 1 --layers 1 --adversary freelb --warm-start 0.5",
     ],
 )
 def test_each_option_changes_what_is_learnt(words, options, tmp_path, capsys):
