@@ -7,7 +7,7 @@ import tomllib
 from contextlib import suppress
 from pathlib import Path
 
-from imkern.display import markdown
+from imkern.reports.markdown import table as markdown
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, PAGE = ROOT / "benches" / "results", ROOT / "docs" / "gpu.md"

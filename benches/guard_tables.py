@@ -2,9 +2,9 @@
 
 from statistics import fmean
 
-from imkern.display import markdown
 from imkern.evaluation import certify
 from imkern.evaluation.report import starred
+from imkern.reports.markdown import table as markdown
 from imkern.text.disguises import DISGUISES, UNFORESEEN
 
 _FORESEEN = [kind for kind in DISGUISES if kind not in UNFORESEEN]

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from benches import guard_tables
 from imkern import plots
-from imkern.display import markdown
 from imkern.evaluation.report import score
+from imkern.reports.markdown import table as markdown
 from imkern.statistics import mean_interval
 from imkern.study import report
 from imkern.study.grid import read_grid

@@ -104,6 +104,3 @@ def stock(
         served = onnx_rival.served(model, list(cases[0].batch), int8=precision == "int8")
         found["stock, onnxruntime"] = Contender(None, served=served)
     return found
-
-
-Settings = BenchOptions
