@@ -31,6 +31,7 @@ class BuildWithKernels(build_py):
         for folder in "csrc", native.PREBUILT.name:
             shutil.rmtree(package / folder, ignore_errors=True)
         shutil.copytree("csrc", package / "csrc")
+        (prebuilt := package / native.PREBUILT.name).mkdir()
         os.environ.setdefault("IMKERN_CACHE", self.get_finalized_command("build").build_temp)
         for extension in extensions.for_wheel():
             try:
@@ -43,8 +44,7 @@ class BuildWithKernels(build_py):
                     ) from error
                 self.warn(f"The wheel lacks {extension.name}, since {error}")
                 continue
-            (target := package / native.PREBUILT.name / extension.key).parent.mkdir(parents=True)
-            shutil.copy(library, target)
+            shutil.copy(library, prebuilt)
 
 
 setup(

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from imkern.errors import ImkernError
+from imkern.errors import ImkernError, advising_installs
 from imkern.solvers.config import IMConfig
 
 if TYPE_CHECKING:
@@ -51,7 +51,8 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'imkern' has no attribute {name!r}")
-    return getattr(import_module(f"imkern.{_HOMES[name]}"), name)
+    with advising_installs():
+        return getattr(import_module(f"imkern.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,9 +1,12 @@
 """Importing this lets the Auto classes, peft and their tools load IM models, and spelling."""
 
-from transformers import CONFIG_MAPPING
+from imkern.errors import advising_installs
 
-from imkern.hf import adapters, hooks, patch, spelling
-from imkern.hf.families import FAMILIES
+with advising_installs():
+    from transformers import CONFIG_MAPPING
+
+    from imkern.hf import adapters, hooks, patch, spelling
+    from imkern.hf.families import FAMILIES
 
 __all__: list[str] = []
 

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 _PREFIX, _SUFFIX = ".imkern-", ".partial"
 # The system frees a lock when its process dies, also across containers. The work folder is made
 # only once the lock is held, so a work folder beside a free lock has a dead owner.
@@ -19,6 +17,8 @@ _ABANDONED_SECONDS = 24 * 3600  # the age at which a draft with no work folder i
 @contextmanager
 def scratch(parent: Path) -> Iterator[Path]:
     """Yields an empty folder below `parent`, closed to other users, and then removes it."""
+    from filelock import FileLock  # slow to import, and a process that only reads needs none
+
     sweep(parent)
     holder = Path(tempfile.mkdtemp(_SUFFIX, _PREFIX, parent))
     try:
@@ -35,6 +35,8 @@ def is_draft(path: Path) -> bool:
 
 def sweep(folder: Path) -> None:
     """Remove the drafts in `folder` whose process has ended."""
+    from filelock import FileLock
+
     for holder in filter(is_draft, folder.glob(f"{_PREFIX}*")):
         with suppress(OSError):  # its owner is alive, or is another user
             if (holder / _WORK).exists():

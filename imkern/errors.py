@@ -1,6 +1,10 @@
 """How imkern reports a user's mistake, and a fallback."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_EXTRAS = {"onnx": "[onnx]", "sentence_transformers": "[sentence-transformers]"}  # by prefix
 
 
 class ImkernError(ValueError):
@@ -9,6 +13,26 @@ class ImkernError(ValueError):
 
 class UnavailableError(RuntimeError):
     """A back end, or other native code, cannot run here."""
+
+
+class MissingPackageError(ImkernError, ImportError):
+    """What was asked for needs more than is installed."""
+
+
+@contextmanager
+def advising_installs() -> Iterator[None]:
+    """Turns the failed import of a package into advice. Each way into imkern is wrapped in it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "imkern").partition(".")[0]
+        if package == "imkern":
+            raise
+        extra = next((extra for start, extra in _EXTRAS.items() if package.startswith(start)), "")
+        raise MissingPackageError(
+            f"This needs {package}, which is not installed. In imkern's source folder, run: "
+            f'pip install ".{extra}"'
+        ) from None
 
 
 def warn_slower(problem: str) -> None:

@@ -1,19 +1,17 @@
-"""Building csrc with ninja, into a cache that processes share, unless the wheel has that build."""
+"""Building csrc with ninja, into a cache that processes share, unless the wheel has that build.
 
-import hashlib
+What only a build needs is imported where it is used, since a first answer waits for this module.
+"""
+
 import importlib.util
 import os
 import shlex
 import shutil
-import subprocess
-import sysconfig
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import ModuleType
-
-from filelock import FileLock
 
 from imkern.errors import UnavailableError
 
@@ -75,6 +73,8 @@ class Extension:
     @property
     def key(self) -> Path:
         """The library's place in a folder of builds, by its sources, its flags and Python's ABI."""
+        import hashlib
+
         recipe = [(source, command.flags) for source, command in self.sources], self.link.flags
         digest = hashlib.sha256(repr(recipe).encode())
         others = _APART - {Path(source).parts[0] for source, _ in self.sources}
@@ -82,18 +82,27 @@ class Extension:
             if file.relative_to(self.root).parts[0] in others:
                 continue
             digest.update(file.relative_to(self.root).as_posix().encode() + file.read_bytes())
-        suffix = sysconfig.get_config_var("EXT_SUFFIX")
-        return Path(f"{self.name}-{digest.hexdigest()[:16]}", f"{self.name}{suffix}")
+        return Path(f"{self.name}-{digest.hexdigest()[:16]}", self.filename)
+
+    @property
+    def filename(self) -> str:
+        return f"{self.name}{EXTENSION_SUFFIXES[0]}"
 
     @property
     def path(self) -> Path:
-        return (PREBUILT if (PREBUILT / (key := self.key)).exists() else cache_root()) / key
+        """A wheel's sources never change, so its builds need no key."""
+        prebuilt = PREBUILT / self.filename
+        return prebuilt if prebuilt.exists() else cache_root() / self.key
 
     def build(self) -> Path:
         """A library that is already there needs no compiler, and nothing is written."""
         library = self.path
         if library.exists():
             return library
+        import tempfile
+
+        from filelock import FileLock
+
         try:
             library.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(library.parent / "lock"):  # the system frees it if its holder dies
@@ -116,7 +125,10 @@ class Extension:
         return module
 
     def _compile(self, folder: Path) -> Path:
-        try:  # here, since Triton's kernels and a finished build need neither
+        import subprocess
+        import sysconfig
+
+        try:
             import ninja
             import pybind11
         except ImportError as error:

@@ -25,7 +25,7 @@ from imkern.cli import (
     train,
     verify,
 )
-from imkern.errors import ImkernError
+from imkern.errors import ImkernError, advising_installs
 
 _COMMANDS = {
     "bench": bench,
@@ -74,7 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if count := args.threads or container.quota_to_follow():
         container.use_threads(count)
     try:
-        status: int = args.run(args)
+        with advising_installs():
+            status: int = args.run(args)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

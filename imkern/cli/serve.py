@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from imkern import display
 from imkern.cli import certificates, options
-from imkern.errors import ImkernError
+from imkern.errors import ImkernError, advising_installs
 from imkern.serving.limits import Limits
 
 if TYPE_CHECKING:
@@ -112,13 +112,14 @@ def run(args: argparse.Namespace) -> int:
 
 def _serve(args: argparse.Namespace, key: str | None, hangups: list[int]) -> None:
     limits = Limits(**{field.name: getattr(args, field.name) for field in fields(Limits)})
-    with _without_collections(), options.needing("serve"):
+    with _without_collections():
         from imkern.kernels.backends import find_device
         from imkern.serving import server
         from imkern.serving.app import make_app
         from imkern.serving.site import Site
         from imkern.warp.certify.served import FINGERPRINT_ONLY, WITHOUT_EVIDENCE
 
+    @advising_installs()  # for the log of a reload
     def load(metrics: "Metrics") -> "Loaded":
         folder = options.folder(args)  # anew for each reload, since a branch may have moved
         loaded = server.load(

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ NO_COMPILER = {"CXX": "absent", "IMKERN_CACHE": None}
 
 
 def install(folder, **variables):
-    for name in ("imkern", "csrc"):
+    for name in ("imkern", "csrc", "requirements"):
         shutil.copytree(ROOT / name, folder / "source" / name)
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder / "source")
@@ -51,7 +52,7 @@ def test_it_holds_every_file(installed):
         return {f.relative_to(folder) for f in folder.rglob("*.*") if f.suffix != ".pyc"}
 
     sources = {"csrc" / file for file in files(ROOT / "csrc")}
-    built = {"prebuilt" / extension.key for extension in extensions.for_wheel()}
+    built = {Path("prebuilt", extension.filename) for extension in extensions.for_wheel()}
     assert files(installed / "imkern") == files(ROOT / "imkern") | sources | built
 
 
