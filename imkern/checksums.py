@@ -2,19 +2,32 @@
 
 import hashlib
 import json
+import mmap
 import os
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from torch import Tensor
+import numpy
+
+from imkern.arrays import Array, as_dtype, as_numpy
+
+_PIECE = 4 << 20  # bytes of a mapped file that are resident at once
 
 
-def of_tensor(tensor: "Tensor") -> str:
-    """The dtype and the shape, followed by the checksum of the bytes."""
-    import torch
+def of_tensor(array: Array) -> str:
+    """torch's name for the dtype, and the shape, followed by the checksum of the bytes."""
+    dtype = as_dtype(array.dtype) if isinstance(array, numpy.ndarray) else None
+    name = f"torch.{dtype.value}" if dtype else str(array.dtype)
+    data, total = as_numpy(array).ravel().view(numpy.uint8), hashlib.sha256()
+    for start in range(0, len(data), _PIECE):
+        total.update(data[start : start + _PIECE].data)
+        _release(data)
+    return f"{name}{list(array.shape)}{total.hexdigest()}"
 
-    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return f"{tensor.dtype}{list(tensor.shape)}{hashlib.sha256(data.data).hexdigest()}"
+
+def _release(array: object) -> None:
+    while isinstance(array, numpy.ndarray | memoryview):
+        array = array.obj if isinstance(array, memoryview) else array.base
+    if isinstance(array, mmap.mmap):
+        array.madvise(mmap.MADV_DONTNEED)
 
 
 def of_json(value: object) -> str:

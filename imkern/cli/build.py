@@ -56,10 +56,11 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
     import triton
 
     from imkern.autograd import first_use
+    from imkern.folders.kinds import has_no_head
+    from imkern.folders.sentences import read_sentence_folder
     from imkern.hf.dry_run import meta_spec, trace_inference, trace_layers, trace_repair
     from imkern.hf.families import UnfusableError
-    from imkern.hf.folders import has_no_head, read_config
-    from imkern.hf.sentence_folders import read_sentence_folder
+    from imkern.hf.folders import read_config
     from imkern.kernels.triton.ahead import build_launchers, compiling_for
 
     model_config, saved = read_config(folder := options.folder(args))
@@ -73,8 +74,8 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
     with compiling_for(architecture) as compiled:
         for setting, own in product(settings, hidden):
             spec = meta_spec(model_config, setting, own)
-            for one in spec, *map(spec.with_head, heads):
-                trace_inference(one, dtype, architecture >= 80 and dtype.itemsize == 2)
+            for whole in spec, *map(spec.with_head, heads):
+                trace_inference(whole, dtype, architecture >= 80 and dtype.itemsize == 2)
         with suppress(UnfusableError):  # a family whose kernels are for inference alone
             for setting, use in product(settings, (first_use.FORWARD, first_use.BACKWARD)):
                 trace_layers(model_config, setting, dtype, use)

@@ -147,7 +147,12 @@ def notify(message: str) -> None:
 
 def skipping(args: argparse.Namespace) -> Columns:
     """The usual columns, read as --encoding and --skip-bad-rows say."""
-    return Columns(encoding=args.encoding, skip_bad_rows=args.skip_bad_rows, notify=notify)
+    return Columns(
+        encoding=args.encoding,
+        skip_bad_rows=args.skip_bad_rows,
+        notify=notify,
+        options=tuple(vars(args)),
+    )
 
 
 def quietly(columns: Columns) -> Columns:

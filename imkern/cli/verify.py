@@ -45,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
             f"The certificate holds for {every} {rows}{covered}. "
             f"The closest is {found['least_slack']:.3g} above its margin."
         )
-    notes = map(display.printable, _precisions(found) if found["checked"] == "rows" else ())
+    precisions = _precisions(found) if found["checked"] == "rows" else ()
+    notes = map(display.printable, filter(None, [found["unrecorded"], *precisions]))
     options.show(args, found | {"holds": not problems}, "\n".join([words, *notes]))
     return 1 if problems else 0

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 CONFIG, ADAPTER_CONFIG, MODULES = "config.json", "adapter_config.json", "modules.json"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+CERTIFICATE, PATCH = "certificate.json", "patch.safetensors"
 # What a loader may read beside the weights: configs, any tokenizer's files, and the certificate.
 _SETTINGS = (
-    *("config*.json", "*_config.json", MODULES, "certificate.json", "chat_template.jinja"),
+    *("config*.json", "*_config.json", MODULES, CERTIFICATE, "chat_template.jinja"),
     *("tokenizer*.json", "*token*s*.json", "*vocab*.json", "vocab*.txt", "merges.txt", "dict.txt"),
     *("*.model", "*.spm", "*.codes", "*.tokenizer", "emoji.json"),
 )
@@ -48,7 +49,8 @@ class Folder:
         if os.path.isdir(name):
             if revision not in (None, "main"):
                 raise ImkernError(f"{name} is a local folder, which has no revision {revision!r}.")
-            return Folder(name, Path(os.path.abspath(name)), None, inner)
+            # A link that is moved to a new model meanwhile must not mix the files of two.
+            return Folder(name, Path(name).resolve(), None, inner)
         if name.startswith((".", os.sep)) or os.path.exists(name):
             raise FileNotFoundError(f"There is no folder {name}.")
         from imkern.folders.hub import Snapshot  # huggingface_hub is slow to import
@@ -83,15 +85,26 @@ class Folder:
         with reading(found, "JSON"):
             return json.loads(found.read_bytes()) if found else None
 
-    def weight_files(self, module: str = "") -> list[Path]:
-        """The model's safetensors, or those of one of sentence-transformers' modules."""
-        home = PurePosixPath(module)
-        if whole := self.file(str(home / WEIGHTS)):
+    def inside(self, subfolder: str) -> "Folder":
+        """The same commit's folder of one of sentence-transformers' modules."""
+        name = str(PurePosixPath(self.name, subfolder)) if subfolder else self.name
+        return replace(self, name=name, _subfolder=self._subfolder / subfolder)
+
+    @property
+    def address(self) -> dict[str, Any]:
+        """Arguments by which `open` finds these files again, from anywhere. It has no token."""
+        if self._snapshot:
+            return self._snapshot.address | {"subfolder": str(self._subfolder)}
+        return {"name": str(self._root / self._subfolder)}
+
+    def weight_files(self) -> list[Path]:
+        """The model's safetensors, which may be several or none."""
+        if whole := self.file(WEIGHTS):
             return [whole]
-        index = self.json(str(home / WEIGHTS_INDEX))
+        index = self.json(WEIGHTS_INDEX)
         with reading(f"The {WEIGHTS_INDEX} of {self}", "an index of weights"):
             names = [] if index is None else sorted({*map(str, index["weight_map"].values())})
-        shards = {name: self.file(str(home / name)) for name in names}
+        shards = {name: self.file(name) for name in names}
         if lost := [name for name, path in shards.items() if path is None]:
             raise FileNotFoundError(f"{self} lacks {lost[0]}, a part of its weights.")
         return [*filter(None, shards.values())]

@@ -16,10 +16,23 @@ from imkern.errors import ImkernError
 _NO_MODEL = errors.RepositoryNotFoundError, errors.HFValidationError, errors.RevisionResolutionError
 
 
-def cached_commits(name: str, cache_dir: str | Path | None = None) -> Path:
+def _snapshots(name: str, cache_dir: str | Path | None = None) -> Path:
     """The directory that has a folder for each commit of this model that was ever fetched."""
     cache = Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve()
     return cache / repo_folder_name(repo_id=name, repo_type="model") / "snapshots"
+
+
+def cached_addresses(name: str) -> list[dict[str, str]]:
+    """The `Folder.address` of each set of this model's weights that is in the usual cache."""
+    with suppress(errors.HFValidationError):  # a path, and not a hub name
+        root = _snapshots(name)
+        files = (file for file in root.rglob("*model*") if file.suffix in (".safetensors", ".bin"))
+        homes = sorted({file.parent.relative_to(root).parts for file in files})
+        return [
+            {"name": name, "revision": commit, "subfolder": "/".join(inner)}
+            for commit, *inner in homes
+        ]
+    return []
 
 
 class Snapshot:
@@ -57,7 +70,8 @@ class Snapshot:
                 f"{name} {at}is not a saved model here, in the cache, or on a hub that can be "
                 "reached. Check the name and the network. A private model needs `hf auth login`."
             ) from error
-        self.root = cached_commits(name, cache_dir) / self.commit
+        self.root = _snapshots(name, cache_dir) / self.commit
+        self.address = {"name": name, "revision": self.commit, "cache_dir": self.root.parents[2]}
 
     def _cached_listing(self) -> set[str] | None:
         with suppress(errors.CachedRepoTreeNotFoundError):

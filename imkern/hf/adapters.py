@@ -10,6 +10,7 @@ from transformers.integrations.peft import PeftAdapterMixin
 
 from imkern.errors import ImkernError
 from imkern.folders.folder import ADAPTER_CONFIG, Folder
+from imkern.folders.record import ADAPTER_KEY
 from imkern.hf import hooks, lora, sync
 from imkern.hf.families import check_model, encoder_layers
 from imkern.hf.folders import HUB_OPTIONS, parse_config
@@ -29,16 +30,18 @@ def _loaded_with(
     if fields is None:
         return load()
     check_model(model)
-    config, wanted = parse_config("The adapter", dict(fields))
+    config, wanted = parse_config("The adapter", fields)
     inside = [model] if sync.has_layers(model) else sync.encoders(model)
     if not inside or sync.family_in(model.config) != config.model_type:
         raise ImkernError(
             f"The adapter is for an IM model of the family {config.model_type!r}, not for a "
             f"{type(model).__name__}. imkern.from_pretrained loads it with its own base model."
         )
-    differing = {one: has for one in inside if (has := sync.running_settings(one)) != wanted}
-    for one, has in differing.items():
-        depth = len(encoder_layers(one))
+    differing = {
+        encoder: has for encoder in inside if (has := sync.running_settings(encoder)) != wanted
+    }
+    for encoder, has in differing.items():
+        depth = len(encoder_layers(encoder))
         if depth != config.num_hidden_layers:
             raise ImkernError(
                 f"The adapter is for an IM model of {config.num_hidden_layers} layers, and this "
@@ -53,11 +56,11 @@ def _loaded_with(
         if has is not None:
             warnings.warn(f"{difference}. The model takes the adapter's settings.", stacklevel=1)
     result = load()
-    for one in differing:
+    for encoder in differing:
         if wanted is None:
-            remove(one)
+            remove(encoder)
         else:
-            apply(one, wanted, named_backend(one))
+            apply(encoder, wanted, named_backend(encoder))
     return result
 
 
@@ -74,7 +77,7 @@ def _read_config(read: hooks.Call, /, *args: Any, **kwargs: Any) -> dict[str, An
 
 
 def _build_config(build: hooks.Call, kind: type, /, **fields: Any) -> Any:
-    recorded = fields.pop(lora.ADAPTER_KEY, None)
+    recorded = fields.pop(ADAPTER_KEY, None)
     config = build(kind, **fields)
     if recorded is not None:
         lora.record_in(config, recorded)
@@ -99,7 +102,7 @@ def _saved_record(path: Any, options: dict[str, Any]) -> dict[str, Any] | None:
     if os.path.isdir(path):  # whose revision the loaders ignore
         hub.pop("revision", None)
     try:
-        return (Folder.open(path, **hub).json(ADAPTER_CONFIG) or {}).get(lora.ADAPTER_KEY)
+        return (Folder.open(path, **hub).json(ADAPTER_CONFIG) or {}).get(ADAPTER_KEY)
     except OSError:  # the loader needs only the weights, and has its own words for a missing folder
         return None
 

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from imkern.folders.weights import COMPILED, saved_name
+
 Model = TypeVar("Model", bound=nn.Module)
 
-_COMPILED = "_orig_mod"  # the child of what torch.compile(module) returns
 _ACCELERATE_STATE = ("_original_forward", "_old_forward", "_hf_hook")
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _HOOKS = (*_FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
@@ -20,13 +21,13 @@ _HOOKS = (*_FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
 
 def uncompiled(model: Model) -> Model:
     """The module that `torch.compile` was given, or else `model`."""
-    inner: Any = model._modules.get(_COMPILED) if isinstance(model, nn.Module) else None
+    inner: Any = model._modules.get(COMPILED) if isinstance(model, nn.Module) else None
     return model if inner is None else uncompiled(inner)
 
 
 def saved_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """By the names that they have without `torch.compile`."""
-    return {_saved_name(name): weight for name, weight in model.named_parameters()}
+    return {saved_name(name): weight for name, weight in model.named_parameters()}
 
 
 def shared_copy(model: Model, own: Collection[str] = ()) -> Model:
@@ -74,7 +75,7 @@ def left_out(model: nn.Module) -> list[str]:
     """What may change the model's outputs, and is in neither its files nor `shared_copy`."""
     found = []
     for name, module in model.named_modules():
-        where = _saved_name(name) or "the model"
+        where = saved_name(name) or "the model"
         if uncompiled(module) is not module or module._compiled_call_impl is not None:
             found.append(f"torch.compile on {where}")
         if uncompiled(module) is module:
@@ -86,10 +87,6 @@ def left_out(model: nn.Module) -> list[str]:
         if not all(map(is_built_in, hooks)):
             found.append(f"a forward hook on {where}")
     return found
-
-
-def _saved_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part != _COMPILED)
 
 
 def replaced_methods(module: nn.Module) -> list[str]:

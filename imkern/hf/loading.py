@@ -1,37 +1,29 @@
 """Loading a folder as transformers' modules, for the commands that need those."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from torch import nn
 from transformers import (
     AutoModel,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
-    PreTrainedConfig,
     PreTrainedModel,
 )
 
 from imkern.errors import ImkernError
-from imkern.files import reading
-from imkern.folders.folder import Folder, Source
-from imkern.hf import record
-from imkern.hf.folders import is_im_model, is_tagger, other_head, read_config
-from imkern.hf.saving import from_pretrained, named
+from imkern.folders.folder import ADAPTER_CONFIG, Folder, Source
+from imkern.folders.kinds import is_im_model, is_tagger, other_head
+from imkern.folders.sentences import EmbedderSettings, checked_modules, saved_length
+from imkern.folders.weights import refuse_unread, refuse_untrained, weight_files
+from imkern.hf import patch, record
+from imkern.hf.families import IM_PREFIX, SERVED
+from imkern.hf.folders import read_config
+from imkern.hf.pretrained import check_encoder, lacking, load_pretrained, loading, named
+from imkern.hf.saving import base_of, from_pretrained
 from imkern.hf.spelling import load_tokenizer
 from imkern.kernels import backends
 from imkern.solvers.config import IMConfig
-
-
-@contextmanager
-def _loading(folder: Folder) -> Iterator[None]:
-    with reading(folder, "a model"):
-        try:
-            yield
-        except SafetensorError as error:
-            raise ImkernError(f"The weights of {folder} are damaged: {error}") from error
 
 
 def _placed(model: Any, device: torch.device) -> Any:
@@ -42,24 +34,23 @@ def _placed(model: Any, device: torch.device) -> Any:
 
 
 def load_encoder(
-    source: Source, dtype: torch.dtype, device: torch.device
+    folder: Folder, dtype: torch.dtype, device: torch.device
 ) -> tuple[PreTrainedModel, Any, IMConfig | None]:
     """The stock encoder without its head, its tokenizer, and any IM settings saved with it."""
-    config, settings = read_config(folder := Folder.open(source))
-    tokenizer = load_tokenizer(str(folder.path), config)
-    with _loading(folder):
-        model = AutoModel.from_pretrained(
-            folder.path, config=config, dtype=dtype, use_safetensors=True
-        )
-    return _placed(named(model, folder), device), tokenizer, settings
+    config, settings = read_config(folder)
+    with loading(folder):
+        model, report = load_pretrained(AutoModel, folder, config=config, dtype=dtype)
+    check_encoder(folder, model, report)
+    return _placed(model, device), load_tokenizer(folder, config), settings
 
 
-def _other_head(model: PreTrainedModel) -> str | None:
+def _refuse_head(folder: Folder, head: str | None) -> None:
     """Another head's weights may fit a classifier, which then loads and answers nonsense."""
-    for adapter in getattr(model, "peft_config", {}).values():  # it may bring a head of its own
-        if (task := getattr(adapter.task_type, "value", adapter.task_type)) is not None:
-            return None if task == "SEQ_CLS" else f"a {task} adapter"
-    return other_head(model.config.architectures or (), is_tagger([type(model).__name__]))
+    if head:
+        raise ImkernError(
+            f"{folder} was saved with the head of {head}, and imkern needs one that classifies "
+            "texts or tokens. Choose such a model, or run `imkern train` first."
+        )
 
 
 def load_classifier(
@@ -67,33 +58,61 @@ def load_classifier(
 ) -> tuple[PreTrainedModel, Any]:
     """A trained classifier or tagger of any family, in its saved dtype, and its tokenizer."""
     backends.check_name(backend)
-    folder = Folder.open(source)
-    with _loading(folder):
-        if is_im_model(folder):
-            model, missing = from_pretrained(folder, backend), []
+    adapter = (folder := Folder.open(source)).json(ADAPTER_CONFIG)
+    with loading(folder):
+        if adapter is not None or is_im_model(folder):
+            fused = backend if is_im_model(folder) else "auto"
+            model, report = from_pretrained(folder, fused, output_loading_info=True)
             model = model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
         else:
-            saved = PreTrainedConfig.get_config_dict(folder.path)[0].get("architectures") or ()
+            config = read_config(folder)[0]
             auto: Any = AutoModelForSequenceClassification
-            auto = AutoModelForTokenClassification if is_tagger(saved) else auto
-            model, report = auto.from_pretrained(
-                str(folder.path),
-                use_safetensors=True,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
+            if is_tagger(config.architectures or ()):
+                auto = AutoModelForTokenClassification
+            model, report = load_pretrained(
+                auto, folder, config=config, ignore_mismatched_sizes=True
             )
-            missing = sorted([*report["missing_keys"], *(k for k, *_ in report["mismatched_keys"])])
-    if head := _other_head(model):
-        raise ImkernError(
-            f"{folder} was saved with the head of {head}, and imkern needs one that classifies "
-            "texts or tokens. Choose such a model, or run `imkern train` first."
-        )
-    heads = "ForSequenceClassification", "ForTokenClassification"
-    if missing or not type(model).__name__.endswith(heads):
-        lacking = f"weights for {', '.join(missing[:4])}" if missing else "classification head"
-        raise ImkernError(
-            f"{folder} is not a trained classifier: it has no {lacking}. Run `imkern train` first."
-        )
-    return _placed(named(model, folder), device), load_tokenizer(
-        str(folder.path), record.stock_config(model.config)
+            check_encoder(folder, model, report)
+    kind = type(model).__name__
+    if task := (adapter or {}).get("task_type"):  # it brings a head of its own
+        _refuse_head(folder, None if task == "SEQ_CLS" else f"a {task} adapter")
+    else:
+        _refuse_head(folder, other_head(model.config.architectures or (), is_tagger([kind])))
+    if lacking(report) or not kind.endswith(("SequenceClassification", "TokenClassification")):
+        refuse_untrained(folder, lacking(report))
+    if not task and model.config.model_type.removeprefix(IM_PREFIX) in SERVED:
+        refuse_unread(folder, report["unexpected_keys"], model.base_model_prefix, None)
+    tokenizer = load_tokenizer(folder, record.stock_config(model.config))
+    return _placed(named(model, folder), device), tokenizer
+
+
+def load_embedder(
+    folder: Folder, device: torch.device
+) -> tuple[PreTrainedModel, Any, EmbedderSettings, nn.Sequential]:
+    """By sentence-transformers: the encoder, its tokenizer, its settings and the later modules."""
+    from sentence_transformers import SentenceTransformer
+
+    modules = checked_modules(folder)
+    encoder = folder.inside(modules[0]["path"] if modules else "")
+    if (adapter := encoder.json(ADAPTER_CONFIG)) is not None:
+        encoder = base_of(encoder, adapter, {})
+    config, connections = read_config(encoder)
+    weight_files(encoder)
+    if connections or is_im_model(folder):  # the library loads through the Auto classes
+        patch.install(config.model_type)
+    with loading(folder, "an embedder"):
+        options = {"use_safetensors": True}
+        whole: Any = SentenceTransformer(str(folder.path), device=str(device), model_kwargs=options)
+        first, *after = whole.eval()
+        # The library keeps no report of its loading. This copy's weights are only mapped.
+        check_encoder(folder, *load_pretrained(type(first.auto_model), encoder, config=config))
+    modes = [modes] if isinstance(modes := after[0].pooling_mode, str) else modes
+    settings = EmbedderSettings(
+        saved_length(vars(first)) or whole.max_seq_length,
+        modes,
+        whole.prompts,
+        whole.default_prompt_name,
+        whole.truncate_dim,
+        first.do_lower_case,
     )
+    return named(first.auto_model, folder), whole.tokenizer, settings, nn.Sequential(*after)

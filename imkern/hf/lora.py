@@ -6,11 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from imkern.folders.record import ADAPTER_KEY, REFUSAL
 from imkern.hf.families import IM_PREFIX
-from imkern.hf.record import REFUSAL
 from imkern.hf.variants import Variant, variant_of
-
-ADAPTER_KEY = "imkern_model_config"
 
 
 def is_lora(module: nn.Module) -> bool:

@@ -1,24 +1,19 @@
-"""The IM settings as they are kept in a model's config, and so in its config.json."""
+"""The IM settings in transformers' config objects."""
 
 import copy
-import warnings
-from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig
 
-from imkern.errors import ImkernError
-from imkern.formats import check_format, stored
-from imkern.hf.families import FAMILIES, IM_PREFIX
+from imkern.folders.record import FORMAT as FORMAT
+from imkern.folders.record import KEY as KEY
+from imkern.folders.record import REFUSAL, activations_in, entry
+from imkern.folders.record import read_settings as read_settings
+from imkern.folders.record import warn_of_ambiguity as warn_of_ambiguity
+from imkern.hf.families import IM_PREFIX
 from imkern.hf.variants import Variant, variant_of
 from imkern.solvers.config import IMConfig
-
-KEY = "imkern"
-FORMAT = 2  # format 1 leaves the activation's name as it is
-REFUSAL = ", once you `import imkern.auto`: this model has IM connections"
-"""Saved after a name that a loader looks up, so that it fails without imkern and shows this."""
-_ACTIVATIONS = {family.activation for family in FAMILIES.values()}
 
 
 class IMModelConfig(Variant):
@@ -32,12 +27,6 @@ class IMModelConfig(Variant):
     def to_dict(self) -> dict[str, Any]:
         fields: dict[str, Any] = super().to_dict()  # type: ignore[misc]
         return fields | {key: name + REFUSAL for key, name in activations_in(fields).items()}
-
-
-def activations_in(fields: Mapping[str, Any]) -> dict[str, str]:
-    """The fields of a config that name the layers' activation, each with the plain name."""
-    named = (key for key in _ACTIVATIONS if isinstance(fields.get(key), str))
-    return {key: fields[key].removesuffix(REFUSAL) for key in named}
 
 
 def stock_config(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -55,7 +44,7 @@ def im_config(config: PreTrainedConfig, settings: IMConfig) -> PreTrainedConfig:
     """A copy that records `settings`."""
     config = stock_config(config)
     config.__class__ = variant_of(IMModelConfig, type(config))
-    setattr(config, KEY, {"format": FORMAT, **stored(settings)})
+    setattr(config, KEY, entry(settings))
     return config
 
 
@@ -64,24 +53,6 @@ def replace_config(model: nn.Module, old: PreTrainedConfig, new: PreTrainedConfi
     for module in model.modules():
         if vars(module).get("config") is old:
             vars(module)["config"] = new
-
-
-def warn_of_ambiguity(subject: object, opened_as: str) -> None:
-    warnings.warn(
-        f"{subject} has an {KEY!r} entry, but a stock model_type. It was saved by a process that "
-        "did not use imkern, and may have been trained without the connections. It opens "
-        f"as {opened_as}. Choose with imkern.apply or imkern.remove, and save it again.",
-        stacklevel=1,
-    )
-
-
-def read_settings(record: object) -> IMConfig:
-    what = f"The config's {KEY!r} entry"
-    if not isinstance(record, dict):
-        raise ImkernError(f"{what} is {record!r}, where an IM model has its settings.")
-    fields = dict(record)
-    check_format(fields.pop("format", None), FORMAT, what)
-    return IMConfig.restored(fields, what)
 
 
 def install() -> None:

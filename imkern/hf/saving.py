@@ -8,12 +8,15 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from imkern.errors import ImkernError
+from imkern.folders.config import config_fields
 from imkern.folders.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, Source
+from imkern.folders.record import ADAPTER_KEY
 from imkern.hf import lora
 from imkern.hf.families import UnfusableError
-from imkern.hf.folders import HUB_OPTIONS, config_fields, parse_config
+from imkern.hf.folders import HUB_OPTIONS, parse_config
 from imkern.hf.modules import read_layers
 from imkern.hf.patch import apply, fuse_stock_layers
+from imkern.hf.pretrained import check_encoder, load_pretrained
 from imkern.kernels import backends
 
 _ADAPTER_OPTIONS = (
@@ -57,8 +60,8 @@ def from_pretrained(
     hub, for_peft = _take(kwargs, HUB_OPTIONS), _take(kwargs, _ADAPTER_OPTIONS)
     options, wants_report = _take(kwargs, _LOADER_OPTIONS), kwargs.pop("output_loading_info", False)
     adapter = (folder := Folder.open(path, **hub)).json(ADAPTER_CONFIG)
-    base = folder if adapter is None else _base_of(folder, adapter, hub)
-    fields = (adapter or {}).get(lora.ADAPTER_KEY) or config_fields(base)
+    base = folder if adapter is None else base_of(folder, adapter, hub)
+    fields = (adapter or {}).get(ADAPTER_KEY) or config_fields(base)
     config, settings = parse_config(path, fields)
 
     def connected(model: Any) -> Any:
@@ -73,11 +76,13 @@ def from_pretrained(
             fuse_stock_layers(inner, backend)
         return model
 
+    resized = kwargs.keys() & {"num_hidden_layers", "n_layers"}
     config, kwargs = config.from_dict(config.to_dict(), return_unused_kwargs=True, **kwargs)
-    options |= {"config": config, "use_safetensors": True, "output_loading_info": True}
     kind = _model_class(path, config, adapter)
-    model, report = kind.from_pretrained(base.path, **options | kwargs)
-    named(model, base)
+    model, report = load_pretrained(kind, base, config=config, **options | kwargs)
+    # A caller who changes the number of layers, or lets sizes differ, has asked for that.
+    excused = dict.fromkeys(("missing_keys", "unexpected_keys") if resized else (), ())
+    check_encoder(base, model, report | excused | {"mismatched_keys": ()})
     if adapter is not None:
         from peft import PeftModel
 
@@ -94,13 +99,7 @@ def _take(kwargs: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := kwargs.pop(name, None)) is not None}
 
 
-def named(model: Any, folder: Folder) -> Any:
-    """The libraries take a model's name from its path, which may lie in the hub's cache."""
-    model.name_or_path = model.config.name_or_path = folder.name
-    return model
-
-
-def _base_of(path: Folder, adapter: dict[str, Any], hub: dict[str, Any]) -> Folder:
+def base_of(path: Folder, adapter: dict[str, Any], hub: dict[str, Any]) -> Folder:
     if not path.file(ADAPTER_WEIGHTS):
         raise FileNotFoundError(
             f"{path} has no adapter_model.safetensors. imkern loads no pickles."
@@ -118,19 +117,19 @@ def _base_of(path: Folder, adapter: dict[str, Any], hub: dict[str, Any]) -> Fold
 def _without_saved_modules(report: dict[str, Any], model: PreTrainedModel) -> dict[str, Any]:
     """What the base model lacked is not lacking if the adapter brought it, as it does a head."""
     saved = tuple(
-        f"{name}." for name, one in model.named_modules() if "modules_to_save" in one._modules
+        f"{name}." for name, part in model.named_modules() if "modules_to_save" in part._modules
     )
     return report | {
         "missing_keys": {key for key in report["missing_keys"] if not key.startswith(saved)},
         "mismatched_keys": {
-            one for one in report["mismatched_keys"] if not one[0].startswith(saved)
+            entry for entry in report["mismatched_keys"] if not entry[0].startswith(saved)
         },
     }
 
 
 def _model_class(path: object, config: PreTrainedConfig, adapter: dict[str, Any] | None) -> Any:
     name = config.architectures[0] if config.architectures else None
-    if adapter is not None and lora.ADAPTER_KEY not in adapter:
+    if adapter is not None and ADAPTER_KEY not in adapter:
         # The config is then the base model's, whose head may be another than the adapter's.
         if head := _PEFT_HEADS.get(adapter.get("task_type") or ""):
             return getattr(transformers, head)

@@ -7,23 +7,12 @@ from typing import Any
 import torch
 
 from imkern.files import reading
+from imkern.folders.checkpoint import read_checkpoint
 from imkern.folders.folder import ADAPTER_CONFIG, Folder, Source
-from imkern.hf import record
-from imkern.hf.checkpoint import read_checkpoint
+from imkern.folders.kinds import has_no_head, is_tagger, other_head
+from imkern.folders.sentences import read_sentence_folder
 from imkern.hf.families import UnfusableError
-from imkern.hf.folders import (
-    has_no_head,
-    is_im_model,
-    is_tagger,
-    other_head,
-    read_config,
-)
-from imkern.hf.sentence_folders import (
-    EmbedderSettings,
-    checked_modules,
-    read_sentence_folder,
-    saved_length,
-)
+from imkern.hf.folders import read_config
 from imkern.hf.spelling import load_tokenizer
 from imkern.predict.classifier import Classifier
 from imkern.predict.embedder import Embedder
@@ -32,7 +21,7 @@ from imkern.predict.shards import ALONE, Shard
 
 def _checkpoint(folder: Folder, kind: str, device: torch.device) -> tuple[Any, Any]:
     checkpoint = read_checkpoint(folder, kind, device)
-    return checkpoint, load_tokenizer(str(folder.path), record.stock_config(checkpoint.config))
+    return checkpoint, load_tokenizer(folder, read_config(folder)[0])
 
 
 def read_classifier(
@@ -71,31 +60,11 @@ def read_embedder(
         with suppress(UnfusableError):
             with reading(folder, "an embedder"):
                 settings, head = read_sentence_folder(folder)
-            return Embedder(*_checkpoint(folder, "Model", device), settings, head, length)
-    from sentence_transformers import SentenceTransformer
+            if not settings.lower_case:
+                return Embedder(*_checkpoint(folder, "Model", device), settings, head, length)
+    from imkern.hf.loading import load_embedder
 
-    from imkern.hf import patch
-    from imkern.hf.saving import named
-
-    checked_modules(folder)
-    if is_im_model(folder):  # the library loads through the Auto classes
-        patch.install(read_config(folder)[0].model_type)
-    with reading(folder, "an embedder"):
-        options = {"use_safetensors": True}
-        whole: Any = SentenceTransformer(str(folder.path), device=str(device), model_kwargs=options)
-    first, *after = whole.eval()
-    modes = [modes] if isinstance(modes := after[0].pooling_mode, str) else modes
-    saved = saved_length(vars(first)) or whole.max_seq_length
-    settings = EmbedderSettings(
-        saved, modes, whole.prompts, whole.default_prompt_name, whole.truncate_dim
-    )
-    return Embedder(
-        named(first.auto_model, folder),
-        whole.tokenizer,
-        settings,
-        torch.nn.Sequential(*after),
-        length,
-    )
+    return Embedder(*load_embedder(folder, device), length)
 
 
 def read_model(

@@ -17,13 +17,12 @@ from imkern.data.rows import Row
 from imkern.data.set_aside import is_set_aside, record_share
 from imkern.data.synonyms import Thesaurus
 from imkern.errors import ImkernError
-from imkern.files import reading
 from imkern.folders.folder import Folder, Source
 from imkern.formats import stored
 from imkern.hf.families import family_of
 from imkern.hf.folders import read_config
 from imkern.hf.patch import apply, fuse_stock_layers
-from imkern.hf.saving import named
+from imkern.hf.pretrained import check_encoder, load_pretrained, loading
 from imkern.hf.spelling import load_tokenizer
 from imkern.predict import flag
 from imkern.predict.classifier import Classifier
@@ -105,7 +104,7 @@ class TrainingRun:
         record_share(model.config, float(settings.set_aside))
         if connection := _connection(settings, model, begun or {}):
             apply(model, connection, machine.backend, recompute=machine.recompute)
-        tokenizer = load_tokenizer(str(folder.path), config)
+        tokenizer = load_tokenizer(folder, config)
         length = settings.max_length or resumed_length(begun or {})
         self.classifier = Classifier(model, tokenizer, length)
         self.classifier.head = Head(classes)
@@ -204,7 +203,7 @@ def _load(
     classes: Classes,
     own_head: bool,
     dropout: float | None,
-) -> Any:
+) -> PreTrainedModel:
     config = copy.deepcopy(config)
     config.id2label = dict(enumerate(classes.names))
     config.label2id = {name: i for i, name in enumerate(classes.names)}
@@ -212,15 +211,10 @@ def _load(
         for key in "thresholds", flag.KEY:  # they belonged to the old head
             vars(config).pop(key, None)
     config.problem_type = "single_label_classification"
-    options: Any = {
-        "dtype": torch.float32,
-        "use_safetensors": True,
-        "ignore_mismatched_sizes": True,
-    }
-    with reading(folder, "a model that can classify texts"):
-        model = AutoModelForSequenceClassification.from_pretrained(
-            folder.path, config=config, **options
-        )
+    options = {"config": config, "dtype": torch.float32, "ignore_mismatched_sizes": True}
+    with loading(folder, "a model that can classify texts"):
+        model, report = load_pretrained(AutoModelForSequenceClassification, folder, **options)
+    check_encoder(folder, model, report)
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout) and dropout is not None:
             module.p = dropout
@@ -229,4 +223,4 @@ def _load(
         torch.nn.init.normal_(last.weight, std=getattr(config, "initializer_range", 0.02))
         if last.bias is not None:
             torch.nn.init.zeros_(last.bias)
-    return named(model, folder)
+    return model

@@ -98,7 +98,7 @@ def test_the_config_of_a_model_to_train(fields, tmp_path, capsys):
 
 def test_the_weights_of_a_model_to_train(tmp_path, capsys):
     (tmp_path / "model" / "model.safetensors").write_text("damaged")
-    assert "model cannot be read as a model" in train(capsys)
+    assert "weights of model are damaged" in train(capsys)
 
 
 def test_accelerates_variable(monkeypatch, capsys):

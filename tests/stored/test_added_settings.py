@@ -10,8 +10,8 @@ import imkern
 from imkern import IMConfig
 from imkern.autograd import ops
 from imkern.data.rows import read_rows
+from imkern.folders import record
 from imkern.formats import added
-from imkern.hf import record
 from imkern.study import report
 from imkern.study.grid import Cell, read_grid
 from imkern.training.machine import Machine

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from imkern.arrays import as_dtype
 from imkern.data.rows import Text
 from imkern.display import some
 from imkern.engine import PRECISIONS
 from imkern.errors import ImkernError
+from imkern.folders.folder import CERTIFICATE, PATCH
 from imkern.formats import check_format, read_record
 from imkern.predict.classifier import Classifier
 from imkern.predict.heads import Head
@@ -18,9 +20,10 @@ from imkern.warp.certify import conditions
 from imkern.warp.requirements import Cover, Requirement
 
 # Format 1 has no head, precisions or cushion. Formats 1 and 2 have no conditions, and keep their
-# rows in the model's folder.
-FORMAT = 3
-FILE, PATCH_FILE = "certificate.json", "patch.safetensors"
+# rows in the model's folder. The conditions of format 3 have no setting that is a list or a dict.
+FORMAT = 4
+_FIRST_WITHOUT_ROWS = 3
+FILE, PATCH_FILE = CERTIFICATE, PATCH
 NOTICE = "This file holds the text of every guarded row. Share it only as you would those rows."
 Certificate = dict[str, Any]
 Record = dict[str, Any]
@@ -30,7 +33,7 @@ _RULE = "version", "kinds", "synonyms", "exceptions"
 
 
 def dtype_name(model: Any) -> str:
-    return str(model.dtype).removeprefix("torch.")
+    return as_dtype(model.dtype).value
 
 
 def text_record(row: Requirement, head: Head) -> Record:
@@ -92,7 +95,10 @@ def counts(certificate: Certificate) -> dict[str, int]:
     if "rows" not in certificate:
         return dict(certificate["counts"])
     covers = (cover for row in certificate["rows"] for cover in row.get("covers", ()))
-    return {"rows": len(certificate["rows"]), "variants": sum(one["variants"] for one in covers)}
+    return {
+        "rows": len(certificate["rows"]),
+        "variants": sum(cover["variants"] for cover in covers),
+    }
 
 
 def without_text(certificate: Certificate) -> Certificate:
@@ -100,11 +106,12 @@ def without_text(certificate: Certificate) -> Certificate:
     private, gone = ("notice", "rows", "forgotten"), certificate.get("forgotten", {})
     kept = {key: value for key, value in certificate.items() if key not in private}
     issued = {name: count + gone.get(name, 0) for name, count in counts(certificate).items()}
-    return {"precisions": {}} | kept | {"format": FORMAT, "counts": issued}
+    version = max(certificate["format"], _FIRST_WITHOUT_ROWS)
+    return {"precisions": {}} | kept | {"format": version, "counts": issued}
 
 
 def _is_words(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(one, str) for one in value)
+    return isinstance(value, list) and all(isinstance(word, str) for word in value)
 
 
 def _is_cover(cover: Any) -> bool:
@@ -140,7 +147,7 @@ def read_certificate(folder: Path) -> Certificate:
         raise FileNotFoundError(f"{folder} has no {FILE}: it is not the output of a repair.")
     found = read_record(path, FORMAT)
     try:
-        if "rows" in found or found["format"] < 3:
+        if "rows" in found or found["format"] < _FIRST_WITHOUT_ROWS:
             gone = found.get("forgotten", {})
             sound = (found["rows"] or gone) and all(map(_is_row, found["rows"]))
             sound = sound and all(isinstance(count, int) for count in gone.values())
@@ -148,7 +155,7 @@ def read_certificate(folder: Path) -> Certificate:
         else:
             sound = all(isinstance(found["counts"][key], int) for key in ("rows", "variants"))
         sound = sound and found.keys() >= {"fingerprint", "dtype", "max_length"}
-        if found["format"] >= 3:
+        if found["format"] >= _FIRST_WITHOUT_ROWS:
             sound = sound and "precisions" in found and conditions.is_sound(found["conditions"])
         sound = sound and found.get("precisions", {}).keys() <= set(PRECISIONS)
     except (AttributeError, KeyError, TypeError):
@@ -158,6 +165,15 @@ def read_certificate(folder: Path) -> Certificate:
     for cover in (cover for row in found.get("rows", ()) for cover in row.get("covers", ())):
         check_format(cover["version"], edits.VERSION, f"A rule for variants in {path}")
     return found
+
+
+def unrecorded(certificate: Certificate, classifier: Classifier) -> str | None:
+    """Why only its rows can tell whether the model's settings are the certified ones."""
+    if "conditions" not in certificate:
+        return "The certificate is from an earlier release, which recorded no tokenizer."
+    if keys := conditions.unrecorded(certificate["conditions"], classifier.model.config):
+        return f"The certificate cannot tell whether these settings have changed: {some(keys)}."
+    return None
 
 
 def misfit(certificate: Certificate, head: Head) -> str | None:

@@ -3,21 +3,28 @@
 Certificates hold what this computes, so a change of it needs a new format.
 """
 
+import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
-
-from transformers import PreTrainedConfig
+from typing import Any, Protocol
 
 from imkern import checksums
-from imkern.hf import record
+from imkern.folders import record
+from imkern.folders.config import Fields, completed
+from imkern.folders.defaults import DEFAULTS
+from imkern.hf.families import IM_PREFIX
 from imkern.hf.spelling import spelling_of, stock_encode
 from imkern.predict import flag
 from imkern.predict.classifier import Classifier
 
 _PROBE = "The CAFÉ's 2,048 naïve e-mails:\tＡＢ ﬁne\N{ZERO WIDTH SPACE} 你好 Ελλάς Ёж 👍 [x]  ok?!"
 _WORDS = 2000  # of the vocabulary, which are joined in pairs to show how words are split
-_INERT = re.compile("dropout|init|cache|name|path|task|num_hidden_layers")  # in a config's keys
+# Keys of a config that decide no answer, or that another of the conditions covers.
+_INERT = re.compile(
+    "dropout|init|cache|name|path|task|label|version|dtype|model_type|architectures|problem_type"
+    "|output_(attentions|hidden_states)|return_dict|chunk_size_feed_forward|is_encoder_decoder"
+    "|^(imkern|thresholds|sentence_transformers|auto_map|_)"
+)
 _NAMES = {
     "tokenizer": "The tokenizer is not the one that was certified.",
     "spelling": "The spelling correction is not the one that was certified.",
@@ -37,23 +44,56 @@ def _tokenizer(tokenizer: Any) -> str:
     return checksums.of_json([vocabulary, encoded["input_ids"], encoded.get("token_type_ids")])
 
 
+class _Config(Protocol):
+    """Ours, or one of transformers."""
+
+    model_type: str
+
+    def to_dict(self) -> Fields: ...
+
+
+def _flattened(fields: Fields, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _settings(config: _Config) -> Fields:
+    """A known family has all the keys of its `DEFAULTS`, under any version of transformers."""
+    name, fields = config.model_type.removeprefix(IM_PREFIX), config.to_dict()
+    fields = json.loads(json.dumps(fields | record.activations_in(fields), default=str))
+    fields = completed(fields | {"model_type": name})
+    if name != "albert":  # the weights show any other's depth, and a live config may lag behind it
+        fields.pop("num_hidden_layers", None)
+    entries = fields.items() if name in DEFAULTS else _flattened(fields)
+    given = {key: value for key, value in entries if value is not None and not _INERT.search(key)}
+    return {key: None for key, default in DEFAULTS.get(name, {}).items() if default is None} | given
+
+
 def conditions_of(classifier: Classifier) -> dict[str, Any]:
     spelling, config = spelling_of(classifier.tokenizer), classifier.model.config
-    fields, general = record.stock_config(config).to_dict(), PreTrainedConfig().to_dict()
+    flagged = {flag.KEY: getattr(config, flag.KEY)} if hasattr(config, flag.KEY) else {}
     return {
         "tokenizer": _tokenizer(classifier.tokenizer),
         "spelling": spelling and checksums.of_json(spelling.record()),
         "side": classifier.tokenizer.truncation_side,
-        "thresholds": dict(fields.get("thresholds") or {})
-        | {key: fields[key] for key in fields.keys() & {flag.KEY}},
+        "thresholds": dict(getattr(config, "thresholds", None) or {}) | flagged,
         "labels": checksums.of_json([*classifier.classes.names]),
-        "config": {
-            key: value
-            for key, value in fields.items()
-            if key not in general and isinstance(value, int | float | str)
-            if not _INERT.search(key)
-        },
+        "config": _settings(config),
     }
+
+
+def unrecorded(then: Mapping[str, Any], config: _Config) -> list[str]:
+    """The settings that may decide an answer, and that only the certificate or the config has.
+
+    Format 3 has no lists or dicts. An unknown family's keys come and go with transformers.
+    """
+    old, new = then["config"], _settings(config)
+    deciding = DEFAULTS.get(config.model_type.removeprefix(IM_PREFIX), old | new)
+    lone = (old.keys() ^ new.keys()) & deciding.keys()
+    return sorted(key for key in lone if (old | new)[key] and not _INERT.search(key))
 
 
 def is_sound(conditions: Any) -> bool:
@@ -61,10 +101,11 @@ def is_sound(conditions: Any) -> bool:
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
-    """A key of the config that one of them lacks came or went with a version of transformers."""
+    """It compares the settings that both have. `unrecorded` names the others."""
     for name, words in _NAMES.items():
         if then[name] != now[name]:
             yield words.format(then=then[name], now=now[name])
     for key in sorted(then["config"].keys() & now["config"].keys()):
-        if (old := then["config"][key]) != (new := now["config"][key]):
+        old, new = then["config"][key], now["config"][key]
+        if old != new and (old or new):  # a setting that is off may also be left out
             yield f"The config has {key}={new!r}, and the certificate is for {old!r}."

@@ -1,15 +1,16 @@
 """Whether a certificate holds in the model that is about to answer."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from imkern import display
 from imkern.engine.frozen import instructions, own_precision
 from imkern.errors import ImkernError
-from imkern.hf import record
-from imkern.hf.checkpoint import Checkpoint
+from imkern.folders import record
+from imkern.folders.checkpoint import Checkpoint
 from imkern.predict.classifier import Classifier
-from imkern.warp.certify.certificate import Certificate, dtype_name, misfit, renamed
+from imkern.warp.certify.certificate import Certificate, dtype_name, misfit, renamed, unrecorded
 from imkern.warp.certify.conditions import conditions_of, differences
 from imkern.warp.certify.margins import Margins
 from imkern.warp.fingerprint import fingerprints
@@ -17,8 +18,8 @@ from imkern.warp.fingerprint import fingerprints
 VERIFIED, FINGERPRINT_ONLY, NOT_CHECKED = "verified", "fingerprint only", "not checked"
 OTHER_WEIGHTS = "The weights or the IM settings are not those that were certified."
 WITHOUT_EVIDENCE = (
-    "The evidence is not at hand, so only the fingerprint was checked: the model and its "
-    "settings are those that were certified, and no row was run. --evidence names its folder."
+    "The evidence is not at hand, so only the fingerprint was checked: the weights, and the "
+    "settings that the certificate records. No row was run. --evidence names its folder."
 )
 
 
@@ -110,9 +111,12 @@ def frozen_and_checked(
     refuse([*mismatches(certificate, classifier)])
     frozen = classifier.frozen(precision, backend, graphs)
     reason = uncovered(certificate, classifier, precision, backend)
+    doubt = unrecorded(certificate, classifier)
     if "rows" not in certificate:
         refuse(without_rows(reason))
-    elif reason or always_rows:
+        if doubt:
+            warnings.warn(without_rows(doubt)[0], stacklevel=1)
+    elif reason or doubt or always_rows:
         margins = Margins(certificate, frozen)
         margins.run(frozen, f" in the served {precision or 'model'}")
         refuse(margins.problems)

@@ -2,11 +2,24 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from imkern import checksums
 from imkern.errors import ImkernError
 from imkern.evidence import Place, evidence_of
 from imkern.folders.folder import Folder, Source
-from imkern.warp.certify.certificate import FILE, Certificate, read_certificate, without_text
+from imkern.folders.origin import origins
+from imkern.folders.weights import read_weights
+from imkern.warp.certify.certificate import (
+    FILE,
+    PATCH_FILE,
+    Certificate,
+    read_certificate,
+    without_text,
+)
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def published(source: Source, revision: str | None = None) -> Certificate | None:
@@ -47,3 +60,27 @@ def certificate_of(source: Source, place: Place = None) -> Certificate | None:
         raise ImkernError(f"{source} has no {FILE}, so {place} is not its evidence.")
     whole = certificate and with_rows(certificate, source, place)
     return without_text(whole) if whole and whole.get("rows") == [] else whole  # all forgotten
+
+
+def folder_of(model: "PreTrainedModel") -> Folder | None:
+    """The output of a repair that a live model was loaded from, or None if it was from no such.
+
+    Raises `ImkernError` where that cannot be known.
+    """
+    try:
+        folders = origins(model)
+        repaired = [folder for folder in folders if folder.file(FILE) or folder.file(PATCH_FILE)]
+        if not repaired or len(folders) == 1:
+            return next(iter(repaired), None)
+        own = {checksums.of_tensor(weight) for weight in model.parameters()}
+        for folder in sorted(folders, key=lambda folder: folder not in repaired):
+            saved = read_weights(folder).values() if folder.weight_files() else ()
+            if own <= {checksums.of_tensor(array) for array in saved if array.itemsize > 1}:
+                return folder if folder in repaired else None
+        reason = "some of its revisions were repaired, and it has the weights of none."
+    except (ImkernError, OSError) as error:
+        reason = str(error)
+    raise ImkernError(
+        f"It cannot be known whether {model.name_or_path} was repaired before: {reason} "
+        "imkern.from_pretrained records where a model came from."
+    )

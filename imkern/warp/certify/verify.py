@@ -15,7 +15,15 @@ from imkern.kernels.backends import find_device
 from imkern.predict.classifier import Classifier, Decision, spots_of
 from imkern.predict.reading import read_classifier
 from imkern.predict.shards import ALONE, Shard
-from imkern.warp.certify.certificate import FILE, PATCH_FILE, Certificate, counts, misfit, renamed
+from imkern.warp.certify.certificate import (
+    FILE,
+    PATCH_FILE,
+    Certificate,
+    counts,
+    misfit,
+    renamed,
+    unrecorded,
+)
 from imkern.warp.certify.cushion import cushion
 from imkern.warp.certify.margins import Margins
 from imkern.warp.certify.radius import gap_slopes, radii
@@ -60,6 +68,7 @@ def verify(
         "least_slack": None,
         "certified_precisions": certificate.get("precisions", {}),
         "checked_precisions": {},
+        "unrecorded": unrecorded(certificate, classifier),
         "problems": problems,
     }
     if "rows" not in certificate:
