@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from enum import Enum
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 HostArray: TypeAlias = NDArray[Any]
-Array: TypeAlias = "HostArray | torch.Tensor"
+Array: TypeAlias = Union[HostArray, "torch.Tensor"]
 """A numpy array, which may be read-only and unaligned as a mapped file's is, or a live tensor."""
 
 BF16 = numpy.dtype([("bf16", "<u2")])
@@ -97,4 +97,4 @@ def as_tensor(array: Array) -> torch.Tensor:
 
     if array.dtype == BF16:
         return as_tensor(array.view(numpy.int16)).view(torch.bfloat16)
-    return torch.from_numpy(numpy.require(array, requirements="CAW"))
+    return torch.from_numpy(numpy.require(array, requirements=("C", "A", "W")))

@@ -4,9 +4,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
+from types import ModuleType
 
 _ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_PROCESSORS = Path("/sys/devices/system/cpu")
 _TORCH_VARIABLES = "OMP_NUM_THREADS", "MKL_NUM_THREADS"
 
 
@@ -38,7 +41,7 @@ def cpu_quota() -> int | None:
 
 
 def use_threads(count: int) -> None:
-    """Sets the threads of torch and the tokenizers, whether or not they are loaded yet."""
+    """Sets the threads of the kernels, torch and the tokenizers, loaded yet or not."""
     os.environ.update(dict.fromkeys((*_TORCH_VARIABLES, "RAYON_NUM_THREADS"), str(count)))
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(count)
@@ -49,14 +52,31 @@ def quota_to_follow() -> int | None:
     return None if any(map(os.environ.get, _TORCH_VARIABLES)) else cpu_quota()
 
 
-def follow_quota() -> None:
+@cache
+def follow_quota(torch: ModuleType) -> None:
     """Lowers torch's threads to the quota, unless the program called `torch.set_num_threads`."""
     if (quota := quota_to_follow()) is None:
         return
-    import torch
-
     # torch keeps no record of that call, so any count of cores or hardware threads is its default.
     allowed = len(os.sched_getaffinity(0))
     unchosen = torch.get_num_interop_threads(), allowed, allowed // 2
     if quota < torch.get_num_threads() in unchosen:
         torch.set_num_threads(quota)
+
+
+def threads() -> int:
+    """For the CPU's kernels: torch's number once it is imported, and until then one like it."""
+    if hasattr(torch := sys.modules.get("torch"), "get_num_threads") and torch:
+        follow_quota(torch)
+        return int(torch.get_num_threads())
+    chosen = (os.environ.get(name, "").partition(",")[0].strip() for name in _TORCH_VARIABLES)
+    return next(filter(None, map(int, filter(str.isdecimal, chosen))), 0) or _cores()
+
+
+@cache
+def _cores() -> int:
+    """That this process may use, within its quota. A core's hardware threads count as one."""
+    allowed = os.sched_getaffinity(0)
+    lists = (_PROCESSORS / f"cpu{number}/topology/thread_siblings_list" for number in allowed)
+    cores = len({file.read_text() if file.exists() else file for file in lists})
+    return min(cores, cpu_quota() or cores)

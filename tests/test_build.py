@@ -15,7 +15,7 @@ import torch
 
 from imkern.cli import main
 from imkern.kernels import cpu
-from imkern.kernels.cpu.compiled import own_target
+from imkern.kernels.processor import own_target
 from tests.judging import ROOT, run_python
 from tests.support import tiny_classifier
 

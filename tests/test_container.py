@@ -1,5 +1,7 @@
 """Threads follow a container's quota, and --threads."""
 
+import sys
+
 import pytest
 
 from imkern import container
@@ -39,12 +41,11 @@ def test_the_kernels_follow_the_quota_unless_a_number_was_chosen():
         import os, torch
         from imkern import container
         os.sched_getaffinity = lambda process: range(8)
-        from imkern.kernels.cpu.compiled import library
         container.cpu_quota = lambda: 2
         torch.set_num_interop_threads(8)  # with the next line, as on a host with eight cores
         for threads in 5, 8:
-            torch.set_num_threads(threads), library.cache_clear(), library()
-            print(torch.get_num_threads())
+            torch.set_num_threads(threads), container.follow_quota.cache_clear()
+            print(container.threads())
     """
     assert run_python("-c", script, **UNSET).split() == ["5", "2"]
 
@@ -58,3 +59,21 @@ def test_a_command_takes_threads_or_follows_the_quota(quota, words):
         main(["doctor", *{words}])
     """
     assert run_python("-c", script, **UNSET) == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("variable", "quota", "expected"),
+    [("", None, 4), ("", 3, 3), ("7", 3, 7), ("6,2", None, 6), ("0", None, 4), ("many", None, 4)],
+)
+def test_threads_without_torch(variable, quota, expected, tmp_path, monkeypatch):
+    for number in range(8):  # two hardware threads for each core
+        (folder := tmp_path / f"cpu{number}" / "topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{number % 4},{number % 4 + 4}\n")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(8))
+    monkeypatch.setattr(container, "_PROCESSORS", tmp_path)
+    monkeypatch.setattr(container, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(container, "_cores", container._cores.__wrapped__)
+    assert container.threads() == expected

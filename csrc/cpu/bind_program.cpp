@@ -5,7 +5,6 @@
 
 #include "cpu/activations.h"
 #include "cpu/anderson.h"
-#include "cpu/backend.h"
 #include "cpu/ends.h"
 #include "cpu/first_rows.h"
 #include "cpu/geglu.h"
@@ -14,6 +13,7 @@
 #include "cpu/program.h"
 #include "cpu/rotary.h"
 #include "cpu/step.h"
+#include "python/buffers.h"
 
 namespace imkern::cpu {
 namespace {
@@ -81,10 +81,7 @@ class Program {
   // has at most about `band_rows` rows and at least half as many. 0 means that there are no bands.
   Program(const py::list& steps, std::vector<Buffer> arrays, uint16_t band_rows,
           uint16_t fused_rows)
-      : constants_(steps),
-        arrays_(std::move(arrays)),
-        band_rows_(band_rows),
-        fused_rows_(fused_rows) {
+      : arrays_(std::move(arrays)), band_rows_(band_rows), fused_rows_(fused_rows) {
     require(fused_rows > 0, "rows in a fusion");
     for (const py::handle one : steps) {
       const auto [name, arguments, exit, chain_end, fusion_end] =
@@ -103,66 +100,38 @@ class Program {
   }
 
   // In floats, with a cache line to spare for alignment.
-  int64_t workspace_size(const py::buffer& offsets, const Cuts& cuts, int teams) const {
-    Views views;
-    const int threads = Backend::threads();
-    return size(largest_part(read_offsets(views, offsets, cuts), cuts), teams, threads);
+  int64_t workspace_size(const py::buffer& offsets, const Cuts& cuts, int teams,
+                         int threads) const {
+    Buffers held;
+    return size(largest_part(read_offsets(held, offsets, cuts), cuts), teams, threads);
   }
 
-  void run(const py::buffer& offsets, const Cuts& cuts, int teams,
+  void run(const py::buffer& offsets, const Cuts& cuts, int teams, int threads,
            const std::vector<py::buffer>& arrays, const py::buffer& workspace) const {
-    const int threads = Backend::threads();
     const Request request = read(offsets, cuts, teams, threads, arrays, workspace);
     const py::gil_scoped_release unlocked;
     std::atomic<size_t> next = 1;
     Team::gather(threads, std::min(teams, threads), [&](Team& team, int number) {
       const Threads own{int(ceil_div(threads, teams)), &team};
       for (size_t i; (i = next++) < cuts.size();)
-        run_part(own, request, cuts[i - 1], cuts[i], number, [](size_t) {});
+        run_part(own, request, cuts[i - 1], cuts[i], number);
     });
-  }
-
-  // Runs the first part on this thread, in the tasks that a team of `threads` would share. Returns
-  // for each step that was started its number, its seconds, and those of its tasks.
-  auto rehearse(const py::buffer& offsets, const Cuts& cuts, uint16_t threads,
-                const std::vector<py::buffer>& arrays, const py::buffer& workspace) const {
-    require(threads > 0 && cuts.size() > 1, "a thread and a part");
-    const Request request = read(offsets, cuts, 1, 1, arrays, workspace);
-    std::vector<std::tuple<size_t, double, Team::Log>> found;
-    Team::Log log;
-    Team team(1, &log);
-    double start = omp_get_wtime();
-    run_part({threads, &team}, request, cuts[0], cuts[1], 0, [&](size_t step) {
-      found.emplace_back(step, omp_get_wtime() - start, std::exchange(log, {}));
-      start = omp_get_wtime();
-    });
-    return found;
   }
 
  private:
-  using Views = std::vector<py::buffer_info>;
   using Sizes = std::array<int64_t, 3>;  // by Rows
 
   struct Request {
-    Views views;
+    Buffers held;
     const int64_t* ends;
     std::vector<char*> arrays;
     Sizes largest;
     float *scratch, *workspace;  // of the threads, and of the teams
   };
 
-  static void* view(Views& held, const py::buffer& array, bool is_index, int64_t least) {
-    const py::buffer_info& info = held.emplace_back(array.request(!is_index));
-    const bool fits = is_index ? info.item_type_is_equivalent_to<int64_t>()
-                               : info.item_type_is_equivalent_to<float>();
-    require(fits && PyBuffer_IsContiguous(info.view(), 'C') && info.size >= least,
-            "contiguous arrays of the dtypes and sizes that the program states");
-    return info.ptr;
-  }
-
-  static const int64_t* read_offsets(Views& held, const py::buffer& offsets, const Cuts& cuts) {
-    const int64_t* const ends = static_cast<int64_t*>(view(held, offsets, true, 1));
-    const int64_t texts = held.back().size - 1;
+  static const int64_t* read_offsets(Buffers& held, const py::buffer& offsets, const Cuts& cuts) {
+    const auto given = held.contiguous<const int64_t>(offsets, 1);
+    const int64_t *const ends = given.data, texts = given.cols - 1;
     require(ends[0] == 0 && std::is_sorted(ends, ends + texts + 1) && ends[texts] <= INT32_MAX,
             "offsets that rise from 0");
     require(!cuts.empty() && cuts[0] == 0 && cuts.back() == texts &&
@@ -175,13 +144,14 @@ class Program {
                const std::vector<py::buffer>& arrays, const py::buffer& workspace) const {
     require(arrays.size() == arrays_.size(), "each of a program's arrays");
     Request r;
-    r.ends = read_offsets(r.views, offsets, cuts), r.largest = largest_part(r.ends, cuts);
+    r.ends = read_offsets(r.held, offsets, cuts), r.largest = largest_part(r.ends, cuts);
     for (size_t i = 0; i < arrays.size(); ++i) {
       const Buffer& b = arrays_[i];
-      const int64_t rows = b.rows == kTexts ? cuts.back() : r.ends[cuts.back()];
-      r.arrays.push_back((char*)view(r.views, arrays[i], b.is_index, b.width * rows));
+      const int64_t least = b.width * (b.rows == kTexts ? cuts.back() : r.ends[cuts.back()]);
+      r.arrays.push_back(b.is_index ? (char*)r.held.contiguous<const int64_t>(arrays[i], least).data
+                                    : (char*)r.held.contiguous<float>(arrays[i], least).data);
     }
-    r.scratch = on_line((float*)view(r.views, workspace, false, size(r.largest, teams, threads)));
+    r.scratch = on_line(r.held.contiguous<float>(workspace, size(r.largest, teams, threads)).data);
     r.workspace = r.scratch + threads * band_size();
     return r;
   }
@@ -204,13 +174,12 @@ class Program {
     return widths_[0] * room(part[0]) + widths_[1] * room(part[1]) + widths_[2] * room(part[2]);
   }
   int64_t size(Sizes part, int teams, int threads) const {
-    require(teams > 0 && teams <= UINT16_MAX, "a team");
+    require(std::min(teams, threads) > 0 && std::max(teams, threads) <= UINT16_MAX, "a team");
     return teams * team_size(part) + threads * band_size() + kLine;
   }
 
-  template <class After>
-  void run_part(Threads threads, const Request& request, int64_t first, int64_t last, int team,
-                After after) const {
+  void run_part(Threads threads, const Request& request, int64_t first, int64_t last,
+                int team) const {
     std::vector<int64_t> offsets(request.ends + first, request.ends + last + 1);
     for (int64_t& end : offsets) end -= request.ends[first];
     std::vector<void*> arrays{offsets.data()};
@@ -231,8 +200,7 @@ class Program {
       const int64_t count = ceil_div(tokens, threads.count * band_rows_) * threads.count;
       bands.rows = round_up(ceil_div(tokens, count), kTile);
     }
-    for (size_t step = 0; step < steps_.size();)
-      after(std::exchange(step, advance(threads, steps_, step, call, bands)));
+    for (size_t step = 0; step < steps_.size();) step = advance(threads, steps_, step, call, bands);
   }
 
   Argument read(py::handle given) {
@@ -248,23 +216,21 @@ class Program {
       else require(size_t(b.place) <= arrays_.size(), "each of a program's arrays");
     } else if (py::isinstance<py::str>(given)) {
       a.kind = Argument::kName, a.name = given.cast<std::string>();
-    } else if (py::isinstance(given, python::torch.attr("Tensor"))) {
-      const auto tensor = py::reinterpret_borrow<py::object>(given);
-      const Arguments<float> on(tensor.attr("new_empty")(0, 0));
-      require(on.is_on("cpu"), "CPU tensors");
+    } else if (py::isinstance<py::buffer>(given)) {
+      const auto array = py::reinterpret_borrow<py::buffer>(given);
       const auto bytes = [](auto m) {
-        return Matrix<char>{reinterpret_cast<char*>(m.data), m.rows, m.cols, m.row_stride};
+        return Matrix<char>{(char*)m.data, m.rows, m.cols, m.row_stride};
       };
-      a.kind = Argument::kConstant, a.buffer.is_index = has_dtype<int64_t>(tensor);
-      a.constant = a.buffer.is_index ? bytes(on.view<int64_t>(tensor, kAny, kAny))
-                                     : bytes(on.view<float>(tensor, kAny, kAny));
+      a.kind = Argument::kConstant, a.buffer.is_index = array.request().itemsize == 8;
+      a.constant = a.buffer.is_index ? bytes(constants_.contiguous<const int64_t>(array))
+                                     : bytes(constants_.contiguous<const float>(array));
     } else {
       a.kind = Argument::kNumber, a.number = given.cast<double>();
     }
     return a;
   }
 
-  const py::tuple constants_;  // keeps the steps' tensors alive
+  Buffers constants_;
   const std::vector<Buffer> arrays_;
   const int64_t band_rows_, fused_rows_;
   std::vector<Step> steps_;
@@ -284,8 +250,7 @@ void bind_program(pybind11::module_& m) {
   py::class_<Program>(m, "Program", py::module_local())
       .def(py::init<const py::list&, std::vector<Buffer>, uint16_t, uint16_t>())
       .def("workspace_size", &Program::workspace_size)
-      .def("run", &Program::run)
-      .def("rehearse", &Program::rehearse);
+      .def("run", &Program::run);
 }
 
 }  // namespace imkern::cpu

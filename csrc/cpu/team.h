@@ -19,10 +19,8 @@ namespace imkern::cpu {
 class Team {
  public:
   using Task = void (*)(void* body, int64_t task);
-  using Log = std::vector<std::vector<double>>;  // the seconds of each task of each step
 
-  // With a log, the leader works alone and times every task.
-  explicit Team(int size, Log* log = nullptr) : runs_(size), log_(log) {}
+  explicit Team(int size) : runs_(size) {}
 
   // Calls lead(team, its number) for each of `count` teams. It must not throw.
   template <class Lead>
@@ -47,10 +45,6 @@ class Team {
       for (int64_t i = 0; i < tasks; ++i) task(body, i);
     } else if (!team) {
       gather(threads, 1, [&](Team& gathered, int) { gathered.lead(tasks, body, task); });
-    } else if (team->log_) {
-      std::vector<double>& seconds = team->log_->emplace_back(tasks);
-      for (int64_t i = 0; i < tasks; ++i)
-        seconds[i] = -omp_get_wtime(), task(body, i), seconds[i] += omp_get_wtime();
     } else {
       team->lead(tasks, body, task);
     }
@@ -112,7 +106,6 @@ class Team {
   }
 
   std::vector<Run> runs_;
-  Log* const log_;
   void* body_ = nullptr;
   Task task_ = nullptr;
   int64_t steps_ = 0;

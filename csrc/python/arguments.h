@@ -21,23 +21,25 @@ inline void require(bool holds, const char* what) {
   if (!holds) throw py::value_error(std::string("imkern's kernels need ") + what);
 }
 
-// Looked up once, when a module is imported, and never released.
+// Looked up when the first tensor is met, so that a module loads without torch. Never released.
 template <class T>
 inline py::handle torch_dtype;
 inline py::handle torch;
 
 inline void import_torch() {
-  torch = py::module_::import("torch").release();
-  const auto find = [](const char* name) { return py::object(torch.attr(name)).release(); };
+  py::module_ module = py::module_::import("torch");
+  const auto find = [&](const char* name) { return py::object(module.attr(name)).release(); };
   torch_dtype<Half> = find("float16");
   torch_dtype<BFloat16> = find("bfloat16");
   torch_dtype<float> = find("float32");
   torch_dtype<double> = find("float64");
   torch_dtype<int64_t> = find("int64");
+  torch = module.release();
 }
 
 template <class T>
 bool has_dtype(Object tensor) {
+  if (!torch) import_torch();
   return torch_dtype<T>.is(py::object(tensor.attr("dtype")));
 }
 

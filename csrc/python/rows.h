@@ -201,7 +201,6 @@ void bind_step(py::module_& m) {
 
 template <class Backend>
 void bind_rows(py::module_& m) {
-  import_torch();
   bind_gelu<Backend>(m);
   bind_geglu<Backend>(m);
   bind_rotary<Backend>(m);

@@ -8,7 +8,7 @@ from torch import Tensor
 from imkern.autograd import ops
 from imkern.autograd.layer import Layer
 from imkern.blocks import PostNorm
-from imkern.blocks.block import Packing, Settings
+from imkern.blocks.block import LayerSettings, Packing
 from imkern.kernels.contract import Sequences
 from imkern.solvers import solver_for
 from imkern.solvers.config import IMConfig
@@ -32,7 +32,7 @@ def _connection(
     fields |= {"layers": None, "tol": fields["tol"] or None}
     solver = solver_for(IMConfig.restored(fields, "imkern::connection"))
     heads, *eps, probabilities, attention, output, backend, dtype, save = rest[len(_SOLVER) :]
-    settings = Settings(heads, tuple(eps), (attention, output, probabilities))
+    settings = LayerSettings(heads, tuple(eps), (attention, output, probabilities))
     layer = Layer(PostNorm, settings, weights, solver, backend, dtype)
     packing = Packing(Sequences(offsets, x.shape[0], length))
     return ops.forward(*ops.arguments(layer, x, packing, seed, save))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imkern.blocks.block import Block, Packing, Settings
+from imkern.blocks.block import Block, LayerSettings, Packing
 from imkern.blocks.weights import Gradient, Gradients, LayerNorm, Linear, Weights, with_zeros
 from imkern.kernels import backends
 from imkern.kernels.contract import Choose, Field, Kernels, Relative, Rotary, Sequences, state_dtype
@@ -18,7 +18,7 @@ from imkern.solvers.solver import NOTHING, Solver
 @dataclass(frozen=True)
 class Layer:
     block: type[Block[Any]]
-    settings: Settings
+    settings: LayerSettings
     tensors: Sequence[Tensor | None]  # in the order of `block.MODULES`
     solver: Solver
     backend: str
@@ -45,7 +45,7 @@ class Layer:
 
     def bind(self, kernels: Kernels, grads: Sequence[Gradient] | None = None) -> Weights:
         """`grads` has an entry for each of `tensors`."""
-        modules, dtype = self.block.MODULES, self.dtype
+        modules, dtype, state = self.block.MODULES, self.dtype, state_dtype(self.dtype)
         dense = [t if t is None else t.contiguous() for t in self.tensors]
         weight, bias = (dict(zip(modules, dense[i::2], strict=True)) for i in (0, 1))
         grads = grads or [None] * len(dense)
@@ -57,13 +57,14 @@ class Layer:
             product = make(blocks, with_zeros(blocks, [*map(bias.get, names)]), dtype)
             return Linear(kernels, product, [sums[name] for name in names])
 
-        norms = {
-            name: LayerNorm(kernels, gain, bias[name], sums[name], dtype)
-            for name in self.block.NORMS
-            if (gain := weight[name]) is not None
-        }
+        def norm(name: str) -> LayerNorm:
+            gain, offset = (t if t is None else t.to(state) for t in (weight[name], bias[name]))
+            return LayerNorm(kernels, gain, offset, sums[name])
+
+        norms = {name: norm(name) for name in self.block.NORMS if weight[name] is not None}
         linears = {name: linear(names) for name, names in self.block.PRODUCTS.items()}
-        return Weights(kernels, dtype, kernels.operand_dtype(dtype), linears, norms, self.relative)
+        operand = kernels.operand_dtype(dtype)
+        return Weights(kernels, dtype, operand, state, linears, norms, self.relative)
 
     def equation(
         self, x: Tensor, packing: Packing, seed: Tensor | None, weights: Weights

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from imkern.autograd import first_use
 from imkern.autograd.layer import Layer
 from imkern.blocks import BLOCKS
-from imkern.blocks.block import Packing, Settings
+from imkern.blocks.block import LayerSettings, Packing
 from imkern.kernels import backends
 from imkern.kernels.contract import Rotary, Sequences, state_dtype
 from imkern.solvers import solver_for
@@ -59,7 +59,9 @@ class Arguments(NamedTuple):
 
     def layer(self) -> Layer:
         rotary = None if self.cos is None else ""
-        settings = Settings(self.heads, tuple(self.eps), tuple(self.dropouts), self.window, rotary)
+        settings = LayerSettings(
+            self.heads, tuple(self.eps), tuple(self.dropouts), self.window, rotary
+        )
         solver, tensors = _solver(self.solver), self.spread(self.weights)
         return Layer(BLOCKS[self.block], settings, tensors, solver, self.backend, self.dtype)
 

@@ -19,7 +19,6 @@ from imkern.hf.copies import shared_copy
 from imkern.hf.families import encoder_layers
 from imkern.hf.modules import read_spec
 from imkern.reference import eager_connections
-from imkern.solvers import solver_for
 from imkern.solvers.config import IMConfig
 
 CLOSE_ENOUGH = 1e-3
@@ -98,7 +97,7 @@ def judge_correction(model: PreTrainedModel, settings: BenchOptions, case: Case)
                 h: Tensor = exact(**batch)[0]
         else:
             spec = read_spec(around)[0].without_head()
-            layer = read_spec(short)[0].layers[0]._replace(solver=solver_for(config))
+            layer = read_spec(short)[0].layers[0]._replace(connection=config)
             engine = Engine(spec._replace(layers=(layer,)), model.device, None, backend)
             h = with_head_on_top(around, spec, engine)(**batch)[0]
         return h[mask.bool()].double()

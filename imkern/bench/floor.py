@@ -58,7 +58,7 @@ def _routines(
         packed = PackedProduct([weight], None, str(precision))
         return {"imkern, packed": verbs(packed, x, dy, grad)}
     if precision:
-        dtype = DTYPES[precision]
+        dtype = DTYPES[precision].in_torch
         weight, x, dy = (t.to(dtype) for t in (weight, x, dy))
     routines = {"torch": verbs(BlasProduct([weight], None, dtype), x, dy, grad)}
     own = kernels.product([weight], None, dtype)

@@ -8,5 +8,7 @@ from imkern.blocks.pre_norm import PreNorm
 
 __all__ = ["Block", "Differentiable", "GatedPostNorm", "PostNorm", "PostNormForward", "PreNorm"]
 
-BLOCKS: dict[str, type[Block[Any]]] = {kind.name: kind for kind in (PostNorm, PreNorm)}
-"""Those with derivatives, by the names that exported programs store."""
+BLOCKS: dict[str, type[Block[Any]]] = {
+    kind.name: kind for kind in (PostNorm, PreNorm, PostNormForward, GatedPostNorm)
+}
+"""By the names that specs hold and exported programs store."""

@@ -1,15 +1,15 @@
 """What a solver may know of a layer."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeVar
 
 from imkern.blocks.weights import Weights
 from imkern.errors import ImkernError
 from imkern.kernels.contract import (
+    Constant,
     Dropout,
     DualPrecision,
     Field,
@@ -20,11 +20,14 @@ from imkern.kernels.contract import (
     Window,
 )
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 # Flat named tuples of tensors, so that an op can return them. What the forward pass leaves for the
 # others, and what the VJP does. The JVP and the VJP's tangent fill them with tangents.
-Values = TypeVar("Values", bound=tuple[Tensor, ...])
-Cotangents = TypeVar("Cotangents", bound=tuple[Tensor, ...])
-Rows = Callable[[Tensor], Tensor]
+Values = TypeVar("Values", bound="tuple[Tensor, ...]")
+Cotangents = TypeVar("Cotangents", bound="tuple[Tensor, ...]")
+Rows = Callable[["Tensor"], "Tensor"]
 
 ATTENTION_SITE, FEED_FORWARD_SITE, PROBABILITY_SITE = range(3)
 
@@ -33,7 +36,7 @@ def all_rows(x: Tensor) -> Tensor:
     return x
 
 
-class Settings(NamedTuple):
+class LayerSettings(NamedTuple):
     """All of a layer that is not a weight."""
 
     heads: int
@@ -72,7 +75,7 @@ class Block(ABC, Generic[Values]):
             cls.MODULES = (*(name for names in cls.PRODUCTS.values() for name in names), *cls.NORMS)
 
     def __init__(
-        self, weights: Weights, settings: Settings, packing: Packing, seed: Tensor | None
+        self, weights: Weights, settings: LayerSettings, packing: Packing, seed: Tensor | None
     ) -> None:
         self.kernels, self.operand = weights.kernels, weights.operand
         self.input_dtype = self.operand  # in which a pass wants h, beside the state's
@@ -102,7 +105,7 @@ class Block(ABC, Generic[Values]):
         """The shapes of the Linears that are not square. `inner` is the width that `down` takes."""
 
     @classmethod
-    def check(cls, hidden: int, device: torch.device, weights: Sequence[Any]) -> None:
+    def check(cls, hidden: int, device: object, weights: Sequence[Constant | None]) -> None:
         """Kernels trust shapes and devices, so they are checked here, once for a call."""
         if len(weights) != 2 * len(cls.MODULES):
             raise ImkernError(f"A layer has {2 * len(cls.MODULES)} tensors, not {len(weights)}.")

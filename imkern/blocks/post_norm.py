@@ -7,23 +7,26 @@ The private passes stop short of `output_norm`, or start just behind it, so that
 kernel. `s` is the pair of terms that enters a norm.
 """
 
-from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
+from __future__ import annotations
 
-from torch import Tensor
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from imkern.blocks.block import (
     ATTENTION_SITE,
     FEED_FORWARD_SITE,
     Block,
     Differentiable,
+    LayerSettings,
     Packing,
     Rows,
-    Settings,
     all_rows,
 )
 from imkern.blocks.weights import Weights
 from imkern.kernels.contract import Attended, Branches, DualPrecision, Field, Normed, Residual
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Values(NamedTuple):
@@ -74,7 +77,7 @@ class PostNormForward(Block[Values]):
     NORMS = ("attention_norm", "output_norm")
 
     def __init__(
-        self, weights: Weights, settings: Settings, packing: Packing, seed: Tensor | None
+        self, weights: Weights, settings: LayerSettings, packing: Packing, seed: Tensor | None
     ) -> None:
         super().__init__(weights, settings, packing, seed)
         self._attention_norm, self._output_norm = map(weights.norms.__getitem__, self.NORMS)

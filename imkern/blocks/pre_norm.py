@@ -6,18 +6,18 @@
 A norm gives the sum that entered it as `skip`, and its own output as `branch`.
 """
 
-from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
+from __future__ import annotations
 
-from torch import Tensor
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from imkern.blocks.block import (
     ATTENTION_SITE,
     FEED_FORWARD_SITE,
     Differentiable,
+    LayerSettings,
     Packing,
     Rows,
-    Settings,
     all_rows,
 )
 from imkern.blocks.weights import Weights
@@ -28,8 +28,10 @@ from imkern.kernels.contract import (
     Field,
     Normed,
     Residual,
-    state_dtype,
 )
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Values(NamedTuple):
@@ -77,7 +79,7 @@ class PreNorm(Differentiable[Values, Cotangents]):
     OPTIONAL, GATED = ("attention_norm",), True
 
     def __init__(
-        self, weights: Weights, settings: Settings, packing: Packing, seed: Tensor | None
+        self, weights: Weights, settings: LayerSettings, packing: Packing, seed: Tensor | None
     ) -> None:
         super().__init__(weights, settings, packing, seed)
         self._attention_norm = weights.norms.get("attention_norm")
@@ -85,7 +87,7 @@ class PreNorm(Differentiable[Values, Cotangents]):
         eps, dropouts, self._first = settings.eps, self._dropouts, None
         if self._attention_norm:
             self._first = self._attention_norm.with_settings(eps[0], None)
-            self.input_dtype = state_dtype(self.operand)  # the norm makes the operand
+            self.input_dtype = weights.state  # the norm makes the operand
         self._second = self._feed_forward_norm.with_settings(eps[1], dropouts[ATTENTION_SITE])
         self._gate_dropout = dropouts[FEED_FORWARD_SITE]
 

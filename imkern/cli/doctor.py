@@ -32,7 +32,7 @@ def _try(name: str, device: "torch.device") -> str:
 
     from imkern.autograd import first_use
     from imkern.autograd.layer import Layer
-    from imkern.blocks.block import Settings
+    from imkern.blocks.block import LayerSettings
     from imkern.blocks.post_norm import PostNorm
     from imkern.kernels import backends
     from imkern.solvers import solver_for
@@ -40,7 +40,7 @@ def _try(name: str, device: "torch.device") -> str:
 
     shapes = [(64, 64), (64,)] * 6 + [(64,)] * 4
     tensors = [torch.empty(shape, device="meta") for shape in shapes]
-    settings = Settings(1, (1e-12, 1e-12), (0, 0, 0))
+    settings = LayerSettings(1, (1e-12, 1e-12), (0, 0, 0))
     solver = solver_for(IMConfig(solver="polyak", steps=1))
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     layer = Layer(PostNorm, settings, tensors, solver, name, dtype)
@@ -79,8 +79,7 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from imkern import native
-    from imkern.kernels import backends
-    from imkern.kernels.cpu import packed
+    from imkern.kernels import backends, processor
     from imkern.training.machine import hardware
 
     versions = {"imkern": imkern.__version__, "python": platform.python_version()}
@@ -105,7 +104,7 @@ def run(args: argparse.Namespace) -> int:
         "gpus": len(gpus),
     }
     if next(iter(devices.values()))["cpu"] == "works":
-        setup |= {f"frozen {name}": packed.best(name) for name in ("bf16", "int8")}
+        setup |= {f"frozen {name}": processor.best(name) for name in ("bf16", "int8")}
     record = {"format": 1, "versions": versions, **setup, "devices": devices, "broken": broken}
     sections: dict[str, Any] = {"Versions": versions, "Set-up": setup, **devices}
     lines = []

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from imkern.arrays import as_tensor
 from imkern.autograd import first_use
 from imkern.autograd.layer import Layer
 from imkern.blocks.block import Packing
@@ -71,7 +72,10 @@ def embed(model: PreTrainedModel, batch: dict[str, Tensor]) -> Activations:
     x = run_live(spec, read_batch(base, spec, batch).request, device, "torch")[0]
     x, real = x.to(state_dtype(x.dtype)), batch["attention_mask"].bool()
     offsets, places = pad(real.sum(1).cumsum(0), (1, 0)), real.nonzero()[:, 1].contiguous()
-    rotaries = {kind: angles(places, *rest, x.dtype) for kind, *rest in spec.frequencies}  # type: ignore[call-arg,arg-type]
+    rotaries = {
+        kind: angles(places, as_tensor(values), factor, x.dtype)
+        for kind, values, factor in spec.frequencies
+    }
     return Activations(x, Packing(Sequences(offsets, len(x), real.shape[1]), places, rotaries))
 
 

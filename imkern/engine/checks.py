@@ -9,22 +9,32 @@ import numpy
 import torch
 from torch import Tensor
 
+from imkern.arrays import DType, array_types
 from imkern.autograd import first_use
 from imkern.autograd.layer import Layer
-from imkern.engine.interpreter import Interpreter
+from imkern.blocks import BLOCKS
+from imkern.engine.interpreter import Interpreter, tensor_of
 from imkern.engine.request import Request
-from imkern.engine.spec import ModelSpec, Weight, leaves, mapped, outline
+from imkern.engine.spec import LayerSpec, ModelSpec, Projection, Weight, leaves, mapped, outline
 from imkern.kernels import backends
 from imkern.kernels.contract import Kernels
+from imkern.solvers import solver_for
 
 _TABLE_ROWS = 16  # stand for all of an embedding table's
 
 
-def kinds_of_layer(spec: ModelSpec, backend: str, dtype: torch.dtype) -> list[Layer]:
-    return [
-        Layer(*one[:4], backend=backend, dtype=dtype, relative=one.relative)
-        for one in spec.kinds_of_layer
-    ]
+def kinds_of_layer(
+    spec: ModelSpec, backend: str, dtype: torch.dtype, device: torch.device
+) -> list[Layer]:
+    """For `first_use`, which reads no more of their weights than the shapes."""
+
+    def layer(own: LayerSpec) -> Layer:
+        tensors = [a if a is None else torch.empty(a.shape, device="meta") for a in own.arrays]
+        tables = mapped(own.relative, (*array_types(), Projection), lambda a: tensor_of(a, device))
+        solver = solver_for(own.connection)
+        return Layer(BLOCKS[own.block], own.settings, tensors, solver, backend, dtype, tables)
+
+    return [*map(layer, spec.kinds_of_layer)]
 
 
 def ends_of(spec: ModelSpec) -> ModelSpec:
@@ -39,8 +49,8 @@ def ends_trial(ends: ModelSpec, dtype: torch.dtype, device: torch.device) -> fir
     def like(weight: Weight) -> Tensor:
         rows, *columns = weight.shape
         if weight in tables:
-            return random(_TABLE_ROWS, *columns).to(weight.dtype)
-        return (random(rows, *columns) / math.sqrt(math.prod(columns))).to(weight.dtype)
+            return random(_TABLE_ROWS, *columns).to(weight.dtype.in_torch)
+        return (random(rows, *columns) / math.sqrt(math.prod(columns))).to(weight.dtype.in_torch)
 
     tensors = [like(one) for one in sorted({*leaves(ends, Weight)}, key=lambda one: one.number)]
     offsets = numpy.array(first_use.ENDS)
@@ -52,8 +62,8 @@ def ends_trial(ends: ModelSpec, dtype: torch.dtype, device: torch.device) -> fir
     def results(kernels: Kernels, exact: bool) -> Mapping[str, Tensor]:
         shapes = ends
         if exact:
-            shapes = mapped(ends, Weight, partial(replace, dtype=torch.float64))
-            shapes = shapes._replace(dtype=torch.float64)
+            shapes = mapped(ends, Weight, partial(replace, dtype=DType.FLOAT64))
+            shapes = shapes._replace(dtype=DType.FLOAT64)
         run = Interpreter(tensors, kernels, torch.float64 if exact else dtype, device)
         outputs = run(plan := run.plan(shapes), request.inputs(shapes, plan))
         return {f"output {number} without the layers": one for number, one in enumerate(outputs)}
@@ -66,13 +76,13 @@ def trusted(spec: ModelSpec, backend: str, dtype: torch.dtype, device: torch.dev
     kernels = backends.load(backend, device)
     if not first_use.is_checked(backend, device):
         return kernels
-    for layer in kinds_of_layer(spec, backend, dtype):
+    for layer in kinds_of_layer(spec, backend, dtype, device):
         if first_use.trusted(layer, device, first_use.INFERENCE) is not kernels:
             return backends.module("torch")
     ends = ends_of(spec)
     shapes = mapped(ends, Weight, lambda one: (tuple(one.shape), one.dtype))
 
     def problem() -> str:
-        return first_use.compare(ends_trial(ends, dtype, device), kernels, spec.dtype)
+        return first_use.compare(ends_trial(ends, dtype, device), kernels, spec.dtype.in_torch)
 
     return first_use.passing(backend, device, dtype, shapes, problem)

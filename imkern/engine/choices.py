@@ -13,7 +13,7 @@ from imkern.engine.interpreter import Interpreter
 from imkern.engine.request import Request
 from imkern.engine.spec import ModelSpec
 from imkern.errors import warn_slower
-from imkern.kernels import device_cache
+from imkern.kernels import backends, device_cache
 from imkern.kernels.contract import Choose, Job, Way
 
 SHAPES = (
@@ -23,6 +23,12 @@ SHAPES = (
 """The texts and lengths that stand for each size of job. Their last tiles are ragged."""
 
 _TOLERANCE = 4  # rounding errors, by which a way may differ from the first
+
+
+def has_choices(backend: str, dtype: torch.dtype, device: torch.device) -> bool:
+    """The ways that compete with the usual ones need tensor cores, from sm_80 on."""
+    usable = backend in backends.FOR_GPUS and dtype.itemsize == 2 and device.type == "cuda"
+    return usable and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def nth_way(number: int) -> Choose:

@@ -5,23 +5,24 @@ from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import torch
-
+from imkern.arrays import DType
+from imkern.blocks import BLOCKS
 from imkern.blocks.block import Packing, all_rows
-from imkern.blocks.weights import Weights
+from imkern.blocks.weights import Gradients, LayerNorm, Weights
 from imkern.engine.plan import TEXTS, TOKENS, Matrix, Plan, without_unread
 from imkern.engine.planner import PlannedProduct, Planner, Value
 from imkern.engine.spec import Dense, LayerSpec, ModelSpec, Step
 from imkern.errors import ImkernError
 from imkern.kernels.contract import Field, Norm, Rotary
+from imkern.solvers import solver_for
 from imkern.solvers.equation import Equation
 
 
 class Target(NamedTuple):
     """What a plan depends on beside the model."""
 
-    products: torch.dtype  # in which the layers multiply
-    operand: torch.dtype  # in which the back end stores their operands
+    products: DType  # in which the layers multiply
+    operand: DType  # in which the back end stores their operands
     defers: bool = False  # see `Planner`
 
 
@@ -76,9 +77,9 @@ def _embedded(p: Planner, outline: ModelSpec, positions: Value) -> Any:
 def _layer(
     p: Any, layer: LayerSpec, target: Target, x: Any, packing: Packing, first_only: bool
 ) -> Any:
-    block, settings, tensors, solver, _, relative = layer
-    hidden = x.buffer.width
-    block.check(hidden, next(filter(None, tensors)).device, tensors)
+    block, solver = BLOCKS[layer.block], solver_for(layer.connection)
+    settings, relative, hidden = layer.settings, layer.relative, x.buffer.width
+    block.check(hidden, layer.modules[0].weight.device, layer.arrays)
     if hidden % settings.heads:
         raise ImkernError(f"The model's {settings.heads} heads do not divide its width, {hidden}.")
     if settings.rotary is not None:
@@ -88,18 +89,19 @@ def _layer(
         _check_shape("relative bias", relative.bias, None, settings.heads)
         _check_shape("table of position keys", relative.keys, hidden, None)
         _check_shape("table of position queries", relative.queries, hidden, None)
-    weight, bias = (dict(zip(block.MODULES, tensors[i::2], strict=True)) for i in (0, 1))
+    modules: dict[str, Any] = {module.name: module for module in layer.modules}
 
     def product(names: Sequence[str]) -> Any:
-        weights, biases = (tuple[Any, ...](map(part.get, names)) for part in (weight, bias))
+        _, weights, biases = zip(*(modules[name] for name in names), strict=True)
         return PlannedProduct(p, Matrix(weights, biases, target.products, in_layer=True))
 
-    def norm(name: str) -> Any:
-        return SimpleNamespace(with_settings=partial(Norm, weight[name], bias[name]))  # type: ignore[arg-type]
-
     linears = {name: product(names) for name, names in block.PRODUCTS.items()}
-    norms = {name: norm(name) for name in block.NORMS if weight[name]}
-    weights = Weights(p, target.products, p.operand, linears, norms, relative)
+    norms = {
+        name: LayerNorm(p, weight, bias, Gradients())
+        for name, weight, bias in layer.modules
+        if name in block.NORMS
+    }
+    weights = Weights(p, target.products, p.operand, p.state, linears, norms, relative)  # type: ignore[arg-type]
     bound = block(weights, settings, packing, None)
     # A back end that defers takes x in the operands' precision too.
     x = x if p.defers and x.buffer.dtype == p.operand else x.to(p.state)

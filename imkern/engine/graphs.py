@@ -12,11 +12,8 @@ from torch import Tensor
 
 from imkern.engine import capture
 from imkern.engine.plan import TEXTS, Plan
-from imkern.engine.request import Inputs
+from imkern.engine.request import MAX_TEXTS, MAX_TOKENS, Inputs
 from imkern.errors import warn_slower
-
-MAX_TOKENS, MAX_TEXTS = 16384, 2048
-"""They bound the graphs' memory. Past them, a request's launches are hidden by its arithmetic."""
 
 MAX_SCORES = 2**22
 """For each head, where attention pads the texts and stores their scores, as `torch`'s does."""
@@ -76,7 +73,7 @@ class Graphs:
         self._given = torch.empty(self._starts(self._largest)[-1], dtype=torch.int64, device=device)
         self._outputs = [
             self._given.new_empty(
-                texts if one.rows == TEXTS else tokens, one.width, dtype=one.dtype
+                texts if one.rows == TEXTS else tokens, one.width, dtype=one.dtype.in_torch
             )
             for one in plan.outputs
         ]

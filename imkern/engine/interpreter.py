@@ -8,17 +8,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from imkern.arrays import Array, DType, array_types, as_dtype, as_tensor
 from imkern.blocks.weights import with_zeros
 from imkern.engine.forward import Target, plan_of
 from imkern.engine.fusion import fused_plan_of
 from imkern.engine.plan import FOR_DERIVATIVES, Buffer, Matrix, Operation, Plan
 from imkern.engine.request import Inputs
-from imkern.engine.spec import ModelSpec, Weight, leaves, mapped
+from imkern.engine.spec import ModelSpec, Projection, Weight, leaves, mapped
 from imkern.kernels import backends
-from imkern.kernels.contract import Choose, Kernels, Sequences, state_dtype
+from imkern.kernels.contract import Choose, Kernels, Sequences
 from imkern.kernels.torch import ends
 
 _ENDS = ("embed", "angles", "layer_norm", "normalize", "neighbours", "pool")
+
+
+def tensor_of(array: Array | Projection, device: torch.device) -> Tensor:
+    """It is detached, or a cast of a Parameter would free its memory."""
+    if not isinstance(array, Projection):
+        return as_tensor(array).detach().to(device)
+    state = as_dtype(array.table.dtype).state.in_torch
+    moved: Any = mapped(array, array_types(), lambda own: tensor_of(own, device).to(state))
+    table, norm, dense = moved
+    with backends.without_autocast(device):
+        table = ends.layer_norm(table, None, norm) if norm else table
+        return torch.nn.functional.linear(table, dense.weight, dense.bias).T.contiguous()
 
 
 class Interpreter:
@@ -29,19 +42,21 @@ class Interpreter:
 
     def __init__(
         self,
-        tensors: Sequence[Tensor],
+        tensors: Sequence[Array | Projection],
         kernels: Kernels,
         dtype: torch.dtype,
         device: torch.device,
         choose: Choose | None = None,
     ) -> None:
         self._tensors, self._kernels, self._device = tensors, kernels, device
-        self._state = state_dtype(dtype)
+        self._state = as_dtype(dtype).state
         # By whether they keep what a derivative reads.
         self._forms = [
             backends.for_inference(kernels, dtype, keep, choose) for keep in (False, True)
         ]
-        self.target = Target(dtype, kernels.operand_dtype(dtype), bool(self._forms[0]))
+        self.target = Target(
+            as_dtype(dtype), as_dtype(kernels.operand_dtype(dtype)), bool(self._forms[0])
+        )
         self.pads = kernels is backends.module("torch")  # and stores attention's scores
         self._prepared: dict[Weight | Matrix, Any] = {}
 
@@ -51,18 +66,19 @@ class Interpreter:
     def prepare(self, plan: Plan, *, copy: bool) -> None:
         """Prepares all that the plan reads. It copies matrices, and with `copy` the rest."""
         for operation in plan.operations:
-            for one in leaves(operation, (Weight, Matrix)):
+            for one in *leaves(operation, Weight), *leaves(operation, Matrix):
                 self._constant(one, plan, operation.kernel, copy or isinstance(one, Matrix))
         self._tensors = ()
 
     def _constant(self, one: Weight | Matrix, plan: Plan, kernel: str, copy: bool = False) -> Any:
-        def tensor(weight: Weight, dtype: torch.dtype) -> Tensor:
-            return self._tensors[weight.number].to(self._device, dtype, copy=copy).contiguous()
+        def tensor(weight: Weight, dtype: DType) -> Tensor:
+            given = tensor_of(self._tensors[weight.number], self._device)
+            return given.to(dtype.in_torch, copy=copy).contiguous()
 
         if one in self._prepared:
             return self._prepared[one]
         if isinstance(one, Weight):
-            as_it_is = kernel == "embed" or not one.dtype.is_floating_point
+            as_it_is = kernel == "embed" or not one.dtype.is_float
             dtype = one.dtype if as_it_is else self._state
             if self._forms[0] and one in plan.position_tables:
                 dtype = self.target.operand  # or each pass would round it again
@@ -71,7 +87,7 @@ class Interpreter:
         biases = with_zeros(weights, [tensor(b, one.dtype) if b else None for b in one.biases])
         repeated = len(plan.products[one]) > 1
         product = backends.product_of(self._forms[0] or self._kernels, repeated=repeated)
-        return self._prepared.setdefault(one, product(weights, biases, one.dtype))
+        return self._prepared.setdefault(one, product(weights, biases, one.dtype.in_torch))
 
     def __call__(self, plan: Plan, inputs: Inputs) -> tuple[Tensor, ...]:
         return self.bound(plan, inputs)()
@@ -88,7 +104,9 @@ class Interpreter:
         self, plan: Plan, inputs: Mapping[str, Tensor], tokens: int, longest: int
     ) -> tuple[Tensor, ...]:
         """Runs the plan on inputs on the device. It never waits, so a graph can capture it."""
-        values: dict[Buffer, Any] = {b: inputs[name].to(b.dtype) for name, b in plan.inputs.items()}
+        values: dict[Buffer, Any] = {
+            b: inputs[name].to(b.dtype.in_torch) for name, b in plan.inputs.items()
+        }
         values[plan.inputs["offsets"]] = Sequences(inputs["offsets"], tokens, longest)
         dying = defaultdict(list)
         for buffer, (_, last) in plan.lifetimes.items():
@@ -113,9 +131,11 @@ class Interpreter:
         name, inputs, results = operation
 
         def resolved(one: Any) -> Any:
+            if isinstance(one, DType):
+                return one.in_torch
             return values[one] if isinstance(one, Buffer) else self._constant(one, plan, name)
 
-        first, *rest = mapped(inputs, (Buffer, Weight, Matrix), resolved)
+        first, *rest = mapped(inputs, (Buffer, Weight, Matrix, DType), resolved)
         keep = name in FOR_DERIVATIVES and bool(leaves(results[FOR_DERIVATIVES[name]], Buffer))
         if name == "apply":
             return first.apply(rest[0], bias=rest[1], skip=rest[2])

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from imkern.arrays import Array
 from imkern.engine.checks import trusted
 from imkern.engine.graphs import graphs_of
-from imkern.engine.interpreter import Interpreter
+from imkern.engine.interpreter import Interpreter, tensor_of
 from imkern.engine.request import Request
-from imkern.engine.spec import ModelSpec, outline
+from imkern.engine.spec import ModelSpec, Projection, outline
 from imkern.errors import warn_slower
 
 
@@ -24,7 +25,12 @@ def run_live(
 
 
 def _products(spec: ModelSpec) -> torch.dtype:
-    return spec.layers[0].dtype if spec.layers else spec.dtype
+    return (spec.layers[0].dtype if spec.layers else spec.dtype).in_torch
+
+
+def _address(array: Array | Projection) -> int:
+    """A live model's numpy arrays follow from its config, and each reading gives the same ones."""
+    return array.data_ptr() if isinstance(array, Tensor) else id(array)
 
 
 class LiveGraphs:
@@ -46,10 +52,10 @@ class LiveGraphs:
         """`again` is a second reading of the model, which shows what is derived."""
         (self._outline, tensors), dtype = outline(spec), _products(spec)
         pairs = zip(tensors, outline(again)[1], strict=True)
-        self._derived = [one.data_ptr() != other.data_ptr() for one, other in pairs]
-        self._tensors = held = [  # detached, they outlive a cast of the model
-            one.detach().to(device, copy=derived)
-            for one, derived in zip(tensors, self._derived, strict=True)
+        self._addresses = [_address(a) if _address(a) == _address(b) else None for a, b in pairs]
+        self._tensors = held = [
+            tensor_of(array, device).to(device, copy=address is None)
+            for array, address in zip(tensors, self._addresses, strict=True)
         ]
         kernels = trusted(spec, backend, dtype, device)
 
@@ -64,13 +70,11 @@ class LiveGraphs:
         if self._graphs is None or request.vectors is not None:
             return None
         shapes, tensors = outline(spec)
-        each = list(zip(self._tensors, tensors, self._derived, strict=False))
-        if shapes != self._outline or not all(
-            derived or held.data_ptr() == now.data_ptr() for held, now, derived in each
-        ):
+        each = list(zip(self._tensors, tensors, self._addresses, strict=False))
+        if shapes != self._outline or any(at not in (None, _address(now)) for _, now, at in each):
             warn_slower("The model was moved, cast or changed after optimize, so no graph is used")
             return None
-        for held, now, derived in each:
-            if derived:
-                held.copy_(now.detach())
+        for held, now, address in each:
+            if address is None:
+                held.copy_(tensor_of(now, held.device))
         return self._graphs(request.inputs(shapes, self._graphs.plan))

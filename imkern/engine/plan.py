@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
-import torch
-
+from imkern.arrays import DType
+from imkern.caching import cached_property
 from imkern.engine.spec import Weight, leaves, mapped
 
 TOKENS, TEXTS, BAND = "tokens", "texts", "band"
@@ -18,7 +17,7 @@ class Buffer:
     number: int
     rows: str  # TOKENS or TEXTS: it has a row for each of a call's
     width: int
-    dtype: torch.dtype
+    dtype: DType
     copies: int = 1  # of that matrix, as in Anderson's history
 
     def __repr__(self) -> str:
@@ -31,7 +30,7 @@ class Matrix:
 
     weights: tuple[Weight, ...]
     biases: tuple[Weight | None, ...]
-    dtype: torch.dtype  # in which it multiplies
+    dtype: DType  # in which it multiplies
     in_layer: bool  # only those follow a frozen model's precision
 
     def __repr__(self) -> str:
@@ -101,7 +100,7 @@ class Plan:
     def __str__(self) -> str:
         def typed(b: Buffer) -> str:
             rows = b.rows if b.copies == 1 else f"{b.copies} {b.rows}"
-            return f"{b}: {str(b.dtype).removeprefix('torch.')}[{rows}, {b.width}]"
+            return f"{b}: {b.dtype.value}[{rows}, {b.width}]"
 
         lines = [f"{typed(buffer)} = {name}" for name, buffer in self.inputs.items()]
         for kernel, inputs, results in self.operations:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-import torch
-
+from imkern.arrays import DType
 from imkern.engine.plan import TEXTS, TOKENS, Buffer, Matrix, Operation, Plan
 from imkern.engine.spec import mapped
 from imkern.kernels.contract import (
@@ -17,7 +16,6 @@ from imkern.kernels.contract import (
     Normed,
     Polyak,
     Residual,
-    state_dtype,
 )
 
 
@@ -28,7 +26,7 @@ class Value:
     buffer: Buffer
     planner: "Planner"
 
-    def to(self, dtype: torch.dtype) -> "Value":
+    def to(self, dtype: DType) -> "Value":
         return self if dtype == self.buffer.dtype else self.planner.cast(self, dtype)
 
     def new_empty(self, size: int) -> None:
@@ -41,8 +39,8 @@ class Planner:
     With `defers`, the back end may put off a norm or a product: see `kernels.triton.inference`.
     """
 
-    def __init__(self, operand: torch.dtype, defers: bool) -> None:
-        self.operand, self.state, self.defers = operand, state_dtype(operand), defers
+    def __init__(self, operand: DType, defers: bool) -> None:
+        self.operand, self.state, self.defers = operand, operand.state, defers
         self._numbers = count()
         self._inputs: dict[str, Buffer] = {}
         self._operations: list[Operation] = []
@@ -56,7 +54,7 @@ class Planner:
     def like(self, x: Value, dtype: Any = None, width: int | None = None) -> Any:
         return self.new(x.buffer.rows, x.buffer.width if width is None else width, dtype)
 
-    def input(self, name: str, rows: str, width: int = 1, dtype: Any = torch.int64) -> Any:
+    def input(self, name: str, rows: str, width: int = 1, dtype: Any = DType.INT64) -> Any:
         value = self.new(rows, width, dtype)
         self._inputs[name] = value.buffer
         return value
@@ -66,7 +64,7 @@ class Planner:
         self._operations.append(mapped(operation, Value, lambda value: value.buffer))
         return gives
 
-    def _dual(self, like: Value, operand: torch.dtype) -> DualPrecision:
+    def _dual(self, like: Value, operand: DType) -> DualPrecision:
         state = self.like(like)
         same = operand == self.state and not self.defers
         return DualPrecision(state, state if same else self.like(like, operand))
@@ -80,7 +78,7 @@ class Planner:
     def _residual(self, like: Value) -> Residual:
         return Residual(self.like(like), self.like(like, width=1))
 
-    def cast(self, x: Value, dtype: torch.dtype) -> Any:
+    def cast(self, x: Value, dtype: DType) -> Any:
         return self.note("cast", x, dtype, gives=self.like(x, dtype))
 
     def attention(self, qkv: Value, heads: Any) -> Any:
@@ -110,7 +108,7 @@ class Planner:
         y = Branches(skip if branch is None else self.like(skip), self.like(skip, self.operand))
         return self.note("pre_norm", skip, branch, *rest, gives=(y, self._normed(skip)))
 
-    def explicit_step(self, y: Value, x: Value, field: Any, operand: torch.dtype) -> Any:
+    def explicit_step(self, y: Value, x: Value, field: Any, operand: DType) -> Any:
         return self.note("explicit_step", y, x, field, operand, gives=self._dual(x, operand))
 
     def history(self, like: Value, sequences: Value) -> Any:

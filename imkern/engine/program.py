@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
-import torch
-from torch import Tensor
 
-from imkern.engine.forward import Target
-from imkern.engine.packing import LINE, PackedModel
-from imkern.engine.plan import BAND, TEXTS, TOKENS, Buffer, Matrix, Plan, chains, fusions, places
-from imkern.engine.request import Inputs
-from imkern.engine.spec import Weight, mapped
-from imkern.kernels.cpu.compiled import library
-from imkern.kernels.cpu.packed import best
+from imkern.arrays import Array, DType, HostArray, as_numpy, cast
+from imkern.container import threads
+from imkern.engine.forward import Target, plan_of
+from imkern.engine.packing import PackedModel
+from imkern.engine.plan import BAND, TEXTS, TOKENS, Buffer, Plan, chains, fusions, places
+from imkern.engine.request import Inputs, Request
+from imkern.engine.spec import Embeddings, ModelSpec, Projection, Weight, mapped, outline
+from imkern.kernels.processor import best, library
+from imkern.kernels.snapshots import LINE
 
 PART_TOKENS = 1152
 """A larger request goes in parts of about this size, or of `THREAD_TOKENS` for each thread of
@@ -29,29 +29,29 @@ _STRETCHES = TOKENS, TEXTS, BAND  # as C++ numbers them
 _BAND_ROWS, _SMALL_MATRIX = 96, 2**20
 
 
-class Rehearsed(NamedTuple):
-    """An operation, or a chain or fusion that starts with it, as it ran on one thread."""
-
-    kernel: str
-    seconds: float
-    tasks: list[list[float]]  # for each barrier, the seconds of the tasks that end at it
-
-
 class Programs:
     """The weights of one model, packed once, and a program for each plan that it is given."""
 
-    target = Target(torch.float32, torch.float32)
+    graphs: object = None
 
-    def __init__(self, tensors: Sequence[Tensor], plan: Plan, precision: str, copy: bool) -> None:
-        self._model = PackedModel(tensors, plan, precision, copy)
+    def __init__(
+        self, shapes: ModelSpec, arrays: Sequence[Array | Projection], precision: str, copy: bool
+    ) -> None:
+        def array(weight: Weight) -> HostArray:
+            given = arrays[weight.number]
+            return _projected(given) if isinstance(given, Projection) else as_numpy(given)
+
+        self._model = PackedModel(array, plan := self.plan(shapes), precision, copy)
         self._programs: dict[int, tuple[Plan, Any]] = {}
-        self._workspaces: list[Any] = []  # each thread that calls at the same time adds one
-        matrices = [one for one in self._model.constants if isinstance(one, Matrix)]
-        largest = max(sum(prod(weight.shape) for weight in one.weights) for one in matrices)
+        self._workspaces: list[HostArray] = []  # each thread that calls at the same time adds one
+        largest = max(sum(prod(w.shape) for w in matrix.weights) for matrix in plan.products)
         on_tiles = "amx" in best(precision)
         self._band_rows = _BAND_ROWS if largest <= _SMALL_MATRIX and not on_tiles else 0
         self._fused_rows = 16 if on_tiles else 8  # AMX's rows lie in groups of 16
         self._program(plan)
+
+    def plan(self, outline: ModelSpec) -> Plan:
+        return plan_of(outline._replace(dtype=DType.FLOAT32), Target(DType.FLOAT32, DType.FLOAT32))
 
     def _program(self, given: Plan) -> Any:
         if id(given) in self._programs:
@@ -64,14 +64,14 @@ class Programs:
         def lowered(one: Any) -> Any:
             if not isinstance(one, Buffer):
                 return self._model.constants.get(one)  # or a dtype, and all here is fp32
-            kind = one in arrays, one.dtype == torch.int64
+            kind = one in arrays, one.dtype == DType.INT64
             stretch, start = starts[one]
             return native.Buffer(_STRETCHES.index(stretch), one.width, one.copies, start, *kind)
 
         steps = [
             (
                 kernel,
-                mapped((*inputs, results), (Buffer, Weight, torch.dtype), lowered),
+                mapped((*inputs, results), (Buffer, Weight, DType), lowered),
                 plan.exits.get(number, number + 1),
                 *(runs.get(number, 0) for runs in ends),
             )
@@ -81,33 +81,35 @@ class Programs:
         self._programs[id(given)] = given, native.Program(steps, [*map(lowered, arrays[1:])], *rows)
         return self._programs[id(given)][1]
 
-    def __call__(self, plan: Plan, inputs: Inputs) -> tuple[Tensor, ...]:
+    def __call__(self, plan: Plan, inputs: Inputs, to_host: bool = True) -> tuple[HostArray, ...]:
         program, offsets, arrays = self._program(plan), inputs["offsets"], _arrays(plan, inputs)
-        shared = offsets, *parts_and_teams(offsets, torch.get_num_threads())
+        cuts, teams = parts_and_teams(offsets, count := threads())
         try:
             workspace = self._workspaces.pop()
         except IndexError:
-            workspace = ()
-        if len(workspace) < (size := program.workspace_size(*shared)):
+            workspace = numpy.empty(0)
+        if len(workspace) < (size := program.workspace_size(offsets, cuts, teams, count)):
             workspace = numpy.empty(size, numpy.float32)
-        program.run(*shared, arrays, workspace)
+        program.run(offsets, cuts, teams, count, arrays, workspace)
         self._workspaces.append(workspace)
-        return tuple(map(torch.from_numpy, arrays[-len(plan.outputs) :]))
+        return tuple(arrays[-len(plan.outputs) :])
 
-    def rehearse(self, plan: Plan, inputs: Inputs, threads: int) -> list[Rehearsed]:
-        """Times the tasks that the first team of so many threads would share for its first part."""
-        program, offsets = self._program(plan), inputs["offsets"]
-        cuts, teams = parts_and_teams(offsets, threads)
-        workspace = numpy.ones(program.workspace_size(offsets, cuts, 1), numpy.float32)
-        steps = program.rehearse(offsets, cuts, threads // teams, _arrays(plan, inputs), workspace)
-        operations = self._model.rewritten(plan).operations
-        return [Rehearsed(operations[number].kernel, *times) for number, *times in steps]
+
+def _projected(projection: Projection) -> HostArray:
+    """By a program of its own, so that a file and a live model give the same bits."""
+    table, norm, dense = projection
+    embeddings = Embeddings(table, steps=(norm, dense) if norm else (dense,))
+    shapes, arrays = outline(ModelSpec(table.shape[1], DType.FLOAT32, embeddings, ()))
+    run, rows = Programs(shapes, arrays, "fp32", copy=True), numpy.arange(len(table))
+    plan = run.plan(shapes)
+    return run(plan, Request(numpy.array([0, len(rows)]), rows).inputs(shapes, plan))[0].T
 
 
 def _arrays(plan: Plan, inputs: Inputs) -> list[Any]:
     """The inputs after the offsets, and then room for the outputs."""
     if "vectors" in inputs:
-        inputs = inputs | {"vectors": inputs["vectors"].detach().float().contiguous().numpy()}
+        vectors = cast(as_numpy(inputs["vectors"]), DType.FLOAT32)
+        inputs = inputs | {"vectors": numpy.require(vectors, requirements=("C", "A", "W"))}
     rows = {TEXTS: len(inputs["offsets"]) - 1, TOKENS: inputs["offsets"][-1]}
     outputs = [numpy.empty((rows[one.rows], one.width), numpy.float32) for one in plan.outputs]
     return [*map(inputs.get, plan.inputs), *outputs][1:]

@@ -9,7 +9,10 @@ from imkern.engine.spec import ModelSpec
 from imkern.errors import ImkernError
 
 Inputs = dict[str, Any]
-"""By the names of a plan's inputs: contiguous int64 arrays, and `vectors` as a tensor."""
+"""By the names of a plan's inputs: contiguous int64 arrays, and `vectors` as any array."""
+
+MAX_TOKENS, MAX_TEXTS = 16384, 2048
+"""Of a request that replays a CUDA graph. Past them, its launches are hidden by its arithmetic."""
 
 _FOR_TOKENS = "ids", "types", "places", "positions"
 
@@ -24,7 +27,7 @@ class Request(NamedTuple):
     real: Any = None  # False for padding, which is left out but keeps its place and position
     vectors: Any = None  # in the place of the words' embeddings: a row for each real token
     skipped: Any = None  # for each text, the length of its prompt
-    to_host: bool = False  # whether an engine gives its outputs on the CPU, whatever its device
+    to_host: bool = False  # whether an engine gives numpy arrays, whatever its device
     every_token: bool = False  # whether it gives the last hidden states, and runs no head
 
     def variant(self, outline: ModelSpec, with_head: bool) -> ModelSpec:

@@ -1,22 +1,26 @@
 """A whole model as data: its weights and its options, with no code and no library's classes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import torch
-from torch import Tensor
-
-from imkern.blocks.block import Block, Settings
+from imkern.arrays import Array, DType, array_types, as_dtype
+from imkern.blocks import BLOCKS
+from imkern.blocks.block import LayerSettings
 from imkern.kernels.contract import Norm, Relative
-from imkern.solvers.solver import Solver
+from imkern.solvers.config import IMConfig
+
+Tree = TypeVar("Tree")
+Leaf = TypeVar("Leaf")
 
 
 class Dense(NamedTuple):
     """activation(x Wᵀ + bias), in the state's precision whatever that of the layers."""
 
-    weight: Tensor
-    bias: Tensor | None
+    weight: Array
+    bias: Array | None
     activation: str | None = None
 
 
@@ -30,9 +34,9 @@ Step = Dense | Norm | Normalize
 class Embeddings(NamedTuple):
     """A token's rows of these tables are added up, and then go through `steps`."""
 
-    words: Tensor | None  # None if each call brings the words' vectors
-    types: Tensor | None = None
-    positions: Tensor | None = None
+    words: Array | None  # None if each call brings the words' vectors
+    types: Array | None = None
+    positions: Array | None = None
     steps: tuple[Step, ...] = ()
     padding_id: int | None = None  # if given, positions count the other tokens, from this plus 1
 
@@ -41,17 +45,40 @@ class Frequencies(NamedTuple):
     """Of rotary positions, for the layers whose settings name this kind."""
 
     kind: str
-    values: Tensor  # [half of a head's width]
+    values: Array  # [half of a head's width]
     factor: float  # on the cosines and sines
 
 
+class Projection(NamedTuple):
+    """dense(norm(table))ᵀ: DeBERTa's position keys or queries, which a runner computes once."""
+
+    table: Array
+    norm: Norm | None
+    dense: Dense
+
+
+class Module(NamedTuple):
+    """A layer's Linear or LayerNorm."""
+
+    name: str  # one of its block's `MODULES`
+    weight: Array
+    bias: Array | None
+
+
 class LayerSpec(NamedTuple):
-    block: type[Block[Any]]
-    settings: Settings
-    tensors: tuple[Tensor | None, ...]  # in the order of `block.MODULES`
-    solver: Solver
-    dtype: torch.dtype  # of its products, unless a precision is chosen
+    block: str  # its key in `BLOCKS`
+    settings: LayerSettings
+    modules: tuple[Module, ...]  # those that it has
+    connection: IMConfig | None  # None for a stock layer
+    dtype: DType  # of its products, unless a precision is chosen
     relative: Relative | None = None
+
+    @property
+    def arrays(self) -> list[Array | None]:
+        """The weight and then the bias of each of its block's `MODULES`."""
+        found = {name: (weight, bias) for name, weight, bias in self.modules}
+        names = BLOCKS[self.block].MODULES
+        return [array for name in names for array in found.get(name, (None, None))]
 
 
 class Convolution(NamedTuple):
@@ -75,7 +102,7 @@ class ModelSpec(NamedTuple):
     """A whole model. Its outputs are the last hidden states, if `hidden`, and then its head's."""
 
     width: int  # of the words' vectors
-    dtype: torch.dtype  # of the hidden states between layers
+    dtype: DType  # of the hidden states between layers
     embeddings: Embeddings
     layers: tuple[LayerSpec, ...]
     frequencies: tuple[Frequencies, ...] = ()
@@ -84,7 +111,7 @@ class ModelSpec(NamedTuple):
     head: HeadSpec | None = None
     hidden: bool = True
 
-    def with_head(self, head: HeadSpec) -> "ModelSpec":
+    def with_head(self, head: HeadSpec) -> ModelSpec:
         """Returns the spec whose only output is this head's."""
         return self._replace(head=head, hidden=False)
 
@@ -96,12 +123,12 @@ class ModelSpec(NamedTuple):
     def kinds_of_layer(self) -> tuple[LayerSpec, ...]:
         """One layer for each set of kernels that the layers run."""
         kinds = {
-            (one.block, one.settings, one.solver, one.tensors[-2] is None): one
-            for one in self.layers
+            (layer.block, layer.settings, layer.connection, len(layer.modules)): layer
+            for layer in self.layers
         }
         return tuple(kinds.values())
 
-    def without_head(self) -> "ModelSpec":
+    def without_head(self) -> ModelSpec:
         """The spec for a head in torch. It gives first tokens alone if the head reads no more."""
         if self.reads_first_token_only:
             return self.with_head(FIRST_TOKEN)
@@ -110,41 +137,46 @@ class ModelSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class Weight:
-    """Stands for a tensor in an outline of a spec, and in a plan."""
+    """Stands for an array or a `Projection` in an outline of a spec, and in a plan."""
 
     number: int
     shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
+    dtype: DType
+    device: object
 
     def __repr__(self) -> str:
         return f"w{self.number}"
 
 
-def mapped(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+def mapped(tree: Tree, kind: type | tuple[type, ...], change: Callable[[Any], object]) -> Tree:
     """Nested tuples, named or not, with each leaf of this kind changed."""
+    changed: Any = tree
     if isinstance(tree, kind):
-        return change(tree)
-    if not isinstance(tree, tuple):
-        return tree
-    return tuple.__new__(type(tree), [mapped(part, kind, change) for part in tree])
+        changed = change(tree)
+    elif isinstance(tree, tuple):
+        changed = tuple.__new__(type(tree), [mapped(part, kind, change) for part in tree])
+    return changed  # type: ignore[no-any-return]
 
 
-def leaves(tree: Any, kind: Any) -> list[Any]:
-    found: list[Any] = []
-    mapped(tree, kind, found.append)
-    return found
+def leaves(tree: object, kind: type[Leaf] | tuple[type[Leaf], ...]) -> list[Leaf]:
+    if isinstance(tree, kind):
+        return [tree]
+    return [leaf for part in tree for leaf in leaves(part, kind)] if isinstance(tree, tuple) else []
 
 
-def outline(spec: ModelSpec) -> tuple[ModelSpec, list[Tensor]]:
-    """The spec with a `Weight` for each tensor, which can be hashed, and the tensors by number."""
-    tensors: list[Tensor] = []
+def outline(spec: ModelSpec) -> tuple[ModelSpec, list[Array | Projection]]:
+    """The spec with a `Weight` for each array, which can be hashed, and the arrays by number."""
+    arrays: list[Array | Projection] = []
     weights: dict[int, Weight] = {}
 
-    def numbered(tensor: Tensor) -> Weight:
-        if id(tensor) not in weights:
-            weights[id(tensor)] = Weight(len(tensors), tensor.shape, tensor.dtype, tensor.device)
-            tensors.append(tensor)
-        return weights[id(tensor)]
+    def numbered(array: Array | Projection) -> Weight:
+        if id(array) not in weights:
+            like = array.table if isinstance(array, Projection) else array
+            shape, dtype = tuple(like.shape), as_dtype(like.dtype)
+            if isinstance(array, Projection):
+                shape, dtype = (len(array.dense.weight), len(like)), dtype.state
+            weights[id(array)] = Weight(len(arrays), shape, dtype, getattr(like, "device", "cpu"))
+            arrays.append(array)
+        return weights[id(array)]
 
-    return mapped(spec, Tensor, numbered), tensors
+    return mapped(spec, (*array_types(), Projection), numbered), arrays

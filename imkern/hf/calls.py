@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, modeling_outputs
 
+from imkern.arrays import Array, as_tensor
 from imkern.engine.request import Request
 from imkern.engine.spec import ModelSpec
 from imkern.errors import ImkernError
@@ -19,7 +20,7 @@ from imkern.hf.layout import check_keywords, read_mask
 from imkern.hf.left_padding import right_padded
 from imkern.hf.masks import check_call
 
-Run = Callable[[Request, bool], tuple[Tensor, ...]]
+Run = Callable[[Request, bool], tuple[Array, ...]]
 """As an `Engine` is called."""
 
 
@@ -100,7 +101,7 @@ def _base_output(**fields: Any) -> Any:
 
 def _base_forward(base: Any, spec: ModelSpec, run: Run, /, *args: Any, **kwargs: Any) -> Any:
     batch = read_batch(base, spec, given := _named(base, args, kwargs))
-    rows, pooled = run(batch.request, False)[0].to(base.dtype), None
+    rows, pooled = as_tensor(run(batch.request, False)[0]).to(base.dtype), None
     hidden = first = rows[:, None] if spec.reads_first_token_only else batch.unpacked(rows)
     if (pooler := getattr(base, "pooler", None)) is not None:
         if hidden.shape[1] > 1 and (real := batch.request.real) is not None:
@@ -140,7 +141,7 @@ def call(
         return with_head_on_top(model, spec, run)(*args, **kwargs)
     outputs = run((batch := read_batch(model.base_model, spec, given)).request, True)
     dtype = model.dtype  # which is slow to find, and so is found while a GPU works
-    first, *pooled = (one.to(dtype) for one in outputs)
+    first, *pooled = (as_tensor(array).to(dtype) for array in outputs)
     output: Any
     if spec.hidden:
         hidden = batch.unpacked(first)

@@ -99,15 +99,15 @@ def meta_spec(
     layers = [*spec.layers]
     config = config.placed(len(layers), served_family(model_config).first_normed)
     for number in config.numbers(len(layers)):
-        layers[number] = layers[number]._replace(solver=(solver := solver_for(config)))
-        check_derivatives(layers[number].block, layers[number].settings.activation, solver)
+        layers[number] = layers[number]._replace(connection=config)
+        check_derivatives(layers[number].block, layers[number].settings.activation, config)
     return spec._replace(layers=tuple(layers))
 
 
 def trace_inference(spec: ModelSpec, dtype: torch.dtype, every_way: bool) -> None:
     """All that serving this model launches: its checks on first use, and its plan at each size."""
     kernels, (shapes, tensors), counts = backends.module("triton"), outline(spec), [1]
-    for layer in checks.kinds_of_layer(spec, "triton", dtype):
+    for layer in checks.kinds_of_layer(spec, "triton", dtype, _META):
         layer_trial(layer, _META, INFERENCE)(kernels, False)
     checks.ends_trial(checks.ends_of(spec), dtype, _META)(kernels, False)
     number = 0

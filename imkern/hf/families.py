@@ -3,17 +3,18 @@
 A live model and a file of weights are read alike by this table. It imports no model's class.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
-
-from torch import nn
 
 from imkern.blocks import Block, GatedPostNorm, PostNorm, PostNormForward, PreNorm
 from imkern.errors import ImkernError
 from imkern.solvers.config import IMConfig
 
 if TYPE_CHECKING:
+    from torch import nn
     from transformers import PreTrainedModel
 
 NO_LIMIT = 2**20
@@ -333,20 +334,20 @@ def check_model(model: object) -> None:
         )
 
 
-def family_name(model: "PreTrainedModel") -> str:
+def family_name(model: PreTrainedModel) -> str:
     check_model(model)
     return supported_family(model.config.model_type, type(model).__name__)
 
 
-def encoder_layers(model: "PreTrainedModel") -> Sequence[nn.Module]:
+def encoder_layers(model: PreTrainedModel) -> Sequence[nn.Module]:
     stack = model.base_model.get_submodule(family_of(model).stack)
-    return cast(Sequence[nn.Module], stack)
+    return cast("Sequence[nn.Module]", stack)
 
 
-def family_of(model: "PreTrainedModel") -> Family:
+def family_of(model: PreTrainedModel) -> Family:
     return FAMILIES[family_name(model)]
 
 
-def placed(config: IMConfig, model: "PreTrainedModel") -> IMConfig:
+def placed(config: IMConfig, model: PreTrainedModel) -> IMConfig:
     """Returns the config, with a named third replaced by this model's layer numbers."""
     return config.placed(len(encoder_layers(model)), family_of(model).first_normed)

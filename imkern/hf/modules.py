@@ -4,9 +4,11 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from imkern.arrays import as_dtype
 from imkern.autograd.layer import Layer
 from imkern.engine.spec import FIRST_TOKEN, ModelSpec
 from imkern.hf.copies import is_built_in, only_compiled, only_placed, replaced_methods
@@ -16,6 +18,7 @@ from imkern.hf.left_padding import reads_first_token_only
 from imkern.hf.parts import attention_type, check_unhooked, product_dtype, read_layer, unwrapped
 from imkern.hf.specs import encoder_spec, head_spec
 from imkern.kernels.contract import Norm
+from imkern.solvers.config import IMConfig
 from imkern.solvers.solver import STOCK, Solver
 
 _ACTIVATIONS = {
@@ -58,7 +61,7 @@ class _Modules:
         self.config, self.family, self.dtype = (
             model.config,
             served_family(model.config),
-            model.dtype,
+            as_dtype(model.dtype),
         )
         base, pooler = model.base_model, self.family.pooler
         self._found: dict[str, Any] = dict(base.named_modules(remove_duplicate=False))
@@ -124,13 +127,13 @@ class _Modules:
         self._read.add(path)
         return _ACTIVATIONS.get(kind.__name__, kind.__name__)
 
-    def layer(self, path: str, number: int) -> tuple[Solver, str | None, bool]:
+    def layer(self, path: str, number: int) -> tuple[IMConfig | None, str | None, bool]:
         module, family = self._found.get(path), self.family
         if module is None or not family.has_class_of(module):
             raise UnfusableError(f"its layer {number} is not transformers' {family.layer_class}")
         optional = (f"{path}.{family.paths.modules[name]}" for name in family.paths.block.OPTIONAL)
         bare = any(type(self._found.get(one)) is nn.Identity for one in optional)
-        return _solver(module), attention_type(module, family.paths), bare
+        return _solver(module).config, attention_type(module, family.paths), bare
 
     def check_the_rest(self, paths: Any) -> None:
         """The kernels call no module, so each one that was not read must make no difference."""
@@ -170,6 +173,7 @@ def _check_wrappers(model: PreTrainedModel) -> None:
         raise UnfusableError("its base model has a hook, or a forward method of its own")
 
 
+@torch.no_grad()
 def read_spec(model: Any) -> tuple[ModelSpec, bool]:
     """The model as it is now, and whether that has all of it. If not, its head must run on top.
 
@@ -179,7 +183,7 @@ def read_spec(model: Any) -> tuple[ModelSpec, bool]:
     _check_wrappers(model)
     spec = encoder_spec(parts)
     parts.check_the_rest(parts.encoder)
-    products = product_dtype(spec.layers[0].dtype, model.device)
+    products = as_dtype(product_dtype(spec.layers[0].dtype.in_torch, model.device))
     if products != spec.layers[0].dtype:  # under autocast
         spec = spec._replace(layers=tuple(one._replace(dtype=products) for one in spec.layers))
     kind, is_base = type(model), model.base_model is model

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.activations import GELUActivation
 
 from imkern.autograd.layer import Layer
-from imkern.blocks.block import Differentiable, Settings
+from imkern.blocks.block import Differentiable, LayerSettings
 from imkern.hf import lora
 from imkern.hf.families import LOCAL, Paths, UnfusableError
 from imkern.solvers.solver import Solver
@@ -89,7 +89,9 @@ def read_layer(layer: nn.Module, paths: Paths, heads: int, solver: Solver, backe
             tensors += [weight, bases[name].bias]
     eps = tuple(bases[name].eps if name in bases else 0.0 for name in block.NORMS)
     dropouts = tuple(_dropout(found, path) for path in paths.dropouts)
-    settings = Settings(heads, eps, dropouts, window(layer, paths), attention_type(layer, paths))
+    settings = LayerSettings(
+        heads, eps, dropouts, window(layer, paths), attention_type(layer, paths)
+    )
     down = bases["down"].weight
     return Layer(block, settings, tensors, solver, backend, product_dtype(down.dtype, down.device))
 

@@ -1,22 +1,20 @@
 """The tables of relative and rotary positions, which depend on the weights and config alone."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn.functional import layer_norm, linear
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+import numpy
+from numpy import float32
 
-from imkern.engine.spec import Frequencies
+from imkern.arrays import DType, HostArray, as_numpy, cast
+from imkern.engine.spec import Dense, Frequencies, Module, Projection
 from imkern.hf.families import INTERLEAVED, UnfusableError
-from imkern.kernels.backends import without_autocast
-from imkern.kernels.contract import Relative, state_dtype
+from imkern.kernels.contract import Relative
 
-ForLayer = Callable[[str, Sequence[Any]], Relative | None]
-"""From a layer's path and its tensors."""
+ForLayer = Callable[[str, Mapping[str, Module]], Relative | None]
+"""From a layer's path and its modules."""
 
 # "dynamic" changes only past the model's positions, and such a text is refused.
 _FIXED_ROTATIONS = ("default", "linear", "dynamic", "yarn", "llama3")
@@ -29,55 +27,70 @@ def frequencies(parts: Any, kind: str) -> Frequencies:
     rotation, width = parameters["rope_type"], config.hidden_size // config.num_attention_heads
     if rotation not in _FIXED_ROTATIONS:
         raise UnfusableError(f"it has rope_type={rotation!r}, which imkern's attention lacks")
+    values: Any
     if rotation == "default":
-        exponents = torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width
-        values, factor = 1.0 / parameters["rope_theta"] ** exponents, 1.0
+        values, factor = _default_frequencies(parameters["rope_theta"], width), 1.0
     else:
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
         values, factor = ROPE_INIT_FUNCTIONS[rotation](config, layer_type=kind or None)
-    # A live model's own, which a cast of the model rounds.
+    # A live model's own, which a cast of the model rounds. On the CPU, those that differ from ours
+    # only in their last bit give way, so that a model and its file give the same bits.
     own = parts.tensor(f"rotary_emb.{kind}_inv_freq" if kind else "rotary_emb.inv_freq")
+    if own is not None and own.is_cpu and rotation == "default" and own.shape == values.shape:
+        own = None if numpy.allclose(cast(as_numpy(own), DType.FLOAT32), values, 3e-7, 0) else own
     return Frequencies(kind, values if own is None else own, float(factor))
+
+
+@cache
+def _default_frequencies(theta: float, width: int) -> HostArray:
+    exponents = numpy.arange(0, width, 2, dtype=float32) / width
+    return 1 / float32(float(float32(theta)) ** exponents.astype(float))  # type: ignore[return-value]
 
 
 def relative(parts: Any) -> ForLayer:
     if parts.family.positions == "disentangled":
         return _disentangled(parts)
     if parts.family.positions != "bias":
-        return lambda path, tensors: None
+        return lambda path, modules: None
     config, bias = parts.config, parts.table("encoder.relative_attention_bias")
     if len(bias) < _MPNET_BUCKETS:
         raise UnfusableError(f"its relative bias has fewer than {_MPNET_BUCKETS} buckets")
     scale = (config.hidden_size // config.num_attention_heads) ** -0.5
-    return lambda path, tensors: Relative(scale, _mpnet_buckets(bias.device), bias)
+    return lambda path, modules: Relative(scale, _mpnet_buckets(), bias)
 
 
 _MPNET_BUCKETS, _MPNET_RADIUS = 32, 128  # transformers takes neither from the config
 
 
+def _log(values: HostArray | float) -> HostArray:
+    """In fp32 as transformers takes it, since a bucket's edge can depend on the last bit."""
+    return numpy.asarray(numpy.log(float32(values), dtype=float), float32)
+
+
 @cache
-@torch.inference_mode(False)
-def _mpnet_buckets(device: torch.device) -> Tensor:
+def _mpnet_buckets() -> HostArray:
     """Half are for keys after the query. Of each half, half are exact and half logarithmic."""
-    distances = torch.arange(-_MPNET_RADIUS, _MPNET_RADIUS + 1, device="cpu")
-    size, half, exact = distances.abs(), _MPNET_BUCKETS // 2, _MPNET_BUCKETS // 4
-    share = (size.clamp_min(1).float() / exact).log() / math.log(_MPNET_RADIUS / exact)
-    far = (exact + (share * (half - exact)).long()).clamp_max(half - 1)
-    return (size.where(size < exact, far) + half * (distances < 0)).to(device)
+    distances = numpy.arange(-_MPNET_RADIUS, _MPNET_RADIUS + 1)
+    size, half, exact = abs(distances), _MPNET_BUCKETS // 2, _MPNET_BUCKETS // 4
+    share = _log(size.clip(1) / exact) / float32(math.log(_MPNET_RADIUS / exact))
+    far = (exact + (share * (half - exact)).astype(int)).clip(max=half - 1)
+    buckets: HostArray = numpy.where(size < exact, size, far) + half * (distances < 0)
+    return buckets
 
 
 @cache
-@torch.inference_mode(False)
-def _deberta_buckets(logarithmic: int, farthest: int, device: torch.device) -> Tensor:
+def _deberta_buckets(logarithmic: int, farthest: int) -> HostArray:
     """The bucket of each distance. Of a side's `logarithmic` buckets, half are exact."""
     span = logarithmic if logarithmic > 0 else farthest
     radius = 2 * max(span, farthest)  # beyond which the bucket no longer changes
-    buckets = distances = torch.arange(-radius, radius + 1, device="cpu")
+    buckets = distances = numpy.arange(-radius, radius + 1)
     if logarithmic > 0:
-        exact, size = logarithmic // 2, distances.abs().float()
-        share = (size.clamp_min(1) / exact).log() / size.new_tensor((farthest - 1) / exact).log()
-        far = ((share * (exact - 1)).ceil() + exact).long() * distances.sign()
-        buckets = distances.where(size <= exact, far)
-    return (buckets + span).clamp(0, 2 * span - 1).to(device)
+        exact, size = logarithmic // 2, abs(distances)
+        share = _log(size.clip(1) / exact) / _log((farthest - 1) / exact)
+        far = (numpy.ceil(share * (exact - 1)) + exact).astype(int) * numpy.sign(distances)
+        buckets = numpy.where(size <= exact, distances, far)
+    return (buckets + span).clip(0, 2 * span - 1)
 
 
 def _disentangled(parts: Any) -> ForLayer:
@@ -85,34 +98,29 @@ def _disentangled(parts: Any) -> ForLayer:
     terms = config.pos_att_type or []
     count = len(terms) if first_version else ("c2p" in terms) + ("p2c" in terms)
     width = (1 + count) * (config.hidden_size // config.num_attention_heads)
-    scale = 1 / float(torch.tensor(width, dtype=torch.float32, device="cpu").sqrt())
+    scale = 1 / float(numpy.sqrt(float32(width)))
     if not getattr(config, "relative_attention", False):
-        return lambda path, tensors: Relative(scale, _deberta_buckets(0, 1, tensors[0].device))
+        return lambda path, modules: Relative(scale, _deberta_buckets(0, 1))
     farthest = getattr(config, "max_relative_positions", -1)
     farthest = farthest if farthest > 0 else config.max_position_embeddings
     logarithmic = 0 if first_version else getattr(config, "position_buckets", 0)
-    table = parts.table("encoder.rel_embeddings")
-    buckets, state = _deberta_buckets(logarithmic, farthest, table.device), state_dtype(table.dtype)
+    table, buckets = parts.table("encoder.rel_embeddings"), _deberta_buckets(logarithmic, farthest)
     if len(table) != 2 * (logarithmic if logarithmic > 0 else farthest):
         raise UnfusableError("its rel_embeddings do not have a row for each bucket")
-    table = table.to(state)
-    norms = [one.strip() for one in getattr(config, "norm_rel_ebd", "").lower().split("|")]
-    if "layer_norm" in norms and not first_version:
-        gain, bias, eps, _ = parts.norm("encoder.LayerNorm")
-        table = layer_norm(table, gain.shape, gain.to(state), bias.to(state), eps)
+    norms = [name.strip() for name in getattr(config, "norm_rel_ebd", "").lower().split("|")]
+    norm = parts.norm("encoder.LayerNorm") if "layer_norm" in norms and not first_version else None
     shared = not first_version and getattr(config, "share_att_key", False)
     names = ("pos_proj", "pos_q_proj") if first_version else ("pos_key_proj", "pos_query_proj")
 
-    def for_layer(path: str, tensors: Sequence[Any]) -> Relative:
-        def projected(term: str, name: str, own: Sequence[Any]) -> Tensor | None:
+    def for_layer(path: str, modules: Mapping[str, Module]) -> Relative:
+        def projected(term: str, name: str, own: Module) -> Projection | None:
             if term not in terms:
                 return None
-            pair = own if shared else parts.linear(f"{path}.attention.self.{name}")
-            weight, bias = (t if t is None else t.to(state) for t in pair)
-            with without_autocast(table.device):
-                return linear(table, weight, bias).T.contiguous()  # type: ignore[arg-type]
+            if shared:
+                return Projection(table, norm, Dense(own.weight, own.bias))
+            return Projection(table, norm, Dense(*parts.linear(f"{path}.attention.self.{name}")))
 
-        keys = projected("c2p", names[0], tensors[2:4])
-        return Relative(scale, buckets, None, keys, projected("p2c", names[1], tensors[:2]))
+        keys = projected("c2p", names[0], modules["key"])
+        return Relative(scale, buckets, None, keys, projected("p2c", names[1], modules["query"]))
 
     return for_layer

@@ -3,15 +3,26 @@
 from functools import cache, partial
 from typing import Any, Protocol
 
-import torch
-from torch import Tensor
+import numpy
 
-from imkern.blocks.block import Differentiable, Settings
-from imkern.engine.spec import Convolution, Dense, Embeddings, HeadSpec, LayerSpec, ModelSpec, Step
+from imkern.arrays import Array, DType, as_dtype
+from imkern.blocks import BLOCKS
+from imkern.blocks.block import Differentiable, LayerSettings
+from imkern.engine.spec import (
+    Convolution,
+    Dense,
+    Embeddings,
+    HeadSpec,
+    LayerSpec,
+    ModelSpec,
+    Module,
+    Step,
+)
 from imkern.hf import positions
 from imkern.hf.families import ALBERT, INTERLEAVED, LOCAL, Family, Part, UnfusableError, setting
 from imkern.kernels.contract import Norm
-from imkern.solvers.solver import Solver
+from imkern.solvers import solver_for
+from imkern.solvers.config import IMConfig
 
 _ACTIVATIONS = {
     **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
@@ -34,28 +45,28 @@ class Parts(Protocol):
     def family(self) -> Family: ...
 
     @property
-    def dtype(self) -> torch.dtype: ...
+    def dtype(self) -> DType: ...
 
     @property
     def depth(self) -> int: ...
 
-    def linear(self, path: str) -> tuple[Tensor, Tensor | None]: ...
+    def linear(self, path: str) -> tuple[Array, Array | None]: ...
 
-    def table(self, path: str) -> Tensor: ...
+    def table(self, path: str) -> Array: ...
 
-    def words(self) -> Tensor | None:
+    def words(self) -> Array | None:
         """The words' embeddings, or None if their module is not a plain table."""
 
     def norm(self, path: str) -> Norm: ...
 
-    def tensor(self, path: str) -> Tensor | None:
+    def tensor(self, path: str) -> Array | None:
         """A parameter or a buffer, by its own path."""
 
     def activation(self, path: str | None, configured: Any) -> Any:
         """The activation's name in transformers. A live model's module overrides its config."""
 
-    def layer(self, path: str, number: int) -> tuple[Solver, str | None, bool]:
-        """The layer's solver, its kind of attention, and whether it lacks its `OPTIONAL` norm."""
+    def layer(self, path: str, number: int) -> tuple[IMConfig | None, str | None, bool]:
+        """Its connection, its kind of attention, and whether it lacks its `OPTIONAL` norm."""
 
 
 def _activation(parts: Parts, path: str | None, key: Any) -> str:
@@ -76,57 +87,58 @@ def _embeddings(parts: Parts, width: int) -> Embeddings:
     config, family = parts.config, parts.family
     typed = family.has_types and config.type_vocab_size > 0
     placed = family.positions != "rotary" and getattr(config, "position_biased_input", True)
-    steps = (one for one in family.embeddings if not one.projects or width != config.hidden_size)
+    steps = (p for p in family.embeddings if not p.projects or width != config.hidden_size)
     return Embeddings(
         parts.words(),
         parts.table("embeddings.token_type_embeddings") if typed else None,
         parts.table("embeddings.position_embeddings") if placed else None,
-        tuple(_step(parts, one) for one in steps),
+        tuple(_step(parts, part) for part in steps),
         setting(config, family.padding_id),
     )
 
 
-def _interleaved(parts: Parts, path: str) -> list[Tensor | None]:
-    """The weights and biases of q, k and v, from the one Linear that DeBERTa has for them."""
-    heads, attention = parts.config.num_attention_heads, path.rpartition(".")[0]
-    q, k, v = (
-        one.flatten(0, 1) for one in parts.linear(path)[0].unflatten(0, (heads, 3, -1)).unbind(1)
-    )
-    return [q, parts.tensor(f"{attention}.q_bias"), k, None, v, parts.tensor(f"{attention}.v_bias")]
+def _interleaved(parts: Parts, path: str, name: str) -> Module:
+    """One of q, k and v, from the one Linear that DeBERTa has for them."""
+    heads, weight = parts.config.num_attention_heads, parts.linear(path)[0]
+    if len(weight) % (3 * heads):
+        raise UnfusableError(f"its {path} does not have three parts for each head")
+    rows = weight.reshape(heads, 3, -1, weight.shape[1])[:, ("query", "key", "value").index(name)]
+    bias = None if name == "key" else parts.tensor(f"{path.rpartition('.')[0]}.{name[0]}_bias")
+    return Module(name, rows.reshape(-1, weight.shape[1]), bias)
 
 
-def check_derivatives(block: type, activation: str, solver: Solver) -> None:
-    if solver.transposes and not (issubclass(block, Differentiable) and activation == "gelu"):
+@cache
+def check_derivatives(block: str, activation: str, connection: IMConfig | None) -> None:
+    has_them = issubclass(BLOCKS[block], Differentiable) and activation == "gelu"
+    if solver_for(connection).transposes and not has_them:
         raise UnfusableError(
             "its solver needs derivatives, and its activation or its relative or rotary positions "
             "have kernels for the forward pass alone"
         )
 
 
-def _layer(parts: Parts, path: str, number: int, relative: Any) -> LayerSpec:
+def _layer(parts: Parts, path: str, number: int, relative: positions.ForLayer) -> LayerSpec:
     config, family, paths = parts.config, parts.family, parts.family.paths
-    block, (solver, kind, bare) = paths.block, parts.layer(path, number)
-    tensors, eps = list[Tensor | None](), list[float]()
-    for name in block.MODULES:
+    block, (connection, kind, bare) = paths.block, parts.layer(path, number)
+    connection = getattr(connection, "config", connection)
+    modules, eps = dict[str, Module](), dict.fromkeys(block.NORMS, 0.0)
+    for name in (name for name in block.MODULES if not (bare and name in block.OPTIONAL)):
         own = f"{path}.{paths.modules[name]}"
-        if bare and name in block.OPTIONAL:
-            tensors, eps = [*tensors, None, None], [*eps, 0.0]
-        elif name in block.NORMS:
-            norm = parts.norm(own)
-            tensors, eps = [*tensors, norm.weight, norm.bias], [*eps, norm.eps]
-        elif paths.modules[name] != INTERLEAVED:
-            tensors += parts.linear(own)
-        elif not tensors:
-            tensors += _interleaved(parts, own)
+        if name in block.NORMS:
+            gain, bias, eps[name], _ = parts.norm(own)
+            modules[name] = Module(name, gain, bias)
+        elif paths.modules[name] == INTERLEAVED:
+            modules[name] = _interleaved(parts, own, name)
+        else:
+            modules[name] = Module(name, *parts.linear(own))
     activation = _activation(parts, f"{path}.{paths.activation}", family.activation)
-    check_derivatives(block, activation, solver)
+    check_derivatives(block.name, activation, connection)
     window = config.sliding_window if kind == LOCAL else None
     rotary = (kind or "") if family.positions == "rotary" else None
-    heads = config.num_attention_heads
-    settings = Settings(heads, tuple(eps), (0.0, 0.0, 0.0), window, rotary, activation)
-    weights: Any = tuple(tensors)
-    dtype = weights[2 * block.MODULES.index("down")].dtype
-    return LayerSpec(block, settings, weights, solver, dtype, relative(path, weights))
+    heads, dtype = config.num_attention_heads, as_dtype(modules["down"].weight.dtype)
+    settings = LayerSettings(heads, (*eps.values(),), (0.0, 0.0, 0.0), window, rotary, activation)
+    tables = relative(path, modules)
+    return LayerSpec(block.name, settings, (*modules.values(),), connection, dtype, tables)
 
 
 def _layers(parts: Parts) -> tuple[LayerSpec, ...]:
@@ -149,27 +161,35 @@ def _convolution(parts: Parts) -> Convolution | None:
     weight, bias = parts.linear("encoder.conv.conv")  # [outputs, inputs of a group, size]
     if size % 2 == 0 or weight.shape[2:] != (size,):
         raise UnfusableError(f"its conv_kernel_size={size} is even, or is not that of its weight")
-    groups = weight.chunk(getattr(config, "conv_groups", 1))
-    taps = [torch.block_diag(*(group[..., tap] for group in groups)) for tap in range(size)]
+    groups, (outputs, inputs, _) = getattr(config, "conv_groups", 1), weight.shape
+    if groups < 1 or outputs % groups:
+        raise UnfusableError(f"its conv_groups={groups} do not divide its width")
+    shape = groups, outputs // groups, size, groups, inputs
+    taps: Any = (
+        numpy.zeros(shape, weight.dtype)
+        if isinstance(weight, numpy.ndarray)
+        else weight.new_zeros(shape)
+    )
+    for group, own in enumerate(weight.reshape(groups, -1, inputs, size)):
+        taps[group, :, :, group] = own.swapaxes(1, 2)
     activation = _activation(parts, None, getattr(config, "conv_act", "tanh"))
-    dense = Dense(torch.cat(taps, dim=1), bias, activation)
+    dense = Dense(taps.reshape(outputs, -1), bias, activation)
     return Convolution(size // 2, dense, parts.norm("encoder.conv.LayerNorm"))
 
 
-@torch.no_grad()
 def encoder_spec(parts: Parts) -> ModelSpec:
     """The base model, without any pooler."""
     config, family = parts.config, parts.family
-    projects = any(not one.is_norm for one in family.embeddings)
+    projects = any(not part.is_norm for part in family.embeddings)
     width = (
         getattr(config, "embedding_size", config.hidden_size) if projects else config.hidden_size
     )
     if not (layers := _layers(parts)):
         raise UnfusableError("it has no layers")
-    kinds = dict.fromkeys(one.settings.rotary for one in layers)
+    kinds = dict.fromkeys(layer.settings.rotary for layer in layers)
     return ModelSpec(
         width,
-        parts.dtype,
+        as_dtype(parts.dtype),
         _embeddings(parts, width),
         layers,
         tuple(positions.frequencies(parts, kind) for kind in kinds if kind is not None),
@@ -178,16 +198,15 @@ def encoder_spec(parts: Parts) -> ModelSpec:
     )
 
 
-@torch.no_grad()
 def head_spec(parts: Parts, kind: str) -> HeadSpec:
     """`kind` ends the name of a class of transformers. That of a base model means its pooler."""
     family = parts.family
     if kind == "ForTokenClassification":
-        return HeadSpec((), tuple(_step(parts, one) for one in family.tagger))
+        return HeadSpec((), tuple(_step(parts, part) for part in family.tagger))
     if kind == "Model" and family.pooler:
         return HeadSpec(("first",), (_step(parts, family.pooler),))
     pooling = getattr(parts.config, "classifier_pooling", "cls") if family.final_norm else "cls"
     if kind != "ForSequenceClassification" or pooling not in ("cls", "mean"):
         raise UnfusableError("imkern does not know its head")
-    steps = tuple(_step(parts, one) for one in family.classifier)
+    steps = tuple(_step(parts, part) for part in family.classifier)
     return HeadSpec(("first" if pooling == "cls" else pooling,), steps)

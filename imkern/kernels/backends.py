@@ -1,26 +1,40 @@
 """Finding a back end by name, and choosing one for a device."""
 
+from __future__ import annotations
+
 import importlib
+import os
+import sys
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import TYPE_CHECKING, Any, cast
-
-import torch
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from imkern.errors import ImkernError, UnavailableError
 from imkern.kernels.contract import Choose, Kernels
+from imkern.kernels.processor import library
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # only the back ends import torch, and a frozen model on the CPU needs none
+    import torch
+
     from imkern.kernels import cpu, cuda, triton
     from imkern.kernels import torch as plain
 
     _EACH_MEETS_THE_CONTRACT: list[Kernels] = [plain, cpu, triton, cuda]
 
+Device: TypeAlias = "str | torch.device"
+
 NAMES = ("torch", "cpu", "triton", "cuda")
 FOR_GPUS = ("triton", "cuda")
 # "cuda" is taken by name only, since it was slower than "triton" on an H100.
 _FASTEST = {"cpu": "cpu", "cuda": "triton"}
+_GPU_DRIVERS = (
+    "/dev/nvidiactl",
+    "/dev/kfd",
+    "/dev/dxg",
+    "/dev/nvhost-gpu",
+)
 
 
 def check_name(name: str) -> None:
@@ -49,32 +63,44 @@ def for_inference(
     return InferenceKernels(kernels, rows, dtype, transposes, choose)
 
 
-@cache
-def load(name: str, device: torch.device) -> Kernels:
-    """The back end `name`, ready for `device`. Raises `UnavailableError` with the reason."""
-    name = resolve(name, device)
+def device_type(device: Device) -> str:
+    return str(device).partition(":")[0]
+
+
+def check(name: str, device: Device) -> None:
+    """Gets the back end ready for `device`, or raises `UnavailableError` with the reason."""
     try:
-        kernels = module(name)
-        kernels.check(device)
+        if (name, device_type(device)) == ("cpu", "cpu"):
+            library()
+        else:
+            module(name).check(importlib.import_module("torch").device(device))
     except (ImportError, UnavailableError) as error:
         raise UnavailableError(f"The {name!r} back end cannot run on {device}: {error}") from error
-    return kernels
 
 
 @cache
-def resolve(name: str, device: torch.device) -> str:
+def load(name: str, device: Device) -> Kernels:
+    """The back end `name`, after its `check`."""
+    check(name := resolve(name, device), device)
+    return module(name)
+
+
+@cache
+def resolve(name: str, device: Device) -> str:
     """`name` itself, or for "auto" the fastest back end that works. Being cached, it warns once."""
     if name != "auto":
         return name
-    if device.type not in _FASTEST:
-        reason = f"imkern has no fused kernels for {device}."
-    else:
-        try:
-            load(_FASTEST[device.type], device)
-        except UnavailableError as error:
-            reason = str(error)
-        else:
-            return _FASTEST[device.type]
+    if not isinstance(device, str):
+        return resolve(name, str(device))
+    reason = f"imkern has no fused kernels for {device}."
+    try:
+        if fastest := _FASTEST.get(device_type(device)):
+            check(fastest, device)
+            return fastest
+    except UnavailableError as error:
+        if not find_spec("torch"):
+            raise
+        reason = str(error)
     warnings.warn(
         f"{reason}\nFalling back to the slower 'torch' back end. "
         "Pass backend='torch' to choose it without this warning.",
@@ -86,10 +112,22 @@ def resolve(name: str, device: torch.device) -> str:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """It takes the meta device too, which has no autocast."""
+    import torch
+
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
-def find_device(name: str | None) -> torch.device:
+def default_device(name: Device | None = None) -> str:
+    """`find_device` as a string. It imports torch only if that could find a GPU."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    driver = sys.platform != "linux" or any(map(os.path.exists, _GPU_DRIVERS))
+    may_have_gpu = sys.modules.get("torch") or (driver and not hidden and find_spec("torch"))
+    return "cpu" if name == "cpu" or not (name or may_have_gpu) else str(find_device(name))
+
+
+def find_device(name: Device | None) -> torch.device:
+    import torch
+
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError as error:

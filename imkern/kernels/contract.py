@@ -15,13 +15,20 @@ Everything else is *state*, in fp32 or fp64, and so is all arithmetic between pr
 Inputs are contiguous and are never written, except those named `into`. Outputs are fresh.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
+from imkern.caching import cached_property
+
+if TYPE_CHECKING:  # planning uses these values too, and needs no torch
+    import torch
+    from torch import Tensor
+
+Constant = Any
+"""A tensor for a kernel. In a spec it is any array, and in a plan what stands for one."""
 
 STEEPNESS_FLOOR = 1e-24
 """The Polyak size divides by ‖g‖², or by this if it is larger."""
@@ -36,6 +43,8 @@ POOLINGS = ("first", "last", "max", "mean", "mean_sqrt", "weighted_mean")
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
     """The precision of the state when the products run in `dtype`."""
+    import torch
+
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
@@ -54,8 +63,14 @@ class Sequences:
     @cached_property
     def owner(self) -> Tensor:
         """The sequence of each row."""
-        rows = torch.arange(self.tokens, device=self.offsets.device)
-        return torch.searchsorted(self.offsets[1:], rows, right=True)
+        import torch
+
+        return torch.searchsorted(self.offsets[1:], self._numbers(self.tokens), right=True)
+
+    def _numbers(self, count: int) -> Tensor:
+        import torch
+
+        return torch.arange(count, device=self.offsets.device)
 
     @cached_property
     def offsets_in_int32(self) -> Tensor:
@@ -63,8 +78,7 @@ class Sequences:
 
     @cached_property
     def _slots(self) -> tuple[Tensor, Tensor]:
-        rows = torch.arange(self.tokens, device=self.offsets.device)
-        return self.owner, rows - self.offsets[self.owner]
+        return self.owner, self._numbers(self.tokens) - self.offsets[self.owner]
 
     # The `torch` back end reaches sequences through these three, and `owner`.
 
@@ -78,10 +92,7 @@ class Sequences:
         return padded[self._slots]
 
     def padding(self) -> Tensor:
-        return (
-            torch.arange(self.max_length, device=self.offsets.device)
-            >= self.offsets.diff()[:, None]
-        )
+        return self._numbers(self.max_length) >= self.offsets.diff()[:, None]
 
 
 class Dropout(NamedTuple):
@@ -123,10 +134,10 @@ class Relative(NamedTuple):
     """
 
     scale: float
-    buckets: Tensor  # [2 radius + 1], int64
-    bias: Tensor | None = None  # [buckets, heads]
-    keys: Tensor | None = None  # [hidden, buckets]
-    queries: Tensor | None = None  # [hidden, buckets]
+    buckets: Constant  # [2 radius + 1], int64
+    bias: Constant | None = None  # [buckets, heads]
+    keys: Constant | None = None  # [hidden, buckets]
+    queries: Constant | None = None  # [hidden, buckets]
     places: Tensor | None = None  # as in `Window`. A call fills it in
 
 
@@ -144,10 +155,10 @@ class Heads(NamedTuple):
 class Norm(NamedTuple):
     """A LayerNorm, and the dropout on the branch that enters it."""
 
-    weight: Tensor
-    bias: Tensor | None
+    weight: Constant
+    bias: Constant | None
     eps: float
-    dropout: Dropout | None
+    dropout: Dropout | None = None
 
 
 class Field(NamedTuple):
@@ -174,7 +185,7 @@ class Branches(NamedTuple):
 class DeferredNorm(NamedTuple):
     """LayerNorm(skip + branch), which the kernel that reads it computes. See `triton.inference`."""
 
-    skip: "Tensor | DeferredNorm"
+    skip: Tensor | DeferredNorm
     branch: Tensor
     norm: Norm
 

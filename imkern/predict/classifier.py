@@ -180,7 +180,7 @@ class Classifier(TextModel):
     def forward(self, tokens: Sequence[Tokens]) -> Tensor:
         """The logits of one batch. From an engine, a tagger's are packed: [tokens, tags]."""
         if self.engine:
-            return self.engine(request_of(tokens))[0]
+            return torch.as_tensor(self.engine(request_of(tokens))[0])
         with self.exclusive, self.padding_of(tokens):
             logits: Tensor = self.model(**self.collate(tokens), return_dict=True).logits
         return logits

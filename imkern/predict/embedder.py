@@ -46,7 +46,8 @@ class Embedder(TextModel):
     def embed(self, tokens: Sequence[Tokens], prompt_lengths: Sequence[int]) -> Tensor:
         """The vectors of one batch."""
         if self.engine:
-            return self.engine(request_of(tokens, prompt_lengths))[0][:, : self.settings.kept_width]
+            vectors = torch.as_tensor(self.engine(request_of(tokens, prompt_lengths))[0])
+            return vectors[:, : self.settings.kept_width]
         batch, found = self.collate(tokens), dict[int, Tensor]()
         h, mask = self.model(**batch)[0], batch["attention_mask"]
         for length in set(prompt_lengths):
@@ -59,7 +60,7 @@ class Embedder(TextModel):
         """The encoder's last hidden states for one batch: [tokens, width] for each text."""
         lengths = [len(one.ids) for one in tokens]
         if self.engine:
-            h = self.engine(request_of(tokens)._replace(every_token=True))[0]
+            h = torch.as_tensor(self.engine(request_of(tokens)._replace(every_token=True))[0])
             return list(h.split(lengths))
         h = self.model(**(batch := self.collate(tokens)))[0]
         return list(h[batch["attention_mask"].bool()].split(lengths))

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from imkern.data.rows import Text
 from imkern.engine.frozen import Engine
-from imkern.engine.graphs import MAX_TEXTS
-from imkern.engine.request import Request
+from imkern.engine.request import MAX_TEXTS, Request
 from imkern.engine.spec import ModelSpec
 from imkern.errors import ImkernError, warn_slower
 from imkern.hf.checkpoint import Checkpoint

@@ -1,7 +1,4 @@
-"""The settings of a connection, and its solvers. docs/mathematics.md derives them.
-
-The command line reads these as it starts, so only `equation` imports torch.
-"""
+"""The settings of a connection, and its solvers. docs/mathematics.md derives them."""
 
 from imkern.solvers.anderson import Anderson
 from imkern.solvers.config import IMConfig

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from imkern.kernels import contract
 from imkern.solvers.solver import EVERYTHING, ITERATES, NOTHING, Iterative, take
 
 if TYPE_CHECKING:
@@ -144,7 +145,5 @@ class Polyak(Descent):
     def _update_vjp(
         self, equation: Equation, sizing: tuple[Tensor, ...], c: DualPrecision
     ) -> tuple[DualPrecision, Tensor | None]:
-        from imkern.kernels import contract
-
         step = contract.Polyak(*sizing)
         return equation.kernels.polyak_step_vjp(step, c, self.lr, equation.sequences)

@@ -1,14 +1,17 @@
 """The equation h = x + f(h) of one layer and one input."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
 
-from torch import Tensor
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from imkern.blocks.block import Block, Differentiable
 from imkern.kernels.contract import DualPrecision, Field
 
-Operator = Callable[[Tensor], Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Operator = Callable[["Tensor"], "Tensor"]
 
 
 class Equation:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from imkern.errors import warn_slower
 from imkern.kernels import backends
-from imkern.kernels.cpu.packed import native_instructions
+from imkern.kernels.processor import native_instructions
 from imkern.predict.text_model import Batch
 from imkern.training.objectives import Passes
 

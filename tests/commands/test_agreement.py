@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from imkern import IMConfig
+from imkern.arrays import DType
 from imkern.bench.agreement import DisagreementError, judge_correction
 from imkern.bench.cases import Case, Workload
 from imkern.bench.contenders import BenchOptions
-from imkern.engine import frozen
+from imkern.engine import program
 from imkern.engine.forward import plan_of
 from imkern.engine.planner import Planner
 from imkern.solvers.descent import Descent
@@ -29,11 +30,13 @@ def test_a_planted_fault_is_caught_in_bf16(monkeypatch, family, fault):
         right = Planner.attention_vjp
 
         def zeros_on_the_cpu(p, qkv, *rest):  # whose operands are in fp32
-            if p.operand != torch.float32:
+            if p.operand != DType.FLOAT32:
                 return right(p, qkv, *rest)
             return p.note("embed", None, (), gives=p.like(qkv))
 
         monkeypatch.setattr(Planner, "attention_vjp", zeros_on_the_cpu)
-    monkeypatch.setattr(frozen, "plan_of", plan_of.__wrapped__)  # or the right plan would be reused
+    monkeypatch.setattr(
+        program, "plan_of", plan_of.__wrapped__
+    )  # or the right plan would be reused
     with pytest.raises(DisagreementError, match="the correction of imkern's steps"):
         judge_correction(model, settings, case)

@@ -100,7 +100,8 @@ def test_each_option_live_and_from_the_files(family, options, tmp_path):
     model.save_pretrained(tmp_path, max_shard_size="20KB")
     saved = read_checkpoint(str(tmp_path), "ForSequenceClassification", model.device)
     request = read_batch(model.base_model, saved.spec, batch).request
-    assert torch.equal(Engine(saved.spec, model.device)(request)[0], fast(**batch).logits)
+    logits = torch.as_tensor(Engine(saved.spec, model.device)(request)[0])
+    assert torch.equal(logits, fast(**batch).logits)
     assert fingerprints(saved) == fingerprints(model)
 
 

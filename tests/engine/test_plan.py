@@ -9,13 +9,14 @@ import torch
 
 import imkern
 from imkern import IMConfig
+from imkern.arrays import as_tensor
 from imkern.engine.frozen import Engine
 from imkern.engine.plan import BAND, FOR_DERIVATIVES, Buffer, chains, places
 from imkern.engine.request import Request
 from imkern.engine.spec import Dense, HeadSpec, Normalize, leaves
 from imkern.hf.modules import read_spec
 from imkern.kernels.contract import ACTIVATIONS, POOLINGS
-from imkern.kernels.cpu.compiled import library
+from imkern.kernels.processor import library
 from tests.judging import MODEL, assert_as_accurate
 from tests.support import BLOCK_FAMILIES, batch_of, clone, tiny_classifier, tiny_model
 
@@ -102,7 +103,9 @@ def test_each_pooling_and_activation_in_a_program_is_its_formula(skipped):
         ]
         spec = read_spec(clone(model, dtype))[0]
         heads = (spec.with_head(HeadSpec(POOLINGS, one, bool(skipped))) for one in steps)
-        return dict(enumerate(Engine(one, CPU, None, backend)(request)[0] for one in heads))
+        return dict(
+            enumerate(as_tensor(Engine(one, CPU, None, backend)(request)[0]) for one in heads)
+        )
 
     got = outputs(torch.float32, "cpu")
     assert_as_accurate(got, outputs(torch.float32, "torch"), outputs(torch.float64, "torch"), MODEL)
@@ -114,7 +117,7 @@ def test_a_program_refuses_what_would_leave_its_memory():
     x, y = (native.Buffer(False, 4, 1, place, True, False) for place in (1, 2))
     program = native.Program([("normalize", (x, y), 1, 1, 1)], [x, y], 96, 8)
     rows, room = numpy.ones((3, 4), "f4"), numpy.empty(16, "f4")
-    program.run(numpy.array([0, 3]), [0, 1], 1, [rows, out := numpy.empty_like(rows)], room)
+    program.run(numpy.array([0, 3]), [0, 1], 1, 2, [rows, out := numpy.empty_like(rows)], room)
     assert (out == 0.5).all()
     for offsets, cuts, teams, arrays, workspace in (
         ([0, 4], [0, 1], 1, [rows, out], room),
@@ -130,7 +133,7 @@ def test_a_program_refuses_what_would_leave_its_memory():
         ([0, 3], [0, 1], 1, [rows, out], room[:1]),
     ):
         with pytest.raises(ValueError, match="imkern's kernels need"):
-            program.run(numpy.array(offsets), cuts, teams, arrays, workspace)
+            program.run(numpy.array(offsets), cuts, teams, 2, arrays, workspace)
     for step in ("unknown", (x, y), 1), ("normalize", (x, "y"), 1), ("normalize", (x, y), 0):
         with pytest.raises(ValueError, match=r"known steps|another kind"):
             native.Program([(*step, 0, 0)], [x, y], 96, 8)

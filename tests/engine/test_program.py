@@ -11,7 +11,6 @@ from imkern import IMConfig
 from imkern.engine import packing, program
 from imkern.engine.program import parts_and_teams
 from imkern.engine.spec import leaves
-from imkern.hf.calls import read_batch
 from imkern.kernels.cpu import packed
 from tests.judging import error
 from tests.support import batch_of, tiny_model
@@ -93,16 +92,6 @@ def test_parts_are_whole_texts_of_a_bounded_size(count):
 def test_a_batch_of_many_texts_gives_each_thread_its_own():
     assert parts_and_teams(numpy.arange(65) * 128, 64) == ([*range(65)], 64)
     assert parts_and_teams(numpy.array([0, 512]), 64) == ([0, 1], 1)
-
-
-def test_a_rehearsal_times_every_product_and_leaves_the_answers_alone():
-    fast, batch = frozen(wide_model("bert"), "int8"), batch_of(30)
-    engine, expected = fast.engine, fast(**batch)[0]
-    request = read_batch(fast.model, engine.outline, batch).request
-    steps = engine._run.rehearse(engine.plan, request.inputs(engine.outline, engine.plan), 8)
-    assert sum(step.kernel == f"product {packed.best('int8')}" for step in steps) == 8
-    assert all(0 <= sum(map(sum, step.tasks)) <= step.seconds for step in steps)
-    assert torch.equal(fast(**batch)[0], expected)
 
 
 def test_a_live_call_holds_one_layers_packed_weights(monkeypatch):

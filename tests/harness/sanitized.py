@@ -9,10 +9,8 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from imkern import extensions
-from imkern.kernels.cpu import compiled
+from imkern.kernels import processor
 from imkern.native import Command, cxx
 
 SANITIZE = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
@@ -46,16 +44,15 @@ def preloaded():
 
 
 def environment():
-    extension(compiled.own_target()).build()
+    extension(processor.own_target()).build()
     return preloaded()
 
 
 def pytest_collection():
     extensions.kernels = extension
-    present = dict(torch.cpu.get_capabilities(), amx_int8=True, amx_bf16=True)
-    torch.cpu.get_capabilities = lambda: present
+    processor.capabilities().update(("amx_int8", "amx_bf16"))
 
 
 def pytest_terminal_summary(terminalreporter):
-    if compiled.library().__name__ == "imkern_sanitized":
+    if processor.library().__name__ == "imkern_sanitized":
         terminalreporter.line("The kernels ran with the sanitizers.")

@@ -9,7 +9,7 @@ import imkern
 from imkern.errors import UnavailableError
 from imkern.kernels import backends
 from imkern.kernels.contract import Dropout
-from imkern.kernels.cpu.compiled import library
+from imkern.kernels.processor import library
 from imkern.kernels.torch.dropout import mask
 from tests.judging import run_python
 from tests.support import batch_of, tiny_model

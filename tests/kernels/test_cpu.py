@@ -15,7 +15,7 @@ from imkern.extensions import FLAGS, TARGETS
 from imkern.kernels import cpu
 from imkern.kernels.contract import Heads, Sequences
 from imkern.kernels.cpu import products
-from imkern.kernels.cpu.compiled import library
+from imkern.kernels.processor import library
 from tests.judging import ROOT, run_python
 from tests.support import batch_of, outputs_and_gradients, tiny_model
 

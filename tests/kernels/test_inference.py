@@ -11,7 +11,7 @@ import imkern
 from imkern import IMConfig
 from imkern.autograd import first_use
 from imkern.blocks.block import Packing
-from imkern.engine import capture, choices, frozen
+from imkern.engine import capture, choices
 from imkern.errors import UnavailableError
 from imkern.hf.modules import read_layers
 from imkern.kernels import backends, device_cache
@@ -359,7 +359,7 @@ def timed(new_card, flash_attention, monkeypatch):
     monkeypatch.setattr(tiles, "TABLE", {"default": tiles.TABLE["default"]})
     monkeypatch.setattr(capture, "ColdTimer", lambda device: seconds)
     monkeypatch.setattr(choices, "SHAPES", ((1, 2),))
-    monkeypatch.setattr(frozen, "has_choices", lambda *_: True)
+    monkeypatch.setattr(choices, "has_choices", lambda *_: True)
     return found
 
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn.functional import gelu
 
-from imkern.kernels.cpu import packed
-from imkern.kernels.cpu.packed import INSTRUCTIONS, PackedProduct
+from imkern.kernels import processor
+from imkern.kernels.cpu.packed import PackedProduct
+from imkern.kernels.processor import INSTRUCTIONS
 from tests.judging import OPERATION, assert_as_accurate, error
 from tests.portable import running_sum
 
@@ -18,7 +19,7 @@ SHAPES = [(1, 3, [2]), (17, 70, [26] * 3), (2, 3100, [5]), (300, 9, [20])]
 )
 def kind(request):
     precision, name = request.param
-    if name not in packed.usable(precision):
+    if name not in processor.usable(precision):
         pytest.skip(f"needs {name}")
     return request.param
 
@@ -81,8 +82,10 @@ def test_a_weights_gradient_is_the_sum_over_the_rounded_tokens(kind, tokens, inp
     assert_as_accurate({"sum": got}, {"sum": eager}, {"sum": truth}, OPERATION)
 
 
-def test_a_weight_that_is_stored_in_bf16_gives_what_its_values_give(kind):
-    weight, x, dy = torch.randn(70, 41).bfloat16(), torch.randn(9, 41), torch.randn(9, 70)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_weight_that_is_stored_in_16_bits_gives_what_its_values_give(kind, dtype):
+    weight, x, dy = torch.randn(70, 41).to(dtype), torch.randn(9, 41), torch.randn(9, 70)
+    weight[3] *= 1e-6  # which is subnormal in fp16
     stored, widened = (PackedProduct([one], None, *kind) for one in (weight, weight.float()))
     assert torch.equal(stored.apply(x, bias=False), widened.apply(x, bias=False))
     assert torch.equal(stored.transpose(dy), widened.transpose(dy))
@@ -91,9 +94,9 @@ def test_a_weight_that_is_stored_in_bf16_gives_what_its_values_give(kind):
 def test_recycled_memory_is_never_that_of_a_living_weight():
     x, weights = torch.randn(3, 20), torch.randn(3, 30, 20)
     first, second = (PackedProduct([one], None, "fp32") for one in weights[:2])
-    expected, address = second.apply(x, bias=False), first.forwards.words.data_ptr()
+    expected, address = second.apply(x, bias=False), first.forwards.arrays[0].data_ptr()
     del first
-    assert PackedProduct([weights[2]], None, "fp32").forwards.words.data_ptr() == address
+    assert PackedProduct([weights[2]], None, "fp32").forwards.arrays[0].data_ptr() == address
     assert torch.equal(second.apply(x, bias=False), expected)
 
 
@@ -120,15 +123,15 @@ def test_a_row_depends_on_no_other_and_on_no_thread(kind):
 
 
 def test_instructions_that_give_a_wrong_answer_are_not_used(monkeypatch):
-    monkeypatch.setattr(packed, "usable", lambda precision: ["portable_bf16", "portable_int8"])
-    monkeypatch.setattr(PackedProduct, "apply", lambda self, x, bias: torch.zeros(35, 70))
-    monkeypatch.setattr(packed, "native_instructions", packed.native_instructions.__wrapped__)
+    monkeypatch.setattr(processor, "usable", lambda precision: ["portable_bf16", "portable_int8"])
+    monkeypatch.setattr(processor.library().packed.portable_bf16, "multiplies_rightly", bool)
+    monkeypatch.setattr(processor, "native_instructions", processor.native_instructions.__wrapped__)
     with pytest.warns(RuntimeWarning) as caught:
-        assert packed.best.__wrapped__("bf16") == "portable_int8"
+        assert processor.best.__wrapped__("bf16") == "portable_int8"
     assert ["wrong answer" in str(one.message) for one in caught] == [True, False]
 
 
 def test_the_best_that_the_processor_has_is_used(recwarn):
     for precision in INSTRUCTIONS:
-        assert packed.best.__wrapped__(precision) == packed.usable(precision)[0]
+        assert processor.best.__wrapped__(precision) == processor.usable(precision)[0]
     assert not [one for one in recwarn if "wrong answer" in str(one.message)]

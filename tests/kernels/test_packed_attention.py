@@ -4,11 +4,10 @@ import numpy
 import pytest
 import torch
 
-from imkern.kernels import cpu
+from imkern.engine.spec import mapped
+from imkern.kernels import cpu, processor, snapshots
 from imkern.kernels import torch as plain
 from imkern.kernels.contract import Heads, Relative, Sequences, Window
-from imkern.kernels.cpu import packed
-from imkern.kernels.cpu.compiled import library
 from tests.judging import OPERATION, assert_as_accurate
 from tests.portable import PlainProducts
 
@@ -20,20 +19,21 @@ GRADUAL = (torch.arange(-90, 91).sign() * torch.arange(-90, 91).abs().log1p().mu
     params=[("fp32", "fp32"), ("bf16", "avx512_bf16"), ("bf16", "amx_bf16")], ids=lambda k: k[1]
 )
 def kind(request):
-    if request.param[1] not in packed.usable(request.param[0]):
+    if request.param[1] not in processor.usable(request.param[0]):
         pytest.skip(f"needs {request.param[1]}")
     return request.param
 
 
 def run_step(name, arguments, inputs, width, ends):
     """`arguments` takes the buffers of the offsets, the inputs and the output."""
-    native, output = library(), numpy.full((int(ends[-1]), width), numpy.nan, "f4")
+    native, output = processor.library(), numpy.full((int(ends[-1]), width), numpy.nan, "f4")
     arrays = [*(one.numpy() for one in inputs), output]
     buffers = [native.Buffer(1, 1, 1, 0, True, True)]
     for place, one in enumerate(arrays, 1):
         buffers.append(native.Buffer(0, one[0].size, 1, place, True, one.dtype == "i8"))
-    program = native.Program([(name, arguments(*buffers), 1, 0, 0)], buffers[1:], 96, 8)
-    shared = ends.numpy(), [0, len(ends) - 1], 1
+    given = mapped(arguments(*buffers), torch.Tensor, torch.Tensor.numpy)
+    program = native.Program([(name, given, 1, 0, 0)], buffers[1:], 96, 8)
+    shared = ends.numpy(), [0, len(ends) - 1], 1, torch.get_num_threads()
     program.run(*shared, arrays, numpy.empty(program.workspace_size(*shared), "f4"))
     return torch.from_numpy(output)
 
@@ -58,8 +58,8 @@ def test_it_is_as_accurate_as_torch_in_its_precision(kind, width, positions, hol
 
     def by_head(tables):
         def pack(table):
-            weights = (packed.PackedWeight(one.T, None, *kind) for one in table.chunk(HEADS))
-            return torch.stack([one.words for one in weights])
+            weights = (snapshots.pack([own.T.numpy()], None, kind[1]) for own in table.chunk(HEADS))
+            return numpy.stack([weight.words for weight in weights])
 
         return [tables[0], *(t if t is None else pack(t) for t in tables[1:])]
 
@@ -115,10 +115,10 @@ def test_trainings_attention_and_its_derivatives_in_bf16(kind, monkeypatch, wind
 
 def test_the_quick_gelu_is_within_its_stated_error():
     z = torch.cat([torch.linspace(-9, 9, 20001), torch.tensor([-1e30, 1e30, torch.nan])])[:, None]
-    weight = packed.PackedWeight(torch.ones(1, 1), None, "fp32")
+    weight = snapshots.pack([numpy.ones((1, 1), "f4")], None, "fp32")
 
     def arguments(offsets, z, m):
-        return tuple(weight.arrays), z, 1, None, True, (m, None)
+        return weight, z, 1, None, True, (m, None)
 
     got = run_step("product fp32", arguments, [z], 1, torch.tensor([0, len(z)]))
     expected = torch.nn.functional.gelu(z.double()).float()

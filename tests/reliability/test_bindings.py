@@ -4,15 +4,15 @@ import contextlib
 import functools
 import inspect
 
+import numpy
 import pytest
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import imkern
 from imkern import IMConfig
-from imkern.kernels import cpu
+from imkern.kernels import cpu, processor
 from imkern.kernels.contract import Sequences
-from imkern.kernels.cpu import compiled
 from imkern.kernels.cpu.packed import PackedProduct
 from tests.support import batch_of, outputs_and_gradients, tiny_layer
 
@@ -20,7 +20,7 @@ from tests.support import batch_of, outputs_and_gradients, tiny_layer
 @functools.cache
 def real_calls():
     """The arguments of one call of each binding."""
-    library, calls = compiled.library(), {}
+    library, calls = processor.library(), {}
 
     def record(name, binding, *args):
         calls.setdefault(name, (binding, args))
@@ -28,7 +28,7 @@ def real_calls():
 
     int8 = library.packed.portable_int8
     found = [(library, name) for name in dir(library) if inspect.isbuiltin(getattr(library, name))]
-    found += [(int8, "pack"), (int8, "gemm")]
+    found += [(int8, "pack_stored"), (int8, "gemm"), (library.packed.portable_bf16, "pack")]
     with pytest.MonkeyPatch.context() as patch:
         for key in found:
             patch.setattr(*key, functools.partial(record, key, getattr(*key)))
@@ -45,6 +45,7 @@ def real_calls():
         live = cpu.product([e], [e[:, 0].clone()], torch.float32)
         live.accumulate(torch.zeros_like(e), live.apply(e, bias=True, skip=e @ e.T), e, 1.0)
         PackedProduct([e], [e[:, 0]], "int8", "portable_int8").apply(e, bias=True, skip=e @ e.T)
+        PackedProduct([e], None, "bf16", "portable_bf16").apply(e, bias=False)
     assert calls.keys() == set(found)
     return calls
 
@@ -52,6 +53,9 @@ def real_calls():
 def spoilt(value):
     """Tensors are copies, so that the sanitizer guards their true ends."""
     yield from (None, "text")
+    if isinstance(value, numpy.ndarray):
+        yield from (value[1:].copy(), value[..., 1:].copy(), value[:0].copy(), value[None])
+        yield from (value.astype("f8"), value.astype("i4"), value.astype(">f4"), value[::-1])
     if not isinstance(value, torch.Tensor):
         yield from (-1, 0, 2**31, 2**63, float("nan"), True, False)
         return

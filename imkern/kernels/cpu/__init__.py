@@ -6,6 +6,7 @@ Operands are stored in the state's precision. With 16-bit weights only the produ
 import torch
 from torch import Tensor
 
+from imkern.container import follow_quota
 from imkern.errors import UnavailableError
 from imkern.kernels import outputs
 from imkern.kernels.contract import (
@@ -17,14 +18,14 @@ from imkern.kernels.contract import (
     Sequences,
     state_dtype,
 )
-from imkern.kernels.cpu.compiled import library
-from imkern.kernels.cpu.packed import native_instructions
 from imkern.kernels.cpu.products import product as product
 from imkern.kernels.cpu.products import repeated_product as repeated_product
 from imkern.kernels.outputs import history
+from imkern.kernels.processor import library, native_instructions
 from imkern.kernels.rows import NativeRows
 from imkern.kernels.torch import activate
 
+follow_quota(torch)
 _rows = NativeRows(lambda device: library())
 gelu, gelu_vjp, gelu_vjp_tangent = _rows.gelu, _rows.gelu_vjp, _rows.gelu_vjp_tangent
 add_norm, add_norm_vjp, add_norm_jvp = _rows.add_norm, _rows.add_norm_vjp, _rows.add_norm_jvp

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from imkern.kernels.blas import BlasProduct
 from imkern.kernels.contract import Product
-from imkern.kernels.cpu.compiled import library
-from imkern.kernels.cpu.packed import PackedProduct, native_instructions
+from imkern.kernels.cpu.packed import PackedProduct
+from imkern.kernels.processor import library, native_instructions
 from imkern.kernels.rows import NativeRows
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy
 from torch import Tensor
 
+from imkern.arrays import as_tensor
 from imkern.engine.frozen import Engine
 from imkern.engine.live import run_live
 from imkern.engine.request import Request
@@ -27,7 +28,7 @@ class SplitEncoder:
         """`keep` is handed each sequence's output of the lower layers."""
 
         def run(request: Request, with_head: bool) -> tuple[Tensor, ...]:
-            (h,) = self.lower(request)
+            h = as_tensor(self.lower(request)[0])
             if keep:
                 real = request.real
                 ends = (
