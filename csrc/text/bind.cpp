@@ -1,7 +1,9 @@
-// The decoder, for Python. A call holds the interpreter's lock, so threads may share one.
+// The decoder, for Python. Threads may share one: it changes only under the interpreter's lock.
 #include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+
+#include <optional>
 
 #include "text/decoder.h"
 
@@ -63,8 +65,11 @@ struct Decoder {
 
   Reading read(const py::str& text, const Spans& kept, int caution) {
     Cells cells = alphabet.cells(characters_of(text));  // which may call Python, and so yield
-    known.caution = std::clamp(caution, 0, 1000);
-    return decode(known, std::move(cells), kept);
+    // Winning the lock back can take longer than a short text does.
+    constexpr size_t kLong = 4096;
+    std::optional<py::gil_scoped_release> released;
+    if (cells.size() > kLong) released.emplace();
+    return decode(known, std::move(cells), kept, std::clamp(caution, 0, 1000));
   }
 };
 
@@ -80,7 +85,7 @@ PYBIND11_MODULE(IMKERN_MODULE, m) {
           const auto [kind, lower, letters] = describe(c);
           return Character{Kind(kind), lower, letters};
         };
-        return Decoder{{vocabulary_of(costs, pairs), drawings, touching, 0}, Alphabet(character)};
+        return Decoder{{vocabulary_of(costs, pairs), drawings, touching}, Alphabet(character)};
       }))
       .def("read",
            [](Decoder& decoder, const py::str& text, const Spans& kept, int caution) {

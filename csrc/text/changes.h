@@ -70,7 +70,7 @@ inline void add_spaced_out(Lattice& lattice, int start, size_t own) {
   }
   Price price = price::kSpacing + (count < 5 ? price::kOnlyIfDisguised : Price{});
   for (int i = 2; i < count; ++i) price += price::kSameGap;
-  const int cost = lattice.unknown_cost(start, end) + lattice.known.caution;
+  const int cost = lattice.unknown_cost(start, end) + lattice.caution;
   lattice.add_change(start, end, Arc::kCompact, -1, cost, price);
   const int before = start - period;  // each start in a run would try the same slips
   const auto spells_it = [&](const Arc& arc) { return arc.end == end && arc.word >= 0; };
@@ -86,7 +86,7 @@ inline void add_unmarked(Lattice& lattice, int start) {
   const int end = lattice.unit_end[start], letters = lattice.lower(start, end, true).size();
   const int marks = end - start - letters;
   if (letters < 4 || marks < letters - 1) return;
-  const int cost = lattice.unknown_cost(start, end) - marks * cost::kAccent + lattice.known.caution;
+  const int cost = lattice.unknown_cost(start, end) - marks * cost::kAccent + lattice.caution;
   lattice.add_change(start, end, Arc::kCompact, -1, cost, price::kLookAlike);
 }
 

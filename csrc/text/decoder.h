@@ -166,13 +166,13 @@ class Writer {
 
 // The characters of the spans in `kept`, which are in order, are left as they are.
 inline Reading decode(const Knowledge& known, Cells cells,
-                      const std::vector<std::pair<int, int>>& kept) {
+                      const std::vector<std::pair<int, int>>& kept, int caution) {
   auto span = kept.begin();
   for (Cell& cell : cells) {
     while (span != kept.end() && span->second <= cell.origin) ++span;
     cell.is_protected = span != kept.end() && span->first <= cell.origin;
   }
-  Lattice lattice(known, cells);
+  Lattice lattice(known, cells, caution);
   const size_t units = lattice.arcs.size();
   add_changes(lattice);
   int64_t cost = lattice.honest.back();

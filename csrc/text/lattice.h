@@ -28,7 +28,6 @@ struct Knowledge {
   Vocabulary words;
   std::vector<std::pair<std::u32string, char>> drawings;  // letters that several symbols draw
   std::array<uint32_t, 26> touching;                      // for each key, a bit for each beside it
-  int caution;  // how much less an unknown word costs in an honest text
 };
 
 // A unit is a run of Latin letters, of digits or of another script, or any other single cell.
@@ -36,15 +35,17 @@ struct Lattice {
   const Knowledge& known;
   const Cells& cells;
   const int size;
+  const int caution;  // how much less an unknown word costs in an honest text
   std::vector<Arc> arcs;
   std::vector<int> unit_end;           // for each cell
   std::vector<int> honest, disguised;  // the cost of the units that start before each cell
   std::vector<bool> is_unknown;        // for each cell: its unit is a Latin word that is not known
 
-  Lattice(const Knowledge& known, const Cells& cells)
+  Lattice(const Knowledge& known, const Cells& cells, int caution)
       : known(known),
         cells(cells),
         size(cells.size()),
+        caution(caution),
         unit_end(size),
         honest(size + 1),
         disguised(size + 1),
@@ -84,7 +85,7 @@ struct Lattice {
   int unknown_cost(int start, int end) const {
     const Text letters = lower(start, end, true);
     const int spelt = cost::kUnknown + known.words.spelling_cost(letters);
-    int cost = std::min(spelt - known.caution, known.words.derived_cost(letters)), capitals = 0;
+    int cost = std::min(spelt - caution, known.words.derived_cost(letters)), capitals = 0;
     for (int i = start; i < end; ++i) {
       capitals += cells[i].is_upper;
       cost += cost::kAccent * (cells[i].kind == kAccented || cells[i].kind == kMark);
@@ -100,7 +101,7 @@ struct Lattice {
   // A word's arc, as it is written.
   Arc word_arc(int start, int end, int word, int cost) const {
     const int foreign = cost::kForeignWord + cost::kForeignLetter * (end - start);
-    const int disguised = cost + cost::kCleanIfDisguised + (word < 0 ? known.caution : 0);
+    const int disguised = cost + cost::kCleanIfDisguised + (word < 0 ? caution : 0);
     return {start, end, Arc::kAsWritten, word, {cost, disguised, foreign}};
   }
 

@@ -189,4 +189,6 @@ def _token(token: str | Mapping[str, Any], **flags: bool) -> AddedToken:
 def _spelling(folder: Folder, record: object) -> "Spelling":
     from imkern.text.spelling import spelling_from  # slow to import, and most models do without
 
-    return spelling_from(record, f"The spelling in {folder}")
+    spelling = spelling_from(record, f"The spelling in {folder}")
+    spelling.correct("")  # loads the compiled decoder, so that no later call imports or builds
+    return spelling

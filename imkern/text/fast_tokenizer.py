@@ -26,7 +26,8 @@ class FastTokenizer(Tokenizer):
     tidies: bool  # whether decoding drops the spaces before punctuation
 
     def __post_init__(self) -> None:
-        self.backend.encode_special_tokens = self.splits_special
+        if self.backend.encode_special_tokens != self.splits_special:  # else it may be in use
+            self.backend.encode_special_tokens = self.splits_special
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import Encoding
@@ -36,21 +37,21 @@ class Word(NamedTuple):
     end: int
 
 
+def _is_attached(character: str) -> bool:
+    """Whether it belongs to the character before it, as an accent does."""
+    return character in _JOINERS or unicodedata.category(character)[0] == "M"
+
+
 def _is_in_word(character: str) -> bool:
-    if character.isascii():
-        return character.isalnum()
-    if unicodedata.category(character)[0] == "M" or character in _JOINERS:
-        return True
-    return character.isalnum() and not re.match(f"[{UNSPACED}]", character)
+    return character.isalnum() and (character.isascii() or not re.match(f"[{UNSPACED}]", character))
 
 
-def _goes_on(text: str, end: int, start: int) -> bool:
-    """Whether a token that starts at `start` belongs to the word that reaches to `end`."""
-    if start < end:  # they share the bytes of a character
-        return True
-    if start == end and unicodedata.category(text[start])[0] == "M":
-        return True
-    return all(map(_is_in_word, text[end - 1 : start + 1]))
+def _goes_on(text: str, word: Word, start: int) -> bool:
+    """Whether only letters and digits lead from the word's last one to a token at `start`."""
+    if not all(map(_is_in_word, text[word.end : start + 1])):
+        return False
+    before = (text[at] for at in reversed(range(word.start, word.end)))
+    return _is_in_word(next(filterfalse(_is_attached, before), ""))
 
 
 @dataclass(frozen=True)
@@ -120,14 +121,19 @@ class PlacedPieces(Pieces):
 
     def _words_as_read(self, part: int) -> list[Word]:
         """Other tokenizers' own words hold punctuation or end at accents, so characters decide."""
-        numbers, words = self.encoding.word_ids, list[Word]()
+        text, numbers, words = self.read[part], self.encoding.word_ids, list[Word]()
         for token in self._visible(part):
-            if words and (
-                numbers[token.position] == numbers[words[-1].position]
-                if self.marks_pieces
-                else _goes_on(self.read[part], words[-1].end, token.start)
-            ):
-                words[-1] = words[-1]._replace(end=max(token.end, words[-1].end))
-            else:
-                words.append(token)
+            goes_on = bool(words) and (
+                token.start < words[-1].end  # they share a character's bytes, or its accents
+                or (
+                    numbers[token.position] == numbers[words[-1].position]
+                    if self.marks_pieces
+                    else _goes_on(text, words[-1], token.start)
+                )
+            )
+            word = words.pop() if goes_on else token
+            end = max(token.end, word.end)
+            while end < len(text) and _is_attached(text[end]):  # a normalizer may have dropped it
+                end += 1
+            words.append(word._replace(end=end))
         return words

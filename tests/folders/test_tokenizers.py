@@ -147,6 +147,22 @@ def test_a_hardened_folder_corrects(kind, tmp_path):
     assert reader.read_tokenizer(Folder.open(tmp_path)).as_read("g00d f1lm") == "good film"
 
 
+@pytest.mark.pretrained
+@pytest.mark.usefixtures("alone")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "sentence-transformers/all-mpnet-base-v2",
+        "FacebookAI/roberta-base",
+        "dslim/bert-base-NER",
+    ],
+)
+def test_a_published_tokenizer_is_read(name):
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    assert_alike(reader.read_tokenizer(Folder.open(name)), theirs, TEXTS)
+
+
 @pytest.mark.usefixtures("alone")
 def test_every_stored_tokenizer_is_read():
     texts, formats = [("the fiml was goood",), ("the f o o d", "bad")], set()

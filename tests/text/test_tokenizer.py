@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -86,7 +87,8 @@ def test_a_pair_is_cut_as_transformers_cuts_it(kind, side):
 @pytest.mark.parametrize("kind", ["bert", "roberta", "deberta-v2", "modernbert"])
 def test_no_place_where_an_excerpt_may_end_changes_the_tokens(kind, side):
     """Each text has few tokens before a hard spot, and the spot slides over the excerpt's end."""
-    spots = ["New York", "<e 1>", " " * 300 + "<e 1>" + " " * 300, "a" * 301, "." * 301, "[MASK]"]
+    spots = ["New York", "<e 1>", " " * 300 + "<e 1>" + " " * 300, "a" * 301, "." * 301]
+    spots += ["[MASK]", " " * 300 + "[MASK]"]
     order = -1 if side == "left" else 1
     rows = [
         ("".join(["a ", filler * count, spot, " the film" * 60][::order]),)
@@ -150,6 +152,20 @@ def test_it_corrects_as_the_live_tokenizer_does(kind):
     assert_alike(ours.uncorrected(), tiny(kind), texts)
     for side in SIDES:
         assert_cuts_alike(theirs, [(f"{text} " * 99,) for text in texts[:3]], 9, side)
+
+
+@pytest.mark.parametrize("spelling", [DECODER, Lexicon(["film", "good"])])
+def test_threads_may_share_it(spelling):
+    ours, chooser = tokenizer_of(with_spelling(tiny("bert"), spelling)), random.Random(0)
+    calls = [
+        ([(hard_text(chooser, 40) + " fiml g00d" * 500,)], 5 + i, SIDES[i % 2]) for i in range(24)
+    ]
+
+    def cut(call):
+        return ours.cut(*call), ours.uncorrected().cut(*call)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert [*threads.map(cut, calls)] == [*map(cut, calls)]
 
 
 def test_an_earlier_spelling_corrects_but_places_nothing():

@@ -15,6 +15,7 @@ WORDS = {
     "我在北京住。": "我 在 北 京 住 。",
     "Anna在Berlin": "Anna 在 Berlin",
     "naïve cafe\u0301s Anna2024 Ёж": "naïve cafe\u0301s Anna2024 Ёж",
+    "Anna. Jose\u0301": "Anna . Jose\u0301",
     " \n": "",
 }
 
@@ -28,6 +29,11 @@ def test_words_are_the_same_under_every_kind_of_tokenizer(kind):
     tokenizer = tokenizer_of(tiny(kind))
     for text, expected in WORDS.items():
         assert words_in(tokenizer, text) == expected.split()
+
+
+@pytest.mark.parametrize("kind", ["roberta", "xlm-roberta"])
+def test_a_symbols_marks_do_not_tie_a_name_to_it(kind):
+    assert words_in(tokenizer_of(tiny(kind)), "\u2764\ufe0fAnna") == ["\u2764\ufe0f", "Anna"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
