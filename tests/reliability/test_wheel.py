@@ -63,7 +63,7 @@ def test_an_older_processor_gets_its_own_kernels(installed, tmp_path, capability
     script = """if True:
         import torch
         from imkern.cli.doctor import _try
-        from imkern.kernels.cpu.compiled import library
+        from imkern.kernels.processor import library
         from imkern.text.learning import learn
         spelling = learn([("a fine film",)], [])
         print(library().__name__, _try("cpu", torch.device("cpu")), spelling.correct("t3rr1ble"))
