@@ -22,6 +22,7 @@ from imkern.folders.tokenizer_classes import (
     word_piece,
 )
 from imkern.folders.tokenizer_guards import CONFIG, KEY, STANDALONE, unguarded
+from imkern.hf.families import IM_PREFIX
 from imkern.text.fast_tokenizer import FastTokenizer
 from imkern.text.tokenizer import Tokenizer
 
@@ -64,7 +65,7 @@ def _settings(folder: Folder) -> dict[str, Any]:
 def _class_of(folder: Folder, settings: Mapping[str, Any]) -> TokenizerClass | None:
     """None where only transformers knows what it would build."""
     config = folder.json(MODEL_CONFIG) or {}
-    usual = DEFAULT_CLASSES.get(str(config.get("model_type")).removeprefix("im-"), "")
+    usual = DEFAULT_CLASSES.get(str(config.get("model_type")).removeprefix(IM_PREFIX), "")
     if (config and not usual) or any(map(_is_unfollowed, settings.items())):
         return None
     if CLASSES.get(usual) is AS_SAVED:  # whichever class the folder names

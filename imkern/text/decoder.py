@@ -11,10 +11,10 @@ from types import ModuleType
 from typing import Any, Self
 
 from imkern import extensions
+from imkern.caching import cached_property
 from imkern.errors import ImkernError, UnavailableError
 from imkern.text import characters
 from imkern.text.edits import TOUCHING, Text
-from imkern.text.lazy import lazy
 
 FORMAT = 4
 LONGEST = 2**24  # characters in a text
@@ -79,7 +79,7 @@ class Decoder:
         vars(other)["_native"] = self._native
         return other
 
-    @lazy
+    @cached_property
     def _native(self) -> Any:
         tables = ([(int(n), some) for n, some in own.items()] for own in (self.words, self.pairs))
         touching = (TOUCHING[letter] for letter in ascii_lowercase)
@@ -88,7 +88,7 @@ class Decoder:
             *tables, [*characters.DRAWINGS.items()], keys, characters.describe
         )
 
-    @lazy
+    @cached_property
     def _kept_words(self) -> re.Pattern[str]:
         longest_first = sorted(self.keep, key=len, reverse=True)
         return re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)", re.I)

@@ -7,8 +7,8 @@ from typing import Self
 import tokenizers
 from tokenizers import models, normalizers
 
+from imkern.caching import cached_property
 from imkern.text.edits import Text
-from imkern.text.lazy import lazy
 from imkern.text.pieces import Pieces, PlacedPieces, Tokens
 from imkern.text.tokenizer import Tokenizer
 from imkern.text.truncation import Ids, Truncation
@@ -59,15 +59,15 @@ class FastTokenizer(Tokenizer):
     def vocabulary(self) -> dict[str, int]:
         return dict(self.backend.get_vocab())
 
-    @lazy
+    @cached_property
     def size(self) -> int:
         return int(self.backend.get_vocab_size())
 
-    @lazy
+    @cached_property
     def _truncation(self) -> Truncation:
         return Truncation(self.backend)
 
-    @lazy
+    @cached_property
     def _templates(self) -> dict[int, list[tuple[int, int]]]:
         """For one part and for two: the ids and types of a row, with one stand-in for each part."""
         first, second = tokenizers.Encoding(), tokenizers.Encoding()

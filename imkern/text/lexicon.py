@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import regex
 
+from imkern.caching import cached_property
 from imkern.errors import ImkernError
 from imkern.text import english, look_alikes
 from imkern.text.edits import in_case_of, typos
-from imkern.text.lazy import lazy
 
 if TYPE_CHECKING:
     from symspellpy import SymSpell
@@ -90,7 +90,7 @@ class Lexicon:
             raise ImkernError(f"{what} is damaged: a list of words is missing.")
         return cls(words.split(), version, spared.split())
 
-    @lazy
+    @cached_property
     def _index(self) -> "SymSpell":
         from symspellpy import SymSpell  # which a decoder's folder does without
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import Encoding
 
+from imkern.caching import cached_property
 from imkern.errors import ImkernError
 from imkern.text.edits import Text
-from imkern.text.lazy import lazy
 
 if TYPE_CHECKING:
     from imkern.text.spelling import Correction, Span
@@ -89,22 +89,22 @@ class PlacedPieces(Pieces):
     correction: "Correction | None"
     marks_pieces: bool  # whether the vocabulary tells the pieces within a word, as by "##"
 
-    @lazy
+    @cached_property
     def _origins(self) -> list[Callable[["Span"], "Span"]]:
         if self.correction is None:
             return [lambda span: span for _ in self.given]
         return [*map(self.correction.origins, self.given)]
 
-    @lazy
+    @cached_property
     def names(self) -> Sequence[str]:
         return [*self.encoding.tokens]
 
-    @lazy
+    @cached_property
     def spans(self) -> Sequence["Span"]:
         placed = zip(self.encoding.offsets, self.encoding.sequence_ids, strict=True)
         return [span if part is None else self._origins[part](span) for span, part in placed]
 
-    @lazy
+    @cached_property
     def words(self) -> Sequence[Word]:
         return [
             Word(word.position, *origin((word.start, word.end)))

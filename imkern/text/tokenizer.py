@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
+from imkern.caching import cached_property
 from imkern.errors import ImkernError
 from imkern.text.edits import Text
-from imkern.text.lazy import lazy
 from imkern.text.pieces import Pieces, Tokens, Word
 
 if TYPE_CHECKING:
@@ -79,11 +79,11 @@ class Tokenizer(ABC):
     def uncorrected(self) -> Self:
         return replace(self, spelling=None)
 
-    @lazy
+    @cached_property
     def size(self) -> int:
         return len(self.vocabulary())
 
-    @lazy
+    @cached_property
     def _correction(self) -> "Correction | None":
         if self.spelling is None:
             return None

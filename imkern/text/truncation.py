@@ -17,6 +17,7 @@ Ids = list[int]
 _CHARACTERS = 6  # for each wanted token, at the first try
 _GROWTH = 4
 # A run such as "....." is split from its start, so a text's end is read from outside any run.
+# Only a run of an added token that has a space and overlaps itself, as "ha ha", could still shift.
 _BETWEEN_RUNS = rf"[\s{UNSPACED}]"
 
 
