@@ -1,77 +1,95 @@
-"""Finding a model's earlier repair, so that the next one guards its rows too."""
+"""Finding a model's earlier repairs, so that the next one guards their rows too."""
 
-from pathlib import Path
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 from transformers import PreTrainedModel
 
 from imkern.errors import ImkernError
 from imkern.evidence import Place
-from imkern.warp.certify.certificate import FILE, PATCH_FILE, Certificate
+from imkern.folders.folder import Folder
+from imkern.predict.heads import head_of
+from imkern.warp.certify.certificate import FILE, PATCH_FILE, Certificate, misfit, renamed
 from imkern.warp.certify.stored import published, with_rows
 from imkern.warp.fingerprint import fingerprints
-from imkern.warp.forgotten import Forgotten
-from imkern.warp.patch import applied_patches
+from imkern.warp.folder import saved_patches
+from imkern.warp.patch import Patch, applied_patches
 
-_UNGUARDED = "An earlier repair's rows are not guarded, since {}. Give them as remain rows."
-
-
-class Guards(NamedTuple):
-    """What to do about an earlier repair's rows."""
-
-    evidence: Place = None  # where they are
-    drop: bool = False  # whether to go on if they are not at hand
-    forgotten: Forgotten | None = None  # those to take out
-    carried: Certificate | None = None  # the rows of a model that this one was hardened from
+DROPPING = "--drop-guards, or drop_guards=True in Python, goes on without them."
 
 
-KEEP_GUARDS = Guards()
-
-
-def _saved(model: PreTrainedModel) -> list[tuple[str | None, Certificate | None]]:
-    """The fingerprint and certificate in the model's folder, or Nones for a patch alone."""
-    if not (name := model.name_or_path):
-        return []
+def folder_of(model: PreTrainedModel) -> Folder | None:
     try:
-        certificate = published(name, getattr(model.config, "_commit_hash", None))
-    except OSError:  # a folder that is gone, or no hub at hand
-        return []
-    if certificate:
-        return [(certificate["fingerprint"], certificate)]
-    return [(None, None)] if Path(name, PATCH_FILE).is_file() else []
+        return Folder.open(model.name_or_path) if model.name_or_path else None
+    except OSError:
+        return None
 
 
-def earlier_certificate(
-    model: PreTrainedModel, guards: Guards
-) -> tuple[Certificate | None, list[str]]:
-    """The certificate of the model's present weights, with its rows, and any notice.
+@dataclass(frozen=True)
+class History:
+    certificate: Certificate | None = None  # with the rows to guard
+    patches: list[Patch] = field(default_factory=list)  # all that are known, oldest first
+    notices: list[str] = field(default_factory=list)
 
-    If there is a certificate whose rows are not at hand, this raises unless `guards.drop` is set.
+    def for_other_weights(self) -> "History":
+        """Without the rows' floors, which were shares of the gaps that the old weights gave."""
+        if self.certificate is None:
+            return self
+        rows = [row | {"floor": None} for row in self.certificate["rows"]]
+        return replace(self, certificate=self.certificate | {"rows": rows})
+
+
+def history_of(
+    model: PreTrainedModel, evidence: Place, drop_guards: bool, folder: Folder | None = None
+) -> History:
+    """Raises if an earlier repair's rows cannot be guarded, unless `drop_guards` is set.
+
+    `folder` is the one that the model was loaded from, if the caller has opened it.
     """
-    if guards.carried:
-        return guards.carried, []
-    evidence = guards.evidence
-    known = _saved(model) + [
-        (after, one._certificate if one else None) for after, one in applied_patches(model)
-    ]
+
+    def dropped(reason: str) -> History:
+        if not drop_guards:
+            raise ImkernError(f"An earlier repair's rows cannot be guarded. {reason} {DROPPING}")
+        return History(None, patches, [f"An earlier repair's rows are not guarded. {reason}"])
+
+    applied = applied_patches(model)
+    patches, notices = [patch for _, patch in applied if patch], []
+    # Each certificate has the fingerprint of its weights. That of a patch alone is unknown.
+    known: list[tuple[str | None, Certificate | None]] = []
+    try:
+        folder = folder or folder_of(model)
+    except ImkernError as error:
+        return dropped(f"It is unknown whether there was one: {error}")
+    if folder and folder.file(PATCH_FILE):
+        try:
+            saved = saved_patches(folder, evidence)
+            known += [(patch.repaired_fingerprint, patch._certificate) for patch in saved[:-1]]
+            patches = saved + patches
+        except (OSError, ImkernError) as error:
+            notices.append(f"The earlier repairs cannot be reverted from here: {error}")
+    if folder and (certificate := published(folder)):
+        known.append((certificate["fingerprint"], certificate))
+    elif folder and folder.file(PATCH_FILE):
+        known.append((None, None))
+    known += [(after, patch._certificate if patch else None) for after, patch in applied]
     if not known:
         if evidence is not None:
             raise ImkernError(f"This model has no certificate, so {evidence} is not its evidence.")
-        return None, []
+        return History()
+
     (now,) = fingerprints(model)
-    matching = [certificate for fingerprint, certificate in known if fingerprint in (now, None)]
-    if not matching:
-        return None, [_UNGUARDED.format("the weights or their dtype have changed")]
-    if certificate := next(filter(None, reversed(matching)), None):
-        certificate = with_rows(certificate, model.name_or_path or "", evidence)
-        if "rows" in certificate:
-            return certificate, []
-    reason = "its evidence is not at hand"
-    reason = reason if certificate else f"its patch came without a readable {FILE}"
-    if not guards.drop:
-        raise ImkernError(
-            f"This repair would drop the guards of an earlier one, since {reason}. Name that "
-            "folder with --evidence, or add --drop-guards to go on without them. In Python, these "
-            "are evidence= and drop_guards=True."
-        )
-    return None, [_UNGUARDED.format(reason)]
+    matching = [certificate for after, certificate in known if after in (now, None)]
+    if not matching and patches and patches[0].base_fingerprint == now and not patches[0]._inherits:
+        return History()  # every repair has been reverted
+    if not matching and drop_guards:
+        return dropped("The weights or their dtype have changed.")
+    if not (certificate := next(filter(None, reversed(matching or [known[-1][1]])), None)):
+        return dropped(f"Its patch came without a readable {FILE}.")
+    if "rows" not in (certificate := with_rows(certificate, model.name_or_path or "", evidence)):
+        return dropped("Its evidence is not at hand. Name it with --evidence, or evidence=.")
+    head = head_of(model)
+    if reason := misfit(certificate, head) or (None if matching else renamed(certificate, head)):
+        return dropped(reason)
+    if matching:
+        return History(certificate, patches, notices)
+    notice = "The weights or their dtype have changed, so the certified rows are repaired again."
+    return History(certificate, patches, [notice]).for_other_weights()
