@@ -3,11 +3,14 @@
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from filelock import FileLock
+
+from imkern import drafts
 from imkern.errors import ImkernError
 from imkern.evidence import Place, evidence_of, staged_with_evidence
 from imkern.files import write_json
+from imkern.folders.folder import Folder
 from imkern.formats import read_record
 from imkern.hardening import report as hardening
 from imkern.hardening.run import FORMAT as HARDENING
@@ -17,37 +20,38 @@ from imkern.warp.certify.stored import certificate_of
 from imkern.warp.folder import EARLIER
 from imkern.warp.forgotten import Forgotten
 from imkern.warp.reports import record
-from imkern.warp.reports.document import write_page
+from imkern.warp.reports.document import PAGE, write_page
 
 FORMAT = 1  # of the result
+_LOCK = ".imkern-forgetting"
+_SCRATCH = shutil.ignore_patterns(".imkern-*")  # the lock, and the drafts of other runs
 
 
 def forget(
-    folder: Path,
-    rows: Forgotten,
-    evidence: Place = None,
-    out: Path | None = None,
-    out_evidence: Place = None,
-) -> dict[str, Any]:
+    folder: Folder, rows: Forgotten, evidence: Place, out: Path | None, out_evidence: Place
+) -> dict[str, object]:
     """In place, or with `out` in a copy of both folders. A run that is cut off can be repeated."""
-    if not folder.is_dir() and (out or evidence is None):
+    if folder.commit and (out or evidence is None):
         raise ImkernError(
             f"{folder} is not a folder. For a hub name, give --evidence and no --out."
         )
-    found, private = certificate_of(folder, evidence), evidence_of(folder, evidence)
-    if not (private.is_dir() or (found and "rows" in found) or (folder / hardening.FILE).is_file()):
+    found, public = certificate_of(folder, evidence), Path(folder.name)
+    private = evidence_of(public, evidence)
+    if not (private.is_dir() or (found and "rows" in found) or (public / hardening.FILE).is_file()):
         raise FileNotFoundError(f"There is no folder {private}. Name the evidence with --evidence.")
     if (private / UNFINISHED).exists():
         raise ImkernError(f"{private} has an unfinished hardening. Finish it, or delete it.")
     if out is None:
-        _scrub(folder, private, rows)
+        # Two runs take turns, or each would write back the rows that the other took out.
+        with FileLock((private if private.is_dir() else public) / _LOCK):
+            _scrub(public, private, rows)
     else:
-        with staged_with_evidence(out, evidence_of(out, out_evidence)) as drafts:
-            for source, draft in zip((folder, private), drafts, strict=True):
+        with staged_with_evidence(out, evidence_of(out, out_evidence)) as copies:
+            for source, copy in zip((public, private), copies, strict=True):
                 if source.is_dir():
-                    shutil.copytree(source, draft, dirs_exist_ok=True)
-            drafts[1].chmod(0o700)
-            _scrub(*drafts, rows)
+                    shutil.copytree(source, copy, dirs_exist_ok=True, ignore=_SCRATCH)
+            copies[1].chmod(0o700)
+            _scrub(copies[0], copies[1], rows)
     return {"format": FORMAT, **rows.result()}
 
 
@@ -58,8 +62,9 @@ def _homes(*roots: Path) -> Iterator[Path]:
 
 
 def _scrub(folder: Path, evidence: Path, rows: Forgotten) -> None:
-    """Each page is written before its record, since the record shows what is still to do."""
+    """Every page is written anew, since a run that was cut off may have left one behind."""
     for home in _homes(folder, evidence):
+        drafts.sweep(home)
         if (home / certificate.FILE).is_file():
             before = certificate.read_certificate(home)
             if (after := rows.from_certificate(before)) != before:
@@ -67,11 +72,12 @@ def _scrub(folder: Path, evidence: Path, rows: Forgotten) -> None:
         if (home / record.FILE).is_file():
             before = record.read_report(home)
             if (after := rows.from_report(before)) != before:
-                if home in (folder, evidence):
-                    write_page(after, home)
                 write_json(home / record.FILE, after)
+            if (home / PAGE).is_file():
+                write_page(after, home)
         if (home / hardening.FILE).is_file():
             before = read_record(home / hardening.FILE, HARDENING)
-            if (after := rows.from_examples(before)) != before:
-                hardening.write_page(hardening.upgraded(after["results"]), home)
+            if (after := rows.from_hardening(before)) != before:
                 write_json(home / hardening.FILE, after)
+            if (home / hardening.PAGE).is_file():
+                hardening.write_page(hardening.upgraded(after["results"]), home)

@@ -16,6 +16,7 @@ from imkern.data.rows import Row, stream_rows
 from imkern.errors import ImkernError
 from imkern.evaluation.limits import FALSE_POSITIVES, check_limits
 from imkern.files import staged_text
+from imkern.folders.folder import Folder
 
 if TYPE_CHECKING:
     from imkern.predict.classifier import Classifier
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", metavar="MODEL", help="hub names or folders")
+    add("--revision", action="append", default=[], help="one for each hub name, in their order")
     add("data", metavar="DATA", help="labelled rows, AdvGLUE's JSON or a TextAttack log")
     add("--adversarial", metavar="FILE", help="AdvGLUE's JSON or a TextAttack log, beside DATA")
     options.add_attack_options(parser, certified=0)
@@ -32,6 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help="the accuracies, as a .png, .svg or .pdf")
     add("--predictions", type=Path, metavar="FILE", help="write each row's as JSON Lines")
     add("--mistakes", type=Path, metavar="FILE", help="write the wrong rows, as a .jsonl to repair")
+    add(
+        "--with-attacks",
+        action="store_true",
+        help="those include attacked texts: check their labels",
+    )
     reports.add_report_option(parser)
     options.add_keep_option(parser)
     options.add_data_options(parser)
@@ -50,6 +57,8 @@ def _check(args: argparse.Namespace) -> None:
         raise ImkernError(f"--mistakes {args.mistakes} must end in .jsonl.")
     if args.mistakes and args.predictions and args.mistakes.resolve() == args.predictions.resolve():
         raise ImkernError(f"--mistakes and --predictions are both {args.mistakes}. Give two files.")
+    if args.with_attacks and not args.mistakes:
+        raise ImkernError("--with-attacks is for --mistakes. Add that, or leave it out.")
     if args.keep_columns and not (args.predictions or args.mistakes):
         raise ImkernError("--keep-columns is for --predictions or --mistakes. Add one of them.")
 
@@ -61,21 +70,39 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _frozen(name: str, args: argparse.Namespace, shard: "Shard") -> "Classifier":
+def _models(args: argparse.Namespace) -> list[tuple[str, Folder]]:
+    """Each model's folder, with the name that the report gives it."""
+    hub = [index for index, name in enumerate(args.models) if not Path(name).is_dir()]
+    if args.revision and len(args.revision) != len(hub):
+        raise ImkernError(
+            f"--revision is given {len(args.revision)} times, and {len(hub)} of the models are hub "
+            "names. Give it once for each of those, in their order."
+        )
+    revisions = dict(zip(hub, args.revision, strict=False))
+    return [
+        (
+            f"{name}@{revisions[index]}" if index in revisions else name,
+            Folder.open(name, revisions.get(index)),
+        )
+        for index, name in enumerate(args.models)
+    ]
+
+
+def _frozen(folder: Folder, args: argparse.Namespace, shard: "Shard") -> "Classifier":
     """Measuring another setting is no fault, so a certificate that lacks it gets a notice."""
     from imkern.warp.certify.served import mismatches, uncovered
     from imkern.warp.certify.stored import published
 
-    classifier = options.classifier(name, args, shard, modules=False)
+    classifier = options.classifier(folder, args, shard, modules=False)
     frozen = classifier.frozen(args.precision, args.backend)
-    if certificate := published(name):
+    if certificate := published(folder):
         reasons = [*mismatches(certificate, classifier)]
         if args.precision:
             reasons += filter(
                 None, [uncovered(certificate, classifier, args.precision, args.backend)]
             )
         if reasons:
-            options.notify(f"The certificate of {name} may not hold here. {' '.join(reasons)}")
+            options.notify(f"The certificate of {folder} may not hold here. {' '.join(reasons)}")
     return frozen
 
 
@@ -94,8 +121,9 @@ def _evaluate(args: argparse.Namespace, shard: "Shard") -> None:
     from imkern.evaluation.thresholds import at_rate, flagged_class
 
     threat = Threat(Thesaurus(args.synonyms), queries=args.queries, seed=args.seed)
-    classifiers = [_frozen(name, args, shard) for name in args.models]
-    heads = [one.head for one in classifiers]
+    names, folders = zip(*_models(args), strict=True)
+    classifiers = [_frozen(folder, args, shard) for folder in folders]
+    heads = [classifier.head for classifier in classifiers]
     if len(kinds := dict.fromkeys(head.kind for head in heads)) > 1:
         raise ImkernError(f"These models have different heads, and cannot be compared: {[*kinds]}.")
     columns = heads[0].reading(options.columns(args, heads[0].classes))
@@ -112,26 +140,28 @@ def _evaluate(args: argparse.Namespace, shard: "Shard") -> None:
     flag, flagged = None, None
     if args.flag is not None:
         flagged, rate = flagged_class(heads[0], args.flag), args.false_positives or FALSE_POSITIVES
-        found = [at_rate(one, args.flag, _clean(args.data, columns), rate) for one in classifiers]
+        found = [
+            at_rate(model, args.flag, _clean(args.data, columns), rate) for model in classifiers
+        ]
         classifiers, figures = map(list, zip(*found, strict=True))
         flag = {"label": heads[0].names[flagged], "false_positives": rate, "models": figures}
     with ExitStack() as stack:
         paths = (None, None) if shard.rank else (args.predictions, args.mistakes)
         files = [path and stack.enter_context(staged_text(path)) for path in paths]
-        lines = Lines(heads, columns.keep, *files)
+        lines = Lines(heads, columns.keep, files[0], files[1], args.with_attacks)
         evaluation = Evaluation(
             classifiers, max(args.attack, args.certify), args.seed, lines, flagged
         )
         evaluation.score(stream_rows(args.data, columns), totals[0])
         if args.adversarial:
-            attacked = (
+            given = (
                 row if row.attack or row.task else row._replace(attack="given")
                 for row in stream_rows(args.adversarial, columns)
             )
-            evaluation.score(attacked, totals[1], sample=False)
+            evaluation.score(given, totals[1], sample=False)
         evaluation.attack(threat, args.attack)
         evaluation.certify(args.certify)
-        record = evaluation.record(args.models) | {
+        record = evaluation.record(names) | {
             "left_out": dict(sum(left_out, Counter())),
             "flag": flag,
         }
@@ -141,4 +171,7 @@ def _evaluate(args: argparse.Namespace, shard: "Shard") -> None:
         report.plot(record, args.plot)
     reports.show(args, record, report.document(record))
     if args.mistakes:
-        options.notify(f"Wrote {args.mistakes}. Mistakes: {lines.mistakes:,}.")
+        attacked = (
+            "Check the attacked texts' labels" if args.with_attacks else "None is an attacked text"
+        )
+        options.notify(f"Wrote {args.mistakes}. Mistakes: {lines.mistakes:,}. {attacked}.")

@@ -17,7 +17,7 @@ UNREPAIRED = 3  # the exit status
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a trained classifier: a hub name or a folder")
+    options.add_model_argument(parser, meaning="a trained classifier: a hub name or a folder")
     add("data", metavar="DATA", help="texts, with labels or without")
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder, or one to resume")
     add("--holdout", metavar="FILE", help="unseen rows to report on (default: a part of DATA)")
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     from imkern.hardening.run import FORMAT, HardeningRun
     from imkern.training.resuming import recorded_identity, resumed_length
     from imkern.warp.cover import kinds_of
-    from imkern.warp.history import Guards
+    from imkern.warp.history import history_of
 
     options.check_flag_options(args)
     chosen: dict[str, Any] = vars(args) | {
@@ -65,16 +65,22 @@ def run(args: argparse.Namespace) -> int:
     settings = Hardening(**{field.name: chosen[field.name] for field in fields(Hardening)})
     outputs.check_outside(args.out, Path(args.model))
     with processes.joined(args) as shard:
-        earlier, evidence = certificates.evidence_places(args, args.model)
+        earlier, evidence = certificates.evidence_places(args, folder := options.folder(args))
         # Earlier releases kept a run's record in --out, and had another default length.
         length = recorded_identity(args.out / report.FILE, FORMAT).get("max_length")
         length = length or resumed_length(recorded_identity(evidence / report.FILE, FORMAT))
-        classifier = options.classifier(args.model, args, shard, length)
-        sources = args.data, args.holdout, args.must_hold
-        machine = options.training_machine(args, args.bf16)
-        columns = options.columns(args, classifier.classes)
-        given = sources, args.synonyms, settings, machine, columns, args.label_map
-        hardening = HardeningRun(classifier, *given, Guards(earlier, args.drop_guards))
+        classifier = options.classifier(folder, args, shard, length)
+        hardening = HardeningRun(
+            classifier,
+            (args.data, args.holdout, args.must_hold),
+            args.synonyms,
+            settings,
+            options.training_machine(args, args.bf16),
+            history_of(classifier.model, earlier, args.drop_guards, folder),
+            args.drop_guards,
+            options.columns(args, classifier.classes),
+            args.label_map,
+        )
         record = harden_into(args.out, evidence, hardening, not shard.rank)
         options.show(args, record, terminal.render(report.document(record)))
         home = args.out if (args.out / report.PAGE).exists() else evidence

@@ -21,7 +21,7 @@ _OLDER_COPIES = "Other folders' evidence may still hold those rows. Delete it, o
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name or a folder")
+    options.add_model_argument(parser)
     add("--repair", metavar="FILE", help="rows to get right")
     add("--remain", metavar="FILE", help="rows to keep right, or as they are if unlabelled")
     add("--out", type=Path, metavar="DIR", help="a new folder for the repaired model")
@@ -80,13 +80,13 @@ def _forget(args: argparse.Namespace) -> int:
     from imkern.predict.shards import ALONE
     from imkern.warp.forgotten import Forgotten
 
-    classifier = options.classifier(args.model, args, ALONE, modules=False)
+    classifier = options.classifier(folder := options.folder(args), args, ALONE, modules=False)
     rows = Forgotten(
         args.forget, classifier.head.reading(options.columns(args, classifier.classes))
     )
-    own, new = certificates.evidence_places(args, args.model)
+    own, new = certificates.evidence_places(args, folder)
     own = own if args.out else own or next(iter(args.evidence), None)
-    found = forget(Path(args.model), rows, own, args.out, new)
+    found = forget(folder, rows, own, args.out, new)
     lines = [f"Forgot {display.counted(found['found'], 'rows')}. The model is as it was."]
     if found["absent"]:
         lines.append(f"No record had these rows: {display.some(found['absent'])}.")
@@ -100,28 +100,29 @@ def _forget(args: argparse.Namespace) -> int:
 def _repair(args: argparse.Namespace, shard: "Shard") -> int:
     from imkern.warp import cover, job, repair
     from imkern.warp.forgotten import Forgotten
-    from imkern.warp.history import Guards
+    from imkern.warp.history import history_of
     from imkern.warp.reports.document import PAGE
     from imkern.warp.solve import ranking
 
-    chosen = job.Options(**{one.name: getattr(args, one.name) for one in fields(job.Options)})
+    chosen = job.Options(**{field.name: getattr(args, field.name) for field in fields(job.Options)})
     rule = cover.rule_of(args.cover, args.synonyms)
-    earlier, evidence = certificates.evidence_places(args, args.model)
+    earlier, evidence = certificates.evidence_places(args, folder := options.folder(args))
     if not (args.rank_layers or shard.rank):
         check_both_free(args.out, evidence)
-    classifier = options.classifier(args.model, args, shard)
+    classifier = options.classifier(folder, args, shard)
     columns = options.columns(args, classifier.classes)
     if args.rank_layers:
         given = job.read_requirements(classifier, args.repair, args.remain, chosen, columns)
         scores = ranking.rank_layers(classifier, given, chosen)
         options.show(args, {"format": 1, "layers": scores}, ranking.table(scores))
         return 0
-    rows = args.repair, args.remain, args.holdout or (False if args.no_estimate else None)
-    model = classifier.model, classifier.tokenizer
+    holdout = args.holdout or (False if args.no_estimate else None)
     forgotten = Forgotten(args.forget, classifier.head.reading(columns)) if args.forget else None
-    guards = Guards(earlier, args.drop_guards, forgotten)
+    sources = repair.Sources(args.repair, args.remain, holdout, forgotten, columns)
+    model, tokenizer = classifier.model, classifier.tokenizer
+    history = history_of(model, earlier, args.drop_guards, folder)
     result = repair.run(
-        *model, *rows, chosen, rule, args.max_length, args.label_map, columns, shard, guards
+        model, tokenizer, sources, chosen, history, rule, args.max_length, args.label_map, shard
     )
     if shard.rank:
         return 0  # the first process gives the status, and must not be stopped while it writes

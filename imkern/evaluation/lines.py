@@ -13,7 +13,10 @@ from imkern.predict.heads import Head
 
 
 class Lines:
-    """Writes each outcome that it is called with. `keep` names the input columns to copy."""
+    """Writes each outcome that it is called with. `keep` names the input columns to copy.
+
+    An attack may change a text's true label, so its texts are mistakes only `with_attacks`.
+    """
 
     def __init__(
         self,
@@ -21,7 +24,9 @@ class Lines:
         keep: Sequence[str],
         predictions: TextIO | None,
         mistakes: TextIO | None,
+        with_attacks: bool,
     ) -> None:
+        self._with_attacks = with_attacks
         self._heads, self._predictions, self._mistakes = heads, predictions, mistakes
         own = heads[0].column, *fields_of(heads[0].kind, [""] * 3)
         self._keep = results.kept_names(keep, {*results.PREDICTION, *results.MISTAKE, *own})
@@ -35,7 +40,7 @@ class Lines:
         if not (self._predictions or self._mistakes):
             return
         labels, guesses = (
-            [head.spelt(one) for head, one in zip(self._heads, indices, strict=True)]
+            [head.spelt(choices) for head, choices in zip(self._heads, indices, strict=True)]
             for indices in (outcome.labels, outcome.predictions)
         )
         head = {"format": results.FORMAT, **outcome.group._asdict(), "where": outcome.row.where}
@@ -47,6 +52,8 @@ class Lines:
                 "texts": outcome.texts,
             }
             self._predictions.write(as_json(head | body | kept) + "\n")
+        if outcome.group.kind != "clean" and not self._with_attacks:
+            return
         cases = zip(outcome.texts, outcome.right, strict=True)
         for text in (text for text, right in cases if not right):
             # An original that several attacks share, or a row that the sample repeats, comes once.

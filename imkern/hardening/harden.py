@@ -20,7 +20,7 @@ from imkern.solvers.config import IMConfig
 from imkern.training.machine import Machine
 from imkern.training.resuming import UNFINISHED, Resumable, finish_with_evidence
 from imkern.warp.cover import kinds_of
-from imkern.warp.history import Guards
+from imkern.warp.history import history_of
 
 
 @torch.inference_mode(False)
@@ -67,28 +67,40 @@ def harden(
         training: Whether to try training against changed words.
         connections: Also try that training with these IM connections.
         max_cost: The points of clean accuracy that the stages may cost: 1, or 3 without labels or
-            with `flag`.
+            with `flag`. The final repair takes it as `repair` does.
         attack: How many held-out rows to attack.
         certify: How many to try under every single typo.
         seed: For the rows that are held out, the training and the attack.
         max_length: In tokens. By default the model's.
         label_map: From labels in the rows to the model's.
         evidence: As in `repair`, for the final one.
-        drop_guards: Likewise.
+        drop_guards: Likewise, and go on if that one fails or costs too much.
         bf16: Whether to train in bf16 where the CPU has it, if a check against fp32 passes.
         flag: The one label that must be caught, as in a spam filter. The model then gets a
             threshold for it, and reads a long text in windows.
         false_positives: The share of the other rows that this threshold may flag.
         keep: Words that spelling never changes, or a file of them.
     """
-    chosen = spelling, training, connections, kinds_of(cover or ()), max_cost
-    more: Any = {"flag": flag, "false_positives": false_positives, "keep": read_words(keep)}
-    settings = Hardening(*chosen, attack=attack, certify=certify, seed=seed, **more)
+    settings = Hardening(
+        spelling,
+        training,
+        connections,
+        kinds_of(cover or ()),
+        max_cost,
+        attack=attack,
+        certify=certify,
+        seed=seed,
+        flag=flag,
+        false_positives=false_positives,
+        keep=read_words(keep),
+    )
     classifier = Classifier(uncompiled(model), tokenizer, max_length, label_map)
     sources, machine = (rows, holdout, must_hold), Machine(classifier.model.device, tries_bf16=bf16)
+    history = history_of(classifier.model, evidence, drop_guards)
     with torch.autocast(machine.device.type, enabled=False):
-        given = sources, synonyms, settings, machine, None, label_map
-        return HardeningRun(classifier, *given, Guards(evidence, drop_guards)).harden()
+        return HardeningRun(
+            classifier, sources, synonyms, settings, machine, history, drop_guards, None, label_map
+        ).harden()
 
 
 def harden_into(folder: Path, evidence: Path, run: HardeningRun, leader: bool) -> dict[str, Any]:

@@ -71,6 +71,8 @@ def _measure(report: Record) -> str:
 def verdict(report: Record) -> tuple[str, bool]:
     """The report's headline, and whether it is good news. A gain that may be chance is none."""
     scores = report["scores"]
+    if report["repair"] == "refused":
+        return "Repairing the rows that must hold would cost too much", False
     if report["repair"] not in (None, "repaired"):
         return "The rows that must hold could not be repaired", False
     if not any(stage["kept"] for stage in report["stages"][1:]):

@@ -4,8 +4,7 @@ import copy
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 from imkern import checksums
 from imkern.costs import COSTS
 from imkern.data.columns import Columns
-from imkern.data.other_heads import SINGLE_LABEL, fields_of
+from imkern.data.other_heads import SINGLE_LABEL
 from imkern.data.rows import Row, read_rows
 from imkern.data.synonyms import Thesaurus
 from imkern.errors import ImkernError
@@ -24,10 +23,10 @@ from imkern.formats import stored
 from imkern.hardening import stages
 from imkern.hardening.flagging import WINDOWS, by_label, with_windows
 from imkern.hardening.judge import Judge, Scores, baseline, change, lost
-from imkern.hardening.lessons import Lessons, is_flagged
 from imkern.hardening.result import HardenResult
 from imkern.hardening.settings import Hardening
 from imkern.hardening.split import Split, split, with_predictions
+from imkern.hardening.training_set import TrainingSet, is_flagged
 from imkern.hf import record
 from imkern.hf.copies import shared_copy
 from imkern.hf.patch import apply
@@ -44,14 +43,16 @@ from imkern.warp import repair
 from imkern.warp.certify.certificate import certified_requirements
 from imkern.warp.cover import cover_rows, rule_of
 from imkern.warp.fingerprint import fingerprints
-from imkern.warp.history import KEEP_GUARDS, Guards, earlier_certificate
+from imkern.warp.history import DROPPING, History
+from imkern.warp.job import MAX_REPAIR_ROWS, REMAIN_MARGIN, Options, read_role
 from imkern.warp.job import MAX_ROWS as MAX_HELD_OUT
-from imkern.warp.job import REMAIN_MARGIN, Options, read_role
+from imkern.warp.reports import findings
 from imkern.warp.requirements import check_readable
 from imkern.warp.result import RepairResult
 
 FORMAT = 2  # format 1 scored the rows that chose the stages
 _SHARES = 1, 0.75, 0.5  # of training's change to the weights, tried in turn
+_UNMET = 3  # rows that a failed repair's notices name
 _REMAIN = 2000  # rows whose predictions a repair keeps
 
 
@@ -65,34 +66,42 @@ class HardeningRun:
         synonyms: Any,
         settings: Hardening,
         machine: Machine,
+        history: History,
+        drop_guards: bool,
         columns: Columns | None = None,
         label_map: Mapping[Any, Any] | None = None,
-        guards: Guards = KEEP_GUARDS,
     ) -> None:
         _check_model(classifier, settings, machine)
-        self._guards, self._early_notices = _carrying(classifier, guards)
-        rows, holdout, must_hold = (list(s) if isinstance(s, Iterator) else s for s in sources)
+        self._history, self._drop_guards = history.for_other_weights(), drop_guards
+        self._early_notices, (rows, holdout, must_hold) = [*history.notices], sources
         self._columns, self._label_map = classifier.head.reading(columns), label_map
-        self._settings, self._machine, self._must_hold = settings, machine, must_hold
-        self._options = Options(backend=machine.backend, precision=settings.precision)
+        self._settings, self._machine = settings, machine
+        self._options = Options(
+            backend=machine.backend, precision=settings.precision, max_cost=settings.max_cost
+        )
         self._original = classifier.on(shared_copy(classifier.model))
         if settings.flag is not None:
             self._original = flagging(self._original, settings.flag)
         self._is_filter = isinstance(self._original.head, Flagged)
         self._threat = Threat(Thesaurus(synonyms), queries=settings.queries, seed=settings.seed)
         self._rule = rule_of(settings.cover, synonyms if "synonyms" in settings.cover else None)
-        guarded = []
+        self._must_hold, guarded = None, []
         if must_hold is not None:
-            guarded = read_role(classifier, must_hold, "repair", 0, self._columns)
+            self._must_hold = read_rows(
+                must_hold, self._columns, most=MAX_REPAIR_ROWS, name="must_hold"
+            )
+            guarded = read_role(classifier, self._must_hold, "repair", 0, None)
             if self._rule:
                 cover_rows(guarded, self._rule)  # refuses too many now, and not after training
         held = None if holdout is None else self._read(holdout, "holdout", MAX_HELD_OUT)
         self._must_hold_rows = guarded
-        certified = certified_requirements(self._guards.carried or {"rows": []})
+        certified = certified_requirements(history.certificate or {"rows": []})
         mistakes = [row for row in certified if row.margin > REMAIN_MARGIN]
         given = self._read(rows, "rows", MAX_ROWS), held, {row.text for row in guarded + mistakes}
         self._split = split(classifier, *given, settings.seed)
-        if count := len({row.text for row in certified} & {r.text for r in self._split.scoring}):
+        if count := len(
+            {row.text for row in certified} & {row.text for row in self._split.scoring}
+        ):
             self._early_notices.append(
                 f"The final repair keeps {count:,} of the scored rows right, since they were "
                 "certified. That flatters their clean score."
@@ -159,7 +168,7 @@ class HardeningRun:
         check_readable(self._must_hold_rows, self._best)  # now, and not after training
         if settings.training:
             self._train(work)
-        repaired = self._repair() if self._must_hold is not None or self._guards.carried else None
+        repaired = self._repair() if self._must_hold or self._history.certificate else None
         return self._result(repaired)
 
     def _note_few_honest_rows(self, rows: int) -> None:
@@ -218,12 +227,12 @@ class HardeningRun:
             return
         start, settings, machine = self._best, self._settings, self._machine
         rows = self._split.learning[: settings.rows]
-        lessons = Lessons(self._original, start, rows, machine.backend, settings.seed)
-        search = cache(lambda: lessons.search(self._threat.thesaurus))
+        examples = TrainingSet(self._original, start, rows, machine.backend, settings.seed)
+        search = cache(lambda: examples.search(self._threat.thesaurus))
 
         def trained(name: str, connections: IMConfig | None) -> Classifier | None:
             how = (
-                settings.of_training(lessons.size),
+                settings.of_training(examples.size),
                 connections,
                 machine,
                 self._processes,
@@ -231,7 +240,7 @@ class HardeningRun:
             )
             path = work and work / f"{name}.safetensors"
             try:
-                made = stages.train(start, search(), lessons.texts, lessons.targets, *how, path)
+                made = stages.train(start, search(), examples.texts, examples.targets, *how, path)
             except DivergedError as error:
                 self._notices.append(f"The stage “{name}” is dropped. {error}")
                 return None
@@ -242,20 +251,41 @@ class HardeningRun:
             self._stage("IM connections", lambda: trained("IM connections", settings.connections))
 
     def _repair(self) -> RepairResult:
-        results = []
+        """Its cost is judged on the rows that choose, or without labels by a trial repair."""
+        results: list[RepairResult] = []
+        remain = [Row(row.text, None, row.where) for row in self._split.learning[:_REMAIN]]
+        holdout = self._split.choosing if self._split.labelled else None
 
         def repaired() -> Classifier | None:
             best = self._best.on(_stored(self._best, copy.deepcopy(self._best.model)))
-            remain = [fields_of(best.head.kind, text) for text in self._split.texts[:_REMAIN]]
-            columns = replace(self._columns, notify=lambda message: None)
             result = repair.run(
-                *(best.model, best.tokenizer, self._must_hold, remain, False, self._options),
-                *(self._rule, best.max_length, self._label_map, columns, best.shard, self._guards),
+                best.model,
+                best.tokenizer,
+                repair.Sources(self._must_hold, remain, holdout),
+                self._options,
+                self._history,
+                self._rule,
+                best.max_length,
+                self._label_map,
+                best.shard,
             )
             results.append(result)
             return best if result.success else None
 
         self._stage("repair", repaired, needed=True)
+        report = results[0].report
+        self._notices += report["notices"]
+        if not results[0].success:
+            why = [f"{findings.VERDICTS[report['status']]}.", *findings.headline(report)]
+            self._notices += [*why, *findings.unmet(report)[:_UNMET]]
+            if self._history.certificate and not self._drop_guards:
+                raise ImkernError(
+                    "The hardened model would lose the guarantees of its earlier repairs, so "
+                    f"nothing was written. {' '.join(why)} Try other options with a new --out, "
+                    f"such as --no-training or fewer rows that must hold. {DROPPING}"
+                )
+            if self._history.certificate:
+                self._notices.append("The guarantees of the model's earlier repairs are lost.")
         return results[0]
 
     def _flag_record(self) -> dict[str, Any] | None:
@@ -263,15 +293,11 @@ class HardeningRun:
         if not self._is_filter:
             return None
         rate = {"false_positives": self._settings.false_positives}
-        return dict(heads[1].flag.record() | rate | {"thresholds": [one.chance for one in heads]})
+        return dict(heads[1].flag.record() | rate | {"thresholds": [head.chance for head in heads]})
 
     def _result(self, repaired: RepairResult | None) -> HardenResult:
         print("The report's attack", file=sys.stderr)
         start, final = time.monotonic(), self._judge.final_scores(self._original, self._best)
-        if repaired:
-            self._notices += repaired.report["notices"]
-        if self._guards.carried and not (repaired and repaired.success):
-            self._notices.append("The model's certified rows could not be repaired again.")
         report = {
             "format": FORMAT,
             "model": self._original.model.name_or_path,
@@ -285,22 +311,14 @@ class HardeningRun:
             **final,
             "flag": self._flag_record(),
             "repair": repaired and repaired.report["status"],
-            "notices": self._notices,
-            "seconds": time.monotonic() - start + sum(one["seconds"] for one in self._stages),
+            "notices": [*dict.fromkeys(self._notices)],
+            "seconds": time.monotonic() - start + sum(stage["seconds"] for stage in self._stages),
         }
         model, tokenizer = self._best.model, cutting_at(self._best.tokenizer, self._best.max_length)
         if model is self._original.model:  # which shares its weights with the caller's
             model = copy.deepcopy(model)
         kept = repaired if repaired and repaired.success else None
         return HardenResult(_stored(self._best, model).requires_grad_(), tokenizer, report, kept)
-
-
-def _carrying(classifier: Classifier, guards: Guards) -> tuple[Guards, list[str]]:
-    """With any certified rows, less their floors, which were shares of the old model's gaps."""
-    earlier, notices = earlier_certificate(classifier.model, guards)
-    if earlier:
-        earlier = earlier | {"rows": [row | {"floor": None} for row in earlier["rows"]]}
-    return guards._replace(carried=earlier), notices
 
 
 def _stored(classifier: Classifier, model: Any) -> Any:

@@ -3,20 +3,17 @@
 import copy
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from imkern.errors import ImkernError
 from imkern.evidence import Place, evidence_of, staged_with_evidence
 from imkern.files import check_free, staged, write_json
+from imkern.folders.folder import Folder
 from imkern.formats import read_record
 from imkern.hf.copies import shared_copy
-from imkern.hf.folders import find_file
 from imkern.hf.loading import load_classifier
 from imkern.hf.record import stock_config
 from imkern.hf.spelling import load_tokenizer
@@ -28,8 +25,7 @@ from imkern.warp.certify.certificate import PATCH_FILE, Certificate
 from imkern.warp.certify.conditions import conditions_of, differences
 from imkern.warp.certify.served import mismatches
 from imkern.warp.certify.verify import run_rows
-from imkern.warp.fingerprint import fingerprints
-from imkern.warp.patch import Patch, applied_patches
+from imkern.warp.patch import Patch, leading_to
 from imkern.warp.reports import findings, record
 from imkern.warp.reports.document import document, write_page
 
@@ -38,66 +34,42 @@ FILE, EARLIER = "history.json", "earlier"
 _LISTED = "number", "date", "repaired", "guarded"
 
 
-def saved_listing(folder: Path) -> dict[str, Any]:
+def saved_listing(folder: Folder) -> record.Record:
     """A folder from a release that wrote no `FILE` lists only its latest repair."""
-    if not (folder / PATCH_FILE).is_file():
-        raise FileNotFoundError(f"{folder} has no {PATCH_FILE}: it is not the output of a repair.")
-    if not (folder / FILE).is_file():
-        return listing([Patch.load(folder)])
-    listed = read_record(folder / FILE, FORMAT)
-    repairs = listed.get("repairs")
-    if not (isinstance(repairs, list) and repairs) or not all(
-        isinstance(one, dict) for one in repairs
-    ):
-        raise ImkernError(f"{folder / FILE} is damaged: it lists no repairs.")
+    latest = _latest_patch(folder)
+    if not (path := folder.file(FILE)):
+        return listing([Patch.load(latest)])
+    listed = read_record(path, FORMAT)
     try:
+        if not listed["repairs"]:
+            raise ValueError("it lists no repairs")
         table(listed)
-    except (KeyError, TypeError, ValueError) as error:
-        raise ImkernError(f"{folder / FILE} is damaged: {error!r}.") from error
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ImkernError(f"{path} is damaged: {error!r}.") from error
     return listed
 
 
-def saved_patches(folder: Path, evidence: Place = None) -> list[Patch]:
+def _latest_patch(folder: Folder) -> Path:
+    if not (path := folder.file(PATCH_FILE)):
+        raise FileNotFoundError(f"{folder} has no {PATCH_FILE}: it is not the output of a repair.")
+    folder.file(certificate.FILE)  # fetches it from the hub, since `Patch.load` looks beside it
+    return path
+
+
+def saved_patches(folder: Folder, evidence: Place = None) -> list[Patch]:
     """The patches of all the folder's repairs, oldest first."""
-    count = len(saved_listing(folder)["repairs"])
+    count, latest = len(saved_listing(folder)["repairs"]), _latest_patch(folder)
     # Before format 3 of the certificate, the evidence was kept in the model's folder.
-    home = folder if (folder / EARLIER).is_dir() else evidence_of(folder, evidence)
+    home = (
+        latest.parent if (latest.parent / EARLIER).is_dir() else evidence_of(folder.name, evidence)
+    )
     paths = [home / EARLIER / str(number) / PATCH_FILE for number in range(1, count)]
     if missing := [path for path in paths if not os.path.isfile(path)]:
         raise FileNotFoundError(
-            f"{folder / FILE} lists {count} repairs, and {missing[0]} is gone. If the evidence is "
+            f"{folder} lists {count} repairs, and {missing[0]} is gone. If the evidence is "
             "elsewhere, name it with --evidence."
         )
-    return [*map(Patch.load, paths), Patch.load(folder, evidence=evidence)]
-
-
-def _leading_to(fingerprint: str, patches: Sequence[Patch]) -> list[Patch]:
-    chain: list[Patch] = []
-    for patch in reversed(patches):
-        if patch.repaired_fingerprint == (chain[0].base_fingerprint if chain else fingerprint):
-            chain.insert(0, patch)
-    return chain
-
-
-def _saved_repair(model: PreTrainedModel) -> Path | None:
-    """The folder with the model's patch. For a hub name, a repair's files are fetched."""
-    name, revision = model.name_or_path, getattr(model.config, "_commit_hash", None)
-    with suppress(OSError):  # a folder that is gone, or no hub at hand
-        if name and (patch := find_file(name, PATCH_FILE, revision=revision)):
-            find_file(name, FILE, revision=revision)
-            return Path(patch).parent
-    return None
-
-
-def earlier_patches(model: PreTrainedModel, evidence: Place) -> tuple[list[Patch], list[str]]:
-    """The chain of patches that led to the model's present weights, and any notice."""
-    patches, notices = [patch for _, patch in applied_patches(model) if patch], []
-    if folder := _saved_repair(model):
-        try:
-            patches = saved_patches(folder, evidence) + patches
-        except (OSError, ImkernError) as error:
-            notices.append(f"The earlier repairs cannot be reverted from here: {error}")
-    return _leading_to(fingerprints(model)[0], patches) if patches else [], notices
+    return [*map(Patch.load, paths), Patch.load(latest, evidence=evidence)]
 
 
 def _figures(effects: record.Record | None) -> record.Record | None:
@@ -105,13 +77,13 @@ def _figures(effects: record.Record | None) -> record.Record | None:
     return effects and {name: value for name, value in effects.items() if name != "flipped"}
 
 
-def listing(patches: Sequence[Patch]) -> dict[str, Any]:
+def listing(patches: Sequence[Patch]) -> record.Record:
     """What `FILE` holds. It has no text of any row."""
     repairs = []
     for number, patch in enumerate(patches, 1):
         report = patch._report or {}
         repaired = sum(
-            r["role"] == "repair" and r["status"] == "holds" for r in report.get("rows", ())
+            row["role"] == "repair" and row["status"] == "holds" for row in report.get("rows", ())
         )
         repairs.append(
             {
@@ -120,6 +92,7 @@ def listing(patches: Sequence[Patch]) -> dict[str, Any]:
                 "changed": sorted(patch._after),
                 "repaired": repaired if report else None,
                 "guarded": patch._certificate and certificate.counts(patch._certificate)["rows"],
+                "inherits": patch._inherits,
                 "side_effects": _figures(report.get("side_effects")),
                 "base": patch.base_fingerprint,
                 "fingerprint": patch.repaired_fingerprint,
@@ -128,16 +101,16 @@ def listing(patches: Sequence[Patch]) -> dict[str, Any]:
     return {"format": FORMAT, "repairs": repairs}
 
 
-def table(listed: dict[str, Any]) -> str:
+def table(listed: record.Record) -> str:
     lines = [
         [
-            *("?" if one[name] is None else one[name] for name in _LISTED),
+            *("?" if repair[name] is None else repair[name] for name in _LISTED),
             findings.wrong_rows(effects)
-            if (effects := one.get("side_effects") or {}).get("rows")
+            if (effects := repair.get("side_effects") or {}).get("rows")
             else "?",
-            ", ".join(one["changed"]),
+            ", ".join(repair["changed"]),
         ]
-        for one in listed["repairs"]
+        for repair in listed["repairs"]
     ]
     header = ["repair", "date", "rows repaired", "rows guarded", "other rows wrong", "changed"]
     return terminal.table(header, lines)
@@ -179,23 +152,31 @@ def _check_as_saved(folder: Path, classifier: Classifier, latest: Certificate) -
 
 
 def revert(
-    folder: Path, out: Path, evidence: Place = None, out_evidence: Place = None
-) -> tuple[dict[str, Any], list[str]]:
+    folder: Folder, out: Path, evidence: Place, out_evidence: Place, drop_guards: bool
+) -> tuple[record.Record, list[str]]:
     """Writes the folder as it was before its latest repair. Returns its listing, and notices."""
     *earlier, latest = saved_patches(folder, evidence)
-    if len(_leading_to(latest.base_fingerprint, earlier)) != len(earlier):
+    if len(leading_to(latest.base_fingerprint, earlier)) != len(earlier):
         raise ImkernError(f"The earlier patches of {folder} do not lead to its latest repair.")
-    model, tokenizer = load_classifier(str(folder), torch.device("cpu"))
+    model, tokenizer = load_classifier(folder, torch.device("cpu"))
     length = (latest._certificate or {}).get("length_before")
     tokenizer.model_max_length = length or tokenizer.model_max_length
     before = earlier[-1]._certificate if earlier else None
     classifier = Classifier(latest.revert(model), tokenizer, (before or {}).get("max_length"))
+    problems = _certificate_problems(before, classifier)[:3] if before else []
+    if not before and (latest._inherits or saved_listing(folder)["repairs"][-1].get("inherits")):
+        problems = ["Only the latest repair's certificate guards their rows."]
+    lost = [" ".join([f"{out} has none of the earlier repairs' guarantees.", *problems])]
+    if problems and not drop_guards:
+        raise ImkernError(
+            f"Reverting would lose the earlier repairs' guarantees too. {' '.join(problems)} "
+            "--drop-guards goes on without them."
+        )
     if not earlier:
         check_free(out)
         with staged(out) as draft:
             save_model(draft, classifier)
-        return listing([]), []
-    problems = _certificate_problems(before, classifier) if before else []
+        return listing([]), lost if problems else []
     if before and not problems:
         before = before | {"conditions": conditions_of(classifier)}  # which earlier formats lack
         earlier[-1] = replace(earlier[-1], _certificate=before)
@@ -205,11 +186,10 @@ def revert(
         _check_report(report, folder)
     with staged_with_evidence(out, evidence_of(out, out_evidence)) as drafts:
         write_files(*drafts, classifier, earlier)
-    notice = f"{out} has no certificate, since the earlier one does not hold for it."
-    return listing(earlier), [" ".join([notice, *problems[:3]])] if problems else []
+    return listing(earlier), lost if problems else []
 
 
-def _check_report(report: record.Record, folder: Path) -> None:
+def _check_report(report: record.Record, folder: Folder) -> None:
     try:
         document(report)
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -11,10 +11,15 @@ from imkern.warp.certify.certificate import Certificate, Record, counts, text_of
 from imkern.warp.job import MAX_ROWS
 
 _LISTS = "notices", "opposed_by", "costliest", "left_out"  # of sentences that may quote a row
+_QUOTATION = re.compile(r""" \(['"]""")  # how a sentence begins to quote one
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())
 
 
 def _key(text: Iterable[str]) -> frozenset[str]:
-    return frozenset(" ".join(part.casefold().split()) for part in text)
+    return frozenset(map(_plain, text))
 
 
 class Forgotten:
@@ -39,7 +44,11 @@ class Forgotten:
         """A cover that lists such a text as an exception cannot be checked without it, and goes."""
         kept = [dict(row) for row in rows if text_of(row) not in self]
         for row in (row for row in kept if row.get("covers")):
-            own = [c for c in row["covers"] if not any(one in self for one in c["exceptions"])]
+            own = [
+                cover
+                for cover in row["covers"]
+                if not any(map(self.__contains__, cover["exceptions"]))
+            ]
             self._lost_covers |= {_key(text_of(row))} if own != row["covers"] else set()
             row["covers"] = own
         return kept
@@ -68,18 +77,29 @@ class Forgotten:
         names += [rf"{re.escape(row['where'])}(?!\d)" for row in gone]
         return dict(_without(found, re.compile("|".join(dict.fromkeys(names)))))
 
-    def from_examples(self, value: Any) -> Any:
-        """Any JSON value, less the attacks on these rows that its lists of examples quote."""
-        if isinstance(value, list):
-            return [*map(self.from_examples, value)]
-        if not isinstance(value, dict):
-            return value
-        return {
-            name: [one for one in own if one["text"] not in self]
-            if name == "examples"
-            else self.from_examples(own)
-            for name, own in value.items()
+    def _has_words(self, words: str) -> bool:
+        matches = {
+            key for key in self._where if any(f" {_plain(words)} " in f" {part} " for part in key)
         }
+        self._found |= matches
+        return bool(matches)
+
+    def from_hardening(self, value: Any, key: str = "") -> Any:
+        """A hardening's record of any format, or the part of it that is under `key`.
+
+        It has none of the rows that its notices name, so every notice that quotes a row goes.
+        """
+        if isinstance(value, dict):
+            return {name: self.from_hardening(own, name) for name, own in value.items()}
+        if not isinstance(value, list):
+            return value
+        if key == "examples":
+            return [own for own in value if own["text"] not in self and own["changed"] not in self]
+        if key == "commonest":  # spelling's changes: the words that were, and what they became
+            return [change for change in value if not self._has_words(change[0])]
+        if key == "notices":
+            return [notice for notice in value if not _QUOTATION.search(notice)]
+        return [*map(self.from_hardening, value)]
 
 
 def _without(value: Any, names: re.Pattern[str], key: str = "") -> Any:
@@ -87,4 +107,6 @@ def _without(value: Any, names: re.Pattern[str], key: str = "") -> Any:
         return {name: _without(own, names, name) for name, own in value.items()}
     if isinstance(value, list) and key in _LISTS:
         return [sentence for sentence in value if not names.search(sentence)]
-    return [_without(one, names) for one in value] if isinstance(value, list) else value
+    if key == "worst" and value and names.search(value):  # another row's variant, with that text
+        return "that was forgotten"
+    return [_without(own, names) for own in value] if isinstance(value, list) else value

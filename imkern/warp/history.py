@@ -55,10 +55,11 @@ def history_of(
     patches, notices = [patch for _, patch in applied if patch], []
     # Each certificate has the fingerprint of its weights. That of a patch alone is unknown.
     known: list[tuple[str | None, Certificate | None]] = []
+    unreadable = f"Its patch came without a readable {FILE}."
     try:
         folder = folder or folder_of(model)
     except ImkernError as error:
-        return dropped(f"It is unknown whether there was one: {error}")
+        known, unreadable = [(None, None)], str(error)
     if folder and folder.file(PATCH_FILE):
         try:
             saved = saved_patches(folder, evidence)
@@ -83,8 +84,8 @@ def history_of(
     if not matching and drop_guards:
         return dropped("The weights or their dtype have changed.")
     if not (certificate := next(filter(None, reversed(matching or [known[-1][1]])), None)):
-        return dropped(f"Its patch came without a readable {FILE}.")
-    if "rows" not in (certificate := with_rows(certificate, model.name_or_path or "", evidence)):
+        return dropped(unreadable)
+    if "rows" not in (certificate := with_rows(certificate, folder or "", evidence)):
         return dropped("Its evidence is not at hand. Name it with --evidence, or evidence=.")
     head = head_of(model)
     if reason := misfit(certificate, head) or (None if matching else renamed(certificate, head)):

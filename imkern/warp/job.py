@@ -7,7 +7,7 @@ from typing import Any
 
 from imkern.costs import check_max_cost
 from imkern.data.columns import Columns
-from imkern.data.rows import read_rows
+from imkern.data.rows import Row, read_rows
 from imkern.engine import PRECISIONS
 from imkern.errors import ImkernError
 from imkern.kernels import backends
@@ -58,12 +58,13 @@ class Options:
 def read_role(
     classifier: Classifier, source: Any, role: str, margin: float, columns: Columns | None
 ) -> list[Requirement]:
-    """`role` is "repair", "remain" or "holdout"."""
+    """`role` is "repair", "remain" or "holdout". `source` may be rows that were read already."""
     head = classifier.head
     how: dict[str, Any] = {"most": MAX_REPAIR_ROWS if role == "repair" else MAX_ROWS, "name": role}
     if role == "remain":
         how |= {"labels": "optional", "empty": isinstance(source, list | tuple)}
-    rows = read_rows(source, head.reading(columns), **how)
+    is_read = isinstance(source, list) and source and isinstance(source[0], Row)
+    rows = source if is_read else read_rows(source, head.reading(columns), **how)
     if (count := sum(head.places(row.text) for row in rows)) > MAX_ROWS:
         raise ImkernError(
             f"The {role} rows have {count:,} {head.unit} in all, which is past the limit of "

@@ -1,7 +1,7 @@
 """A repair as a file: the weights that it changed, before and after."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +20,8 @@ from imkern.hf.copies import saved_parameters, uncompiled
 from imkern.warp.certify.certificate import PATCH_FILE, Certificate, read_certificate
 from imkern.warp.certify.stored import with_rows
 from imkern.warp.fingerprint import fingerprints
-from imkern.warp.reports.record import Record, read_report
+from imkern.warp.forgotten import Forgotten
+from imkern.warp.reports.record import Record, of_role, read_report
 
 FORMAT = 1
 Model = TypeVar("Model", bound=nn.Module)
@@ -37,6 +38,12 @@ class Patch:
     repaired_fingerprint: str
     _certificate: Certificate | None = None
     _report: Record | None = None
+    _forgotten: Forgotten | None = None  # the rows that its repair took out of the earlier records
+
+    @property
+    def _inherits(self) -> bool:
+        """Whether its report says that it guards rows of an earlier repair."""
+        return bool(self._report and of_role(self._report, "inherited"))
 
     def __repr__(self) -> str:
         return f"Patch({', '.join(self._after)}; for weights {self.base_fingerprint[:12]})"
@@ -101,6 +108,25 @@ class _AppliedPatches(list[tuple[str, Patch | None]]):
 def applied_patches(model: nn.Module) -> list[tuple[str, Patch | None]]:
     """The patches that this object was given, oldest first, each with the fingerprint after it."""
     return list(vars(uncompiled(model)).get(_APPLIED, ()))
+
+
+def leading_to(fingerprint: str, patches: Sequence[Patch]) -> list[Patch]:
+    """The chain of those that gave these weights, without the rows that a later one forgot."""
+    chain: list[Patch] = []
+    for patch in reversed(patches):
+        if patch.repaired_fingerprint == (chain[0].base_fingerprint if chain else fingerprint):
+            for later in chain:
+                patch = forgetting(patch, later._forgotten)
+            chain.insert(0, patch)
+    return chain
+
+
+def forgetting(patch: Patch, rows: Forgotten | None) -> Patch:
+    if rows is None:
+        return patch
+    certificate = patch._certificate and rows.from_certificate(patch._certificate)
+    report = patch._report and rows.from_report(patch._report)
+    return replace(patch, _certificate=certificate, _report=report)
 
 
 def read_patch(path: Path) -> Patch:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules import module as torch_module
@@ -22,20 +22,30 @@ from imkern.predict.heads import head_of
 from imkern.predict.shards import ALONE, Shard
 from imkern.text.edits import Rule
 from imkern.warp import requirements
-from imkern.warp.certify.certificate import dtype_name, make_certificate, misfit
+from imkern.warp.certify.certificate import dtype_name, make_certificate
 from imkern.warp.certify.served import cushion_covers_fp32, default_precision, is_fusable
 from imkern.warp.cover import cover_rows, rule_of
-from imkern.warp.folder import earlier_patches
+from imkern.warp.fingerprint import fingerprints
 from imkern.warp.forgotten import Forgotten
-from imkern.warp.history import KEEP_GUARDS, Guards, earlier_certificate
+from imkern.warp.history import History, history_of
 from imkern.warp.job import Options, read_requirements, read_role
 from imkern.warp.outcome import solve
-from imkern.warp.patch import Patch, make_patch, write_patch
+from imkern.warp.patch import forgetting, leading_to, make_patch, write_patch
 from imkern.warp.problem import Problem, build_problem, held_back_rows, holdout_rows
 from imkern.warp.progress import Progress
 from imkern.warp.reports import findings, record
 from imkern.warp.requirements import Requirement
 from imkern.warp.result import RepairResult
+
+
+class Sources(NamedTuple):
+    """A repair's rows, as `repair` takes them."""
+
+    repair: Any
+    remain: Any
+    holdout: Any
+    forgotten: Forgotten | None = None
+    columns: Columns | None = None
 
 
 def repair(
@@ -73,7 +83,8 @@ def repair(
 
     Args:
         model: A sequence classifier, reranker or tagger. It is judged as it would be saved, without
-            any wrappers, hooks or compilation. An earlier repair's rows are guarded again.
+            any wrappers, hooks or compilation. An earlier repair's rows are guarded again,
+            also if the weights or their dtype have changed since.
         tokenizer: Its tokenizer.
         repair: Rows whose label's logit must lead every other by `margin`.
         remain: Rows that must lead by `remain_margin`, or by as much as they do now if that is
@@ -101,17 +112,33 @@ def repair(
         precision: "fp32", "bf16" or "int8". The margins also hold in that frozen encoder. They
             always hold in the one that the commands use by default.
         evidence: The folder with an earlier repair's rows, if it is not beside the model's.
-        drop_guards: Go on even if those rows are not at hand.
+        drop_guards: Go on without those rows if they are not at hand, or the model has changed.
         max_cost: The points of accuracy that any class may lose on those side effects: by default
             1, or 3 if they have no labels, and always two rows.
         forget: Rows to take out of the certificate and of the earlier repairs' records.
     """
-    method = layer, margin, remain_margin, rank, metric, preprocess
-    options = Options(*method, allow_partial, backend, precision, max_cost)
-    rows, rule = (repair, remain, holdout), rule_of(cover or (), synonyms)
-    columns = head_of(uncompiled(model)).reading(None)
-    guards = Guards(evidence, drop_guards, None if forget is None else Forgotten(forget, columns))
-    return run(model, tokenizer, *rows, options, rule, max_length, label_map, guards=guards)
+    options = Options(
+        layer,
+        margin,
+        remain_margin,
+        rank,
+        metric,
+        preprocess,
+        allow_partial,
+        backend,
+        precision,
+        max_cost,
+    )
+    rule, columns = rule_of(cover or (), synonyms), head_of(uncompiled(model)).reading(None)
+    if any(weight.is_meta for weight in model.parameters()):
+        raise ImkernError(
+            "Some of this model's weights are offloaded, or on the meta device. A repair needs "
+            "them all in memory: load the model without offloading."
+        )
+    forgotten = None if forget is None else Forgotten(forget, columns)
+    history = history_of(uncompiled(model), evidence, drop_guards)
+    sources = Sources(repair, remain, holdout, forgotten)
+    return run(model, tokenizer, sources, options, history, rule, max_length, label_map)
 
 
 @torch.inference_mode(False)
@@ -119,32 +146,23 @@ def repair(
 def run(
     model: PreTrainedModel,
     tokenizer: Any,
-    repair: Any,
-    remain: Any,
-    holdout: Any,
+    sources: Sources,
     options: Options,
+    history: History,
     rule: Rule | None = None,
     max_length: int | None = None,
     label_map: Mapping[Any, Any] | None = None,
-    columns: Columns | None = None,
     shard: Shard = ALONE,
-    guards: Guards = KEEP_GUARDS,
 ) -> RepairResult:
-    head = head_of(uncompiled(model))
-    if any(weight.is_meta for weight in model.parameters()):
-        raise ImkernError(
-            "Some of this model's weights are offloaded, or on the meta device. A repair needs "
-            "them all in memory: load the model without offloading."
-        )
+    head, (repair, remain, holdout, forgotten, columns) = head_of(uncompiled(model)), sources
     wrappers, model = _wrapper_notices(model), uncompiled(model)
     # The model is saved in its own dtype, so the caller's autocast must not apply.
     with torch.autocast(model.device.type, enabled=False), Progress() as progress:
-        earlier, notices = earlier_certificate(model, guards)
-        patches, lost = earlier_patches(model, guards.evidence)
-        if earlier and guards.forgotten is not None:
-            earlier = guards.forgotten.from_certificate(earlier)
-        if earlier and (reason := misfit(earlier, head)):
-            raise ImkernError(f"An earlier repair's rows cannot be guarded. {reason}")
+        earlier = history.certificate
+        patches = history.patches and leading_to(fingerprints(model)[0], history.patches)
+        patches = [forgetting(patch, forgotten) for patch in patches]
+        if earlier and forgotten is not None:
+            earlier = forgotten.from_certificate(earlier)
         if earlier and max_length is None:
             max_length = earlier["max_length"]
         classifier = Classifier(shared_copy(model), tokenizer, max_length, label_map, shard)
@@ -152,8 +170,8 @@ def run(
         unseen = []
         if holdout is not None and holdout is not False:
             unseen = read_role(classifier, holdout, "holdout", 0, columns)
-        if guards.forgotten is not None:
-            given, unseen, patches = _forgetting(guards.forgotten, given, unseen, patches)
+        if forgotten is not None:
+            given, unseen = _without(forgotten, given), _without(forgotten, unseen)
         if rule:
             count = cover_rows([row for row in given if row.role == "repair"], rule)
             print(f"Variants to cover: {count:,}.", file=sys.stderr)
@@ -173,7 +191,7 @@ def run(
         patch = make_patch(model, problem.submodel.weights) if written else None
 
     precisions = {name: instructions(name, options.backend, model.device) for name in served}
-    notices += lost + wrappers + _problem_notices(problem)
+    notices = history.notices + wrappers + _problem_notices(problem)
     report = {
         "format": record.FORMAT,
         "status": outcome.name,
@@ -205,7 +223,7 @@ def run(
     if patch:
         fingerprint = patch.repaired_fingerprint
         certificate = make_certificate(classifier, fingerprint, problem.cushion, precisions, rows)
-        patch = replace(patch, _certificate=certificate, _report=report)
+        patch = replace(patch, _certificate=certificate, _report=report, _forgotten=forgotten)
     success = outcome.name == "repaired"
     result = RepairResult(success, rows, patch, report, classifier.on(model), patches)
     if patch:
@@ -213,21 +231,10 @@ def run(
     return result
 
 
-def _forgetting(
-    forgotten: Forgotten, given: list[Requirement], unseen: list[Requirement], patches: list[Patch]
-) -> tuple[list[Requirement], list[Requirement], list[Patch]]:
-    for row in (row for row in given if row.role == "repair" and row.text in forgotten):
+def _without(forgotten: Forgotten, rows: list[Requirement]) -> list[Requirement]:
+    for row in (row for row in rows if row.role == "repair" and row.text in forgotten):
         raise ImkernError(f"{row.where} is both to be repaired and to be forgotten.")
-    given, unseen = ([row for row in own if row.text not in forgotten] for own in (given, unseen))
-    scrubbed = [
-        replace(
-            patch,
-            _certificate=patch._certificate and forgotten.from_certificate(patch._certificate),
-            _report=patch._report and forgotten.from_report(patch._report),
-        )
-        for patch in patches
-    ]
-    return given, unseen, scrubbed
+    return [row for row in rows if row.text not in forgotten]
 
 
 def _wrapper_notices(model: PreTrainedModel) -> list[str]:

@@ -227,7 +227,15 @@ def test_mistakes_and_predictions_feed_repair_and_train(model, tmp_path, capsys)
     folder, data = save(model, tmp_path / "m"), write_csv(tmp_path / "a.csv", rows)
     every, wrong = tmp_path / "every.jsonl", tmp_path / "wrong.jsonl"
     flags = "--predictions", every, "--mistakes", wrong, "--keep-columns", "id"
-    assert command(capsys, "eval", folder, data, "--text-column", "review", *flags)[0] == 0
+    words = "eval", folder, data, "--text-column", "review", *flags
+    assert command(capsys, *words)[0] == 0
+    missed = [
+        row
+        for row, guess in zip(rows, guesses(model, reviews(8)), strict=True)
+        if guess != row["label"]
+    ]
+    assert [line["text"] for line in lines(wrong)] == [row["review"] for row in missed] != []
+    assert command(capsys, *words, "--with-attacks")[0] == 0
     failures = [one for one in lines(every) if one["labels"] != one["predictions"]]
     mistakes = lines(wrong)
     assert [one["text"] for one in mistakes] == [*dict.fromkeys(f["texts"][0][0] for f in failures)]

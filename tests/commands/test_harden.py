@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import imkern
 from imkern.data.synonyms import Thesaurus
 from imkern.evidence import evidence_of
-from imkern.hardening import lessons, run, stages
 from imkern.hardening import report as reports
+from imkern.hardening import run, stages, training_set
 from imkern.hardening.anchors import anchors
 from imkern.hardening.tying import tie_embeddings
 from imkern.hf.spelling import spelling_of
@@ -144,7 +144,7 @@ def test_a_checkpoint_made_without_anchors_resumes(done, words, tmp_path, capsys
     """Its schedule had 20 steps."""
     again = *words, "--no-spelling", "--out", tmp_path / "cut", "--save-every", "0"
     with monkeypatch.context() as patch:
-        patch.setattr(lessons, "anchors", lambda *_: [])
+        patch.setattr(training_set, "anchors", lambda *_: [])
         saves = watch_saves(patch, stop_at_first=done == 8, stop_at_last=done == 20)
         assert (command(capsys, *again)[0], saves[-1]) == (130, done)
     saves = watch_saves(monkeypatch)

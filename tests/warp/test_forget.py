@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -9,7 +12,11 @@ import pytest
 import torch
 
 import imkern
+from imkern import forgetting
+from imkern.folders.folder import Folder
+from imkern.hardening import run
 from imkern.warp.certify.verify import verify
+from imkern.warp.forgotten import Forgotten
 from tests.commands.cases import reviews, write_csv
 from tests.support import command, save, tiny_classifier, write_rows
 from tests.warp.cases import TOKENIZER, problem
@@ -67,6 +74,64 @@ def test_no_record_keeps_a_forgotten_row_and_the_others_hold(options, rows, caps
     assert command(capsys, "revert", out, "--out", "back")[0] == 0
     for folder, count in (out, rows), ("back", rows - 1):
         assert (verify(folder)["problems"], verify(folder)["rows"]) == ([], count)
+
+
+def test_two_runs_at_once_both_forget(monkeypatch):
+    """Each waits before it writes, so without a lock both would have read the same rows."""
+    rows = json.loads(Path("2.evidence/certificate.json").read_text())["rows"]
+    texts, both, waited = [row["text"] for row in rows[:2]], threading.Barrier(2), set()
+
+    def write_json(path, record, real=forgetting.write_json):
+        if threading.get_ident() not in waited:
+            waited.add(threading.get_ident())
+            with suppress(threading.BrokenBarrierError):
+                both.wait(0.5)
+        real(path, record)
+
+    def forget(text):
+        return forgetting.forget(Folder.open("2"), Forgotten([{"text": text}]), None, None, None)
+
+    monkeypatch.setattr(forgetting, "write_json", write_json)
+    with ThreadPoolExecutor(2) as pool:
+        assert [result["found"] for result in pool.map(forget, texts)] == [1, 1]
+    assert [quoting("2.evidence", f'"{text}"') for text in texts] == [set(), set()]
+    assert (verify("2")["problems"], verify("2")["rows"]) == ([], len(rows) - 2)
+
+
+def test_a_later_repair_of_a_live_model_brings_no_row_back():
+    model = imkern.from_pretrained("2")
+    imkern.repair(model, TOKENIZER, "next.jsonl", forget="gone.jsonl")
+    imkern.repair(model, TOKENIZER, problem(model, 1, 0, seed=2)[0]).save("new")
+    assert len(json.loads(Path("new/history.json").read_text())["repairs"]) == 4
+    assert quoting("new.evidence") == set()
+
+
+def test_a_hardening_keeps_no_word_of_a_forgotten_row(capsys, monkeypatch):
+    """Its table of spelling's changes has some, and so has the notice of an overridden row."""
+    monkeypatch.setattr(run, "change", lambda *_: (1, 0))  # spelling gains, so it is kept
+    model = imkern.from_pretrained("0")
+    (wrong,), _ = problem(model, 1, 0)
+    must = wrong | {"text": f"{wrong['text']} a film {SECRET}"}
+    imkern.repair(model, TOKENIZER, [must])
+    must["label"] = 1 - must["label"]
+    held = [{"text": f"{row['text']} the s.t.o.r.y"} for row in reviews(4, 3)]
+    rows, options = [{"text": row["text"]} for row in reviews(30)], {"attack": 2, "certify": 0}
+    imkern.harden(
+        model,
+        TOKENIZER,
+        rows,
+        holdout=held,
+        must_hold=[must],
+        cover=(),
+        training=False,
+        max_cost=100,
+        **options,
+    ).save("hard")
+    for words in SECRET, "s.t.o.r.y":
+        assert quoting("hard.evidence", words) >= {"hardening.json", "hardening.html"}
+    write_rows(Path("some.jsonl"), [{"text": row["text"]} for row in (must, *held)])
+    assert command(capsys, "repair", "hard", "--forget", "some.jsonl")[0] == 0
+    assert quoting("hard.evidence") == quoting("hard.evidence", "s.t.o.r.y") == set()
 
 
 def test_every_row_can_be_forgotten(capsys):

@@ -1,13 +1,15 @@
 """A later repair keeps the rows of an earlier one, or says that it cannot."""
 
 import pickle
+import shutil
 
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification as Auto
 
 import imkern
-from tests.support import clone, tiny_classifier
+from imkern.evidence import evidence_of
+from tests.support import clone, command, tiny_classifier, write_rows
 from tests.warp.cases import TOKENIZER, gaps_of, problem
 
 
@@ -90,7 +92,65 @@ def test_a_patch_without_its_certificate_is_repaired_only_when_told(first, way, 
     assert (inherited(second), "without a readable certificate" in str(second)) == ([], True)
 
 
-def test_changed_weights_get_a_notice_and_a_reverted_patch_none(first):
-    _, repaired, result, _ = first
-    assert "not guarded" not in str(again(result.patch.revert(clone(repaired))))
-    assert "their dtype have changed" in str(again(clone(repaired, torch.float64)))
+def test_a_reverted_patch_leaves_nothing_to_guard(first):
+    _, repaired, result, folder = first
+    loaded = imkern.Patch.load(folder).revert(Auto.from_pretrained(folder))
+    for model in result.patch.revert(clone(repaired)), loaded:
+        second = again(model)
+        assert (inherited(second), "guarded" in str(second)) == ([], False)
+
+
+def nudged(model, result):
+    """As training might, this makes a repaired row wrong again."""
+    row = result.rows[0]
+    model.classifier.bias.data[row["label_id"]] -= row["gap_after"] + 0.1
+    return model
+
+
+@pytest.mark.parametrize("source", ["object", "folder"])
+@pytest.mark.parametrize("change", ["weights", "dtype"])
+def test_the_rows_are_repaired_again_in_a_model_that_has_changed(first, source, change):
+    _, repaired, result, folder = first
+    model = clone(repaired) if source == "object" else Auto.from_pretrained(folder)
+    model = nudged(model, result) if change == "weights" else model.double()
+    assert inherited(again(clone(model), drop_guards=True)) == []
+    second = again(model, max_cost=100)
+    assert (second.success, len(inherited(second))) == (True, len(result.rows))
+    rows = [{"text": row["text"], "label": row["label_id"]} for row in result.rows]
+    assert (gaps_of(model, rows) >= torch.tensor([row["margin"] for row in result.rows])).all()
+
+
+def test_a_model_with_other_labels_since_is_repaired_only_when_told(first):
+    model = nudged(clone(first[1]), first[2])
+    model.config.id2label = {0: "ham", 1: "spam"}
+    with pytest.raises(ValueError, match=r"labels are not the certificate's.*--drop-guards"):
+        again(model)
+    assert again(model, drop_guards=True).success
+
+
+def test_reverting_in_memory_guards_the_repair_before(first, tmp_path):
+    again(clone(first[1])).save(folder := tmp_path / "second")
+    model = imkern.Patch.load(folder).revert(Auto.from_pretrained(folder))
+    assert len(inherited(again(model))) == len(first[2].rows)
+
+
+@pytest.mark.parametrize("with_evidence", [True, False])
+def test_revert_loses_no_earlier_guarantee_unless_told(first, with_evidence, tmp_path, capsys):
+    """The weights that lie under the second repair never had a certificate."""
+    again(clone(first[1], torch.float64)).save(folder := tmp_path / "second")
+    if not with_evidence:
+        shutil.rmtree(evidence_of(folder))
+    words = "revert", folder, "--out", (out := tmp_path / "out")
+    status, _, said = command(capsys, *words)
+    assert (status, "--drop-guards" in said, out.exists()) == (1, True, False)
+    status, _, said = command(capsys, *words, "--drop-guards")
+    assert (status, "none of the earlier repairs' guarantees" in said) == (0, True)
+
+
+def test_train_ends_the_guarantees_only_when_told(first, tmp_path, capsys):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "a", "label": n} for n in (0, 1)])
+    words = "train", first[3], rows, "--stock", "--epochs", "1", "--out", (out := tmp_path / "out")
+    status, _, said = command(capsys, *words)
+    assert (status, "--drop-guards" in said, out.exists()) == (1, True, False)
+    assert command(capsys, *words, "--drop-guards")[0] == 0
+    assert not (out / "certificate.json").exists()

@@ -30,7 +30,7 @@ def is_flagged(frozen: Classifier, rows: Sequence[Row]) -> list[bool]:
     return [(next(guesses) if label is None else label) == head.index for label in labels]
 
 
-class Lessons:
+class TrainingSet:
     """The model that is trained starts as `start`, and is taught the answers of `original`."""
 
     def __init__(
