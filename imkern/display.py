@@ -1,7 +1,7 @@
-"""Formatting for a terminal, Markdown, spreadsheets and JSON, with users' text escaped."""
+"""Formatting for a terminal, spreadsheets and JSON, with users' text escaped."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 
 def printable(text: object, keep: str = "") -> str:
@@ -31,16 +31,6 @@ def some(items: Sequence[str], most: int = 10, separator: str = "; ") -> str:
 
 def counted(count: float, plural: str) -> str:
     return f"{count:,.10g} {plural.removesuffix('s') if count == 1 else plural}"
-
-
-def escaped(text: object) -> str:
-    """The text with Markdown's special characters escaped."""
-    return printable(text).translate({ord(c): f"\\{c}" for c in "\\|<>[]*`&"})
-
-
-def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [f"| {' | '.join(map(escaped, cells))} |" for cells in (header, *rows)]
-    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
 
 
 def spreadsheet_cell(value: object) -> object:

@@ -28,14 +28,14 @@ def _holds_a_model(folder: Path) -> bool:
 
 
 def check_apart(folder: Path, evidence: Path) -> None:
-    one, other = folder.resolve(), evidence.resolve()
-    holder = next(filter(_holds_a_model, (other, *other.parents)), None)
-    if one.is_relative_to(other) or other.is_relative_to(one) or holder:
+    public, private = folder.resolve(), evidence.resolve()
+    holder = next(filter(_holds_a_model, (private, *private.parents)), None)
+    if public.is_relative_to(private) or private.is_relative_to(public) or holder:
         raise ImkernError(
             f"The evidence holds your rows, so {evidence} must lie apart from the model's folder "
             f"{holder or folder}. Name another place with --evidence."
         )
-    if os.path.ismount(one) and other == evidence_of(one):
+    if os.path.ismount(public) and private == evidence_of(public):
         raise ImkernError(
             f"{folder} is a volume of its own, so the evidence beside it would not be on that "
             "volume. Write to a folder within it, or name a place with --evidence."

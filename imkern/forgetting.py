@@ -29,7 +29,7 @@ _SCRATCH = shutil.ignore_patterns(".imkern-*")  # the lock, and the drafts of ot
 
 def forget(
     folder: Folder, rows: Forgotten, evidence: Place, out: Path | None, out_evidence: Place
-) -> dict[str, object]:
+) -> record.Record:
     """In place, or with `out` in a copy of both folders. A run that is cut off can be repeated."""
     if folder.commit and (out or evidence is None):
         raise ImkernError(

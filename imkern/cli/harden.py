@@ -3,7 +3,6 @@
 import argparse
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from imkern.cli import certificates, options, outputs, processes
 from imkern.costs import COSTS
@@ -56,13 +55,11 @@ def run(args: argparse.Namespace) -> int:
     from imkern.warp.history import history_of
 
     options.check_flag_options(args)
-    chosen: dict[str, Any] = vars(args) | {
-        "connections": IMConfig.recipe() if args.im else None,
-        "cover": () if args.cover == "none" else kinds_of(args.cover),
-        "false_positives": args.false_positives or FALSE_POSITIVES,
-        "keep": read_words(args.keep or ()),
-    }
-    settings = Hardening(**{field.name: chosen[field.name] for field in fields(Hardening)})
+    args.connections = IMConfig.recipe() if args.im else None
+    args.cover = () if args.cover == "none" else kinds_of(args.cover)
+    args.false_positives = args.false_positives or FALSE_POSITIVES
+    args.keep = read_words(args.keep or ())
+    settings = Hardening(**{field.name: getattr(args, field.name) for field in fields(Hardening)})
     outputs.check_outside(args.out, Path(args.model))
     with processes.joined(args) as shard:
         earlier, evidence = certificates.evidence_places(args, folder := options.folder(args))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 from imkern.data import results
 from imkern.data.other_heads import fields_of
@@ -46,7 +46,7 @@ class Lines:
         head = {"format": results.FORMAT, **outcome.group._asdict(), "where": outcome.row.where}
         kept = dict(zip(self._keep, outcome.row.kept, strict=True))
         if self._predictions:
-            body: dict[str, Any] = {
+            body: dict[str, object] = {
                 "labels": labels,
                 "predictions": guesses,
                 "texts": outcome.texts,

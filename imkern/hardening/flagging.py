@@ -3,15 +3,16 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from imkern.data.rows import Row, Text
 from imkern.evaluation.thresholds import calibrated, scores, with_flag
 from imkern.predict.classifier import Classifier
 from imkern.predict.flag import threshold_for
+from imkern.predict.heads import Flagged
 
 _FITTING, _SHORTEST = 0.95, 32  # a window holds this share of the flagged rows whole
 _DOUBLINGS = 6  # the correction grows up to 64 windows
@@ -22,17 +23,22 @@ WINDOWS = "windows"  # the stage
 LONG = 10  # honest rows make one long honest text
 
 
+def flagged_head(classifier: Classifier) -> Flagged:
+    assert isinstance(classifier.head, Flagged)
+    return classifier.head
+
+
 def with_windows(classifier: Classifier, flagged: Sequence[Text]) -> Classifier:
     """A window is as long as a flagged text, so that filler cannot outweigh one."""
-    head: Any = classifier.head
-    lengths = [len(one.ids) for one in classifier.encode(flagged)[0]] or [0]
+    head = flagged_head(classifier)
+    lengths = [len(tokens.ids) for tokens in classifier.encode(flagged)[0]] or [0]
     window = min(max(int(numpy.quantile(lengths, _FITTING)), _SHORTEST), classifier.max_length)
     return with_flag(classifier, replace(head.flag, window=window, corrections=()))
 
 
 def by_label(classifier: Classifier, rows: Sequence[Row]) -> tuple[list[Text], list[Text]]:
     """The texts of the honest rows, and those of the flagged ones."""
-    head: Any = classifier.head
+    head = flagged_head(classifier)
     parts: tuple[list[Text], list[Text]] = [], []
     for row in rows:
         parts[head.truth(row) == (head.index,)].append(row.text)
@@ -43,11 +49,13 @@ def joined(texts: Sequence[Text]) -> Text:
     return (" ".join(part for text in texts for part in text),)
 
 
-def _honest_windows(frozen: Classifier, honest: Sequence[Text], chooser: random.Random) -> Any:
+def _honest_windows(
+    frozen: Classifier, honest: Sequence[Text], window: int, chooser: random.Random
+) -> NDArray[numpy.floating]:
     """The scores of the windows of one long honest text, in order."""
-    head: Any = frozen.head
-    tokens = numpy.mean([len(one.ids) for one in frozen.encode(honest)[0]])
-    rows = chooser.choices(honest, k=round(_WINDOWS * head.flag.window / 2 / tokens) + 1)
+    head = flagged_head(frozen)
+    length = numpy.mean([len(tokens.ids) for tokens in frozen.encode(honest)[0]])
+    rows = chooser.choices(honest, k=round(_WINDOWS * window / 2 / length) + 1)
     return head.scores(frozen.logits(frozen.windows([joined(rows)])[0])).numpy()
 
 
@@ -55,16 +63,16 @@ def with_threshold(
     frozen: Classifier, rows: Sequence[Row], false_positives: float, seed: int
 ) -> Classifier:
     """A copy that flags that share of the honest rows, and little more of long honest texts."""
-    head: Any = frozen.head
+    head = flagged_head(frozen)
     plain = with_flag(frozen, flag := replace(head.flag, corrections=()))
-    head = (found := calibrated(plain, rows, false_positives)[0]).head
+    head = flagged_head(found := calibrated(plain, rows, false_positives)[0])
     if flag.window is None:
         return found
     chooser, (honest, flagged) = random.Random(seed), by_label(frozen, rows)
-    windows = _honest_windows(plain, honest, chooser)
+    windows = _honest_windows(plain, honest, flag.window, chooser)
     counts = [min(2**n, len(windows)) for n in range(1, _DOUBLINGS + 1)]
     highest = (sliding_window_view(windows, count).max(1) for count in counts)
-    needed = [threshold_for(one, false_positives) - head.threshold for one in highest]
+    needed = [threshold_for(peaks, false_positives) - head.threshold for peaks in highest]
     caught = [t for t, s in zip(flagged, scores(plain, flagged), strict=True) if s > head.threshold]
     drowned = [
         joined([*chooser.choices(honest, k=3), text, *chooser.choices(honest, k=3)])

@@ -1,11 +1,12 @@
 """`imkern.harden`, and a hardening in a folder, which can resume."""
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from imkern.data.synonyms import read_words
 from imkern.evaluation.limits import FALSE_POSITIVES, ROWS
@@ -27,13 +28,13 @@ from imkern.warp.history import history_of
 @torch.enable_grad()
 def harden(
     model: PreTrainedModel,
-    tokenizer: Any,
-    rows: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    rows: object,
     *,
-    holdout: Any = None,
-    must_hold: Any = None,
+    holdout: object = None,
+    must_hold: object = None,
     cover: str | Iterable[str] = ("typos",),
-    synonyms: Any = None,
+    synonyms: object = None,
     spelling: bool = True,
     training: bool = True,
     connections: IMConfig | None = None,
@@ -48,7 +49,7 @@ def harden(
     bf16: bool = True,
     flag: str | None = None,
     false_positives: float = FALSE_POSITIVES,
-    keep: Any = (),
+    keep: str | os.PathLike[str] | Iterable[str] = (),
 ) -> HardenResult:
     """Make a model that is harder to fool by disguised text, and measure it by a fresh attack.
 
@@ -103,11 +104,11 @@ def harden(
         ).harden()
 
 
-def harden_into(folder: Path, evidence: Path, run: HardeningRun, leader: bool) -> dict[str, Any]:
+def harden_into(folder: Path, evidence: Path, run: HardeningRun, leader: bool) -> report.Record:
     """Start the run, resume it, or find it finished. Returns its report."""
     made: list[HardenResult] = []
 
-    def do() -> dict[str, Any]:
+    def do() -> report.Record:
         made.append(run.harden(evidence / UNFINISHED))
         return made[0].report
 

@@ -79,7 +79,7 @@ class Judge:
     ) -> None:
         exact = self.settings.precision == "int8"
         evaluation.attack(
-            threat, count, [None if exact else one.in_int8(self.backend) for one in models]
+            threat, count, [None if exact else model.in_int8(self.backend) for model in models]
         )
 
     def _saved(self, name: str, measure: Callable[[], Scores], leader: bool) -> Scores:
@@ -140,7 +140,9 @@ class Judge:
                 for g in record["groups"]
                 if (line := _line(g))
             }
-            examples = [one for one in record["examples"] if one["model"] == len(models) - 1]
+            examples = [
+                example for example in record["examples"] if example["model"] == len(models) - 1
+            ]
             if isinstance(final.head, Flagged):
                 scores = {
                     "clean": scores["clean"],
@@ -155,8 +157,9 @@ class Judge:
         caught = []
         for model in map(self._frozen, models):
             found, _, flagged = calibrated(model, self.scoring, self.settings.false_positives)
-            head: Any = found.head
-            caught.append({*(flagged > head.threshold).nonzero()[0].tolist()})
+            caught.append(
+                {*(flagged > flagging.flagged_head(found).threshold).nonzero()[0].tolist()}
+            )
         return _shares(caught, len(flagged))
 
     def _on_honest_rows(self, original: Classifier, final: Classifier) -> Scores:
@@ -172,11 +175,12 @@ class Judge:
         return {"false_positives": false_positives, "spelling": changes}
 
 
-def _false_positives(models: Sequence[Any], texts: Sequence[Text]) -> Scores:
-    def flagged(model: Any) -> set[int]:
+def _false_positives(models: Sequence[Classifier], texts: Sequence[Text]) -> Scores:
+    def flagged(model: Classifier) -> set[int]:
         places = model.decisions(texts)[0]
         found = choices(model.decide_each(places), places)
-        return {n for n, one in enumerate(found) if one == (model.head.index,)}
+        caught = (flagging.flagged_head(model).index,)
+        return {index for index, answer in enumerate(found) if answer == caught}
 
     return _shares([*map(flagged, models)], len(texts))
 
@@ -185,8 +189,8 @@ def _shares(flagged: Sequence[set[int]], rows: int) -> Scores:
     before, after = flagged
     return {
         "rows": rows,
-        "values": [len(one) / rows for one in (before, after)],
-        "intervals": [[*wilson(len(one), rows)] for one in (before, after)],
+        "values": [len(caught) / rows for caught in (before, after)],
+        "intervals": [[*wilson(len(caught), rows)] for caught in (before, after)],
         "change": [*paired_change(len(before - after), len(after - before), rows)],
     }
 
@@ -204,7 +208,7 @@ def _changes(decoder: Decoder, texts: Sequence[Text]) -> Scores:
 
 def baseline(stages: Sequence[Scores]) -> Scores:
     """The stage that costs are counted from. A filter needs its windows, whatever they cost."""
-    return next((one for one in stages if one["name"] == flagging.WINDOWS), stages[0])
+    return next((stage for stage in stages if stage["name"] == flagging.WINDOWS), stages[0])
 
 
 def lost(original: Scores, clean: float) -> float:

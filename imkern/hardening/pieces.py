@@ -13,7 +13,6 @@ tell the model that a token is a piece of a word, and fitting those too makes it
 import random
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy
 import torch
@@ -21,6 +20,7 @@ from scipy import sparse
 from scipy.sparse.linalg import cg
 from torch import Tensor
 from torch.nn.functional import normalize
+from transformers import PreTrainedTokenizerBase
 
 from imkern.data.rows import Text
 from imkern.hardening.tying import token_counts
@@ -61,7 +61,9 @@ def fit_pieces(classifier: Classifier, texts: Sequence[Text]) -> None:
     table.data += (torch.from_numpy(numpy.stack(moves, 1)).float() @ directions.T).to(table)
 
 
-def _bags(tokenizer: Any, words: Sequence[str], tokens: int) -> Any:
+def _bags(
+    tokenizer: PreTrainedTokenizerBase, words: Sequence[str], tokens: int
+) -> sparse.csr_matrix:
     """[words, tokens]: how often each word holds each token that is not special."""
     split = tokenizer([f" {word}" for word in words], add_special_tokens=False)["input_ids"]
     special = set(tokenizer.all_special_ids)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from imkern.evidence import Place, evidence_of, staged_with_evidence
 from imkern.files import write_json
@@ -25,7 +25,7 @@ class HardenResult:
     """
 
     model: PreTrainedModel = field(repr=False)
-    tokenizer: Any = field(repr=False)
+    tokenizer: PreTrainedTokenizerBase = field(repr=False)
     report: dict[str, Any] = field(repr=False)
     _repair: RepairResult | None = field(repr=False)
 

@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from imkern import checksums
 from imkern.costs import COSTS
 from imkern.data.columns import Columns
@@ -21,7 +23,7 @@ from imkern.evaluation.attack import Threat
 from imkern.evaluation.thresholds import flagging
 from imkern.formats import stored
 from imkern.hardening import stages
-from imkern.hardening.flagging import WINDOWS, by_label, with_windows
+from imkern.hardening.flagging import WINDOWS, by_label, flagged_head, with_windows
 from imkern.hardening.judge import Judge, Scores, baseline, change, lost
 from imkern.hardening.result import HardenResult
 from imkern.hardening.settings import Hardening
@@ -62,8 +64,10 @@ class HardeningRun:
     def __init__(
         self,
         classifier: Classifier,
-        sources: tuple[Any, Any, Any],  # the rows, those to hold out and those that must hold
-        synonyms: Any,
+        sources: tuple[
+            object, object, object
+        ],  # the rows, those to hold out and those that must hold
+        synonyms: object,
         settings: Hardening,
         machine: Machine,
         history: History,
@@ -129,11 +133,11 @@ class HardeningRun:
             "max_length": classifier.max_length,
             **stored(settings),
         }
-        self._stages: list[dict[str, Any]] = []
+        self._stages: list[Scores] = []
         shard = classifier.shard
         self._processes = Processes(classifier.model.device, shard.rank, shard.count)
 
-    def _read(self, source: Any, name: str, most: int) -> list[Row]:
+    def _read(self, source: object, name: str, most: int) -> list[Row]:
         return read_rows(source, self._columns, most=most, name=name, labels="optional")
 
     def harden(self, work: Path | None = None) -> HardenResult:
@@ -141,20 +145,21 @@ class HardeningRun:
         if work:
             self._processes.check_same_progress(len([*work.glob("*.json")]))
         original, settings, backend = self._original, self._settings, self._machine.backend
-        parts: Any = self._split.choosing, self._split.scoring
+        choosing, scoring = self._split.choosing, self._split.scoring
         if not self._split.labelled:
             flag = original.head.flag.label if isinstance(original.head, Flagged) else None
             original.head = head_of(original.model)  # no label of the user's is left to map
-            parts = [with_predictions(original.frozen(None, backend), part) for part in parts]
+            frozen = original.frozen(None, backend)
+            choosing, scoring = (with_predictions(frozen, rows) for rows in (choosing, scoring))
             if flag is not None:
                 original = flagging(original, flag)
-        self._judge = Judge(parts[0], parts[1], self._threat, settings, backend, work)
+        self._judge = Judge(choosing, scoring, self._threat, settings, backend, work)
         self._best, self._notices = original, [*self._split.notices, *self._early_notices]
         self._stage("original", lambda: original, needed=True)
         self._original, texts, honest = self._best, self._split.texts, None
-        held = [row.text for row in parts[0]]
+        held = [row.text for row in choosing]
         if self._is_filter:
-            self._note_few_honest_rows(len(held := by_label(original, parts[0])[0]))
+            self._note_few_honest_rows(len(held := by_label(original, choosing)[0]))
             flagged = is_flagged(original.frozen(None, backend), self._split.learning)
             honest, own = (
                 [t for t, f in zip(texts, flagged, strict=True) if f == side]
@@ -179,7 +184,7 @@ class HardeningRun:
             )
 
     @property
-    def _last_kept(self) -> dict[str, Any]:
+    def _last_kept(self) -> Scores:
         return [stage for stage in self._stages if stage["kept"]][-1]
 
     def _stage(
@@ -231,16 +236,19 @@ class HardeningRun:
         search = cache(lambda: examples.search(self._threat.thesaurus))
 
         def trained(name: str, connections: IMConfig | None) -> Classifier | None:
-            how = (
-                settings.of_training(examples.size),
-                connections,
-                machine,
-                self._processes,
-                self.base,
-            )
-            path = work and work / f"{name}.safetensors"
             try:
-                made = stages.train(start, search(), examples.texts, examples.targets, *how, path)
+                made = stages.train(
+                    start,
+                    search(),
+                    examples.texts,
+                    examples.targets,
+                    settings.of_training(examples.size),
+                    connections,
+                    machine,
+                    self._processes,
+                    self.base,
+                    work and work / f"{name}.safetensors",
+                )
             except DivergedError as error:
                 self._notices.append(f"The stage “{name}” is dropped. {error}")
                 return None
@@ -288,10 +296,10 @@ class HardeningRun:
                 self._notices.append("The guarantees of the model's earlier repairs are lost.")
         return results[0]
 
-    def _flag_record(self) -> dict[str, Any] | None:
-        heads: Any = self._original.head, self._best.head
+    def _flag_record(self) -> Scores | None:
         if not self._is_filter:
             return None
+        heads = flagged_head(self._original), flagged_head(self._best)
         rate = {"false_positives": self._settings.false_positives}
         return dict(heads[1].flag.record() | rate | {"thresholds": [head.chance for head in heads]})
 
@@ -321,7 +329,7 @@ class HardeningRun:
         return HardenResult(_stored(self._best, model).requires_grad_(), tokenizer, report, kept)
 
 
-def _stored(classifier: Classifier, model: Any) -> Any:
+def _stored(classifier: Classifier, model: PreTrainedModel) -> PreTrainedModel:
     """`model`, with any threshold and windows of the classifier in its config."""
     if isinstance(classifier.head, Flagged):
         classifier.head.store(model.config)
@@ -329,7 +337,7 @@ def _stored(classifier: Classifier, model: Any) -> Any:
 
 
 def _check_filter(classifier: Classifier, parts: Split) -> None:
-    head: Any = classifier.head
+    head = flagged_head(classifier)
     if any(len(row.text) > 1 for row in parts.learning):
         raise ImkernError("--flag is for single texts, and these rows are pairs.")
     for rows in (parts.choosing, parts.scoring) if parts.labelled else ():

@@ -38,7 +38,10 @@ def spell(
 ) -> Classifier:
     """The words that an earlier spelling knew or kept carry over."""
     tokenizer, earlier = classifier.tokenizer, spelling_of(classifier.tokenizer)
-    known = [*whole_words(tokenizer), *(one.strip("<>[]/|") for one in tokenizer.get_added_vocab())]
+    known = [
+        *whole_words(tokenizer),
+        *(token.strip("<>[]/|") for token in tokenizer.get_added_vocab()),
+    ]
     if isinstance(earlier, Decoder):
         known, keep = known + " ".join(earlier.words.values()).split(), [*keep, *earlier.keep]
     elif earlier and earlier.version > 2:  # before that, it held every word, however private

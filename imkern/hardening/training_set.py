@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import cycle, islice
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from imkern.data.rows import Row, Text
 from imkern.data.synonyms import Thesaurus
 from imkern.hardening import stages
 from imkern.hardening.anchors import WEIGHT, anchors
+from imkern.hardening.flagging import flagged_head
 from imkern.hardening.neighbours import neighbours
 from imkern.predict.classifier import Classifier
 from imkern.predict.heads import Flagged
@@ -23,7 +23,7 @@ _LABELLED = 0.95  # the chance that is taught for a row on which the original wa
 
 def is_flagged(frozen: Classifier, rows: Sequence[Row]) -> list[bool]:
     """By each row's label or, if it has none, by the model's own answer."""
-    head: Any = frozen.head
+    head = flagged_head(frozen)
     labels = [head.truth(row)[0] for row in rows]
     unknown = [row.text for row, label in zip(rows, labels, strict=True) if label is None]
     guesses = iter(frozen.text_logits(unknown).argmax(1).tolist())

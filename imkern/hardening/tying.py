@@ -24,9 +24,9 @@ _MISTYPED = 3  # the typos of a word with a lower count are too rare to move any
 
 def token_counts(classifier: Classifier, texts: Sequence[Text]) -> Tensor:
     """Each token's count in the texts, plus a little for its rank in the vocabulary."""
-    tokens = len(classifier.model.get_input_embeddings().get_parameter("weight"))
-    used = torch.tensor([token for one in classifier.encode(texts)[0] for token in one.ids])
-    return torch.as_tensor(used.bincount(minlength=tokens) + usual_count(torch.arange(tokens)))
+    size = len(classifier.model.get_input_embeddings().get_parameter("weight"))
+    used = torch.tensor([token for tokens in classifier.encode(texts)[0] for token in tokens.ids])
+    return torch.as_tensor(used.bincount(minlength=size) + usual_count(torch.arange(size)))
 
 
 def _swaps(

@@ -25,7 +25,7 @@ def _key(text: Iterable[str]) -> frozenset[str]:
 class Forgotten:
     """Letter case and spacing do not count, and a single text also matches a pair that has it."""
 
-    def __init__(self, source: Any, columns: Columns | None = None) -> None:
+    def __init__(self, source: object, columns: Columns | None = None) -> None:
         rows = read_rows(source, columns, most=MAX_ROWS, name="forget", labels="optional")
         self._where = {_key(row.text): row.where for row in rows}
         self._found, self._lost_covers = set[frozenset[str]](), set[frozenset[str]]()
@@ -35,7 +35,7 @@ class Forgotten:
         self._found |= matches
         return bool(matches)
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Record:
         """Of all the records that it has been through."""
         absent = [where for key, where in self._where.items() if key not in self._found]
         return {"found": len(self._found), "absent": absent, "lost_covers": len(self._lost_covers)}

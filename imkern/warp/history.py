@@ -9,19 +9,12 @@ from imkern.evidence import Place
 from imkern.folders.folder import Folder
 from imkern.predict.heads import head_of
 from imkern.warp.certify.certificate import FILE, PATCH_FILE, Certificate, misfit, renamed
-from imkern.warp.certify.stored import published, with_rows
+from imkern.warp.certify.stored import folder_of, published, with_rows
 from imkern.warp.fingerprint import fingerprints
 from imkern.warp.folder import saved_patches
 from imkern.warp.patch import Patch, applied_patches
 
 DROPPING = "--drop-guards, or drop_guards=True in Python, goes on without them."
-
-
-def folder_of(model: PreTrainedModel) -> Folder | None:
-    try:
-        return Folder.open(model.name_or_path) if model.name_or_path else None
-    except OSError:
-        return None
 
 
 @dataclass(frozen=True)

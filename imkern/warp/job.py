@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 from imkern.costs import check_max_cost
 from imkern.data.columns import Columns
@@ -56,15 +55,21 @@ class Options:
 
 
 def read_role(
-    classifier: Classifier, source: Any, role: str, margin: float, columns: Columns | None
+    classifier: Classifier, source: object, role: str, margin: float, columns: Columns | None
 ) -> list[Requirement]:
     """`role` is "repair", "remain" or "holdout". `source` may be rows that were read already."""
     head = classifier.head
-    how: dict[str, Any] = {"most": MAX_REPAIR_ROWS if role == "repair" else MAX_ROWS, "name": role}
-    if role == "remain":
-        how |= {"labels": "optional", "empty": isinstance(source, list | tuple)}
-    is_read = isinstance(source, list) and source and isinstance(source[0], Row)
-    rows = source if is_read else read_rows(source, head.reading(columns), **how)
+    if isinstance(source, list) and source and isinstance(source[0], Row):
+        rows = source
+    else:
+        rows = read_rows(
+            source,
+            head.reading(columns),
+            most=MAX_REPAIR_ROWS if role == "repair" else MAX_ROWS,
+            name=role,
+            labels="optional" if role == "remain" else "needed",
+            empty=role == "remain" and isinstance(source, list | tuple),
+        )
     if (count := sum(head.places(row.text) for row in rows)) > MAX_ROWS:
         raise ImkernError(
             f"The {role} rows have {count:,} {head.unit} in all, which is past the limit of "
@@ -78,8 +83,8 @@ def read_role(
 
 def read_requirements(
     classifier: Classifier,
-    repair: Any,
-    remain: Any,
+    repair: object,
+    remain: object,
     options: Options,
     columns: Columns | None = None,
     earlier: Certificate | None = None,

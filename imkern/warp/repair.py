@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules import module as torch_module
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from imkern import display
 from imkern.data.columns import Columns
@@ -41,23 +41,23 @@ from imkern.warp.result import RepairResult
 class Sources(NamedTuple):
     """A repair's rows, as `repair` takes them."""
 
-    repair: Any
-    remain: Any
-    holdout: Any
+    repair: object
+    remain: object
+    holdout: object
     forgotten: Forgotten | None = None
     columns: Columns | None = None
 
 
 def repair(
     model: PreTrainedModel,
-    tokenizer: Any,
-    repair: Any,
-    remain: Any = None,
+    tokenizer: PreTrainedTokenizerBase,
+    repair: object,
+    remain: object = None,
     *,
     layer: str | None = None,
     margin: float = 1.0,
     remain_margin: float | None = None,
-    holdout: Any = None,
+    holdout: object = None,
     rank: int | None = None,
     metric: str = "whitened",
     preprocess: str = "auto",
@@ -66,12 +66,12 @@ def repair(
     label_map: Mapping[Any, Any] | None = None,
     backend: str = "auto",
     cover: str | Iterable[str] = (),
-    synonyms: Any = None,
+    synonyms: object = None,
     precision: str | None = None,
     evidence: Place = None,
     drop_guards: bool = False,
     max_cost: float | None = None,
-    forget: Any = None,
+    forget: object = None,
 ) -> RepairResult:
     """Change one Linear so that the `repair` rows come out right and the `remain` rows stay so.
 
@@ -145,7 +145,7 @@ def repair(
 @torch.no_grad()
 def run(
     model: PreTrainedModel,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     sources: Sources,
     options: Options,
     history: History,

@@ -10,6 +10,7 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 import imkern
 from imkern import forgetting
@@ -194,18 +195,63 @@ def test_hardening_repairs_the_certified_rows_again(capsys):
     assert quoting("hard.evidence", attacked) == set()
 
 
-def test_a_hub_name_is_guarded_with_its_evidence(monkeypatch, capsys):
-    home, commit = Path("hub/models--acme--filter").resolve(), "a" * 40
-    shutil.copytree("2", home / "snapshots" / commit)
-    (home / "refs").mkdir()
-    (home / "refs" / "main").write_text(commit)
-    (home / "trees").mkdir()  # the list of its files, as `hf download` leaves it
-    files = {file.name: {"size": 0, "blob_id": ""} for file in Path("2").iterdir()}
-    (home / f"trees/{commit}.json").write_text(json.dumps({"format_version": 1, "files": files}))
+@pytest.fixture
+def cache(monkeypatch):
+    """Puts a folder into the cache as a commit of acme/filter, as `hf download` would."""
+    home = Path("hub/models--acme--filter").resolve()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(home.parent))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def add(folder, commit, branch):
+        shutil.copytree(folder, home / "snapshots" / commit)
+        listed = {file.name: {"size": 0, "blob_id": ""} for file in Path(folder).iterdir()}
+        tree = json.dumps({"format_version": 1, "files": listed})
+        for name, text in (f"refs/{branch}", commit), (f"trees/{commit}.json", tree):
+            (home / name).parent.mkdir(exist_ok=True)
+            (home / name).write_text(text)
+
+    return add
+
+
+def test_a_hub_name_is_guarded_with_its_evidence(cache, capsys):
+    cache("2", "a" * 40, "main")
     words = "repair", "acme/filter", "--repair", "next.jsonl", "--out", "new"
     assert "--drop-guards" in command(capsys, *words)[2]
     status, _, said = command(capsys, *words, "--evidence", "2.evidence")
     assert (status, verify("new")["rows"]) == (0, 7), said
     assert len(json.loads(Path("new/history.json").read_text())["repairs"]) == 3
+
+
+def test_a_revision_keeps_its_own_guarantees(cache, capsys):
+    """The branch has moved on to a model that was never repaired."""
+    cache("0", "b" * 40, "main")
+    cache("2", "a" * 40, "v2")
+    pinned = "acme/filter", "--revision", "v2", "--evidence", "2.evidence"
+    status, _, said = command(capsys, "repair", *pinned, "--repair", "next.jsonl", "--out", "new")
+    assert (status, verify("new")["rows"]) == (0, 7), said
+    assert command(capsys, "revert", *pinned, "--out", "back")[0] == 0
+    assert (verify("back")["problems"], verify("back")["rows"]) == ([], 5)
+
+    live = AutoModelForSequenceClassification.from_pretrained("acme/filter", revision="v2")
+    with pytest.raises(imkern.ImkernError, match="drop_guards"):
+        imkern.repair(live, TOKENIZER, "next.jsonl")
+    texts = [{"text": row["text"]} for row in reviews(20)]
+    quick = {"spelling": False, "training": False, "attack": 1, "certify": 0}
+    imkern.harden(live, TOKENIZER, texts, evidence="2.evidence", **quick).save("hard")
+    assert len(json.loads(Path("hard/history.json").read_text())["repairs"]) == 3
+    result = imkern.repair(live, TOKENIZER, "next.jsonl", evidence="2.evidence")
+    assert sum(row["role"] == "inherited" for row in result.rows) == 6
+
+
+def test_eval_takes_a_revision_for_each_hub_name(cache, capsys):
+    cache("0", "b" * 40, "main")
+    cache("2", "a" * 40, "v2")
+    repaired = json.loads(Path("2.evidence/certificate.json").read_text())["rows"]
+    rows = [{"text": row["text"], "label": row["label_id"]} for row in repaired]
+    data = write_rows(Path("certified.jsonl"), rows)
+    words = "eval", "acme/filter", "0", "acme/filter", data, "--attack", "0", "--revision", "v2"
+    assert "once for each" in command(capsys, *words)[2]
+    record = json.loads(command(capsys, *words, "--revision", "main", "--json")[1])
+    pinned, local, latest = record["groups"][0]["accuracy"]
+    assert pinned == 1 > local == latest
+    assert record["models"][0]["name"] == "acme/filter@v2"
