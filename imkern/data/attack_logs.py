@@ -1,10 +1,10 @@
 """AdvGLUE's JSON and TextAttack's logs, whose rows are attacked texts beside their originals."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from imkern.data.columns import USUAL_TEXTS
+from imkern.data.columns import USUAL_TEXTS, Columns
 from imkern.data.labels import Classes, Label
 from imkern.data.records import Record, record_of
 from imkern.errors import ImkernError
@@ -45,15 +45,13 @@ def tasks_for(classes: Classes) -> tuple[str, ...]:
     )
 
 
-def advglue_records(
-    document: Mapping[str, Any], tasks: Sequence[str], source: str
-) -> Iterator[Record]:
+def advglue_records(document: Mapping[str, Any], columns: Columns, source: str) -> Iterator[Record]:
+    tasks = columns.tasks
     chosen = [task for task in document if task in tasks or "all" in tasks or len(document) == 1]
     if not chosen:
-        raise ImkernError(
-            f"{source} holds AdvGLUE's tasks {', '.join(document)}. Choose with --task, "
-            f"as in --task {next(iter(document))}."
-        )
+        choice = f"Choose with --task, as in --task {next(iter(document))}"
+        advice = columns.advice("task", choice, "Keep only one of them in the file")
+        raise ImkernError(f"{source} holds AdvGLUE's tasks {', '.join(document)}. {advice}.")
     for task in chosen:
         if not isinstance(document[task], list):
             raise ImkernError(f"{source}: {task!r} must be a list of rows.")

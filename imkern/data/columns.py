@@ -67,11 +67,19 @@ class Columns:
         return (*_OTHER_TEXTS.get(self.head, ()), *USUAL_TEXTS)
 
     @property
+    def usual_labels(self) -> tuple[str, ...]:
+        return TAGS if self.head == TAGGER else USUAL_LABELS
+
+    @property
     def wanted(self) -> list[str]:
         """The column names by which a header is recognised."""
         texts = self.text or [name for names in self.usual_texts for name in names]
         names = [*texts, *self.pair, *(self.label or USUAL_LABELS[:1])]
         return list(dict.fromkeys(map(column_name, names)))
+
+    def advice(self, option: str, advice: str, otherwise: str = "") -> str:
+        """`advice` names the option, so it is given only if the user can pass that."""
+        return advice if option in self.options else otherwise
 
     def find_texts(self, present: Collection[str]) -> tuple[str, ...]:
         if self.text:
@@ -79,16 +87,16 @@ class Columns:
         else:
             names = next((names for names in self.usual_texts if set(names) <= set(present)), None)
         if names is None:
-            raise ColumnError(
-                f" has the columns {list(present)}. Name the text's with --text-column."
+            advice = self.advice(
+                "text_column", "Name the text's with --text-column", "Call the text's 'text'"
             )
+            raise ColumnError(f" has the columns {list(present)}. {advice}.")
         return (names[0], _named(self.pair, "--pair-column", present)) if self.pair else names
 
     def find_label(self, present: Collection[str]) -> str | None:
         if self.label:
             return _named(self.label, "--label-column", present)
-        usual = TAGS if self.head == TAGGER else USUAL_LABELS
-        return next((name for name in usual if name in present), None)
+        return next((name for name in self.usual_labels if name in present), None)
 
 
 def _named(given: tuple[str, ...], flag: str, present: Collection[str]) -> str:
@@ -96,6 +104,6 @@ def _named(given: tuple[str, ...], flag: str, present: Collection[str]) -> str:
         if name in present:
             return name
     raise ColumnError(
-        f" has the columns {list(present)}, and none is {' or '.join(map(repr, given))}. "
-        f"Repeat {flag} if the files differ."
+        f" has the columns {list(present)}, and none is {' or '.join(map(repr, given))}, "
+        f"which {flag} names."
     )

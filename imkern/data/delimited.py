@@ -6,6 +6,7 @@ from itertools import islice
 
 from imkern.data import tables
 from imkern.data.columns import Columns
+from imkern.data.other_heads import TAGGER
 from imkern.data.records import Record
 from imkern.data.text_files import TextFile
 from imkern.errors import ImkernError
@@ -32,7 +33,7 @@ def _quoted(file: TextFile, separator: str, skipped: int) -> Iterator[tuple[int,
 
 def _unquoted(file: TextFile, skipped: int) -> Iterator[tuple[int, list[str]]]:
     rest = islice(enumerate(file.unchecked_lines(), 1), skipped, None)
-    return ((number, line.rstrip("\n").split("\t")) for number, line in rest)
+    return ((number, line.rstrip("\r\n").split("\t")) for number, line in rest)
 
 
 def _is_table(rows: Iterator[tuple[int, list[str]]]) -> bool:
@@ -74,6 +75,6 @@ def records(file: TextFile, columns: Columns, name: str) -> Iterator[Record]:
     rows = _unquoted(file, skipped) if raw else _quoted(file, separator, skipped)
     advice = f"Put quotes around a text that holds {separator!r}."
     try:
-        yield from tables.records(rows, names, f"{name}, line", advice)
+        yield from tables.records(rows, names, f"{name}, line", advice, columns.head == TAGGER)
     except csv.Error as error:
         raise ImkernError(f"{name} cannot be read as a table, at {error}.") from error

@@ -1,6 +1,7 @@
 """What a record's fields mean: its texts, its label, and the attack that made it."""
 
-from collections.abc import Callable, Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
@@ -9,11 +10,13 @@ from imkern.data import annotations, attack_logs, other_heads, results, spans
 from imkern.data.annotations import Fields
 from imkern.data.columns import ColumnError, Columns, column_name
 from imkern.data.labels import Label, label_of
+from imkern.data.other_heads import TAGGER, Bounds, listed
 from imkern.data.records import BadRowError, LeftOutError, Record, undecodable
 from imkern.errors import ImkernError
 from imkern.text.edits import Text
 
 Found = TypeVar("Found")
+Labels = tuple[Label | None, ...]
 
 
 class Row(NamedTuple):
@@ -25,10 +28,10 @@ class Row(NamedTuple):
     attack: str | None = None
     original: Text | None = None
     kept: tuple[Any, ...] = ()  # its cells under `Columns.keep`
-    labels: tuple[Label | None, ...] | None = None  # a multi-label row's, or each word's tag
+    labels: Labels | None = None  # a multi-label row's, or each word's tag
     # For a tagger, whose `text` is words with one space between them:
     written: str | None = None  # the text as the source has it
-    bounds: tuple[tuple[int, int], ...] = ()  # each word's start and end in `written`
+    bounds: Bounds = ()  # each word's start and end in `written`
 
 
 class Reader:
@@ -45,11 +48,11 @@ class Reader:
         self._names = lru_cache(64)(self._plain_names)
         self._text_names = lru_cache(64)(columns.find_texts)
         self._label_name = lru_cache(64)(columns.find_label)
-        self._other_head = {
+        self._meaning = {
             other_heads.MULTI_LABEL: self._multi_label,
             other_heads.RERANKER: self._ranked,
-            other_heads.TAGGER: self._tagged,
-        }.get(columns.head)
+            TAGGER: self._tagged,
+        }.get(columns.head, self._ordinary)
 
     def rows(self, record: Record) -> list[Row]:
         if record.fault:
@@ -58,17 +61,12 @@ class Reader:
             raise LeftOutError(record.left_out)
         names = self._find(self._names, record.names, record)
         fields = dict(zip(names, record.values, strict=False))
-        if self._other_head:
-            return self._other_head(fields, record)
-        if "predictions" in fields and results.is_result(fields):
-            return self._results(fields, record.where)
-        if attack_logs.TEXTATTACK in fields and not _any_in(self._columns.text, fields):
-            return [self._attacked(fields, record.where)]
-        if "data" in fields and annotations.is_label_studio(fields):
-            fields = self._task(fields, record.where)
-        elif "answer" in fields and self._labels != "ignored" and self._judged:
-            fields = annotations.from_prodigy(fields)
-        return [self._ordinary(fields, record)]
+        if self._columns.head == other_heads.SINGLE_LABEL:
+            if "predictions" in fields and results.is_result(fields):
+                return self._results(fields, record.where)
+            if attack_logs.TEXTATTACK in fields and not _any_in(self._columns.text, fields):
+                return [self._attacked(fields, record.where)]
+        return self._meaning(self._annotated(fields, record.where), record)
 
     def _plain_names(self, given: tuple[Any, ...]) -> tuple[str, ...]:
         names = tuple(map(column_name, given))
@@ -84,19 +82,29 @@ class Reader:
         except ColumnError as error:
             raise _fault(record, f"{record.where}{error}") from None
 
-    def _task(self, fields: Fields, where: str) -> Fields:
-        if _any_in(self._columns.wanted, fields):  # "data" is only one more column
-            return fields
-        data = annotations.label_studio_data(fields)
+    def _annotated(self, fields: Fields, where: str) -> Fields:
+        """The fields of an annotation tool's export as those of any other row."""
+        columns = self._columns
+        # Beside the wanted columns, "data" is only one more.
+        task = annotations.is_label_studio(fields) and not _any_in(columns.wanted, fields)
+        data = annotations.label_studio_data(fields) if task else fields
         try:
-            return data | annotations.label_studio_choices(fields, where, self._columns.label)
+            if task:
+                return data | annotations.label_studio_answers(fields, where, columns)
+            if self._labels == "ignored":
+                return fields
+            if "annotator" in fields and "answer" not in fields:
+                return annotations.from_flat_label_studio(fields, columns)
         except LeftOutError:
             if self._labels == "needed":
                 raise
         except BadRowError:
             if self._labels != "ignored":
                 raise
-        return data | {"label": None}
+        else:
+            judged = "answer" in fields and self._judged
+            return annotations.from_prodigy(fields, columns) if judged else fields
+        return data | {columns.usual_labels[0]: None}
 
     def _texts(self, fields: Fields, record: Record) -> tuple[str, ...]:
         """The names of the columns that hold the record's texts."""
@@ -109,10 +117,16 @@ class Reader:
         if self._labels == "ignored":
             return None
         if column := self._find(self._label_name, tuple(fields), record):
-            return fields[column]
+            cell = fields[column]
+            if self._columns.head != TAGGER and spans.spans_in(listed(cell)):
+                raise BadRowError(f"{record.where} has spans, which are a tagger's labels.")
+            return cell
         if self._labels == "needed":
-            hint = f"among {list(fields)}. Name its column with --label-column"
-            raise _fault(record, f"{record.where} has no label {hint}.")
+            advice = "Call its column 'label'."
+            advice = self._columns.advice("label_column", "Name it with --label-column.", advice)
+            if fields.keys() <= {*self._texts(fields, record), "id"}:
+                advice = "Add a column 'label'."
+            raise _fault(record, f"{record.where} has no label among {list(fields)}. {advice}")
         return None
 
     def _multi_label(self, fields: Fields, record: Record) -> list[Row]:
@@ -126,56 +140,60 @@ class Reader:
         return [self._row(text, other_heads.label_set(cell, record.where, outputs), fields, record)]
 
     def _tagged(self, fields: Fields, record: Record) -> list[Row]:
-        name, where = self._texts(fields, record)[0], record.where
-        tags, words = self._label_cell(fields, record), fields[name]
-        if name in other_heads.TOKENS or not isinstance(words, str):
-            words = other_heads.listed(words)
-        if not isinstance(words, list) or not words:
-            (whole,) = _text([words], [name], where)
-            if name in other_heads.TOKENS:
-                words = whole.split()
-            elif (marked := spans.spans_in(other_heads.listed(tags))) is not None:
-                words, tags = spans.tagged_words(whole, marked, self._columns.outputs, where)
-            else:
-                words = other_heads.split_words(whole)
-        # A space within a word would make two of it.
-        text = " ".join(w.replace(" ", "\xa0") for w in _text(words, [name] * len(words), where))
-        return [self._row((text,), other_heads.tags_of(tags, where, len(words)), fields, record)]
+        where, cell = record.where, listed(self._label_cell(fields, record))
+        marked = spans.spans_in(cell)
+        name = self._texts(fields, record)[0]
+        given = listed(fields[name]) if name in other_heads.TOKENS else fields[name]
+        # Offsets count in the running text, and Prodigy's tokens are objects.
+        objects = isinstance(given, list) and any(isinstance(word, Mapping) for word in given)
+        if name in other_heads.TOKENS and "text" in fields and (marked or objects):
+            name, given = "text", fields["text"]
+        if name in other_heads.TOKENS or not isinstance(given, str):
+            written, bounds = _joined(listed(given), name, where)
+        else:
+            (written,) = _text([given], [name], where)
+            bounds = other_heads.word_bounds(written, 0, len(written))
+        if marked is not None:
+            known = *self._columns.outputs, *(self._columns.classes or ())
+            bounds, cell = spans.tagged_words(written, marked, known, where)
+        words = " ".join(written[start:end] for start, end in bounds)
+        text = (written if self._labels == "ignored" else words,)
+        row = self._row(text, other_heads.tags_of(cell, where, len(bounds)), fields, record)
+        return [row._replace(written=written, bounds=bounds)]
 
-    def _row(self, text: Text, labels: Any, fields: Fields, record: Record) -> Row:
+    def _row(self, text: Text, labels: Labels | None, fields: Fields, record: Record) -> Row:
         if labels is None and self._labels == "needed":
             raise BadRowError(f"{record.where} has no label.")
         return Row(text, None, record.where, kept=self._kept(fields, record.where), labels=labels)
 
     def _ranked(self, fields: Fields, record: Record) -> list[Row]:
         """A row for each positive with each negative. Without labels, a row for each passage."""
-        names, where = self._texts(fields, record), record.where
-        needed: tuple[str, ...] = other_heads.QUERIES[0], other_heads.PASSAGE
-        if self._labels != "ignored":
-            names, needed = (*names, other_heads.TRIPLE[2]), other_heads.TRIPLE
-        if len(names) < len(needed) or names[-1] not in fields:
+        where, kept = record.where, self._kept(fields, record.where)
+        given, fields = list(fields), fields | other_heads.gathered_passages(fields)
+        triple = self._labels != "ignored"
+        names = self._texts(fields, record) if not triple or "negative" in fields else ()
+        if triple and len(names) < 2:
             raise _fault(
                 record,
-                f"{where} has the columns {list(fields)}. A model with one output, as for "
-                f"regression, is taken as a reranker, and needs {list(needed)}.",
+                f"{where} has the columns {given}. A model with one output, as for regression, "
+                f"is taken as a reranker, and needs {list(other_heads.TRIPLE)}.",
             )
-        cells = (fields[name] for name in names)
-        choices = [cell if isinstance(cell, list) and cell else [cell] for cell in cells]
-        kept = self._kept(fields, where)
-        return [Row(_text(one, names, where), None, where, kept=kept) for one in product(*choices)]
+        names = (*names, "negative") if triple else names
+        passages = [other_heads.passages(fields[name]) or [None] for name in names[1:]]
+        texts = product([fields[names[0]]], *passages)
+        return [Row(_text(text, names, where), None, where, kept=kept) for text in texts]
 
-    def _ordinary(self, fields: Fields, record: Record) -> Row:
+    def _ordinary(self, fields: Fields, record: Record) -> list[Row]:
         where, names = record.where, self._texts(fields, record)
         text = _text([fields[name] for name in names], names, where)
         label = self._label(self._label_cell(fields, record), where)
         kept = self._kept(fields, where)
         if record.task is None or (attack := attack_logs.advglue_attack(fields)) is None:
-            return Row(text, label, where, record.task, None, None, kept)
-        before = [
-            fields.get(f"original_{name}") for name in names
-        ]  # set only for the attacked part
-        original = _text([a or b for a, b in zip(before, text, strict=True)], names, where)
-        return Row(text, label, where, record.task, attack, original if any(before) else None, kept)
+            return [Row(text, label, where, record.task, None, None, kept)]
+        # It is set only for the part that was attacked.
+        before = [fields.get(f"original_{name}") for name in names]
+        whole = _text([a or b for a, b in zip(before, text, strict=True)], names, where)
+        return [Row(text, label, where, record.task, attack, whole if any(before) else None, kept)]
 
     def _attacked(self, fields: Fields, where: str) -> Row:
         def text_of(name: str) -> Text:
@@ -203,9 +221,10 @@ class Reader:
         if label is None and self._labels == "needed":
             if not (isinstance(cell, str) and cell.strip()):
                 raise BadRowError(f"{where} has no label.")
+            advice = f" If it is a class, say so with --label-map '{cell}=CLASS'."
             raise BadRowError(
-                f"{where} has no label: {cell!r} stands for a missing value. If it is a class, say "
-                f"so with --label-map '{cell}=CLASS'."
+                f"{where} has no label: {cell!r} stands for a missing value."
+                + self._columns.advice("label_map", advice)
             )
         if label and (fault := undecodable(label.name, where)):
             raise BadRowError(fault)
@@ -230,6 +249,14 @@ def _any_in(names: Sequence[str], present: Collection[str]) -> bool:
 def _fault(record: Record, message: str) -> ImkernError:
     """In a table all rows have the same columns, so a missing one is not just a bad row."""
     return BadRowError(message) if record.ragged else ImkernError(message)
+
+
+def _joined(cell: object, name: str, where: str) -> tuple[str, Bounds]:
+    """The text of a row that is given as words, and where each stands in it."""
+    words = cell if isinstance(cell, list) and cell else _text([cell], [name], where)[0].split()
+    # A space within a word would make two of it.
+    text = " ".join(word.replace(" ", "\xa0") for word in _text(words, [name] * len(words), where))
+    return text, tuple(word.span() for word in re.finditer("[^ ]+", text))
 
 
 def _text(parts: Sequence[Any], names: Sequence[str], where: str) -> Text:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from imkern.data.columns import Columns
 from imkern.data.records import Record
-from imkern.data.text_files import TextFile, encoding_notice
+from imkern.data.text_files import TextFile, tell_of_guess
 from imkern.errors import ImkernError
 
 _SPLITS = {"train", "training", "dev", "val", "valid", "validation", "test", "testing"}
@@ -48,7 +48,6 @@ def _record(file: Path, folder: Path, columns: Columns, name: str) -> Record:
     if not file.is_file() or (suffix[:1].isalpha() and suffix not in ("txt", "text", "md", "eml")):
         fault = f"{where} is not a .txt file. In a folder, each file is read as one text."
         return Record(where, fault=fault)
-    if guess := (opened := TextFile(file, columns.encoding)).guessed_code_page:
-        columns.notify(encoding_notice(where, guess))
+    tell_of_guess(opened := TextFile(file, columns.encoding), columns, where)
     text = "".join(opened.unchecked_lines()).strip()
     return Record(where, _NAMES, (text, place.parent.name, place.as_posix()), True)

@@ -29,11 +29,6 @@ class Label(NamedTuple):
     number: int | None = None
 
 
-def is_span(cell: object) -> bool:
-    """Whether the cell is a start, an end and a label."""
-    return isinstance(cell, list | tuple) and [*map(type, cell)] == [int, int, str]
-
-
 def label_of(cell: object, where: str, known: Collection[str] | None = None) -> Label | None:
     """A cell's label, or None if it has no value. A name in `known` is never taken as missing."""
     if isinstance(cell, Label):
@@ -45,8 +40,6 @@ def label_of(cell: object, where: str, known: Collection[str] | None = None) -> 
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
     if isinstance(cell, list | tuple):
-        if is_span(cell) or any(map(is_span, cell)):
-            raise BadRowError(f"{where} has spans of characters, which are a tagger's labels.")
         if len(cell) > 1:
             raise BadRowError(f"{where} has the labels {cell}. imkern needs one label for a row.")
         return label_of(cell[0], where, known) if cell else None

@@ -15,7 +15,11 @@ SINGLE_LABEL, MULTI_LABEL, RERANKER, TAGGER = "single-label", "multi-label", "re
 TRIPLE = "query", "positive", "negative"
 TEXTS, PASSAGE = ("text", "text_pair"), "passage"
 QUERIES = "query", "anchor", "question"
-TOKENS, TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels", "label", "entities")
+TOKENS = "tokens", "words"
+TAGS = "ner_tags", "tags", "labels", "label", "entities", "ner", "spans"
+Bounds = tuple[tuple[int, int], ...]  # starts and ends in a text
+# As FlagEmbedding and sentence-transformers' mining name them, too.
+_PASSAGES = re.compile(r"(pos)(?:itives?)?(?:_\d+)?|(neg)(?:atives?)?(?:_\d+)?")
 _WORD = re.compile(r"\w+(?:['’]\w+)*|\S")
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,\[\]]+""")
 _MARKS = {"0": False, "false": False, "1": True, "true": True}
@@ -28,17 +32,36 @@ def words(text: Sequence[str]) -> list[str]:
     return text[0].split(" ")
 
 
-def split_words(text: str) -> list[str]:
-    """The words of running text, with each punctuation mark as a word of its own."""
-    return _WORD.findall(text)
+def word_bounds(text: str, start: int, end: int) -> Bounds:
+    """The words of a stretch of running text, with each punctuation mark as a word of its own."""
+    return tuple(word.span() for word in _WORD.finditer(text, start, end))
 
 
 def fields_of(kind: str, text: Sequence[str]) -> dict[str, Any]:
     """A row's text, under the names by which it is read."""
     if kind == TAGGER:
         return {TOKENS[0]: words(text)}
-    ranked = TRIPLE if len(text) == 3 else (QUERIES[0], PASSAGE)
-    return dict(zip(ranked if kind == RERANKER else TEXTS, text, strict=False))
+    ranked = {2: (QUERIES[0], PASSAGE), 3: TRIPLE} if kind == RERANKER else {}
+    return dict(zip(ranked.get(len(text), TEXTS), text, strict=False))
+
+
+def passages(cell: object) -> list[object]:
+    """A cell may hold several. A passage such as "[1]" only looks like a list."""
+    found = listed(cell)
+    if not isinstance(found, list):
+        return [cell]
+    spelt = isinstance(cell, str) and not all(isinstance(passage, str) for passage in found)
+    return [cell] if spelt else found
+
+
+def gathered_passages(fields: Mapping[str, object]) -> dict[str, object]:
+    """A reranker's positives and negatives, from all the columns that hold some."""
+    found: dict[str, list[object]] = {}
+    for name, cell in fields.items():
+        if kind := _PASSAGES.fullmatch(name):
+            gathered = found.setdefault(TRIPLE[1] if kind[1] else TRIPLE[2], [])
+            gathered += [] if cell is None or cell == "" else passages(cell)
+    return dict(found)
 
 
 def listed(cell: Any) -> Any:
@@ -48,7 +71,9 @@ def listed(cell: Any) -> Any:
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
-        with suppress(ValueError, SyntaxError, TypeError):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if cell.lstrip(" [")[:1] in "({" or cell.lstrip().startswith("[["):
+                return ast.literal_eval(cell.strip())
             return [ast.literal_eval(item) for item in _ITEM.findall(cell)]
     return list(cell) if type(cell) is tuple else cell
 
@@ -71,11 +96,11 @@ def label_set(cell: Any, where: str, names: Sequence[str]) -> tuple[Label, ...] 
     elif not isinstance(cell, list | Mapping):
         cell = [cell]
     if isinstance(cell, list) and len(cell) == len(names):
-        marks = all(_NUMBER.fullmatch(str(one).strip()) for one in cell)
+        marks = all(_NUMBER.fullmatch(str(mark).strip()) for mark in cell)
         cell = dict(zip(names, cell, strict=True)) if marks else cell
     if isinstance(cell, Mapping):
         cell = [name for name, mark in cell.items() if _mark(mark, name, where)]
-    return tuple(filter(None, (label_of(one, where, names) for one in cell)))
+    return tuple(filter(None, (label_of(name, where, names) for name in cell)))
 
 
 def tags_of(cell: Any, where: str, count: int) -> tuple[Label | None, ...] | None:

@@ -40,7 +40,7 @@ def undecodable(text: str, where: str) -> str | None:
         return None
     if 0xDC80 <= (code := ord(found[0])) <= 0xDCFF:
         return (
-            f"{where} is not text in the file's encoding: it has the byte {code & 0xFF:#x}. "
-            "Save it as UTF-8, or give --encoding."
+            f"{where} is not text: it has the byte {code & 0xFF:#x}, which the file's encoding "
+            f"lacks, or half of a character, \\u{code:x}. Remove that, or save the file as UTF-8."
         )
     return f"{where} has half of a character, \\u{code:x}, as when an emoji is cut. Remove it."

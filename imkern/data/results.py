@@ -33,7 +33,7 @@ def plain(cell: Any) -> Any:
         return cell.name
     if isinstance(cell, Mapping):
         return {str(key): plain(value) for key, value in cell.items()}
-    return [plain(one) for one in cell] if isinstance(cell, list | tuple) else str(cell)
+    return [*map(plain, cell)] if isinstance(cell, list | tuple) else str(cell)
 
 
 def clearest_name(labels: Sequence[str], known: Collection[str] | None = None) -> str:
@@ -56,12 +56,10 @@ def read_result(
     texts, labels = fields["texts"], fields.get("labels")
     if not (_strings(labels) and isinstance(texts, list) and all(map(_strings, texts))):
         raise BadRowError(f"{where} lacks the lists of texts and labels that `eval` writes.")
-    if (
-        fields["task"] in ("sample", "certified", "searched") and fields["kind"] == "clean"
-    ):  # it repeats an earlier line
-        texts = []
+    if fields["task"] in ("sample", "certified", "searched") and fields["kind"] == "clean":
+        texts = []  # it repeats an earlier line
     return list(dict.fromkeys(map(tuple, texts))), clearest_name(fields["labels"], known)
 
 
 def _strings(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(one, str) for one in value)
+    return isinstance(value, list) and bool(value) and all(isinstance(part, str) for part in value)

@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,20 @@ from typing import Any
 from imkern.data import sources
 from imkern.data.columns import Columns
 from imkern.data.fields import Reader, Row, Text
-from imkern.data.records import BadRowError, LeftOutError
+from imkern.data.records import BadRowError, LeftOutError, Record
 from imkern.errors import ImkernError
+
+_SKIPPING = " --skip-bad-rows leaves such rows out."
+_LOOK_AHEAD = 1000  # records, for one that skipping would leave
+
+
+def _has_good_row(records: Iterator[Record], reader: Reader) -> bool:
+    with suppress(ImkernError):  # a fault of the whole file, which skipping would meet as well
+        for record in islice(records, _LOOK_AHEAD):
+            with suppress(BadRowError, LeftOutError):
+                if reader.rows(record):
+                    return True
+    return False
 
 
 def stream_rows(
@@ -41,14 +53,16 @@ def stream_rows(
     reader, count = Reader(columns, labels), 0
     left_out = Counter() if left_out is None else left_out
     try:
-        for record in sources.records(source, columns, name):
+        for record in (records := sources.records(source, columns, name)):
             try:
                 rows = reader.rows(record)
             except LeftOutError as kind:
                 left_out[str(kind)] += 1
             except BadRowError as error:
                 if not columns.skip_bad_rows:
-                    raise ImkernError(f"{error} --skip-bad-rows leaves such rows out.") from error
+                    advice = columns.advice("skip_bad_rows", _SKIPPING)
+                    helps = advice and (count or _has_good_row(records, reader))
+                    raise ImkernError(f"{error}{advice if helps else ''}") from error
                 left_out["bad rows"] += 1
                 columns.notify(f"Skipped: {error}")
             else:

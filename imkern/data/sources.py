@@ -10,10 +10,11 @@ from typing import Any
 
 from imkern.data import attack_logs, conll, delimited, folders, frames, results, tables, workbooks
 from imkern.data.columns import USUAL_LABELS, Columns, column_name
+from imkern.data.fences import unfenced
 from imkern.data.labels import Label
 from imkern.data.other_heads import TAGGER
 from imkern.data.records import Record, record_of, undecodable
-from imkern.data.text_files import TextFile, encoding_notice
+from imkern.data.text_files import TextFile, tell_of_guess
 from imkern.errors import ImkernError
 from imkern.files import reading
 from imkern.formats import check_format
@@ -51,15 +52,17 @@ def records(source: Any, columns: Columns, name: str) -> Iterator[Record]:
         raise ImkernError(f"{name} is a pipe or a device, and rows are read twice. Give a file.")
     if part and path.suffix.lower() != ".zip":
         return workbooks.records(TextFile(path), columns, name, part)
-    return _from_file(TextFile(path, columns.encoding, part), columns, name)
+    newline = "" if columns.head == TAGGER else None  # whose offsets count every character
+    return _from_file(TextFile(path, columns.encoding, part, newline), columns, name)
 
 
 def _from_file(file: TextFile, columns: Columns, name: str) -> Iterator[Record]:
     if (reader := _READERS.get(file.suffix)) is None:
         kinds = ", ".join(filter(None, _READERS))
         raise ImkernError(f"{name} must be a {kinds} file, or have no extension.")
-    if reader not in (workbooks.records, _parquet) and (guess := file.guessed_code_page):
-        columns.notify(encoding_notice(name, guess))
+    if reader not in (workbooks.records, _parquet):
+        tell_of_guess(file, columns, name)
+        file = unfenced(file, columns, name)
     lines = reader is _plain or file.suffix == ".tsv"
     if lines and columns.head == TAGGER and conll.is_conll(file, columns):
         reader = conll.records
@@ -130,7 +133,7 @@ def _json(file: TextFile, columns: Columns, name: str) -> Iterator[Record]:
         raise ImkernError(
             f"{name} is past the limit of {MAX_JSON_BYTES >> 20} MB for JSON. Save it as .jsonl."
         )
-    text = "".join(file.lines()).strip()
+    text = "".join(file.lines()).rstrip()
     try:
         document = json.loads(text or "[]")
     except json.JSONDecodeError as error:
@@ -141,7 +144,7 @@ def _json(file: TextFile, columns: Columns, name: str) -> Iterator[Record]:
     except (ValueError, RecursionError) as error:  # a huge number, or nesting that is too deep
         raise ImkernError(f"{name} cannot be read as JSON: {error}") from error
     if attack_logs.is_advglue(document):
-        yield from attack_logs.advglue_records(document, columns.tasks, name)
+        yield from attack_logs.advglue_records(document, columns, name)
         return
     if isinstance(document, dict) and document.keys() == {"format", "predictions"}:
         check_format(document["format"], results.FORMAT, name)  # as `predict` writes
@@ -231,7 +234,7 @@ def _numbered(rows: Iterable[Any], features: Mapping[str, Any], name: str) -> It
 
 def _named(cell: Any, names: list[str], where: str) -> Any:
     if isinstance(cell, list):
-        return [_named(one, names, where) for one in cell]
+        return [_named(tag, names, where) for tag in cell]
     if (index := -1 if cell is None else int(cell)) >= len(names):
         raise ImkernError(f"{where} has the class {index}, and its schema names {len(names)}.")
     return Label(names[index], index) if index >= 0 else None

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import re
-import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from imkern import checksums
-from imkern.data.text_files import TextFile
+from imkern.data.columns import Columns
+from imkern.data.text_files import TextFile, tell_of_guess
 from imkern.errors import ImkernError
 from imkern.text import english
 from imkern.text.candidates import CANDIDATES, SynonymsOf
@@ -39,8 +39,7 @@ def read_synonyms(source: str | os.PathLike[str] | Iterable[Iterable[str]] = SYN
     """Each word's synonyms, from groups of words or from a file with a group on each line."""
     if isinstance(source, str | os.PathLike):
         file = TextFile(Path(source), "utf-8" if source == SYNONYMS else None)
-        if guess := file.guessed_code_page:
-            warnings.warn(f"{source} is not Unicode, and is read as {guess}.", stacklevel=1)
+        tell_of_guess(file, Columns(), str(source))
         name, lines = f"{source} has no line", file.lines()
         groups = [_SYNONYM.findall(line.partition("#")[0]) for line in lines]
     else:

@@ -1,5 +1,6 @@
 """Where a table's header is, and the records under it. Text files and workbooks share this."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from imkern.errors import ImkernError
 
 HEADER_WITHIN = 20  # rows from the top
 Cells = Sequence[str]
+_RULE = re.compile(r"(:?-{2,}:?)?")  # a cell of the line under a Markdown table's header
 
 
 class Header(NamedTuple):
@@ -49,27 +51,39 @@ def find_header(top: Sequence[Cells], columns: Columns) -> Header | None:
 
 
 def no_header(name: str, first: str, columns: Columns) -> ImkernError:
+    problem = f"{name} starts with {first[:100]!r}, which"
+    if columns.header:
+        return ImkernError(f"{problem} is not a cell for each of the names {[*columns.header]}.")
+    cures = [
+        "Remove what is above the header",
+        columns.advice("text_column", "name the text's column with --text-column"),
+        columns.advice("header", "name all columns, as in --header label,text", "add a header"),
+    ]
     return ImkernError(
-        f"{name} starts with {first[:100]!r}, which names none of the columns "
-        f"{', '.join(columns.wanted)}. Name them with --text-column and --label-column, remove "
-        "what is above the header or, if the file has none, give one name for each cell, as in "
-        "--header label,text."
+        f"{problem} names none of the columns {', '.join(columns.wanted)}. "
+        f"{', or '.join(filter(None, cures))}."
     )
 
 
 def records(
-    rows: Iterable[tuple[int, Cells]], header: Cells, place: str, advice: str
+    rows: Iterable[tuple[int, Cells]], header: Cells, place: str, advice: str, verbatim: bool
 ) -> Iterator[Record]:
-    """Without a `header`, the first row is one. `advice` is for a row that has too many cells."""
-    names = tuple(header)
+    """Without a `header`, the first row is one. `advice` is for a row that has too many cells.
+
+    With `verbatim`, cells keep the spaces around them, which offsets into a text count.
+    """
+    names, header_at = tuple(header), None
     for number, cells in rows:
         values, where = [cell.strip() for cell in cells], f"{place} {number}"
         if not names:
-            names = tuple(values)
+            names, header_at = tuple(values), number
         elif any(values[len(names) :]):
             fault = f"{where}, has {width(values)} cells under a header of {len(names)}. {advice}"
             yield Record(where, fault=fault)
+        elif number - 1 == header_at and len(names) > 1 and all(map(_RULE.fullmatch, values)):
+            continue
         elif any(values) and not _repeats(names, values):
+            values = [*cells] if verbatim else values
             yield Record(where, names, values + [""] * (len(names) - len(values)))
 
 

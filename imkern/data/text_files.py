@@ -7,13 +7,15 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, islice, repeat
 from pathlib import Path, PurePath
 from typing import IO, Any
 from zipfile import BadZipFile, ZipFile
 
+from imkern.data.columns import Columns
 from imkern.data.records import undecodable
 from imkern.errors import ImkernError
 
@@ -33,6 +35,8 @@ class TextFile:
     path: Path
     given_encoding: str | None = None
     given_member: str | None = None  # of a .zip
+    newline: str | None = None  # as `open` takes it: "" keeps line ends as they are
+    block: slice = field(default_factory=lambda: slice(0, None))  # the lines that count, from 0
 
     def __str__(self) -> str:
         return str(self.path)
@@ -42,7 +46,7 @@ class TextFile:
         if self.path.suffix.lower() != ".zip":
             return None
         with self._errors(), ZipFile(self.path) as archive:
-            names = [one.filename for one in archive.infolist() if not one.is_dir()]
+            names = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
         names = [name for name in names if not PurePath(name).name.startswith(".")]  # macOS's own
         if self.given_member in names or (self.given_member is None and len(names) == 1):
             return self.given_member or names[0]
@@ -66,7 +70,7 @@ class TextFile:
             raise ImkernError(f"{self} cannot be decompressed: {error}") from error
         except UnicodeError as error:
             raise ImkernError(
-                f"{self} is not {self.encoding} text: {error}. Name its encoding with --encoding."
+                f"{self} is not {self.encoding} text: {error}. Save it as UTF-8."
             ) from error
 
     @contextmanager
@@ -86,13 +90,16 @@ class TextFile:
     def encoding(self) -> str:
         if self.given_encoding:
             return self.given_encoding
-        import chardet
+        with self.binary() as file:
+            sample = deciding[0] if (deciding := _DECIDING.match(file.read(_SAMPLE))) else b""
+        with suppress(UnicodeDecodeError):
+            if "\0" not in sample.decode():
+                return "utf-8"
+        import chardet  # which is slow to import
 
         among = _UNICODE.split() + ([] if self.suffix in _JSON else _CODE_PAGES.split())
-        with self.binary() as file:
-            sample = _DECIDING.match(file.read(_SAMPLE))
         found = chardet.detect(
-            sample[0] if sample else b"",
+            sample,
             max_bytes=_SAMPLE,
             include_encodings=among,
             no_match_encoding="utf-8",
@@ -100,20 +107,18 @@ class TextFile:
         )["encoding"]
         return "utf-8" if found in (None, "ascii") else str(found)
 
-    @property
-    def guessed_code_page(self) -> str | None:
-        """The encoding, if it is a guess that the user should be told of."""
-        return None if self.given_encoding or self.encoding.startswith("utf") else self.encoding
-
     def unchecked_lines(self) -> Iterator[str]:
         """The lines with bad bytes escaped, so that `undecodable` can name their row."""
         encoding = self.encoding
-        with self.binary() as raw, io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
+        with (
+            self.binary() as raw,
+            io.TextIOWrapper(raw, encoding, "surrogateescape", self.newline) as file,
+        ):
             first = file.readline().removeprefix("\ufeff")
             if 3 * first.count("\0") >= len(first) > 0 and not self.given_encoding:
                 raise UnicodeError("its first line is full of NUL bytes")
-            yield from filter(None, [first])
-            yield from file
+            yield from repeat("\n", self.block.start)  # so that the lines keep their numbers
+            yield from islice(chain(filter(None, [first]), file), self.block.start, self.block.stop)
 
     def lines(self) -> Iterator[str]:
         for number, line in enumerate(self.unchecked_lines(), 1):
@@ -125,5 +130,10 @@ class TextFile:
         return next((line.strip() for line in self.lines() if line.strip()), "")
 
 
-def encoding_notice(name: object, encoding: str) -> str:
-    return f"{name} is not Unicode, and is read as {encoding}. If that is wrong, give --encoding."
+def tell_of_guess(file: TextFile, columns: Columns, name: str) -> None:
+    """A code page is only ever a guess."""
+    if not (file.given_encoding or file.encoding.startswith("utf")):
+        advice = columns.advice("encoding", "give --encoding", "save it as UTF-8")
+        columns.notify(
+            f"{name} is not Unicode, and is read as {file.encoding}. If that is wrong, {advice}."
+        )

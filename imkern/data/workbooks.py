@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from imkern.data import tables
 from imkern.data.columns import Columns
+from imkern.data.other_heads import TAGGER
 from imkern.data.records import Record
 from imkern.data.text_files import TextFile
 from imkern.errors import ImkernError
@@ -23,7 +24,7 @@ def records(
         rows = islice(enumerate(_rows(sheet, name), 1), -header.height if header else 0, None)
         names = () if header else columns.header
         advice = "Give the last column a name, or empty it."
-        yield from tables.records(rows, names, f"{name}, row", advice)
+        yield from tables.records(rows, names, f"{name}, row", advice, columns.head == TAGGER)
 
 
 def _opened(data: IO[bytes], name: str) -> Any:

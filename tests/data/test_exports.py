@@ -7,6 +7,7 @@ import pytest
 
 from imkern.data.columns import Columns
 from imkern.data.rows import read_rows
+from tests.data.cases import OPTIONS
 
 STORED = Path(__file__).parents[1] / "stored" / "format1"
 
@@ -14,7 +15,9 @@ STORED = Path(__file__).parents[1] / "stored" / "format1"
 def read(source, labels="needed", **columns):
     """Each row's text and label, and the notices."""
     said = []
-    rows = read_rows(source, Columns(notify=said.append, **columns), most=99, labels=labels)
+    rows = read_rows(
+        source, Columns(notify=said.append, options=OPTIONS, **columns), most=99, labels=labels
+    )
     return [(*row.text, row.label and row.label.name) for row in rows], said
 
 
@@ -54,7 +57,7 @@ def test_label_studio(tmp_path):
     (path := tmp_path / "export.json").write_text(json.dumps(tasks))
     rows, (notice,) = read(path)
     assert rows == [("one", "good"), ("two", "bad"), ("three", "bad")]
-    assert notice.endswith("no choice yet: 2.")
+    assert notice.endswith("no answer yet: 2.")
     assert read(path, "optional") == ([*rows, ("skipped", None), ("waiting", None)], [])
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
 import datasets
@@ -16,6 +17,7 @@ from imkern.data import sources
 from imkern.data.columns import Columns
 from imkern.data.labels import Classes
 from imkern.data.rows import read_rows
+from tests.data.cases import OPTIONS
 
 TEXTS = ['He said "no", twice; loudly', "NA", "null", "café"]
 LABELS = [0, 1, 1, 0]
@@ -37,7 +39,7 @@ def separated(by):
 
 
 def read(source, columns=None, classes=CLASSES):
-    rows = read_rows(source, columns, most=100)
+    rows = read_rows(source, replace(columns or Columns(), options=OPTIONS), most=100)
     return [(row.text, classes.index(row.label, row.where)) for row in rows]
 
 
@@ -161,7 +163,7 @@ def test_a_folder_with_a_subfolder_for_each_class(tmp_path):
 def test_a_cell_that_names_a_column_is_no_header(tmp_path, content):
     path = write(tmp_path, "a.csv", content)
     with pytest.raises(ValueError, match=r"starts with ',?prompt.*--text-column"):
-        read_rows(path, most=9, labels="ignored")
+        read(path)
     rows = read_rows(path, Columns(text=("prompt",)), most=9, labels="ignored")
     assert len(rows) == len([line for line in content.splitlines() if line]) - 1
 
@@ -344,4 +346,4 @@ def test_public_files_read_whole(name, count, parts, columns):
     assert not [row for row in rows if "[[" in "".join(row.text) and "attack" in name]
     if columns:
         with pytest.raises(ValueError, match=r"--task|--header"):
-            read_rows(path, most=10**5)
+            read(path)

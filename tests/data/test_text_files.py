@@ -46,7 +46,7 @@ def test_a_named_encoding_overrides_the_guess(tmp_path):
 
 
 def test_utf16_is_never_read_as_nuls(tmp_path):
-    with pytest.raises(ValueError, match=r"NUL bytes.*--encoding"):
+    with pytest.raises(ValueError, match=r"NUL bytes.*UTF-8"):
         read(tmp_path / "a.txt", "a\n".encode("utf-16-le"))
 
 
