@@ -7,6 +7,8 @@ from imkern import display
 from imkern.cli import certificates, options, outputs
 from imkern.data.rows import built_in_rows, first_texts
 
+_WAIVABLE = "spelling", "windows", "prompt"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_argument(parser)
@@ -15,8 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--text", type=Path, metavar="FILE", help="rows to check with (default: built-in sentences)"
     )
-    add("--no-spelling", action="store_true", help="export a hardened model without its spelling")
-    options.add_reading_options(parser)
+    for setting in _WAIVABLE:
+        add(f"--no-{setting}", action="store_true", help=f"export a model without its {setting}")
+    options.add_column_options(parser)
     certificates.add_verify_options(parser)
 
 
@@ -27,19 +30,23 @@ def run(args: argparse.Namespace) -> int:
         from imkern.warp.certify.served import WITHOUT_EVIDENCE
 
     options.quieten_transformers()
-    certificate = certificates.certificate_to_check(args)
-    texts = first_texts(args.text or built_in_rows(), options.skipping(args), TEXTS)
-    found = export(args.model, args.out, texts, options.notify, certificate, args.no_spelling)
+    folder = options.folder(args)
+    certificate = certificates.certificate_to_check(args, folder)
+    rows = (args.text, options.columns(args)) if args.text else (built_in_rows(), None)
+    waived = [setting for setting in _WAIVABLE if getattr(args, f"no_{setting}")]
+    found = export(folder, args.out, first_texts(*rows, TEXTS), options.notify, certificate, waived)
     lines = [
         f"Wrote {args.out / GRAPH}, from {', '.join(found['inputs'])} to {found['output']}.",
         f"On {display.counted(found['texts'], 'texts')}, onnxruntime differs from imkern by "
         f"{found['difference']:.1e}.",
     ]
+    if found["subtracted"]:
+        lines.append("The model's thresholds are already taken off the logits.")
     if (held := found["certificate"]) and held["least_slack"] is None:
         lines.append(WITHOUT_EVIDENCE)
     elif held:
         rows, variants = (display.counted(held[kind], kind) for kind in ("rows", "variants"))
         lines.append(f"The certificate holds there too, for {rows} and {variants}.")
-    lines += [f"Not in the graph: {one}" for one in found["not_carried"]]
+    lines += [f"Not in the graph: {note}" for note in found["not_carried"]]
     options.show(args, found, "\n".join(map(display.printable, lines)))
     return 0

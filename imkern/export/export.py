@@ -1,6 +1,6 @@
 """A folder with a model's graph and tokenizer, which is kept only if onnxruntime agrees."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,20 +12,24 @@ from transformers import PreTrainedModel
 
 from imkern.data.rows import Text
 from imkern.errors import ImkernError
+from imkern.export import carried
 from imkern.export.graph import OPSET, write_graph
 from imkern.files import staged, write_json
+from imkern.folders.folder import Folder
 from imkern.hf import record
-from imkern.hf.spelling import spelling_of, without_spelling
+from imkern.predict import flag
 from imkern.predict.classifier import Classifier
 from imkern.predict.embedder import Embedder, WithPooling
+from imkern.predict.heads import Flagged, Thresholded
 from imkern.predict.reading import read_model
-from imkern.predict.text_model import Batch, cutting_at
+from imkern.predict.text_model import Batch
 from imkern.warp.certify.certificate import Certificate, counts
 from imkern.warp.certify.margins import Margins
 from imkern.warp.certify.served import cushion_covers_fp32, mismatches, refuse, without_rows
 from imkern.warp.certify.stored import published
 
-FORMAT, FILE, GRAPH = 1, "export.json", "model.onnx"
+FORMAT = 2  # format 1 left thresholds in the config, and out of the logits
+FILE, GRAPH = "export.json", "model.onnx"
 TEXTS = 32
 AGREEMENT = 1e-3  # relative; rounding gives about 1e-6
 
@@ -40,19 +44,30 @@ class _Logits(nn.Module):
         return logits
 
 
-class _Session:
-    """The graph in onnxruntime, behind the interface of a transformers classifier."""
+class _Less(nn.Module):
+    def __init__(self, module: nn.Module, thresholds: Tensor) -> None:
+        super().__init__()
+        self.module, self.thresholds = module, nn.Buffer(thresholds)
 
-    def __init__(self, path: Path, model: PreTrainedModel) -> None:
+    def forward(self, batch: Batch) -> Tensor:
+        logits: Tensor = self.module(batch) - self.thresholds
+        return logits
+
+
+class _Session:
+    """The graph in onnxruntime, as the transformers classifier from which it was made."""
+
+    def __init__(self, path: Path, model: PreTrainedModel, thresholds: Tensor) -> None:
         self.config, self.device, self.name_or_path = model.config, model.device, GRAPH
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        self.inputs = [one.name for one in self._session.get_inputs()]
+        self._thresholds = thresholds
+        self.inputs = [node.name for node in self._session.get_inputs()]
 
-    def __call__(self, **batch: Any) -> Any:
+    def __call__(self, **batch: Tensor) -> SimpleNamespace:
         (output,) = self._session.run(None, {name: batch[name].numpy() for name in self.inputs})
-        return SimpleNamespace(logits=torch.from_numpy(output))
+        return SimpleNamespace(logits=torch.from_numpy(output) + self._thresholds)
 
 
 @torch.no_grad()
@@ -66,21 +81,15 @@ def _difference(module: nn.Module, session: _Session, batches: Iterator[Batch]) 
     return float((torch.cat(ours) - torch.cat(theirs)).norm() / torch.cat(ours).norm())
 
 
-def _not_carried(model: Classifier | Embedder, certified: bool, spelt: bool) -> Iterator[str]:
-    if spelt:
-        yield "spelling. The folder's tokenizer is a plain one, so typos reach the model."
+def _not_carried(model: Classifier | Embedder, lost: list[str], certified: bool) -> Iterator[str]:
+    yield from (f"{setting}. {carried.LOST[setting][1]}" for setting in lost)
     if certified:
         yield "the certificate and the patch, which stay with the model's own folder."
-    if isinstance(model, Embedder):
-        if any(model.settings.prompts.values()):
-            yield "the prompts. Put one before the text; its tokens are pooled with the rest."
-    elif model.window:
-        yield "the threshold and the windows, so filler can hide a flagged text. See config.json."
-    elif getattr(model.model.config, "thresholds", None):
-        yield "the labels' thresholds, which are in config.json."
+    if isinstance(model, Classifier) and model.head.per_token:
+        yield f"the entities. It tags the first {model.max_length} tokens, so split longer texts."
 
 
-def _check_model(certificate: Certificate, model: Classifier | Embedder, spelt: bool) -> None:
+def _check_model(certificate: Certificate, model: Classifier | Embedder, lost: list[str]) -> None:
     """Raises unless the certificate is for this model.
 
     Without its rows the margins cannot be measured again. The graph must then compute the certified
@@ -89,13 +98,15 @@ def _check_model(certificate: Certificate, model: Classifier | Embedder, spelt: 
     if not isinstance(model, Classifier):
         return refuse(["The model has no classification head."])
     refuse([*mismatches(certificate, model)])
-    if "rows" not in certificate and (spelt or not cushion_covers_fp32(model)):
+    if "rows" not in certificate and (lost or not cushion_covers_fp32(model)):
         refuse(without_rows("The graph does not compute quite what was certified."))
 
 
-def _held(certificate: Certificate, model: Classifier, session: Any) -> dict[str, Any]:
+def _held(certificate: Certificate, model: Classifier, session: _Session) -> dict[str, object]:
     if "rows" not in certificate:
         return counts(certificate) | {"least_slack": None}
+    if isinstance(head := model.head, Flagged):  # the graph reads a text once
+        model.head = Thresholded(head.classes, head.flag.label, head.threshold)
     margins = Margins(certificate, model)
     margins.run(model.on(session), " in onnxruntime")
     refuse(margins.problems)
@@ -103,42 +114,44 @@ def _held(certificate: Certificate, model: Classifier, session: Any) -> dict[str
 
 
 def export(
-    name: str,
+    folder: Folder,
     out: Path,
     texts: Sequence[Text],
     notify: Callable[[str], object],
     certificate: Certificate | None = None,
-    drop_spelling: bool = False,
+    waived: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Nothing is written unless `certificate` holds in the graph, with the tokenizer beside it."""
-    own = certificate or published(name)
+    """Nothing is written unless `certificate` holds in the graph, with the tokenizer beside it.
+
+    `waived` names the settings of `carried.LOST` that the export may go without.
+    """
+    own = certificate or published(folder)
     model = read_model(
-        name, torch.device("cpu"), "auto", (own or {}).get("max_length"), modules=True
+        folder, torch.device("cpu"), "auto", (own or {}).get("max_length"), modules=True
     )
-    if (spelt := spelling_of(model.tokenizer) is not None) and not drop_spelling:
-        raise ImkernError(
-            f"{name} corrects spelling, and an ONNX graph cannot. Serve it with `imkern serve`, "
-            "or add --no-spelling to export it without that defence."
-        )
+    lost = carried.lost_settings(folder, model, waived)
     if certificate:
-        _check_model(certificate, model, spelt)
-    model.tokenizer = cutting_at(without_spelling(model.tokenizer), model.max_length)
+        _check_model(certificate, model, lost)
+    model.tokenizer = carried.plain_tokenizer(folder, model)
     module: nn.Module
     if isinstance(model, Embedder):
         module, output = WithPooling(model).float(), "sentence_embedding"
+        thresholds, activation = torch.zeros(()), None
     else:
         module, output = _Logits(model.model).float(), "logits"
+        thresholds, activation = carried.thresholds_of(model), model.head.scoring
         if model.model.config.pad_token_id is None:
-            raise ImkernError(f"{name} names no pad_token_id, so its graph could take no batch.")
+            raise ImkernError(f"{folder} names no pad_token_id, so its graph could take no batch.")
     tokens = model.encode(texts)[0]
     batches = (model.collate([tokens[i] for i in part]) for part in model.batches(tokens))
     example = model.collate(model.encode([("a b c d e f g",), ("a b",), ("a",)])[0])
-    with staged(out) as folder:
-        folder.mkdir()
+    with staged(out) as draft:
+        draft.mkdir()
         notify("Tracing the model")
-        write_graph(module, example, output, folder / GRAPH)
+        traced = _Less(module, thresholds) if thresholds.any() else module
+        write_graph(traced, example, output, draft / GRAPH)
         notify("Checking it in onnxruntime")
-        session = _Session(folder / GRAPH, model.model)
+        session = _Session(draft / GRAPH, model.model, thresholds)
         if not (difference := _difference(module, session, batches)) <= AGREEMENT:
             raise ImkernError(
                 f"onnxruntime's outputs differ from imkern's by {difference:.1e} of their size, so "
@@ -153,14 +166,20 @@ def export(
             "opset": OPSET,
             "inputs": session.inputs,
             "output": output,
+            "subtracted": thresholds.tolist() if thresholds.any() else None,
+            "activation": activation,
+            "prompts": carried.prompts_of(model),
             "max_length": model.max_length,
             "connections": getattr(model.model.config, record.KEY, None),
             "texts": len(texts),
             "difference": difference,
             "certificate": held,
-            "not_carried": list(_not_carried(model, own is not None, spelt)),
+            "not_carried": list(_not_carried(model, lost, own is not None)),
         }
-        model.tokenizer.save_pretrained(folder)
-        record.stock_config(model.model.config).save_pretrained(folder)
-        write_json(folder / FILE, found)
+        model.tokenizer.save_pretrained(draft)
+        config = record.stock_config(model.model.config)
+        for key in "thresholds", flag.KEY:  # or a reader would apply the threshold twice
+            vars(config).pop(key, None)
+        config.save_pretrained(draft)
+        write_json(draft / FILE, found)
     return found

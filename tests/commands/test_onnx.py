@@ -1,6 +1,7 @@
 """`imkern export`."""
 
 import json
+import math
 from collections import Counter
 
 import onnx
@@ -13,9 +14,11 @@ import imkern
 from imkern import IMConfig
 from imkern.export import export
 from imkern.hf.spelling import spelling_of, with_spelling
+from imkern.predict.flag import Flag
 from imkern.text.lexicon import Lexicon
 from tests.judging import MODEL, assert_as_accurate
-from tests.support import batch_of, clone, command, save, tiny_classifier, tiny_model
+from tests.support import batch_of, clone, command, save, sentences, tiny_classifier, tiny_model
+from tests.test_docs import save_embedder
 from tests.warp.cases import TOKENIZER, problem
 
 
@@ -80,7 +83,7 @@ def test_a_graph_that_disagrees_leaves_nothing(fault, tmp_path, capsys, monkeypa
     imkern.repair(model, TOKENIZER, *problem(model)).save(tmp_path / "fixed")
 
     class Wrong:
-        def __init__(self, path, model):
+        def __init__(self, path, model, thresholds):
             self.config, self.device = model.config, model.device
 
         def __call__(self, **batch):
@@ -94,3 +97,47 @@ def test_a_graph_that_disagrees_leaves_nothing(fault, tmp_path, capsys, monkeypa
     said = "in onnxruntime, below" if fault == "certificate" else "differ from imkern's by 1.0e-01"
     assert (status, said in message) == (1, True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fixed", "fixed.evidence"]
+
+
+@pytest.mark.parametrize("problem_type", [None, "multi_label_classification"])
+def test_thresholds_are_in_the_graph_and_not_in_the_config(problem_type, tmp_path, capsys):
+    model = tiny_classifier(labels=2, layers=1)
+    model.config.update({"problem_type": problem_type, "thresholds": {"LABEL_1": 0.9}})
+    found = exported(capsys, save(model, tmp_path / "model"), out := tmp_path / "out")
+    assert found["subtracted"] == pytest.approx([0, math.log(9)])
+    assert found["activation"] == ("sigmoid" if problem_type else "softmax")
+    expected = model(**(batch := batch_of(4, 2))).logits - torch.tensor([0, math.log(9)])
+    torch.testing.assert_close(run(out, batch), expected.float())
+    assert "thresholds" not in json.loads((out / "config.json").read_text())
+
+
+def test_a_filter_is_exported_only_on_request_and_judged_without_windows(tmp_path, capsys):
+    model, flag = tiny_classifier(labels=2, layers=1), Flag("LABEL_1", 6, (5.0,) * 4)
+    model.config.update({"thresholds": {"LABEL_1": 0.01}, "imkern_flag": flag.record()})
+    long = [{"text": " ".join(sentences(6)), "label": 0}]  # which only the correction lets pass
+    imkern.repair(model, TOKENIZER, long, []).save(tmp_path / "fixed")
+    words = "export", tmp_path / "fixed", "--out", (out := tmp_path / "out")
+    assert "add --no-windows" in command(capsys, *words)[2]
+    assert "in onnxruntime, below" in command(capsys, *words, "--no-windows")[2]
+    found = exported(capsys, words[1], out, "--no-windows", "--no-verify")
+    assert found["not_carried"][0].startswith("windows.")
+    assert "imkern_flag" not in json.loads((out / "config.json").read_text())
+
+
+def test_an_embedders_prompt_is_refused_and_its_lower_case_is_carried(tmp_path, capsys):
+    def change(name, **settings):
+        saved = json.loads(file.read_text()) if (file := model / name).exists() else {}
+        file.write_text(json.dumps(saved | settings))
+
+    save_embedder(model := tmp_path / "model")
+    change("tokenizer_config.json", do_lower_case=False)
+    change("sentence_bert_config.json", do_lower_case=True)
+    words, prompts = ("export", model, "--out", (out := tmp_path / "out")), {"query": "the "}
+    for default, pooled in ("query", True), (None, False):
+        change("config_sentence_transformers.json", prompts=prompts, default_prompt_name=default)
+        change("1_Pooling/config.json", include_prompt=pooled)
+        assert "add --no-prompt" in command(capsys, *words)[2]
+    assert exported(capsys, model, out, "--no-prompt")["prompts"] == prompts
+    text = sentences(1)[0]
+    given, written = map(AutoTokenizer.from_pretrained, (model, out))
+    assert written(text.upper()) == given(text) != given(text.upper())
