@@ -4,10 +4,11 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from imkern.data.columns import Columns, column_name
-from imkern.data.other_heads import MULTI_LABEL, TAGGER, listed
+from imkern.data.other_heads import MULTI_LABEL, TAGGER, TAGS, listed
 from imkern.data.records import BadRowError, LeftOutError
 from imkern.data.spans import spans_in
 
@@ -74,6 +75,8 @@ def label_studio_answers(fields: Fields, where: str, columns: Columns) -> Fields
         spanned = any(_answers(annotation, tagger=True) for annotation in done)
     except (AttributeError, LookupError, TypeError) as error:
         raise BadRowError(f"{where} has annotations that are not Label Studio's.") from error
+    if tagger and not columns.label:  # each set of labels is a question, and all count
+        answered = [{TAGS[0]: [*chain(*answers.values())]} for answers in answered]
     first = {name: answer for answers in answered[::-1] for name, answer in answers.items()}
     may_be_empty = columns.head in (TAGGER, MULTI_LABEL)  # then marking nothing is an answer
     if spanned and not (first or tagger):

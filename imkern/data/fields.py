@@ -172,6 +172,8 @@ class Reader:
         given, fields = list(fields), fields | other_heads.gathered_passages(fields)
         triple = self._labels != "ignored"
         names = self._texts(fields, record) if not triple or "negative" in fields else ()
+        if triple and len(names) == 1 and "positive" in fields:  # only the query was named
+            names = *names, "positive"
         if triple and len(names) < 2:
             raise _fault(
                 record,
@@ -184,6 +186,13 @@ class Reader:
         return [Row(_text(text, names, where), None, where, kept=kept) for text in texts]
 
     def _ordinary(self, fields: Fields, record: Record) -> list[Row]:
+        ranked = "query" in fields and len(other_heads.gathered_passages(fields)) == 2
+        if (
+            ranked
+            and self._labels == "needed"
+            and not self._find(self._label_name, (*fields,), record)
+        ):
+            raise ImkernError(f"{record.where} ranks passages, which only a reranker does.")
         where, names = record.where, self._texts(fields, record)
         text = _text([fields[name] for name in names], names, where)
         label = self._label(self._label_cell(fields, record), where)

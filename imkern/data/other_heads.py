@@ -109,5 +109,8 @@ def tags_of(cell: Any, where: str, count: int) -> tuple[Label | None, ...] | Non
     if not (tags := cell.split() if isinstance(cell, str) else cell):
         return None
     if not isinstance(tags, list) or len(tags) != count:
-        raise BadRowError(f"{where} has {count} words, and needs as many tags, not {cell!r:.80}.")
+        raise BadRowError(
+            f"{where} has {count} words, and needs as many tags, or spans that each have a start, "
+            f"an end and a label, not {cell!r:.80}."
+        )
     return tuple(None if str(tag) == _IGNORED else label_of(tag, where) for tag in tags)

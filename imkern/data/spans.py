@@ -8,6 +8,7 @@ from typing import NamedTuple
 from imkern.data.other_heads import Bounds, word_bounds
 from imkern.data.records import BadRowError
 
+_OFFSET = re.compile(r"-?\d{1,12}(\.0*)?")
 _ASTRAL = re.compile("[\U00010000-\U0010ffff]")
 # Characters that not every tool counts as one, and what else each may count for.
 _OTHER_WIDTHS = (
@@ -37,9 +38,10 @@ def _spans_of(entry: object) -> list[Span] | None:
     else:
         return None
     named = isinstance(labels, list) and all(isinstance(label, str) for label in labels)
-    if not (named and type(start) is int and type(end) is int):
+    if not (named and _OFFSET.fullmatch(str(start)) and _OFFSET.fullmatch(str(end))):
         return None
-    return [Span(start, end, label, quote if isinstance(quote, str) else None) for label in labels]
+    quote = quote if isinstance(quote, str) else None
+    return [Span(int(float(start)), int(float(end)), label, quote) for label in labels]
 
 
 def spans_in(cell: object) -> list[Span] | None:

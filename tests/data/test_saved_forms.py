@@ -146,6 +146,17 @@ def test_a_text_with_nothing_marked_differs_from_one_that_nobody_read(tmp_path):
         tagged(tmp_path / "a.json", json.dumps(unusual))
 
 
+def test_spans_count_whichever_question_they_answer(tmp_path):
+    spans = {"label": (0.0, 4.0, ["PER"]), "places": ("8", "12", ["LOC"])}
+    result = [
+        {"from_name": name, "value": dict(zip(("start", "end", "labels"), span, strict=True))}
+        for name, span in spans.items()
+    ]
+    content = json.dumps([task("Anna in Oslo") | {"annotations": [{"result": result}]}])
+    assert entities(*tagged(tmp_path / "a.json", content)) == [("Anna", "PER"), ("Oslo", "LOC")]
+    assert entities(*tagged(tmp_path / "a.json", content, label=("places",))) == [("Oslo", "LOC")]
+
+
 def test_annotations_of_spans_must_agree(tmp_path):
     span = {"start": 0, "end": 4, "labels": ["PER"]}
     assert tagged(tmp_path / "a.json", json.dumps([task("Anna", [span], [span])]))
@@ -236,6 +247,7 @@ def test_other_markdown(tmp_path):
         ("a.jsonl", '{"text": "a", "label": "#N/A"}', {}, {"--label-map"}),
         ("a.jsonl", '{"text": "\\udc4d", "label": 1}', {}, set()),
         ("a.jsonl", '{"query": "a", "doc": "b"}', {"head": RERANKER}, set()),
+        ("a.jsonl", '{"query": "a", "pos": ["b"], "neg": ["c"]}', {}, set()),
         ("a.json", '{"sst2": [], "rte": []}', {}, {"--task"}),
     ],
 )
