@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     outputs.check_new_folder(args.out, Path(args.model))
-    with options.needing("onnx"):
-        from imkern.export.export import GRAPH, TEXTS, export
-        from imkern.warp.certify.served import WITHOUT_EVIDENCE
+
+    from imkern.export.export import GRAPH, TEXTS, export
+    from imkern.warp.certify.served import WITHOUT_EVIDENCE
 
     options.quieten_transformers()
     folder = options.folder(args)
