@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -43,7 +43,7 @@ class Contender:
         mask, model = batch["attention_mask"], self.model
         run = model if training else self.served or model
         assert run is not None
-        connections: Any = nullcontext()
+        connections: AbstractContextManager[object] = nullcontext()
         if model and self.eager:
             connections = eager_connections(encoder_layers(model), mask, self.eager)
         with connections, torch.set_grad_enabled(training):

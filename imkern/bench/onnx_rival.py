@@ -57,7 +57,7 @@ def load(path: Path) -> Served:
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow others
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    names = [one.name for one in session.get_inputs()]
+    names = [node.name for node in session.get_inputs()]
 
     def run(**batch: Tensor) -> list[Tensor]:
         outputs = session.run(None, {name: batch[name].numpy() for name in names})

@@ -64,9 +64,9 @@ def _run_case(
 ) -> dict[str, Any]:
     training = case.workload.training
     calls = {
-        name: partial(one, case.batch, training)
-        for name, one in contenders.items()
-        if one.model or not training
+        name: partial(contender, case.batch, training)
+        for name, contender in contenders.items()
+        if contender.model or not training
     }
     first, results = {}, {}
     for name, call in calls.items():

@@ -32,9 +32,10 @@ def run(args: argparse.Namespace) -> int:
     options.quieten_transformers()
     folder = options.folder(args)
     certificate = certificates.certificate_to_check(args, folder)
-    rows = (args.text, options.columns(args)) if args.text else (built_in_rows(), None)
+    columns = options.columns(args) if args.text else None
+    texts = first_texts(args.text or built_in_rows(), columns, TEXTS)
     waived = [setting for setting in _WAIVABLE if getattr(args, f"no_{setting}")]
-    found = export(folder, args.out, first_texts(*rows, TEXTS), options.notify, certificate, waived)
+    found = export(folder, args.out, texts, options.notify, certificate, waived)
     lines = [
         f"Wrote {args.out / GRAPH}, from {', '.join(found['inputs'])} to {found['output']}.",
         f"On {display.counted(found['texts'], 'texts')}, onnxruntime differs from imkern by "

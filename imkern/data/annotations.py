@@ -41,7 +41,7 @@ def label_studio_data(fields: Fields) -> Fields:
 
 def _answers(annotation: Fields, tagger: bool) -> dict[str, list[Any]]:
     """By the question's name: the spans for a tagger, and the choices for any other model."""
-    answers = defaultdict(list)
+    answers = defaultdict[str, list[Any]](list)
     for result in annotation["result"]:
         value = result.get("value") or {}
         if tagger:

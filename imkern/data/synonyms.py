@@ -74,7 +74,7 @@ def _built_in() -> Synonyms:
         if (words := line.partition("#")[0].split())[:1] == ["+"]:
             endings = words[1:]
         elif words:
-            forms = ([_with_ending(word, one) for word in words] for one in endings)
+            forms = ([_with_ending(word, ending) for word in words] for ending in endings)
             groups += [words, *([*filter(None, same)] for same in forms)]
     strict, loose = read_synonyms(), _by_word(groups)
     return {word: [*strict.get(word, ()), *loose.get(word, ())] for word in {**strict, **loose}}
@@ -130,7 +130,9 @@ class Thesaurus:
     def reserved(self, word: str) -> list[str]:
         """Those that hardening never learns, so that they can judge it. None of a user's is."""
         others = (
-            [] if self.is_own else [one for one in self._every(word) if _is_reserved(word, one)]
+            []
+            if self.is_own
+            else [synonym for synonym in self._every(word) if _is_reserved(word, synonym)]
         )
         return [in_case_of(word, other) for other in others[:CANDIDATES]]
 
@@ -140,10 +142,17 @@ class Thesaurus:
         @cache
         def synonyms(word: str) -> list[str]:
             listed = [
-                one for one in self._every(word) if self.is_own or not _is_reserved(word, one)
+                synonym
+                for synonym in self._every(word)
+                if self.is_own or not _is_reserved(word, synonym)
             ]
-            others = (one for one in more.get(word.lower(), ()) if not _is_reserved(word, one))
-            return [in_case_of(word, one) for one in dict.fromkeys([*listed[:CANDIDATES], *others])]
+            others = (
+                synonym for synonym in more.get(word.lower(), ()) if not _is_reserved(word, synonym)
+            )
+            return [
+                in_case_of(word, synonym)
+                for synonym in dict.fromkeys([*listed[:CANDIDATES], *others])
+            ]
 
         return synonyms
 
@@ -151,7 +160,9 @@ class Thesaurus:
         """A rare sense changes the meaning, so only senses seen in WordNet's corpus count."""
         senses = self._wordnet.lemmas(word) if self._wordnet else []
         senses = [sense for sense in senses if sense.name() == word]  # not "WHO" for "who"
-        used = sorted((one for one in senses if one.count()), key=lambda one: -one.count())
+        used = sorted(
+            (sense for sense in senses if sense.count()), key=lambda sense: -sense.count()
+        )
         for sense in used or senses[:1]:
             names = sense.synset().lemma_names()
             yield from (name for name in names if name.islower() and WORD.fullmatch(name))

@@ -4,9 +4,10 @@ A graph starts at one text's token ids, so it cannot do what comes before them.
 """
 
 from collections.abc import Collection, Iterator
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from imkern.errors import ImkernError
@@ -38,7 +39,7 @@ def _before_tokens(model: Classifier | Embedder) -> Iterator[str]:
     if spelling_of(model.tokenizer) is not None:
         yield "spelling"
     if isinstance(model, Embedder):
-        pools_prompts = WithPooling(model).after[0].include_prompt
+        pools_prompts = next(cast(nn.Module, WithPooling(model).after).children()).include_prompt
         if model.prompt(None)[0] or (prompts_of(model) and not pools_prompts):
             yield "prompt"
     elif model.window:

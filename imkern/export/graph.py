@@ -37,11 +37,13 @@ class _Calls:
 
     def __call__(self, layer: Layer, x: Tensor, real: Tensor, packing: Packing) -> Tensor:
         rotary = layer.settings.rotary
-        angles = [one.view(*real.shape, -1) for one in packing.rotaries[rotary]] if rotary else []
-        weights = [one for one in layer.tensors if one is not None]
-        shapes = [[_BATCH, _LENGTH, int(one.shape[2])] for one in (x, *angles)]
-        shapes += [list(one.shape) for one in weights]
-        sizes = tuple(one if one is None else one.shape for one in layer.tensors)
+        angles = (
+            [angle.view(*real.shape, -1) for angle in packing.rotaries[rotary]] if rotary else []
+        )
+        weights = [weight for weight in layer.tensors if weight is not None]
+        shapes = [[_BATCH, _LENGTH, int(rows.shape[2])] for rows in (x, *angles)]
+        shapes += [list(weight.shape) for weight in weights]
+        sizes = tuple(weight if weight is None else weight.shape for weight in layer.tensors)
         kind = layer.block, layer.settings, layer.solver, sizes
         name = self.kinds.setdefault(kind, (f"Connection{len(self.kinds)}", layer, shapes))[0]
         return torch.onnx.ops.symbolic(
@@ -92,7 +94,9 @@ def _loop(name: str, steps: int, state_count: int, given_count: int) -> onnx.Fun
         return [f"{stem}_{number}" for number in range(count)]
 
     def state(stem: str) -> list[onnx.ValueInfoProto]:
-        return [helper.make_tensor_value_info(one, TensorProto.FLOAT, None) for one in names(stem)]
+        return [
+            helper.make_tensor_value_info(part, TensorProto.FLOAT, None) for part in names(stem)
+        ]
 
     def scalar(name: str, kind: int = TensorProto.BOOL) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, kind, [])
@@ -119,8 +123,8 @@ def _functions(name: str, layer: Layer, shapes: Sequence[list[int]]) -> list[onn
     x, *rest = map(torch.zeros, shapes)
     given = [x, torch.ones(_BATCH, _LENGTH, dtype=torch.bool), *rest]
     tokens, history, gram = {0: _ANY, 1: _ANY}, {1: _ANY, 2: _ANY}, {0: _ANY}
-    axes = [tokens, tokens, *(tokens if one.dim() == 3 else None for one in rest)]
-    state = [one.contiguous() for one in Start(layer)(given)]
+    axes = [tokens, tokens, *(tokens if tensor.dim() == 3 else None for tensor in rest)]
+    state = [part.contiguous() for part in Start(layer)(given)]
     state_axes = [tokens, history, history, gram][: len(state)]
     return [
         _function(f"{name}Start", Start(layer), {"given": given}, (axes,)),

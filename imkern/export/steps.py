@@ -70,10 +70,10 @@ class _Part(nn.Module):
         (x, real), rest = given[:2], iter(given[2:])
         packing = Layout(real).packing(x, {})
         if kind := self._layer.settings.rotary:
-            angles = Rotary(*(one.flatten(0, 1) for one in islice(rest, 2)))
+            angles = Rotary(*(angle.flatten(0, 1) for angle in islice(rest, 2)))
             places = torch.arange(packing.sequences.tokens)
             packing = packing._replace(places=places, rotaries={kind: angles})
-        tensors = [one if one is None else next(rest) for one in self._layer.tensors]
+        tensors = [weight if weight is None else next(rest) for weight in self._layer.tensors]
         return padded_equation(replace(self._layer, tensors=tensors), x, real, packing, kernels)
 
 
@@ -94,7 +94,7 @@ class Step(_Part):
         """Whether to go on, and the next state."""
         before, solver, kernels = state[0], cast(Iterative, self._layer.solver), _TORCH
         if remembers := len(state) > 1:
-            r, z = (one.roll(-1, 0).flatten(1, 2) for one in state[1:3])
+            r, z = (past.roll(-1, 0).flatten(1, 2) for past in state[1:3])
             gram = state[3].roll((-1, -1), (1, 2))
             kernels = cast(Kernels, _Resuming(History(r, z, gram)))
         equation = self._equation(given, kernels)

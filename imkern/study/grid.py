@@ -62,7 +62,7 @@ def read_grid(name: str) -> dict[str, list[Cell]]:
     version = check_format(grid.pop("format", None), FORMAT, path)
     shared, tables = grid.pop("defaults", {}), grid.pop("table", None)
     listed = isinstance(tables, list) and tables
-    if grid or not (listed and all(isinstance(one, dict) for one in (shared, *tables))):
+    if grid or not (listed and all(isinstance(table, dict) for table in (shared, *tables))):
         raise ImkernError(f"{path} must hold `format`, [defaults] and one or more [[table]].")
     cells: dict[str, list[Cell]] = {}
     for number, table in enumerate(tables, 1):
@@ -80,8 +80,8 @@ def read_grid(name: str) -> dict[str, list[Cell]]:
 
 def _axis(name: str, value: Any) -> list[Any]:
     """`layers = [3, 4]` is one value, and `layers = [[3, 4], [5]]` two."""
-    one = name == "layers" and isinstance(value, list) and all(type(v) is int for v in value)
-    return value if isinstance(value, list) and not one else [value]
+    single = name == "layers" and isinstance(value, list) and all(type(v) is int for v in value)
+    return value if isinstance(value, list) and not single else [value]
 
 
 def _cell(point: dict[str, Any], version: int) -> Cell:
