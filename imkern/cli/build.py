@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _targets(given: str | None) -> list[str]:
     import torch
 
-    from imkern.kernels.cpu.compiled import own_target
+    from imkern.kernels.processor import own_target
     from imkern.native import OLDEST_GPU
 
     if given is None:

@@ -1,16 +1,14 @@
-"""A saved model's config and weights, read without building any of transformers' modules."""
+"""A saved model's config and weights, read with neither torch nor transformers."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
-import numpy
-import torch
-from torch import Tensor
-
-from imkern.arrays import HostArray, as_dtype, as_tensor, cast
+from imkern.arrays import DType, HostArray, as_dtype, cast
+from imkern.caching import cached_property
 from imkern.engine.spec import ModelSpec
+from imkern.files import reading
+from imkern.folders.config import Config, read_config
 from imkern.folders.folder import ADAPTER_CONFIG, Folder, Source
 from imkern.folders.weights import (
     read_weights,
@@ -19,14 +17,11 @@ from imkern.folders.weights import (
     refuse_untrained,
     renamed,
 )
-from imkern.hf import record
 from imkern.hf.families import IM_PREFIX, Family, UnfusableError, served_family, setting
-from imkern.hf.folders import read_config
 from imkern.hf.specs import encoder_spec, head_spec
+from imkern.kernels.backends import Device
 from imkern.kernels.contract import Norm
-from imkern.solvers import solver_for
 from imkern.solvers.config import IMConfig
-from imkern.solvers.solver import Solver
 
 # By the end of a module's path: the config's key that gives it a bias, or None if it has none.
 _OPTIONAL_BIASES: dict[str, dict[str, str | None]] = {
@@ -44,15 +39,15 @@ _OPTIONAL_BIASES: dict[str, dict[str, str | None]] = {
 class Checkpoint:
     """A saved model, with the attributes by which imkern's commands describe a live one.
 
-    It is also the `specs.Parts` of that model. Its tensors are mapped from their files.
+    It is also the `specs.Parts` of that model. Its arrays are mapped from their files.
     """
 
     name_or_path: str
-    config: Any  # with any IM settings, as in a live model
+    config: Config  # with any IM settings, as in a live model
     settings: IMConfig | None
     kind: str  # what ends the name of its class: see `specs.head_spec`
-    dtype: torch.dtype
-    device: torch.device  # where it is to run
+    dtype: DType
+    device: Device  # where it is to run
     weights: Mapping[str, HostArray]  # by their paths without the base model's name
 
     @cached_property
@@ -96,11 +91,9 @@ class Checkpoint:
     def named_parameters(self) -> Iterator[tuple[str, HostArray]]:
         """The weights that its spec reads."""
         for path in self.paths_read:
-            yield self._name(path), cast(self.weights[path], as_dtype(self.dtype))
+            yield self._name(path), cast(self.weights[path], self.dtype)
 
-    def tensor(self, path: str) -> Tensor | None:
-        if path.endswith("inv_freq"):  # a buffer, which transformers never reads from a file
-            return None
+    def _array(self, path: str) -> HostArray:
         if path not in self.weights:
             if self.kind != "Model" and self._name(path) == path:
                 refuse_untrained(self.name_or_path, [path])
@@ -108,34 +101,38 @@ class Checkpoint:
         if (found := self.weights[path]).itemsize < 2:
             raise UnfusableError(f"its {path} is quantized")
         self._read.add(path)
-        return as_tensor(cast(found, as_dtype(self.dtype)))
+        return cast(found, self.dtype)
 
-    def table(self, path: str) -> Tensor:
-        return self.tensor(f"{path}.weight")
+    def tensor(self, path: str) -> HostArray | None:
+        """The rotary frequencies are a buffer, which transformers never reads from a file."""
+        return None if path.endswith("inv_freq") else self._array(path)
 
-    def words(self) -> Tensor:
+    def table(self, path: str) -> HostArray:
+        return self._array(f"{path}.weight")
+
+    def words(self) -> HostArray:
         return self.table(self.family.words)
 
-    def linear(self, path: str) -> tuple[Tensor, Tensor | None]:
+    def linear(self, path: str) -> tuple[HostArray, HostArray | None]:
         rules = _OPTIONAL_BIASES.get(self.family.name, {})
         keys = [key for ending, key in rules.items() if path.endswith(ending)]
         biased = all(key and getattr(self.config, key) for key in keys)
         return self.table(path), self.tensor(f"{path}.bias") if biased else None
 
     def norm(self, path: str) -> Norm:
-        return Norm(*self.linear(path), setting(self.config, self.family.eps), None)
+        return Norm(*self.linear(path), setting(self.config, self.family.eps))
 
     def activation(self, path: str | None, configured: Any) -> Any:
         return configured
 
-    def layer(self, path: str, number: int) -> tuple[Solver, str | None, bool]:
+    def layer(self, path: str, number: int) -> tuple[IMConfig | None, str | None, bool]:
         settings, family = self.settings, self.family
         connected = settings is not None and number in settings.numbers(self.depth)
         kind = self.config.layer_types[number] if family.paths.attention_type else None
-        return solver_for(settings if connected else None), kind, number < family.first_normed
+        return settings if connected else None, kind, number < family.first_normed
 
 
-def read_checkpoint(source: Source, kind: str, device: torch.device) -> Checkpoint:
+def read_checkpoint(source: Source, kind: str, device: Device) -> Checkpoint:
     """Raises `UnfusableError` for a folder that transformers has to load."""
     if (folder := Folder.open(source)).file(ADAPTER_CONFIG):
         raise UnfusableError("it is an adapter")
@@ -144,14 +141,18 @@ def read_checkpoint(source: Source, kind: str, device: torch.device) -> Checkpoi
     for key in "quantization_config", "per_layer_config":
         if vars(config).get(key):
             raise UnfusableError(f"it has a {key}")
+    if "'rope_type': 'default'" not in str(
+        vars(config).get("rope_parameters", {"rope_type": "default"})
+    ):
+        raise UnfusableError("its rotary positions are scaled")
     _ = folder.path  # so that the cache then serves every command offline
     saved = dict(renamed(read_weights(folder), config.model_type.removeprefix(IM_PREFIX)))
     names = {name.removeprefix(f"{family.base}."): name for name in saved}
     floats = (array.dtype for array in saved.values() if array.itemsize > 1)
-    dtype: Any = config.dtype or as_dtype(next(floats, numpy.dtype("f4"))).in_torch
-    own = record.im_config(config, settings) if settings else config
+    with reading(folder, "a model"):
+        dtype = as_dtype(config.dtype or next(floats, DType.FLOAT32))
     weights = {path: saved[name] for path, name in names.items()}
-    checkpoint = Checkpoint(folder.name, own, settings, kind, dtype, device, weights)
+    checkpoint = Checkpoint(folder.name, config, settings, kind, dtype, device, weights)
     read = checkpoint.paths_read
     encoder = {path.partition(".")[0] for path in read} if kind == "Model" else None
     refuse_unread(folder, saved.keys() - {names[path] for path in read}, family.base, encoder)

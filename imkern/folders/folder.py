@@ -3,10 +3,10 @@
 import json
 import os
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
+from imkern.caching import cached_property
 from imkern.errors import ImkernError
 from imkern.files import reading
 
@@ -112,7 +112,7 @@ class Folder:
     @cached_property
     def path(self) -> Path:
         """A directory from which the libraries load it with no request. It gets no pickles."""
-        if self._snapshot:
+        if self._snapshot and self._snapshot.listing:  # without one, nothing can be fetched
             modules = self.json(MODULES) or ()
             with reading(f"The {MODULES} of {self}", "a list of modules"):
                 homes = {self._subfolder / module["path"] for module in modules}

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -11,6 +10,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
+from imkern.caching import cached_property
 from imkern.errors import ImkernError
 
 _NO_MODEL = errors.RepositoryNotFoundError, errors.HFValidationError, errors.RevisionResolutionError
@@ -80,7 +80,7 @@ class Snapshot:
         return None
 
     @cached_property
-    def _listing(self) -> set[str] | None:
+    def listing(self) -> set[str] | None:
         """The commit's files. None if the cache has no list, and the hub cannot be reached."""
         if self._cached_listing() is None:
             with suppress(errors.LocalEntryNotFoundError):  # this call puts the list in the cache
@@ -98,7 +98,7 @@ class Snapshot:
         cached = hub.try_to_load_from_cache(self.name, relative, self._cache, self.commit)
         if isinstance(cached, str) and not self._stale:
             return Path(cached)
-        if cached is hub._CACHED_NO_EXIST or (self._listing and relative not in self._listing):
+        if cached is hub._CACHED_NO_EXIST or (self.listing and relative not in self.listing):
             return None
         try:
             options = self._options | {"revision": self.commit, "force_download": self._stale}
@@ -107,13 +107,13 @@ class Snapshot:
             return None
         except errors.LocalEntryNotFoundError as error:
             raise ImkernError(
-                f"{self.name} {'has' if self._listing else 'may have'} the file {relative}. It is "
+                f"{self.name} {'has' if self.listing else 'may have'} the file {relative}. It is "
                 "not in the cache, the hub cannot be reached, and the model could answer wrongly "
                 "without it. Run this once with the hub in reach, or give a local folder."
             ) from error
 
     def fetch(self, home: PurePosixPath, patterns: Sequence[str]) -> None:
         """Fetches the files directly in `home` whose names match."""
-        for path in map(PurePosixPath, sorted(self._listing or ())):
+        for path in map(PurePosixPath, sorted(self.listing or ())):
             if path.parent == home and any(fnmatch(path.name, pattern) for pattern in patterns):
                 self.file(str(path))

@@ -3,7 +3,6 @@
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from imkern.arrays import as_tensor
 from imkern.engine.spec import Dense, HeadSpec, Normalize, Step
 from imkern.errors import ImkernError
 from imkern.folders.folder import CONFIG, MODULES, Folder
@@ -110,10 +109,9 @@ def _step(module: Folder, class_name: str) -> Step:
     needed = {f"{path}.weight", *[f"{path}.bias"] * bool(config.get("bias", True))}
     refuse_missing(module, needed - weights.keys(), ())
     refuse_unread(module, weights.keys() - needed, "", None)
-    weights = {name: as_tensor(array) for name, array in weights.items()}
     weight, bias = weights[f"{path}.weight"], weights.get(f"{path}.bias")
     if kind == "LayerNorm":
-        return Norm(weight, bias, 1e-5, None)
+        return Norm(weight, bias, 1e-5)
     activation = config.get("activation_function", "torch.nn.Tanh")
     library, activation = activation.partition(".")[0], activation.rpartition(".")[2]
     if library != "torch" or activation not in _ACTIVATIONS:

@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from imkern.arrays import DType, as_dtype
 from imkern.data.rows import built_in_rows
 from imkern.errors import warn_slower
 from imkern.hf.families import UnfusableError
@@ -44,7 +45,7 @@ def _outputs(model: Classifier | Embedder, batches: list[list[Tokens]]) -> Tenso
 def in_16_bits(model: Read, backend: str, graphs: bool) -> Read | None:
     """A snapshot that passed the check. None if none did, or this is no fp32 model on a GPU."""
     precisions = candidates(model.model.device)
-    if not precisions or model.model.dtype != torch.float32:
+    if not precisions or as_dtype(model.model.dtype) is not DType.FLOAT32:
         return None
     with suppress(UnfusableError):  # which `frozen` then reports
         batches, errors = _batches(model), []

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from imkern import display
+from imkern.arrays import as_dtype
 from imkern.engine.frozen import instructions, own_precision
 from imkern.errors import ImkernError
 from imkern.folders import record
@@ -67,7 +68,7 @@ def default_precision(model: Any, backend: str) -> str | None:
 def cushion_covers_fp32(classifier: Classifier) -> bool:
     """Whether any other fp32 road stays within the cushion. IM connections may amplify rounding."""
     model = classifier.model
-    return model.dtype.itemsize >= 4 and not hasattr(model.config, record.KEY)
+    return as_dtype(model.dtype).in_numpy.itemsize >= 4 and not hasattr(model.config, record.KEY)
 
 
 def uncovered(
@@ -77,7 +78,7 @@ def uncovered(
     model = classifier.model
     if "conditions" not in certificate:
         return "It is from an earlier release, which recorded no tokenizer."
-    if not is_fusable(model) or (precision is None and model.dtype.itemsize > 4):
+    if not is_fusable(model) or (precision is None and as_dtype(model.dtype).in_numpy.itemsize > 4):
         return None
     name = precision or default_precision(model, backend)
     made = certificate["precisions"].get(name)
@@ -85,7 +86,7 @@ def uncovered(
         return None
     if name is None or made is None:
         return f"It was not made for {name or dtype_name(model)} products."
-    here = instructions(name, backend, model.device)
+    here = instructions(name, backend, model.device, model.config.model_type)
     return None if here == made else f"It was made for {name} with {made}, and this is {here}."
 
 

@@ -79,7 +79,10 @@ def verify(
         result["least_slack"] = margins.least_slack
         own = {default_precision(model, "auto")} & certificate.get("precisions", {}).keys()
         names = filter(None, (*own, precision))
-        result["checked_precisions"] = {n: instructions(n, "auto", model.device) for n in names}
+        result["checked_precisions"] = {
+            name: instructions(name, "auto", model.device, model.config.model_type)
+            for name in names
+        }
     return result
 
 
