@@ -89,6 +89,16 @@ def errors():
     return markdown(["Model", "Precision", "imkern", *RUNTIMES], rows)
 
 
+def first_answer():
+    record, rows = read("first-answer"), []
+    for model, runtimes in record["models"].items():
+        for runtime, run in runtimes.items():
+            size = record["environments_mb"][runtime.partition(",")[0]]
+            figures = duration(run["seconds"]), f"{run['peak_mib']:.0f} MiB", f"{size:.0f} MB"
+            rows.append([model, runtime, *figures, f"{run['cosine']:.4f}"])
+    return markdown(["Model", "Runtime", "Time", "Peak memory", "Installed", "Cosine"], rows)
+
+
 def precision():
     rows = [
         [case["model"], bits, f"{100 * found['accuracy']:.1f}", found["changed"]]
