@@ -6,7 +6,8 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -129,11 +130,8 @@ class Thesaurus:
 
     def reserved(self, word: str) -> list[str]:
         """Those that hardening never learns, so that they can judge it. None of a user's is."""
-        others = (
-            []
-            if self.is_own
-            else [synonym for synonym in self._every(word) if _is_reserved(word, synonym)]
-        )
+        every = [] if self.is_own else self._every(word)
+        others = [other for other in every if _is_reserved(word, other)]
         return [in_case_of(word, other) for other in others[:CANDIDATES]]
 
     def for_hardening(self, more: Synonyms) -> SynonymsOf:
@@ -141,18 +139,11 @@ class Thesaurus:
 
         @cache
         def synonyms(word: str) -> list[str]:
-            listed = [
-                synonym
-                for synonym in self._every(word)
-                if self.is_own or not _is_reserved(word, synonym)
-            ]
-            others = (
-                synonym for synonym in more.get(word.lower(), ()) if not _is_reserved(word, synonym)
-            )
-            return [
-                in_case_of(word, synonym)
-                for synonym in dict.fromkeys([*listed[:CANDIDATES], *others])
-            ]
+            reserved = partial(_is_reserved, word)
+            listed = [other for other in self._every(word) if self.is_own or not reserved(other)]
+            further = filterfalse(reserved, more.get(word.lower(), ()))
+            chosen = dict.fromkeys([*listed[:CANDIDATES], *further])
+            return [in_case_of(word, other) for other in chosen]
 
         return synonyms
 

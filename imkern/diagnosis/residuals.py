@@ -26,7 +26,8 @@ def residual_curve(layer: Layer, at: Activations, config: IMConfig) -> list[floa
 @torch.no_grad()
 def residual_ratio(model: PreTrainedModel, batch: dict[str, Tensor]) -> float | None:
     """The share of the residual that the model's own steps leave, in its median IM layer."""
-    configs = [one.im_setup.solver.config for one in model.modules() if isinstance(one, FusedLayer)]
+    fused = (layer for layer in model.modules() if isinstance(layer, FusedLayer))
+    configs = [layer.im_setup.solver.config for layer in fused]
     if not any(config and config.steps for config in configs):
         return None
     walk = inputs(read_layers(model), embed(model, batch))
