@@ -11,7 +11,7 @@ from imkern import plots
 from imkern.files import staged_text
 from imkern.reports import markdown as in_markdown
 from imkern.reports.document import Document, Section, Table
-from imkern.solvers.config import PRESETS
+from imkern.solvers.config import PRESETS, IMConfig
 from imkern.statistics import mean_interval
 from imkern.study.grid import Cell
 from imkern.study.runner import FORMAT, result_of
@@ -71,7 +71,7 @@ def _label(cell: Cell, among: Sequence[Cell]) -> str:
     others = [_traits(other) for other in among]
     words = [cell.setting]
     for name, value in _traits(cell).items():
-        always = name in vars(PRESETS["anderson"]) or (name == "placement" and value != "all")
+        always = name in vars(IMConfig()) or (name == "placement" and value != "all")
         varies = len({str(other[name]) for other in others if name in other}) > 1
         if name != "setting" and value and (always or varies):
             plain = name if value is True else value

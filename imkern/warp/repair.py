@@ -172,7 +172,7 @@ def run(
             unseen = read_role(classifier, holdout, "holdout", 0, columns)
         if forgotten is not None:
             given, unseen = _without(forgotten, given), _without(forgotten, unseen)
-        if rule:
+        if rule and repair is not None:
             count = cover_rows([row for row in given if row.role == "repair"], rule)
             print(f"Variants to cover: {count:,}.", file=sys.stderr)
         wanted = {options.precision, *(earlier or {}).get("precisions", ())}
