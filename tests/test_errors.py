@@ -43,6 +43,6 @@ def test_an_unexpected_error_keeps_its_traceback(kind, monkeypatch):
 
 
 @pytest.mark.parametrize(("device", "message"), [("gpu", "is not a device"), ("ipu", "is no ipu")])
-def test_a_wrong_device_is_expected(device, message, capsys):
-    status, _, said = command(capsys, "predict", "model", "--device", device)
+def test_a_wrong_device_is_expected(device, message, capsys, tmp_path):
+    status, _, said = command(capsys, "predict", tmp_path, "--device", device)
     assert (status, message in said) == (1, True)

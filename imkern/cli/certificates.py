@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from imkern.errors import ImkernError
 from imkern.evidence import evidence_of
-from imkern.folders.folder import Folder, Source
+from imkern.folders.folder import Folder
 
 if TYPE_CHECKING:
     from imkern.warp.certify.certificate import Certificate
@@ -26,7 +26,7 @@ def add_verify_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_guard_options(parser: argparse.ArgumentParser, dropping: bool = True) -> None:
+def add_guard_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("evidence", "All that quotes a row is kept apart.").add_argument
     add(
         "--evidence",
@@ -36,31 +36,26 @@ def add_guard_options(parser: argparse.ArgumentParser, dropping: bool = True) ->
         metavar="DIR",
         help="a new folder for it (default: OUT.evidence), or the input model's; may be repeated",
     )
-    if dropping:
-        add("--drop-guards", action="store_true", help="go on even if earlier guarantees are lost")
+    add("--drop-guards", action="store_true", help="go on even if earlier guarantees are lost")
 
 
-def evidence_places(args: argparse.Namespace, model: Source) -> tuple[Path | None, Path]:
+def evidence_places(args: argparse.Namespace, model: Folder) -> tuple[Path | None, Path]:
     """The input model's, if it is named, and the one for --out. What is in each tells which."""
     from imkern.warp.certify.stored import published, read_evidence
 
     certificate = published(model) if args.evidence else None
-    holding = (one for one in args.evidence if certificate and read_evidence(one, certificate))
+    holding = (path for path in args.evidence if certificate and read_evidence(path, certificate))
     given = next(holding, None)
-    if len(new := [one for one in args.evidence if one is not given]) > 1:
+    if len(new := [path for path in args.evidence if path is not given]) > 1:
         raise ImkernError(f"Neither {new[0]} nor {new[1]} is the evidence of {model}.")
     return given, evidence_of(args.out or ".", *new)
 
 
-def certificate_to_check(
-    args: argparse.Namespace, folder: Folder | None = None
-) -> "Certificate | None":
+def certificate_to_check(args: argparse.Namespace, folder: Folder) -> "Certificate | None":
     from imkern.warp.certify.stored import certificate_of
 
     if args.verify is False:
         return None
-    if (certificate := certificate_of(folder or args.model, args.evidence)) is None and args.verify:
-        raise ImkernError(
-            f"{args.model} has no certificate.json: it is not the output of a repair."
-        )
+    if (certificate := certificate_of(folder, args.evidence)) is None and args.verify:
+        raise ImkernError(f"{folder} has no certificate.json: it is not the output of a repair.")
     return certificate

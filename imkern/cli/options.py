@@ -2,8 +2,6 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +13,7 @@ from imkern.display import as_json, printable
 from imkern.engine import PRECISIONS
 from imkern.errors import ImkernError
 from imkern.evaluation.limits import QUERIES, ROWS, check_rate
-from imkern.folders.folder import Folder, Source
+from imkern.folders.folder import Folder
 from imkern.solvers.config import CHOICES, PRESETS, IMConfig
 
 if TYPE_CHECKING:
@@ -262,7 +260,7 @@ def training_machine(args: argparse.Namespace, tries_bf16: bool = False) -> "Mac
 
 
 def classifier(
-    source: Source,
+    model: Folder,
     args: argparse.Namespace,
     shard: "Shard",
     length: int | None = None,
@@ -277,22 +275,11 @@ def classifier(
     from imkern.predict.reading import read_classifier
 
     quieten_transformers()
-    device, model = find_device(args.device), Folder.open(source)
+    device = find_device(args.device)
     length = args.max_length or length or certified_length(model)
     return read_classifier(
         model, device, args.backend, length, args.label_map, shard, modules=modules
     )
-
-
-@contextmanager
-def needing(extra: str) -> Iterator[None]:
-    """Wraps the imports of a command that needs one of the package's extras."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise ImkernError(
-            f"This command needs {error.name}. Install imkern with the extra [{extra}]."
-        ) from error
 
 
 def show(args: argparse.Namespace, record: object, words: str) -> None:

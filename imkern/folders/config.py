@@ -119,7 +119,7 @@ def _complete_modernbert(fields: Fields) -> None:
         fields["layer_types"] = [LOCAL if number % every else _GLOBAL for number in range(depth)]
     if len(fields["layer_types"]) != depth or {*fields["layer_types"]} - {LOCAL, _GLOBAL}:
         raise ValueError(f"its layer_types must have {LOCAL} or {_GLOBAL} for each layer")
-    radius = fields.setdefault("sliding_window", fields["local_attention"] // 2)
+    radius: int = fields.setdefault("sliding_window", fields["local_attention"] // 2)
     if radius != fields["local_attention"] // 2:
         fields["local_attention"] = 2 * radius
     given, scaling = fields.get("rope_parameters") or {}, fields.pop("rope_scaling", None) or {}

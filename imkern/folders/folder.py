@@ -55,7 +55,8 @@ class Folder:
             raise FileNotFoundError(f"There is no folder {name}.")
         from imkern.folders.hub import Snapshot  # huggingface_hub is slow to import
 
-        snapshot = Snapshot(name, revision, **hub_options)
+        with reading(name, "a model on the hub"):
+            snapshot = Snapshot(name, revision, **hub_options)
         return Folder(name, snapshot.root, snapshot, inner)
 
     def __str__(self) -> str:
@@ -111,8 +112,11 @@ class Folder:
 
     @cached_property
     def path(self) -> Path:
-        """A directory from which the libraries load it with no request. It gets no pickles."""
-        if self._snapshot and self._snapshot.listing:  # without one, nothing can be fetched
+        """A directory from which the libraries load it with no request. It gets no pickles.
+
+        If the hub has never listed the commit's files, it has only those that were asked for.
+        """
+        if self._snapshot and self._snapshot.listing:
             modules = self.json(MODULES) or ()
             with reading(f"The {MODULES} of {self}", "a list of modules"):
                 homes = {self._subfolder / module["path"] for module in modules}

@@ -12,7 +12,9 @@ from huggingface_hub.file_download import repo_folder_name
 
 from imkern.caching import cached_property
 from imkern.errors import ImkernError
+from imkern.files import reading
 
+_KIND = "a model on the hub"
 _NO_MODEL = errors.RepositoryNotFoundError, errors.HFValidationError, errors.RevisionResolutionError
 
 
@@ -83,7 +85,8 @@ class Snapshot:
     def listing(self) -> set[str] | None:
         """The commit's files. None if the cache has no list, and the hub cannot be reached."""
         if self._cached_listing() is None:
-            with suppress(errors.LocalEntryNotFoundError):  # this call puts the list in the cache
+            # This puts the list in the cache. If it fails, each file is asked for by itself.
+            with suppress(OSError, ImkernError), reading(self.name, _KIND):
                 hub.snapshot_download(
                     self.name, revision=self.commit, allow_patterns="config.json", **self._options
                 )
@@ -91,7 +94,8 @@ class Snapshot:
 
     def file(self, relative: str) -> Path | None:
         if relative not in self._fetched:
-            self._fetched[relative] = self._find(relative)
+            with reading(self.name, _KIND):  # as when a download breaks off
+                self._fetched[relative] = self._find(relative)
         return self._fetched[relative]
 
     def _find(self, relative: str) -> Path | None:
@@ -101,8 +105,15 @@ class Snapshot:
         if cached is hub._CACHED_NO_EXIST or (self.listing and relative not in self.listing):
             return None
         try:
-            options = self._options | {"revision": self.commit, "force_download": self._stale}
-            return Path(hub.hf_hub_download(self.name, relative, **options))
+            return Path(
+                hub.hf_hub_download(
+                    self.name,
+                    relative,
+                    revision=self.commit,
+                    force_download=self._stale,
+                    **self._options,
+                )
+            )
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.LocalEntryNotFoundError as error:

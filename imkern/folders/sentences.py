@@ -12,6 +12,7 @@ from imkern.kernels.contract import Norm
 
 _AFTER_ENCODER = ("Pooling", "Dense", "LayerNorm", "Normalize")
 _WITH_WEIGHTS = ("Dense", "LayerNorm")
+_ENCODER_FILES = ("sentence_bert_config.json", "tokenizer_config.json", "tokenizer.json")
 _NO_PROMPTS = {"query": "", "document": ""}
 _TASK_SETTINGS = ("query_length", "document_length", "query_expansion")
 _HARMLESS: dict[str, Container[Any]] = {
@@ -88,8 +89,11 @@ def checked_modules(folder: Folder) -> list[dict[str, Any]]:
                 f"Module {place} of {folder} is {module['type']}. imkern runs a Transformer of "
                 f"sentence-transformers, then its {', '.join(_AFTER_ENCODER)}."
             )
+        own = folder.inside(module["path"])
+        for name in _ENCODER_FILES if place == 0 else (CONFIG,):
+            own.file(name)  # the library would take its defaults for one that was not fetched
         if kind in _WITH_WEIGHTS:
-            weight_files(folder.inside(module["path"]))
+            weight_files(own)
     return modules
 
 

@@ -11,13 +11,13 @@ from typing import NoReturn
 import numpy
 from safetensors import SafetensorError, safe_open
 
-from imkern.arrays import BF16, HostArray
+from imkern.arrays import DType, HostArray
 from imkern.display import some
 from imkern.errors import ImkernError
 from imkern.folders.folder import WEIGHTS, Folder
 
 COMPILED = "_orig_mod"  # the child of what torch.compile(module) returns
-_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": BF16}
+_FLOATS = {"F64": DType.FLOAT64, "F32": DType.FLOAT32, "F16": DType.FLOAT16, "BF16": DType.BFLOAT16}
 _QKV = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"
 _FLASH_ATTENTION = {
     "encoder.layers": "layers",
@@ -83,7 +83,9 @@ def _mapped(file: Path) -> Iterator[tuple[str, HostArray]]:
         start, end = entry["data_offsets"]
         dtype = _FLOATS.get(entry["dtype"])
         shape = entry["shape"] if dtype else [end - start]
-        flat = numpy.frombuffer(memory, dtype or numpy.uint8, math.prod(shape), data + start)
+        flat = numpy.frombuffer(
+            memory, (dtype or DType.INT8).in_numpy, math.prod(shape), data + start
+        )
         yield name, flat.reshape(shape)
 
 

@@ -34,7 +34,3 @@ def parse_config(
     with reading(subject, "a model"):
         fields = PreTrainedConfig._decode_special_floats(fields)  # as its own reader of files does
         return CONFIG_MAPPING[family].from_dict(fields), settings
-
-
-def find_file(path: Any, name: str, revision: str | None = None) -> str | None:
-    return str(found) if (found := Folder.open(path, revision).file(name)) else None

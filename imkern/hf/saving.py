@@ -109,9 +109,11 @@ def base_of(path: Folder, adapter: dict[str, Any], hub: dict[str, Any]) -> Folde
             f"The adapter {path} names no base model. Save that model, and give its folder as "
             "base_model_name_or_path in adapter_config.json."
         )
-    shared = {option: value for option, value in hub.items() if option != "subfolder"}
+    shared = {
+        option: value for option, value in hub.items() if option not in ("subfolder", "revision")
+    }
     revision = None if os.path.isdir(name) else adapter.get("revision")
-    return Folder.open(name, **shared | {"revision": revision})
+    return Folder.open(name, revision, **shared)
 
 
 def _without_saved_modules(report: dict[str, Any], model: PreTrainedModel) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 import imkern
 from imkern import ImkernError
 from imkern.folders.folder import Folder
+from imkern.hf.loading import load_embedder
 from imkern.warp.certify.stored import folder_of
 from tests.folders.hub import NAME, Hub
 from tests.support import command, save, sentences, tiny_classifier, tiny_model, write_rows
@@ -105,6 +106,17 @@ def test_a_file_that_a_failing_hub_withholds_is_not_absent(hub, saved):
     folder, hub.failure = Folder.open(NAME), 503
     with pytest.raises(ImkernError, match=r"may have the file certificate\.json"):
         folder.file("certificate.json")
+
+
+def test_a_hub_that_lists_no_files_is_asked_for_each(hub, saved, monkeypatch):
+    hub.push(saved / "embedder")
+    answer = hub.answer
+    monkeypatch.setattr(
+        hub, "answer", lambda path: (403, {}, b"") if "/tree/" in path else answer(path)
+    )
+    settings = load_embedder(Folder.open(NAME), torch.device("cpu"))[2]
+    assert (settings.pooling, "sentence_bert_config.json" in hub.downloads()) == (["cls"], True)
+    numpy.testing.assert_array_equal(answers(NAME), answers(saved / "embedder"))
 
 
 def test_only_what_is_read_is_fetched(hub, saved):

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-def published(source: Source, revision: str | None = None) -> Certificate | None:
-    """The certificate in a folder or under a hub name. Only formats 1 and 2 have their rows."""
-    found = Folder.open(source, revision).file(FILE)
+def published(source: Source) -> Certificate | None:
+    """The certificate in the model's folder. Only formats 1 and 2 have their rows."""
+    found = Folder.open(source).file(FILE)
     return read_certificate(found.parent) if found else None
 
 
