@@ -119,9 +119,9 @@ def _complete_modernbert(fields: Fields) -> None:
         fields["layer_types"] = [LOCAL if number % every else _GLOBAL for number in range(depth)]
     if len(fields["layer_types"]) != depth or {*fields["layer_types"]} - {LOCAL, _GLOBAL}:
         raise ValueError(f"its layer_types must have {LOCAL} or {_GLOBAL} for each layer")
-    radius: int = fields.setdefault("sliding_window", fields["local_attention"] // 2)
-    if radius != fields["local_attention"] // 2:
-        fields["local_attention"] = 2 * radius
+    if "sliding_window" in fields:
+        fields["local_attention"] = 2 * fields["sliding_window"]
+    fields["sliding_window"] = fields["local_attention"] // 2
     given, scaling = fields.get("rope_parameters") or {}, fields.pop("rope_scaling", None) or {}
     thetas = {
         _GLOBAL: fields.pop("global_rope_theta", 160_000.0),
