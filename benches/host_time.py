@@ -22,7 +22,8 @@ from triton.backends.nvidia import driver
 
 from imkern import IMConfig
 from imkern.blocks.block import Packing
-from imkern.engine.choices import nth_way
+from imkern.engine.checks import layer_call
+from imkern.engine.choices import nth_candidate
 from imkern.hf.dry_run import meta_layers
 from imkern.kernels import backends
 from imkern.kernels.contract import Sequences
@@ -74,11 +75,9 @@ def frozen_layer(config):
     (layer,) = meta_layers(BertConfig(num_hidden_layers=1), torch.bfloat16, training=False)
     tensors = [torch.empty_like(tensor, device="cpu") for tensor in layer.tensors]
     layer = replace(layer, tensors=tensors, solver=solver_for(config))
-    weights = layer.bind_for_inference(backends.module("triton"), nth_way(1))
     x = torch.zeros(TOKENS, 768, dtype=torch.bfloat16)
     packing = Packing(Sequences(torch.tensor([0, TOKENS]), TOKENS, TOKENS))
-    assert len(packing.sequences.owner) == TOKENS  # found once, for all of a model's layers
-    return lambda: layer.infer(weights, x, packing, x.dtype)
+    return layer_call(layer, backends.module("triton"), x, packing, x.dtype, nth_candidate(1))
 
 
 def milliseconds(call):

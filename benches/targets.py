@@ -206,7 +206,7 @@ def kernels(bench):
             for hidden in torch.bfloat16, torch.float32:  # the correction is judged in fp32
                 spec = dry_run.meta_spec(bench.config(make), config, hidden).without_head()
                 spec = spec._replace(layers=(spec.layers[0], spec.layers[-1]))
-                dry_run.trace_inference(spec, torch.bfloat16, every_way=True)
+                dry_run.trace_inference(spec, torch.bfloat16, every_candidate=True)
         if GPU:
             ahead.build_launchers(compiled)
     yield {"name": "kernels", "compiled": len(compiled.kernels), "of": len(numbers)}

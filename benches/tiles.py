@@ -168,7 +168,7 @@ def prepare(own, shares):
         ways = range(1 + max(map(len, lists.values())))
         with listing(lists):
             for name, number in [*product(("stock", "polyak", "deberta"), ways)][own::shares]:
-                choose = choices.nth_way(number)
+                choose = choices.nth_candidate(number)
                 for work in passes(name, lambda job, own=choose: not_torchs(job, own(job))):
                     work()
         if GPU:
@@ -176,7 +176,7 @@ def prepare(own, shares):
 
 
 def not_torchs(job, way):
-    return job.ways[0] if way == "torch" else way
+    return job.candidates[0] if way == "torch" else way
 
 
 def main():

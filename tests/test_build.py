@@ -104,6 +104,7 @@ def test_tritons_kernels_are_built_for_any_later_shape_and_need_no_compiler(tmp_
     assert {"forward", "vjp", "_product", "_embed", "_pool"} <= built
     later = """
 import torch, imkern
+from imkern.autograd import first_use
 from imkern.engine import choices, graphs
 from imkern.engine.interpreter import Interpreter
 from imkern.engine.spec import outline
@@ -115,9 +116,9 @@ saved = checkpoint.read_checkpoint(sys.argv[1], "ForSequenceClassification", met
 shapes, tensors = outline(saved.spec)
 with compiling_for(90) as compiled:
     recipe = imkern.IMConfig.recipe()
-    dry_run.trace_layers(saved.config, recipe, torch.bfloat16, "forward", [(3, 5)])
+    dry_run.trace_layers(saved.config, recipe, torch.bfloat16, first_use.FORWARD, [(3, 5)])
     for number in range(2):  # as a graph launches them, on inputs that share a buffer
-        run = Interpreter(tensors, kernels, torch.bfloat16, meta, choices.nth_way(number))
+        run = Interpreter(tensors, kernels, torch.bfloat16, meta, choices.nth_candidate(number))
         lazy = graphs.Graphs(run.plan(shapes), run.run, meta, (8, 32), False, None)
         lazy._work(graphs.bucket_for(15, 3, 5))
     build_launchers(compiled)

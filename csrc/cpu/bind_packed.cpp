@@ -134,24 +134,28 @@ void bind_packed(py::module_& parent, const char* name) {
     });
   });
   step_kernels()[std::string("convert ") + name] = [](Threads threads, Operand a) {
-    convert_rows<Tile>(threads, a[0].activations(), a[1].words(Tile::kGroup));
+    convert_rows<Tile>(threads, a["x"].activations(), a["y"].words<Tile>());
   };
   step_kernels()[std::string("product ") + name] = [](Threads threads, Operand a) {
-    packed_gemm<Tile>(threads, a[1].words(Tile::kGroup), a[2].number(),
-                      {a[0][0], a[0][1], a[0][2], a[0][3]},
-                      {a[5][0].activations(), {a[3], a[5][1]}, a[4].number() != 0});
+    const Operand w = a["matrix"];
+    const float* const bias = w["bias"];
+    packed_gemm<Tile>(
+        threads, a["x"].words<Tile>(), a["x"].width(),
+        {w["words"], a["bias"].number() ? bias : nullptr, w["scales"], w["totals"]},
+        {a["y"].activations(), {a["skip"], a["activated"]}, a["approximate_gelu"].number() != 0});
   };
   if constexpr (kNativeFloats) {
     if constexpr (Tile::kTerms > 1) rounding_products()[name] = gemm_on_tiles<Tile>;
     step_kernels()[std::string("attention ") + name] = [](Threads threads, Operand a) {
-      const Activations qkv = a[0].activations();
-      const Heads heads = a[1];
-      const Operand r = a[1][4];
-      const Relative<float> relative{float(r[0].number()), r[1], r[2], r[3], r[4], r[5]};
+      const Activations qkv = a["qkv"].activations();
+      const Heads heads = a["heads"];
+      const Operand r = a["heads"]["relative"];
+      const Relative<float> relative{
+          float(r["scale"].number()), r["buckets"], r["bias"], r["keys"], r["queries"], r["places"]};
       if (r.is_given() && !threads.team)  // as a program is made
         require(relative.is_sound(PackedHead<Tile>::words(qkv.cols / 3 / heads.number)),
                 "an entry for each bucket");
-      packed_attention<Tile>(threads, qkv, heads, relative, a[2].activations());
+      packed_attention<Tile>(threads, qkv, heads, relative, a["out"]["context"].activations());
     };
   }
 }

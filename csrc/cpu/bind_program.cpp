@@ -5,11 +5,12 @@
 
 #include "cpu/activations.h"
 #include "cpu/anderson.h"
-#include "cpu/ends.h"
+#include "cpu/embeddings.h"
 #include "cpu/first_rows.h"
 #include "cpu/geglu.h"
 #include "cpu/gelu.h"
 #include "cpu/norm.h"
+#include "cpu/pooling.h"
 #include "cpu/program.h"
 #include "cpu/rotary.h"
 #include "cpu/step.h"
@@ -21,55 +22,75 @@ namespace {
 using namespace python;
 using Floats = Matrix<float>;
 
-// Each takes the contract's inputs and then its results. bind_packed.cpp adds products and
-// attention.
+// Each reads its operands and results by their names in imkern/engine/operations.py.
+// bind_packed.cpp adds products and attention.
 void name_kernels(std::map<std::string, StepKernel>& k) {
 #define IMKERN_STEP(name) k[#name] = [](Threads t, Operand a)
   IMKERN_STEP(embed) {
     std::array<Lookup, 3> lookups{};
-    for (size_t i = 0; i < a[1].size(); ++i) lookups.at(i) = {a[1][i][0], a[1][i][1]};
-    embed(t, a[0], lookups, a[2]);
+    for (size_t i = 0; i < a["lookups"].size(); ++i)
+      lookups.at(i) = {a["lookups"].item(i)["table"], a["lookups"].item(i)["rows"]};
+    embed(t, a["start"], lookups, a["y"]);
   };
-  IMKERN_STEP(angles) { angles(t, a[0], a[1], a[2].number(), a[4]); };
-  IMKERN_STEP(layer_norm) { add_norm<float>(t, {a[0], a[1]}, a[2], {a[3], a[3]}, {}); };
-  IMKERN_STEP(normalize) { normalize(t, a[0], a[1]); };
-  IMKERN_STEP(neighbours) { neighbours(t, a[0], a[1], a[2], a[3].number(), a[4]); };
+  IMKERN_STEP(angles) {
+    angles(t, a["positions"], a["frequencies"], a["factor"].number(), a["rotary"]);
+  };
+  IMKERN_STEP(layer_norm) {
+    add_norm<float>(t, {a["x"], a["skip"]}, a["norm"], {a["y"], a["y"]}, {});
+  };
+  IMKERN_STEP(normalize) { normalize(t, a["x"], a["y"]); };
+  IMKERN_STEP(neighbours) {
+    neighbours(t, a["x"], a["sequences"], a["places"], a["radius"].number(), a["y"]);
+  };
   IMKERN_STEP(pool) {
-    const Floats x = a[0], out = a[4];
-    for (size_t i = 0; i < a[3].size(); ++i)
-      pool(t, x, a[1], a[2], a[3][i].name(), out.block(0, i * x.cols, out.rows, x.cols));
+    const Floats x = a["x"], y = a["y"];
+    for (size_t i = 0; i < a["modes"].size(); ++i)
+      pool(t, x, a["sequences"], a["skipped"], a["modes"].item(i).name(),
+           y.block(0, i * x.cols, y.rows, x.cols));
   };
-  IMKERN_STEP(first_rows) { first_rows<float>(t, a[0], a[1], a[2]); };
-  IMKERN_STEP(rotate) { rotate<float>(t, a[0], a[1], a[2].number()); };
-  IMKERN_STEP(geglu) { geglu<float>(t, a[0], {}, a[2]); };
-  IMKERN_STEP(activate) { activate(t, a[0], a[1].name(), a[3]); };
-  IMKERN_STEP(add_norm) { add_norm<float>(t, a[0], a[1], a[2][0], a[2][1]); };
-  IMKERN_STEP(pre_norm) { pre_norm<float>(t, {a[0], a[1]}, a[2], a[4][0], a[4][1]); };
-  IMKERN_STEP(explicit_step) { explicit_step<float>(t, a[0], a[1], a[2], a[4]); };
+  IMKERN_STEP(first_rows) { first_rows<float>(t, a["x"], a["sequences"], a["y"]); };
+  IMKERN_STEP(rotate) { rotate<float>(t, a["into"], a["rotary"], a["sign"].number()); };
+  IMKERN_STEP(geglu) { geglu<float>(t, a["z"], {}, a["m"]); };
+  IMKERN_STEP(activate) { activate(t, a["z"], a["name"].name(), a["m"]); };
+  IMKERN_STEP(add_norm) { add_norm<float>(t, a["s"], a["norm"], a["y"], a["normed"]); };
+  IMKERN_STEP(pre_norm) {
+    pre_norm<float>(t, {a["skip"], a["branch"]}, a["norm"], a["y"], a["normed"]);
+  };
+  IMKERN_STEP(explicit_step) { explicit_step<float>(t, a["y"], a["x"], a["field"], a["after"]); };
+  IMKERN_STEP(history){};  // which only takes room
   IMKERN_STEP(anderson_step) {
-    anderson_step<float>(t, a[0][0], a[1], a[2], a[3], {a[4][0], a[4][1], a[4][2]}, a[5].number(),
-                         a[6].number(), a[7], a[8][0], &a.call.converged);
+    const Operand history = a["into"];
+    anderson_step<float>(t, a["h"]["state"], a["x"], a["y"], a["field"],
+                         {history["r"], history["z"], history["gram"]}, a["number"].number(),
+                         a["tol"].number(), a["sequences"], a["after"]["state"], &a.call.converged);
   };
-  IMKERN_STEP(attention_vjp) { attention_vjp<float>(t, a[0], a[2], a[3], a[4]); };
-  IMKERN_STEP(gelu_vjp) { gelu_vjp<float>(t, a[0], a[1], a[2]); };
-  IMKERN_STEP(geglu_vjp) { geglu_vjp<float>(t, a[0], a[1], {}, a[3]); };
-  IMKERN_STEP(add_norm_vjp) { add_norm_vjp<float>(t, a[0], a[1], a[2], a[4]); };
-  IMKERN_STEP(pre_norm_vjp) { pre_norm_vjp<float>(t, a[0], a[1], a[2], a[3]); };
+  IMKERN_STEP(attention_vjp) {
+    attention_vjp<float>(t, a["qkv"], a["dcontext"], a["heads"], a["dqkv"]);
+  };
+  IMKERN_STEP(gelu_vjp) { gelu_vjp<float>(t, a["z"], a["dm"], a["dz"]); };
+  IMKERN_STEP(geglu_vjp) { geglu_vjp<float>(t, a["z"], a["dm"], {}, a["dz"]); };
+  IMKERN_STEP(add_norm_vjp) { add_norm_vjp<float>(t, a["normed"], a["dy"], a["norm"], a["ds"]); };
+  IMKERN_STEP(pre_norm_vjp) { pre_norm_vjp<float>(t, a["normed"], a["dy"], a["norm"], a["ds"]); };
   IMKERN_STEP(residual) {
-    residual<float>(t, a[0], a[1], a[2], a[3], a[4], a[5][0], a[5][1], a[5][2]);
+    residual<float>(t, a["s"], a["h"], a["x"], a["norm"], a["field"], a["residual"], a["normed"],
+                    a["ds"]);
   };
   IMKERN_STEP(bare_residual) {
-    bare_residual<float>(t, a[0], a[1], a[2], a[3], {a[5][0][0], a[5][0][0]}, a[5][0][1]);
+    const Operand out = a["residual"];
+    bare_residual<float>(t, a["y"], a["h"], a["x"], a["field"], {out["r"], a["r"]}, out["squares"]);
   };
-  IMKERN_STEP(fixed_step) { fixed_step<float>(t, a[0][0], a[1], a[2], a[3], a[4].number(), a[5]); };
+  IMKERN_STEP(fixed_step) {
+    fixed_step<float>(t, a["h"]["state"], a["r"], a["dh"], a["field"], a["lr"].number(), a["after"]);
+  };
   IMKERN_STEP(polyak_step) {
-    polyak_step<float>(t, a[0][0], a[1], a[2], a[3], a[4].number(), a[5], a[6][0], a[6][1]);
+    polyak_step<float>(t, a["h"]["state"], a["residual"], a["dh"], a["field"], a["lr"].number(),
+                       a["sequences"], a["after"], a["step"]);
   };
 #undef IMKERN_STEP
 }
 
 // It checks that buffers lie within the memory of a call. That a step's shapes agree with each
-// other is the planner's to check, and that indices lie within their tables the caller's.
+// other is the plan's to check, and that indices lie within their tables the caller's.
 //
 // A request goes in parts, which `cuts` gives as numbers of texts. Each of `teams` teams of threads
 // takes one part after another through all the steps.
@@ -83,9 +104,9 @@ class Program {
           uint16_t fused_rows)
       : arrays_(std::move(arrays)), band_rows_(band_rows), fused_rows_(fused_rows) {
     require(fused_rows > 0, "rows in a fusion");
-    for (const py::handle one : steps) {
+    for (const py::handle step : steps) {
       const auto [name, arguments, exit, chain_end, fusion_end] =
-          one.cast<std::tuple<std::string, py::tuple, size_t, size_t, size_t>>();
+          step.cast<std::tuple<std::string, py::dict, size_t, size_t, size_t>>();
       require(step_kernels().count(name) && exit > steps_.size() &&
                   std::max(chain_end, fusion_end) <= steps.size(),
               "known steps, in order");
@@ -147,9 +168,9 @@ class Program {
     r.ends = read_offsets(r.held, offsets, cuts), r.largest = largest_part(r.ends, cuts);
     for (size_t i = 0; i < arrays.size(); ++i) {
       const Buffer& b = arrays_[i];
-      const int64_t least = b.width * (b.rows == kTexts ? cuts.back() : r.ends[cuts.back()]);
-      r.arrays.push_back(b.is_index ? (char*)r.held.contiguous<const int64_t>(arrays[i], least).data
-                                    : (char*)r.held.contiguous<float>(arrays[i], least).data);
+      const int64_t least = b.stride * (b.rows == kTexts ? cuts.back() : r.ends[cuts.back()]);
+      r.arrays.push_back(b.is_index() ? (char*)r.held.contiguous<const int64_t>(arrays[i], least).data
+                                      : (char*)r.held.contiguous<float>(arrays[i], least).data);
     }
     r.scratch = on_line(r.held.contiguous<float>(workspace, size(r.largest, teams, threads)).data);
     r.workspace = r.scratch + threads * band_size();
@@ -186,7 +207,7 @@ class Program {
     for (size_t i = 0; i < arrays_.size(); ++i) {
       const Buffer& b = arrays_[i];
       const int64_t row = b.rows == kTexts ? first : request.ends[first];
-      arrays.push_back(request.arrays[i] + row * b.width * (b.is_index ? 8 : 4));
+      arrays.push_back(request.arrays[i] + row * b.stride * (b.is_index() ? 8 : 4));
     }
     const int64_t tokens = offsets.back();
     Call call{{tokens, last - first, tokens}, {}, {}, arrays.data()};
@@ -206,13 +227,21 @@ class Program {
   Argument read(py::handle given) {
     Argument a;
     if (given.is_none()) return a;
-    if (py::isinstance<py::tuple>(given)) {
+    if (py::hasattr(given, "_asdict")) return read(given.attr("_asdict")());
+    if (py::isinstance<py::dict>(given)) {
+      a.kind = Argument::kTuple;
+      for (const auto [name, part] : py::reinterpret_borrow<py::dict>(given)) {
+        const uint64_t key = key_of(name.cast<std::string>());
+        for (const Argument& other : a.parts) require(other.key != key, "names that start apart");
+        a.parts.emplace_back(read(part)).key = key;
+      }
+    } else if (py::isinstance<py::tuple>(given)) {
       a.kind = Argument::kTuple;
       for (const py::handle part : given) a.parts.push_back(read(part));
     } else if (py::isinstance<Buffer>(given)) {
       a.kind = Argument::kBuffer;
       const Buffer& b = a.buffer = given.cast<Buffer>();
-      if (!b.is_array) widths_[b.rows] = std::max(widths_[b.rows], b.place + b.copies * b.width);
+      if (!b.is_array) widths_[b.rows] = std::max(widths_[b.rows], b.place + b.copies * b.stride);
       else require(size_t(b.place) <= arrays_.size(), "each of a program's arrays");
     } else if (py::isinstance<py::str>(given)) {
       a.kind = Argument::kName, a.name = given.cast<std::string>();
@@ -221,9 +250,10 @@ class Program {
       const auto bytes = [](auto m) {
         return Matrix<char>{(char*)m.data, m.rows, m.cols, m.row_stride};
       };
-      a.kind = Argument::kConstant, a.buffer.is_index = array.request().itemsize == 8;
-      a.constant = a.buffer.is_index ? bytes(constants_.contiguous<const int64_t>(array))
-                                     : bytes(constants_.contiguous<const float>(array));
+      const bool is_index = array.request().itemsize == 8;
+      a.kind = Argument::kConstant, a.buffer.type = is_index ? Type::kInt64 : Type::kFloat32;
+      a.constant = is_index ? bytes(constants_.contiguous<const int64_t>(array))
+                            : bytes(constants_.contiguous<const float>(array));
     } else {
       a.kind = Argument::kNumber, a.number = given.cast<double>();
     }
@@ -237,16 +267,29 @@ class Program {
   int64_t widths_[3] = {};
 };
 
+int number_of(const std::string& name, std::initializer_list<const char*> names) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  require(found != names.end(), "known kinds of rows, and known dtypes");
+  return found - names.begin();
+}
+
 }  // namespace
 
 void bind_program(pybind11::module_& m) {
+  using namespace py::literals;
   name_kernels(step_kernels());
   py::class_<Buffer>(m, "Buffer", py::module_local())
-      .def(py::init([](uint8_t rows, uint32_t width, uint32_t copies, uint32_t place, bool is_array,
-                       bool is_index) {
-        require(rows <= (is_array ? kTexts : kBand), "a known kind of rows");
-        return Buffer{Rows(rows), width, copies, place, is_array, is_index};
-      }));
+      .def(py::init([](const std::string& rows, const std::string& dtype, uint32_t width,
+                       uint32_t stride, uint32_t copies, uint32_t place, bool is_array, bool scaled,
+                       uint8_t group) {
+             const Buffer b{Rows(number_of(rows, {"tokens", "texts", "band"})),
+                            Type(number_of(dtype, {"float32", "bfloat16", "int8", "int64"})),
+                            width, stride, copies, place, is_array, scaled, group};
+             require(is_array ? b.rows != kBand : !b.is_index(), "indices that a call brings");
+             return b;
+           }),
+           "rows"_a, "dtype"_a, "width"_a, "stride"_a, "copies"_a, "place"_a, "is_array"_a,
+           "scaled"_a = false, "group"_a = 1);
   py::class_<Program>(m, "Program", py::module_local())
       .def(py::init<const py::list&, std::vector<Buffer>, uint16_t, uint16_t>())
       .def("workspace_size", &Program::workspace_size)

@@ -20,7 +20,7 @@ struct PackedWeight {
 struct Results {
   Activations c;
   Finish<float> finish = {};
-  bool rough_gelu = false;  // C gets only `rough_gelu` of its value, and there is no skip
+  bool approximate_gelu = false;  // C gets only `approximate_gelu` of its value, and there is no skip
   float scale = 1;          // not for int8
 };
 
@@ -30,7 +30,7 @@ constexpr int64_t kMostRows = 288;  // of a band, and a multiple of every tile's
 
 // Ends these rows of a block of columns, whose sums lie one below the other. Most tiles are a whole
 // block wide and have no exact GELU, and Common says so, which leaves their loop with few branches.
-template <class Tile, bool Common, bool Rough>
+template <class Tile, bool Common, bool Approximate>
 void write_rows(const typename Tile::Sum* sums, WordRows a, PackedWeight w, const Results& to,
                 int64_t first, int64_t last, int64_t block, int64_t cols) {
   constexpr bool kBytes = std::is_integral_v<typename Tile::Sum>;
@@ -54,7 +54,7 @@ void write_rows(const typename Tile::Sum* sums, WordRows a, PackedWeight w, cons
         if constexpr (kBytes)
           v += affine.low * all.load(totals), v += sum * (affine.scale * all.load(scales));
         else v += sum * affine.scale;
-        v = Rough ? rough_gelu(v) : v + i.load(added);
+        v = Approximate ? approximate_gelu(v) : v + i.load(added);
         c.store(i, v);
         if (!Common && activated.data) i.store(activated[row] + col, math::gelu(v, normal(v)));
       };
@@ -69,8 +69,8 @@ void write_rows(const typename Tile::Sum* sums, WordRows a, PackedWeight w, cons
 template <class Tile>
 auto writer(const Results& to, int64_t cols) {
   if (cols == kBlockColumns && !to.finish.activated.data)
-    return to.rough_gelu ? write_rows<Tile, true, true> : write_rows<Tile, true, false>;
-  return to.rough_gelu ? write_rows<Tile, false, true> : write_rows<Tile, false, false>;
+    return to.approximate_gelu ? write_rows<Tile, true, true> : write_rows<Tile, true, false>;
+  return to.approximate_gelu ? write_rows<Tile, false, true> : write_rows<Tile, false, false>;
 }
 
 // So that the rows arrive while their sums are made.

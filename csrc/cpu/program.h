@@ -13,6 +13,7 @@
 #include <map>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "cpu/attention.h"
@@ -22,21 +23,36 @@
 namespace imkern::cpu {
 
 enum Rows { kTokens, kTexts, kBand };
+enum class Type { kFloat32, kBFloat16, kInt8, kInt64 };
 
+// As in imkern/engine/operations.py.
 struct Buffer {
   Rows rows;
-  int64_t width, copies;  // the copies lie one below the other
+  Type type;
+  int64_t width, stride;  // the second is in words of 32 bits, or for kInt64 in elements
+  int64_t copies;         // which lie one below the other
   int64_t place;          // in the workspace, or among the call's arrays
-  bool is_array, is_index;
+  bool is_array, scaled;
+  int group;
+
+  bool is_index() const { return type == Type::kInt64; }
 };
 
-// An argument of a step. It is a tree, like the named tuples of imkern/kernels/contract.py.
+// A name's first eight letters, which compare in one instruction.
+IMKERN_INLINE uint64_t key_of(std::string_view name) {
+  uint64_t key = 0;
+  std::memcpy(&key, name.data(), std::min(name.size(), sizeof key));
+  return key;
+}
+
+// An operation's values, or one of them. It is a tree, like the named tuples of contract.py.
 struct Argument {
   enum { kAbsent, kNumber, kName, kConstant, kBuffer, kTuple } kind = kAbsent;
+  uint64_t key = 0;  // of its own name, in the tuple that holds it
   double number = 0;
   std::string name;
   Matrix<char> constant{};  // its stride is in elements
-  Buffer buffer{};          // for a constant, `is_index` alone is set
+  Buffer buffer{};          // for a constant, `type` alone is set
   std::vector<Argument> parts;
 };
 
@@ -64,8 +80,10 @@ class Operand {
 
   bool is_given() const { return a_.kind != Argument::kAbsent; }
   size_t size() const { return a_.parts.size(); }
-  Operand operator[](size_t i) const {
-    return is_given() ? Operand(expect(Argument::kTuple).parts.at(i), call) : *this;
+  Operand item(size_t i) const { return {expect(Argument::kTuple).parts.at(i), call}; }
+  template <size_t Size>
+  IMKERN_INLINE Operand operator[](const char (&name)[Size]) const {
+    return find(key_of({name, Size - 1}));
   }
   double number() const { return is_given() ? expect(Argument::kNumber).number : 0; }
   const std::string& name() const { return expect(Argument::kName).name; }
@@ -74,47 +92,70 @@ class Operand {
   operator Matrix<T>() const {
     if (!is_given()) return {};
     const Buffer& b = a_.buffer;
-    if (b.is_index != std::is_integral_v<T>) throw std::invalid_argument("a wrong dtype");
+    check(b.type == (std::is_integral_v<T> ? Type::kInt64 : Type::kFloat32) && b.stride == b.width);
     if (const auto& c = a_.constant; a_.kind == Argument::kConstant)
       return {reinterpret_cast<T*>(c.data), c.rows, c.cols, c.row_stride};
-    expect(Argument::kBuffer);
-    void* const data =
-        b.is_array ? call.arrays[b.place] : call.workspace[b.rows] + b.place * call.room[b.rows];
-    const int64_t skipped = call.first[b.rows] * b.width;
-    return {static_cast<T*>(data) + skipped, b.copies * call.sizes[b.rows], b.width, b.width};
+    return memory<T>();
   }
   template <class T>
   operator T*() const {
     return operator Matrix<std::remove_const_t<T>>().data;
   }
-  WordRows words(int group) const {
-    const Matrix<float> m = *this;
-    return {m.data, m.rows, m.row_stride, group};
+  int64_t width() const { return expect(Argument::kBuffer).buffer.width; }
+  // Rows in the form that this tile multiplies.
+  template <class Tile>
+  WordRows words() const {
+    const Buffer& b = a_.buffer;
+    constexpr int kTerms = Tile::kTerms;
+    check(b.type == (kTerms == 4 ? Type::kInt8 : kTerms == 2 ? Type::kBFloat16 : Type::kFloat32) &&
+          b.scaled == (kTerms == 4) && b.group == Tile::kGroup);
+    return word_rows();
   }
-  // Those in bf16 are a tuple of their words, their columns and their group.
   Activations activations() const {
-    if (a_.kind != Argument::kTuple) return operator Matrix<float>();
-    return {at(0).words(at(2).number()), int64_t(at(1).number())};
+    if (a_.buffer.type != Type::kBFloat16) return operator Matrix<float>();
+    return {word_rows(), width()};
   }
   operator Sequences() const { return {*this, call.sizes[kTexts]}; }
-  operator math::Field<float>() const { return {real(0), real(1)}; }
-  operator Norm<float>() const { return {at(0), at(1), real(2), {}}; }
-  operator DualPrecision<float>() const { return {at(0), at(1)}; }
-  operator Branches<float>() const { return {at(0), at(1)}; }
-  operator Normed<float>() const { return {at(0), at(1)}; }
-  operator Residual<float>() const { return {at(0), at(1)}; }
-  operator Rotary<float>() const { return {at(0), at(1)}; }
-  operator Polyak<float>() const { return {at(0), at(1), at(2)}; }
-  operator Heads() const {
-    return {at(0), int64_t(real(1)), {}, at(3)[1], int64_t(at(3)[0].number())};
+  // Each reads the fields of the contract's named tuple.
+#define IMKERN_READS(Result, ...) \
+  operator Result() const {       \
+    const Operand& a = *this;     \
+    return {__VA_ARGS__};         \
   }
+  IMKERN_READS(math::Field<float>, float(a["scale"].number()), float(a["shift"].number()))
+  IMKERN_READS(Norm<float>, a["weight"], a["bias"], float(a["eps"].number()), {})
+  IMKERN_READS(DualPrecision<float>, a["state"], a["operand"])
+  IMKERN_READS(Branches<float>, a["skip"], a["branch"])
+  IMKERN_READS(Normed<float>, a["unit"], a["rstd"])
+  IMKERN_READS(Residual<float>, a["r"], a["squares"])
+  IMKERN_READS(Rotary<float>, a["cos"], a["sin"])
+  IMKERN_READS(Polyak<float>, a["g"], a["size"], a["steepness"])
+  IMKERN_READS(Heads, a["sequences"], int64_t(a["number"].number()), {}, a["window"]["places"],
+               int64_t(a["window"]["radius"].number()))
+#undef IMKERN_READS
 
  private:
-  Operand at(size_t i) const { return (*this)[i]; }
-  float real(size_t i) const { return at(i).number(); }
-  const Argument& expect(int kind) const {
-    if (a_.kind != kind) throw std::invalid_argument("an argument of another kind");
-    return a_;
+  static void check(bool holds) {
+    if (!holds) throw std::invalid_argument("an argument of another kind");
+  }
+  const Argument& expect(int kind) const { return check(a_.kind == kind), a_; }
+  Operand find(uint64_t key) const {
+    if (!is_given()) return *this;
+    for (const Argument& part : a_.parts)
+      if (part.key == key) return {part, call};
+    throw std::invalid_argument("an operation lacks a value that its kernel reads");
+  }
+  template <class T>
+  Matrix<T> memory() const {
+    const Buffer& b = expect(Argument::kBuffer).buffer;
+    void* const data =
+        b.is_array ? call.arrays[b.place] : call.workspace[b.rows] + b.place * call.room[b.rows];
+    const int64_t skipped = call.first[b.rows] * b.stride;
+    return {static_cast<T*>(data) + skipped, b.copies * call.sizes[b.rows], b.width, b.stride};
+  }
+  WordRows word_rows() const {
+    const Matrix<float> m = memory<float>();
+    return {m.data, m.rows, m.row_stride, a_.buffer.group};
   }
 
   const Argument& a_;

@@ -48,7 +48,7 @@ IMKERN_INLINE math::Normal<Vec<float>> normal(Vec<float> z) {
 
 // GELU within 1e-4, in a third of the instructions, for a result that is rounded to 16 bits or
 // fewer next. It is relu(z) - t Q(t), where t = min(|z|, 4.25) and Q is a minimax fit of the tail.
-IMKERN_INLINE Vec<float> rough_gelu(Vec<float> z) {
+IMKERN_INLINE Vec<float> approximate_gelu(Vec<float> z) {
   const auto size = (Vec<float>)((Vec<uint32_t>)z & 0x7FFFFFFF);
   const Vec<float> t = size < 4.25f ? size : Vec<float>{} + 4.25f;
   const Vec<float> tail =

@@ -2,9 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,6 @@ from imkern.errors import UnavailableError
 from imkern.kernels import backends, device_cache
 from imkern.kernels.contract import (
     Kernels,
-    Relative,
     Rotary,
     Sequences,
     state_dtype,
@@ -24,15 +22,15 @@ from imkern.solvers import solver_for
 from imkern.solvers.config import TRAITS
 from imkern.solvers.solver import ITERATES, NOTHING
 
-# Each use has kernels of its own, and is checked when it first comes up.
-FORWARD, BACKWARD, INFERENCE = "forward", "backward", "inference"
-ENDS = (0, 70, 70, 73, 90)  # more than a tile, an empty sequence and a short one
+OFFSETS = (0, 70, 70, 73, 90)  # more than a tile, an empty sequence and a short one
 _MAX_LENGTH = 129  # a bound that is high enough for the kernels that only long texts take
 _FACTOR = 4
-_PROBLEMS: dict[Any, str] = {}  # empty where there is none
+_PROBLEMS: dict[Hashable, str] = {}  # empty where there is none
 
 Trial = Callable[[Kernels, bool], Mapping[str, Tensor]]
 """A small problem's results on a back end, in the model's precision or, with the flag, in fp64."""
+Use = Callable[[Layer, Kernels, Tensor, Packing], dict[str, Tensor]]
+"""A layer's results for x. Each use has kernels of its own, and is checked when it comes up."""
 
 
 def is_checked(backend: str, device: torch.device) -> bool:
@@ -40,7 +38,7 @@ def is_checked(backend: str, device: torch.device) -> bool:
     return on_a_card and backends.resolve(backend, device) in backends.FOR_GPUS
 
 
-def trusted(layer: Layer, device: torch.device, use: str) -> Kernels:
+def trusted(layer: Layer, device: torch.device, use: Use) -> Kernels:
     """The layer's back end. If it is wrong here, "auto" takes `torch`, and a name raises."""
     kernels, config = backends.load(layer.backend, device), layer.solver.config
     if not is_checked(layer.backend, device):
@@ -48,14 +46,18 @@ def trusted(layer: Layer, device: torch.device, use: str) -> Kernels:
     shapes = tuple(t if t is None else tuple(t.shape) for t in layer.tensors)
     solver = config and (config.solver, config.backward, config.steps > 0)
     shapes += tuple(t if t is None else tuple(t.shape) for t in (layer.relative or ())[1:])
-    subject = use, layer.block.name, layer.settings, solver, shapes
+    subject = use.__name__, layer.block.name, layer.settings, solver, shapes
     return passing(
         layer.backend, device, layer.dtype, subject, lambda: mismatch(layer, kernels, device, use)
     )
 
 
 def passing(
-    backend: str, device: torch.device, dtype: torch.dtype, subject: Any, check: Callable[[], str]
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    subject: Hashable,
+    check: Callable[[], str],
 ) -> Kernels:
     """As `trusted`, for any check. It says what is wrong, and runs once for each `subject`."""
     name = backends.resolve(backend, device)
@@ -104,7 +106,7 @@ def compare(trial: Trial, kernels: Kernels, dtype: torch.dtype) -> str:
     reference = backends.module("torch")
     truth, expected, got = trial(reference, True), trial(reference, False), trial(kernels, False)
     for what, exact in truth.items():
-        ours, theirs = (relative_error(one[what], exact) for one in (got, expected))
+        ours, theirs = (relative_error(own[what], exact) for own in (got, expected))
         if not ours <= allowance(dtype, theirs):
             return (
                 f"a small problem's {what} is {ours:.1e} from the fp64 answer, "
@@ -113,7 +115,7 @@ def compare(trial: Trial, kernels: Kernels, dtype: torch.dtype) -> str:
     return ""
 
 
-def mismatch(layer: Layer, kernels: Kernels, device: torch.device, use: str) -> str:
+def mismatch(layer: Layer, kernels: Kernels, device: torch.device, use: Use) -> str:
     return compare(layer_trial(layer, device, use), kernels, layer.dtype)
 
 
@@ -128,7 +130,7 @@ def random_tensors(device: torch.device) -> Callable[..., Tensor]:
     return random
 
 
-def layer_trial(layer: Layer, device: torch.device, use: str) -> Trial:
+def layer_trial(layer: Layer, device: torch.device, use: Use) -> Trial:
     """A small connection. It takes the layer's shapes and settings, but not its weights."""
     random = random_tensors(device)
 
@@ -148,50 +150,44 @@ def layer_trial(layer: Layer, device: torch.device, use: str) -> Trial:
         config = replace(config, steps=min(config.steps, 2), **plain)  # type: ignore[arg-type]
     small = replace(layer, tensors=tensors, solver=solver_for(config))
     hidden = next(t.shape[1] for t in tensors if t is not None and t.dim() == 2)
-    x, dh = random(2, ENDS[-1], hidden).to(layer.dtype)
-    x, angles = x.clone(), 3 * random(ENDS[-1], hidden // layer.settings.heads // 2)
+    x = random(OFFSETS[-1], hidden).to(layer.dtype)
+    angles = 3 * random(len(x), hidden // layer.settings.heads // 2)
 
     def results(kernels: Kernels, exact: bool) -> Mapping[str, Tensor]:
-        own = replace(small, dtype=torch.float64) if exact else small
+        state = state_dtype(dtype := torch.float64 if exact else layer.dtype)
+        packing = Packing(
+            Sequences(torch.tensor(OFFSETS, device=device), len(x), _MAX_LENGTH),
+            torch.arange(len(x), device=device),
+            {layer.settings.rotary or "": Rotary(angles.cos().to(state), angles.sin().to(state))},
+        )
         with torch.no_grad(), backends.without_autocast(device):
-            return _results(own, kernels, x, dh, angles, use)
+            return use(replace(small, dtype=dtype), kernels, x, packing)
 
     return results
 
 
-def _results(
-    layer: Layer,
-    kernels: Kernels,
-    x: Tensor,
-    dh: Tensor,
-    angles: Tensor,
-    use: str,
-) -> Mapping[str, Tensor]:
-    state, settings, solver = state_dtype(layer.dtype), layer.settings, layer.solver
-    packing = Packing(
-        Sequences(torch.tensor(ENDS, device=x.device), len(x), _MAX_LENGTH),
-        torch.arange(len(x), device=x.device),
-        {settings.rotary or "": Rotary(angles.cos().to(state), angles.sin().to(state))},
-    )
-    if relative := layer.relative:
-        bias, keys, queries = (t if t is None else t.to(x.device, state) for t in relative[2:5])
-        buckets = relative.buckets.to(x.device)
-        layer = replace(layer, relative=Relative(relative.scale, buckets, bias, keys, queries))
-    if use == INFERENCE:
-        h, equation = layer.infer(layer.bind_for_inference(kernels), x, packing, state)
-    else:
-        seed = torch.ones(1, dtype=torch.int64, device=x.device)
-        grads = layer.zero_gradients([True] * len(layer.tensors), joined=True)
-        equation = layer.equation(x, packing, seed, weights := layer.bind(kernels, grads))
-        h, saved = solver.solve(equation, ITERATES if use == BACKWARD else NOTHING)
+def forward(
+    layer: Layer, kernels: Kernels, x: Tensor, packing: Packing, save: str = NOTHING
+) -> dict[str, Tensor]:
+    seed, solver = torch.ones(1, dtype=torch.int64, device=x.device), layer.solver
+    grads = layer.zero_gradients([True] * len(layer.tensors), joined=True)
+    equation = layer.equation(x, packing, seed, weights := layer.bind(kernels, grads))
+    h, saved = solver.solve(equation, save)
     results = {"output": h}
     if solver.config and solver.config.steps:  # an error in the steps hides behind the start
         results["correction"] = h - equation.start(keep=False)[0].state
-    if use == BACKWARD:
-        dh = dh.to(state, copy=True)
-        results["input's gradient"] = solver.backward(equation, dh, saved, ITERATES)
+    if save != NOTHING:
+        dh = x.flip(0, 1).to(h.dtype)  # as good as random, and the same in every precision
+        results["input's gradient"] = solver.backward(equation, dh, saved, save)
         weights.flush()
         for rank, what in enumerate(("vectors' gradient", "matrices' gradient"), 1):
             own = [grad.flatten() for grad in grads if grad is not None and grad.dim() == rank]
             results[what] = torch.cat(own)
     return results
+
+
+def backward(layer: Layer, kernels: Kernels, x: Tensor, packing: Packing) -> dict[str, Tensor]:
+    return forward(layer, kernels, x, packing, ITERATES)
+
+
+FORWARD, BACKWARD = forward, backward

@@ -10,9 +10,9 @@ from torch import Tensor
 from imkern.blocks.block import Block, LayerSettings, Packing
 from imkern.blocks.weights import Gradient, Gradients, LayerNorm, Linear, Weights, with_zeros
 from imkern.kernels import backends
-from imkern.kernels.contract import Choose, Field, Kernels, Relative, Rotary, Sequences, state_dtype
+from imkern.kernels.contract import Field, Kernels, Relative, Rotary, Sequences, state_dtype
 from imkern.solvers.equation import Equation
-from imkern.solvers.solver import NOTHING, Solver
+from imkern.solvers.solver import Solver
 
 
 @dataclass(frozen=True)
@@ -73,23 +73,6 @@ class Layer:
         block = self.block(weights, self.settings, packing, seed)
         x = x.to(state_dtype(self.dtype)).contiguous()
         return Equation(block, x, Field(*self.solver.field))
-
-    def bind_for_inference(self, kernels: Kernels, choose: Choose | None = None) -> Weights:
-        """Binds the weights to the back end's kernels for inference alone, if it has any."""
-        form = backends.for_inference(kernels, self.dtype, self.solver.transposes, choose)
-        return self.bind(form or kernels)
-
-    def infer(
-        self, weights: Weights, x: Tensor, packing: Packing, out: torch.dtype
-    ) -> tuple[Tensor, Equation]:
-        """h in the dtype `out`, by the launches that a plan makes, to check or compile those."""
-        rounded = getattr(weights.kernels, "rounded", None)
-        if not (rounded and x.dtype == self.dtype):  # kernels for inference take x as it is
-            x = x.to(state_dtype(self.dtype))
-        block = self.block(weights, self.settings, packing, None)
-        equation = Equation(block, x, Field(*self.solver.field))
-        h = self.solver.solve(equation, NOTHING)[0]
-        return rounded(h, out) if rounded else h.to(out), equation
 
     def empty_packing(self, like: Tensor, sequences: int, max_length: int) -> Packing:
         """Returns a packing for tokens like these, for a run on tensors that have no data."""

@@ -34,6 +34,7 @@ def _try(name: str, device: "torch.device") -> str:
     from imkern.autograd.layer import Layer
     from imkern.blocks.block import LayerSettings
     from imkern.blocks.post_norm import PostNorm
+    from imkern.engine.checks import inference
     from imkern.kernels import backends
     from imkern.solvers import solver_for
     from imkern.solvers.config import IMConfig
@@ -48,7 +49,7 @@ def _try(name: str, device: "torch.device") -> str:
         kernels = backends.load(name, device)
         if device.type == "cpu" and name == "triton":
             return "runs in Triton's interpreter"
-        for use in (first_use.INFERENCE, first_use.BACKWARD):
+        for use in (inference, first_use.BACKWARD):
             if problem := first_use.mismatch(layer, kernels, device, use):
                 return f"gives a wrong answer: {problem}"
     except Exception as error:  # whatever it is, showing it is this command's job

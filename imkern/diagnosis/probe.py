@@ -19,10 +19,11 @@ from imkern.hf.calls import read_batch
 from imkern.hf.copies import shared_copy
 from imkern.hf.families import UnfusableError
 from imkern.kernels.contract import Sequences, state_dtype
-from imkern.kernels.torch.ends import angles
+from imkern.kernels.torch.embeddings import angles
 from imkern.solvers import solver_for
 from imkern.solvers.config import IMConfig
 from imkern.solvers.equation import Equation
+from imkern.solvers.solver import NOTHING
 
 
 class Activations(NamedTuple):
@@ -45,12 +46,10 @@ class Activations(NamedTuple):
 
     def through(self, layer: Layer, config: IMConfig | None) -> "Activations":
         """The layer's output under `config`, where None is the stock layer."""
-        layer = replace(layer, solver=solver_for(config))
-        kernels = first_use.trusted(layer, self.x.device, first_use.INFERENCE)
-        weights = layer.bind_for_inference(kernels)
-        return self._replace(x=layer.infer(weights, self.x, self.packing, self.x.dtype)[0])
+        h = solver_for(config).solve(self.equation(layer, config), NOTHING)[0]
+        return self._replace(x=h)
 
-    def equation(self, layer: Layer, config: IMConfig) -> Equation:
+    def equation(self, layer: Layer, config: IMConfig | None) -> Equation:
         layer = replace(layer, solver=solver_for(config))
         weights = layer.bind(first_use.trusted(layer, self.x.device, first_use.FORWARD))
         return layer.equation(self.x, self.packing, None, weights)

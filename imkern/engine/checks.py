@@ -1,24 +1,38 @@
 """The check on first use for a whole model: each kind of its layers, and what lies around them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
-from imkern.arrays import DType, array_types
+from imkern.arrays import DType, array_types, as_dtype
 from imkern.autograd import first_use
 from imkern.autograd.layer import Layer
 from imkern.blocks import BLOCKS
+from imkern.blocks.block import Packing
+from imkern.engine.forward import plan_of_layer
+from imkern.engine.fusion import for_gpu
 from imkern.engine.interpreter import Interpreter, tensor_of
 from imkern.engine.request import Request
-from imkern.engine.spec import LayerSpec, ModelSpec, Projection, Weight, leaves, mapped, outline
+from imkern.engine.spec import (
+    LayerSpec,
+    ModelSpec,
+    Module,
+    Projection,
+    Weight,
+    leaves,
+    mapped,
+    outline,
+)
 from imkern.kernels import backends
-from imkern.kernels.contract import Kernels
+from imkern.kernels.contract import Choose, Kernels, state_dtype
 from imkern.solvers import solver_for
+from imkern.solvers.config import IMConfig
 
 _TABLE_ROWS = 16  # stand for all of an embedding table's
 
@@ -37,14 +51,53 @@ def kinds_of_layer(
     return [*map(layer, spec.kinds_of_layer)]
 
 
-def ends_of(spec: ModelSpec) -> ModelSpec:
-    """The outline of the model without its layers."""
+def layer_call(
+    layer: Layer,
+    kernels: Kernels,
+    x: Tensor,
+    packing: Packing,
+    out: torch.dtype,
+    choose: Choose | None = None,
+) -> Callable[[], tuple[Tensor, ...]]:
+    """It gives h in the dtype `out` by the layer's own plan, to check or count its launches."""
+    pairs = zip(layer.block.MODULES, layer.tensors[::2], layer.tensors[1::2], strict=True)
+    modules = tuple(
+        Module(name, weight, bias) for name, weight, bias in pairs if weight is not None
+    )
+    dtype, config = as_dtype(layer.dtype), layer.solver.config
+    spec = LayerSpec(layer.block.name, layer.settings, modules, config, dtype, layer.relative)
+    shapes, arrays = outline(spec)
+    run = Interpreter(arrays, kernels, layer.dtype, x.device, choose)
+    plan = plan_of_layer(shapes, run.target, x.shape[1], as_dtype(x.dtype), as_dtype(out))
+    run.prepare(plan := for_gpu(plan) if run.target.narrow else plan, copy=False)
+    sequences, angles = packing.sequences, packing.rotaries.get(layer.settings.rotary or "")
+    inputs: dict[str, Any] = {"offsets": sequences.offsets, "places": packing.places, "vectors": x}
+    inputs |= angles._asdict() if angles else {}
+    return partial(run.run, plan, inputs, sequences.tokens, sequences.max_length)
+
+
+def inference(
+    layer: Layer, kernels: Kernels, x: Tensor, packing: Packing, choose: Choose | None = None
+) -> dict[str, Tensor]:
+    """A `first_use.Use`."""
+
+    def output(config: IMConfig | None) -> Tensor:
+        own = replace(layer, solver=solver_for(config))
+        return layer_call(own, kernels, x, packing, state_dtype(layer.dtype), choose)()[0]
+
+    h = output(config := layer.solver.config)
+    if config and config.steps:
+        return {"output": h, "correction": h - output(replace(config, steps=0))}
+    return {"output": h}
+
+
+def without_layers(spec: ModelSpec) -> ModelSpec:
     return outline(spec._replace(layers=(), frequencies=(), convolution=None))[0]
 
 
-def ends_trial(ends: ModelSpec, dtype: torch.dtype, device: torch.device) -> first_use.Trial:
+def outer_trial(outer: ModelSpec, dtype: torch.dtype, device: torch.device) -> first_use.Trial:
     """The embeddings, the pooling and the head, with their shapes and random weights."""
-    random, tables = first_use.random_tensors(device), ends.embeddings[:3]
+    random, tables = first_use.random_tensors(device), outer.embeddings[:3]
 
     def like(weight: Weight) -> Tensor:
         rows, *columns = weight.shape
@@ -52,21 +105,21 @@ def ends_trial(ends: ModelSpec, dtype: torch.dtype, device: torch.device) -> fir
             return random(_TABLE_ROWS, *columns).to(weight.dtype.in_torch)
         return (random(rows, *columns) / math.sqrt(math.prod(columns))).to(weight.dtype.in_torch)
 
-    tensors = [like(one) for one in sorted({*leaves(ends, Weight)}, key=lambda one: one.number)]
-    offsets = numpy.array(first_use.ENDS)
+    tensors = [*map(like, sorted({*leaves(outer, Weight)}, key=lambda weight: weight.number))]
+    offsets = numpy.array(first_use.OFFSETS)
     rows = numpy.arange(offsets[-1]) % _TABLE_ROWS
     ids, types, positions = (rows % table.shape[0] if table else rows for table in tables)
-    vectors = None if tables[0] else random(len(rows), ends.width)
+    vectors = None if tables[0] else random(len(rows), outer.width)
     request = Request(offsets, ids, types, positions, None, vectors, numpy.ones_like(offsets[1:]))
 
     def results(kernels: Kernels, exact: bool) -> Mapping[str, Tensor]:
-        shapes = ends
+        shapes = outer
         if exact:
-            shapes = mapped(ends, Weight, partial(replace, dtype=DType.FLOAT64))
+            shapes = mapped(outer, Weight, partial(replace, dtype=DType.FLOAT64))
             shapes = shapes._replace(dtype=DType.FLOAT64)
         run = Interpreter(tensors, kernels, torch.float64 if exact else dtype, device)
         outputs = run(plan := run.plan(shapes), request.inputs(shapes, plan))
-        return {f"output {number} without the layers": one for number, one in enumerate(outputs)}
+        return {f"output {number} without the layers": y for number, y in enumerate(outputs)}
 
     return results
 
@@ -77,12 +130,12 @@ def trusted(spec: ModelSpec, backend: str, dtype: torch.dtype, device: torch.dev
     if not first_use.is_checked(backend, device):
         return kernels
     for layer in kinds_of_layer(spec, backend, dtype, device):
-        if first_use.trusted(layer, device, first_use.INFERENCE) is not kernels:
+        if first_use.trusted(layer, device, inference) is not kernels:
             return backends.module("torch")
-    ends = ends_of(spec)
-    shapes = mapped(ends, Weight, lambda one: (tuple(one.shape), one.dtype))
+    outer = without_layers(spec)
+    shapes = mapped(outer, Weight, lambda weight: (weight.shape, weight.dtype))
 
     def problem() -> str:
-        return first_use.compare(ends_trial(ends, dtype, device), kernels, spec.dtype.in_torch)
+        return first_use.compare(outer_trial(outer, dtype, device), kernels, spec.dtype.in_torch)
 
     return first_use.passing(backend, device, dtype, shapes, problem)

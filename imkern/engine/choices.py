@@ -1,4 +1,4 @@
-"""For each product and each attention of a frozen model, the fastest of its ways on this card."""
+"""Autotuning: the fastest candidate on this card for each product and attention of a model."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -14,26 +14,26 @@ from imkern.engine.request import Request
 from imkern.engine.spec import ModelSpec
 from imkern.errors import warn_slower
 from imkern.kernels import backends, device_cache
-from imkern.kernels.contract import Choose, Job, Way
+from imkern.kernels.contract import Candidate, Choose, Tunable
 
 SHAPES = (
     *((texts, 127) for texts in (1, 2, 4, 8, 32)),
     *((1, 254), (1, 508), (2, 508), (8, 508)),
 )
-"""The texts and lengths that stand for each size of job. Their last tiles are ragged."""
+"""The texts and lengths that stand for each size of operation. Their last tiles are ragged."""
 
-_TOLERANCE = 4  # rounding errors, by which a way may differ from the first
+_TOLERANCE = 4  # rounding errors, by which a candidate may differ from the first
 
 
 def has_choices(backend: str, dtype: torch.dtype, device: torch.device) -> bool:
-    """The ways that compete with the usual ones need tensor cores, from sm_80 on."""
+    """The candidates that compete with the usual ones need tensor cores, from sm_80 on."""
     usable = backend in backends.FOR_GPUS and dtype.itemsize == 2 and device.type == "cuda"
     return usable and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def nth_way(number: int) -> Choose:
-    """Takes each job's way of this number, or its last. Way 1 of a product is fused."""
-    return lambda job: job.ways[min(number, len(job.ways) - 1)]
+def nth_candidate(number: int) -> Choose:
+    """Takes each operation's candidate of this number, or its last. A product's first is cuBLAS."""
+    return lambda operation: operation.candidates[min(number, len(operation.candidates) - 1)]
 
 
 def sample_requests(outline: ModelSpec) -> Iterator[Request]:
@@ -59,85 +59,95 @@ def sample_passes(outline: ModelSpec, run: Interpreter) -> Iterator[capture.Work
 
 
 class Choices:
-    """A `Choose`. A job that was never timed takes its first way.
+    """A `Choose`. A operation that was never timed takes its first candidate.
 
-    A way is timed within a whole pass. Alone it would neither find its input in the L2 cache nor
-    overlap with the kernels beside it, and the slower way would often win.
+    A candidate is timed within a whole pass. Alone it would neither find its input in the L2 cache
+    nor overlap with the kernels beside it, and the slower one would often win.
     """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
-        self._chosen: dict[str, Way] = {}
-        self._untimed: list[tuple[Job, list[Way]]] | None = None  # with their right ways
-        self.seconds: dict[str, dict[Way, float]] = {}  # of a pass, by job and way
+        self._chosen: dict[str, Candidate] = {}
+        self._untimed: list[tuple[Tunable, list[Candidate]]] | None = None  # with the right ones
+        self.seconds: dict[str, dict[Candidate, float]] = {}  # of a pass, by operation
 
     def time(self, passes: Iterable[capture.Work]) -> None:
-        """Checks the ways of each new job in these passes, and times them one job at a time."""
+        """Checks and times the candidates of each new operation in these passes, in turn."""
         timer: Callable[[capture.Work], float] | None = None
         for work in passes:
-            untimed: list[tuple[Job, list[Way]]] = []
+            untimed: list[tuple[Tunable, list[Candidate]]] = []
             self._untimed = untimed
             try:
                 work()
             finally:
                 self._untimed = None
-            for job, ways in untimed:
+            for operation, candidates in untimed:
                 timer = timer or capture.ColdTimer(self._device)
                 try:
-                    self._decide(
-                        job, {way: timer(partial(self._with, job, way, work)) for way in ways}
-                    )
+                    tried = (partial(self._with, operation, own, work) for own in candidates)
+                    self._decide(operation, dict(zip(candidates, map(timer, tried), strict=True)))
                 except capture.CaptureError as error:
-                    del self._chosen[job.name]
+                    del self._chosen[operation.name]
                     warn_slower(
                         f"The kernels could not be timed, so the usual ones are taken ({error})"
                     )
                     return
-                if len(ways) == len(job.ways):  # or a later process tries again, and warns too
-                    found = [*self.seconds[job.name].values()]
-                    device_cache.remember("choices", self._device, self._subject(job), found)
+                if len(candidates) == len(
+                    operation.candidates
+                ):  # or a later process tries again, and warns too
+                    found = [*self.seconds[operation.name].values()]
+                    device_cache.remember("choices", self._device, self._subject(operation), found)
 
-    def __call__(self, job: Job) -> Way:
-        if self._untimed is not None and job.name not in self._chosen:
-            found = device_cache.recall("choices", self._device, self._subject(job))
-            if isinstance(found, list) and [*map(type, found)] == [float] * len(job.ways):
-                self._decide(job, dict(zip(job.ways, found, strict=True)))
+    def __call__(self, operation: Tunable) -> Candidate:
+        if self._untimed is not None and operation.name not in self._chosen:
+            found = device_cache.recall("choices", self._device, self._subject(operation))
+            if isinstance(found, list) and [*map(type, found)] == [float] * len(
+                operation.candidates
+            ):
+                self._decide(operation, dict(zip(operation.candidates, found, strict=True)))
             else:
-                self._chosen[job.name] = job.ways[0]
-                self._untimed.append((job, self._right_ways(job)))
-        return self._chosen.get(job.name, job.ways[0])
+                self._chosen[operation.name] = operation.candidates[0]
+                self._untimed.append((operation, self._right_candidates(operation)))
+        return self._chosen.get(operation.name, operation.candidates[0])
 
-    def _subject(self, job: Job) -> str:
-        return f"{job.name}, {self._dtype}, {job.ways}"
+    def _subject(self, operation: Tunable) -> str:
+        return f"{operation.name}, {self._dtype}, {operation.candidates}"
 
-    def _with(self, job: Job, way: Way, work: capture.Work) -> None:
-        self._chosen[job.name] = way
+    def _with(self, operation: Tunable, candidate: Candidate, work: capture.Work) -> None:
+        self._chosen[operation.name] = candidate
         work()
 
-    def _decide(self, job: Job, seconds: dict[Way, float]) -> None:
-        self.seconds[job.name] = seconds
-        self._chosen[job.name] = min(seconds, key=seconds.__getitem__)
+    def _decide(self, operation: Tunable, seconds: dict[Candidate, float]) -> None:
+        self.seconds[operation.name] = seconds
+        self._chosen[operation.name] = min(seconds, key=seconds.__getitem__)
 
-    def _right_ways(self, job: Job) -> list[Way]:
-        kept, ways = None if job.into is None else job.into.clone(), [job.ways[0]]
+    def _right_candidates(self, operation: Tunable) -> list[Candidate]:
+        kept, candidates = (
+            None if operation.into is None else operation.into.clone(),
+            [operation.candidates[0]],
+        )
 
         def restore() -> None:
-            if job.into is not None and kept is not None:
-                job.into.copy_(kept)
+            if operation.into is not None and kept is not None:
+                operation.into.copy_(kept)
 
-        expected = [None if one is None else one.clone() for one in job.run(job.ways[0])]
-        for way in job.ways[1:]:
+        expected = [
+            None if y is None else y.clone() for y in operation.run(operation.candidates[0])
+        ]
+        for candidate in operation.candidates[1:]:
             restore()
-            if problem := self._problem(job, way, expected):
-                warn_slower(f"For {job.name}, the way {way} is passed over: {problem}")
+            if problem := self._problem(operation, candidate, expected):
+                warn_slower(f"For {operation.name}, {candidate} is passed over: {problem}")
             else:
-                ways.append(way)
+                candidates.append(candidate)
         restore()
-        return ways
+        return candidates
 
-    def _problem(self, job: Job, way: Way, expected: list[Tensor | None]) -> str:
+    def _problem(
+        self, operation: Tunable, candidate: Candidate, expected: list[Tensor | None]
+    ) -> str:
         try:
-            results = job.run(way)
+            results = operation.run(candidate)
         except Exception as error:  # such as a tile that this card has no room for
             return f"{type(error).__name__}: {error}"
         for got, wanted in zip(results, expected, strict=True):
@@ -145,7 +155,7 @@ class Choices:
                 continue
             if got.shape != wanted.shape:  # shares of a row's sum, one for each tile
                 got, wanted = got.sum(1), wanted.sum(1)
-            gap, size = (float(one.norm()) for one in (got.double() - wanted, wanted.double()))
+            gap, size = (float(y.norm()) for y in (got.double() - wanted, wanted.double()))
             if math.isfinite(size) and not gap <= _TOLERANCE * torch.finfo(self._dtype).eps * size:
-                return f"its result is {gap:.1e} from the first way's, whose norm is {size:.1e}"
+                return f"its result is {gap:.1e} from the usual one, whose norm is {size:.1e}"
         return ""

@@ -1,55 +1,44 @@
 """A whole model's forward pass, which is run once on the planner to give its plan."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from imkern.arrays import DType
 from imkern.blocks import BLOCKS
 from imkern.blocks.block import Packing, all_rows
 from imkern.blocks.weights import Gradients, LayerNorm, Weights
-from imkern.engine.plan import TEXTS, TOKENS, Matrix, Plan, without_unread
-from imkern.engine.planner import PlannedProduct, Planner, Value
+from imkern.engine.fusion import without_unread
+from imkern.engine.operations import TEXTS, TOKENS, Matrix
+from imkern.engine.plan import Plan
+from imkern.engine.planner import PlannedProduct, Planner, Target, Value
 from imkern.engine.spec import Dense, LayerSpec, ModelSpec, Step
 from imkern.errors import ImkernError
-from imkern.kernels.contract import Field, Norm, Rotary
+from imkern.kernels.contract import Field, Lookup, Norm, Rotary
 from imkern.solvers import solver_for
 from imkern.solvers.equation import Equation
 
 
-class Target(NamedTuple):
-    """What a plan depends on beside the model."""
-
-    products: DType  # in which the layers multiply
-    operand: DType  # in which the back end stores their operands
-    defers: bool = False  # see `Planner`
-
-
-@lru_cache(maxsize=16)
 def plan_of(outline: ModelSpec, target: Target) -> Plan:
-    p = Planner(target.operand, target.defers)
-    sequences, places, positions = (
-        p.input("offsets", TEXTS),
-        *(p.input(name, TOKENS) for name in ("places", "positions")),
-    )
+    p = Planner(target)
+    sequences, places = p.input("offsets", TEXTS), p.input("places", TOKENS)
+    positions = p.input("positions", TOKENS)
     x = _embedded(p, outline, positions).to(outline.dtype)
     rotaries = {}
     for kind, values, factor in outline.frequencies:
         angles = Rotary(*(p.new(TOKENS, values.shape[0]) for _ in range(2)))
-        rotaries[kind] = p.note("angles", positions, values, factor, p.state, gives=angles)
+        rotaries[kind] = p.angles(positions, values, factor, p.state, rotary=angles)
     packing = Packing(sequences, places, rotaries)
     # If the head reads first tokens alone, the last layer gives no others.
     last = len(outline.layers) - 1 if outline.reads_first_token_only else None
     for number, layer in enumerate(outline.layers):
         convolution = None if number else outline.convolution
         first_only = number == last and not convolution
-        h = _layer(p, layer, target, x, packing, first_only)
-        h = p.cast(h, outline.dtype) if p.defers else h.to(outline.dtype)
+        h = _layer(p, layer, x, packing, first_only).to(outline.dtype)
         if convolution:
             radius, dense, norm = convolution
             near = p.like(x, width=(2 * radius + 1) * x.buffer.width)
-            p.note("neighbours", x.to(p.state), sequences, places, radius, gives=near)
+            p.neighbours(x.to(p.state), sequences, places, radius, y=near)
             h = _normed(p, _through(p, [dense], near), norm, h.to(p.state)).to(outline.dtype)
         x = h
     x = _normed(p, x.to(p.state), outline.final_norm) if outline.final_norm else x
@@ -59,24 +48,32 @@ def plan_of(outline: ModelSpec, target: Target) -> Plan:
         if head.pooling and x.buffer.rows == TOKENS:
             skipped = p.input("skipped", TEXTS) if head.skips_prompt else None
             pooled = p.new(TEXTS, len(head.pooling) * x.buffer.width)
-            x = p.note("pool", x, sequences, skipped, head.pooling, gives=pooled)
+            x = p.pool(x, sequences, skipped, head.pooling, y=pooled)
         outputs.append(_through(p, head.steps, x))
     return without_unread(p.plan(outputs))
+
+
+def plan_of_layer(layer: LayerSpec, target: Target, width: int, given: DType, out: DType) -> Plan:
+    """From `vectors` in the dtype `given`, and any rotary `cos` and `sin`, to h in `out`."""
+    p, half = Planner(target), width // layer.settings.heads // 2
+    sequences, places = p.input("offsets", TEXTS), p.input("places", TOKENS)
+    angles = Rotary(*(p.input(name, TOKENS, half, p.state) for name in Rotary._fields))
+    packing = Packing(sequences, places, {layer.settings.rotary or "": angles})
+    h = _layer(p, layer, p.input("vectors", TOKENS, width, given), packing)
+    return without_unread(p.plan([h.to(out)]))
 
 
 def _embedded(p: Planner, outline: ModelSpec, positions: Value) -> Any:
     words, types, position_table, steps, _ = outline.embeddings
     vectors = None if words else p.input("vectors", TOKENS, outline.width, p.state)
     pairs = (words, p.input("ids", TOKENS)), (types, p.input("types", TOKENS))
-    lookups = tuple(pair for pair in (*pairs, (position_table, positions)) if pair[0])
+    lookups = tuple(Lookup(*pair) for pair in (*pairs, (position_table, positions)) if pair[0])
     for table, _ in lookups:
         _check_shape("table of embeddings", table, None, outline.width)
-    return _through(p, steps, p.note("embed", vectors, lookups, gives=p.new(TOKENS, outline.width)))
+    return _through(p, steps, p.embed(vectors, lookups, y=p.new(TOKENS, outline.width)))
 
 
-def _layer(
-    p: Any, layer: LayerSpec, target: Target, x: Any, packing: Packing, first_only: bool
-) -> Any:
+def _layer(p: Any, layer: LayerSpec, x: Any, packing: Packing, first_only: bool = False) -> Any:
     block, solver = BLOCKS[layer.block], solver_for(layer.connection)
     settings, relative, hidden = layer.settings, layer.relative, x.buffer.width
     block.check(hidden, layer.modules[0].weight.device, layer.arrays)
@@ -93,7 +90,7 @@ def _layer(
 
     def product(names: Sequence[str]) -> Any:
         _, weights, biases = zip(*(modules[name] for name in names), strict=True)
-        return PlannedProduct(p, Matrix(weights, biases, target.products, in_layer=True))
+        return PlannedProduct(p, Matrix(weights, biases, p.target.products))
 
     linears = {name: product(names) for name, names in block.PRODUCTS.items()}
     norms = {
@@ -101,18 +98,17 @@ def _layer(
         for name, weight, bias in layer.modules
         if name in block.NORMS
     }
-    weights = Weights(p, target.products, p.operand, p.state, linears, norms, relative)  # type: ignore[arg-type]
+    weights = Weights(p, p.target.products, p.operand, p.state, linears, norms, relative)
     bound = block(weights, settings, packing, None)
-    # A back end that defers takes x in the operands' precision too.
-    x = x if p.defers and x.buffer.dtype == p.operand else x.to(p.state)
-    first = partial(p.first_rows, sequences=packing.sequences)
-    return solver.infer(Equation(bound, x, Field(*solver.field)), first if first_only else all_rows)
+    x = x if p.target.narrow and x.buffer.dtype == p.operand else x.to(p.state)
+    rows = (lambda h: p.first_rows(h, packing.sequences)) if first_only else all_rows
+    return solver.infer(Equation(bound, x, Field(*solver.field)), rows)
 
 
 def _normed(p: Planner, x: Value, norm: Norm, skip: Value | None = None) -> Any:
     for part in norm.weight, norm.bias:
         _check_shape("LayerNorm", part, x.buffer.width)
-    return p.note("layer_norm", x, skip, norm, gives=p.like(x))
+    return p.layer_norm(x, skip, norm)
 
 
 def _through(p: Planner, steps: Sequence[Step], x: Value) -> Any:
@@ -120,13 +116,13 @@ def _through(p: Planner, steps: Sequence[Step], x: Value) -> Any:
         if isinstance(step, Dense):
             _check_shape("Linear", step.weight, None, x.buffer.width)
             _check_shape("bias", step.bias, step.weight.shape[0])
-            matrix = Matrix((step.weight,), (step.bias,), p.state, in_layer=False)  # type: ignore[arg-type]
+            matrix = Matrix((step.weight,), (step.bias,), p.state)  # type: ignore[arg-type]
             x = PlannedProduct(p, matrix).apply(x, bias=True)
             x = p.activate(x, step.activation, False) if step.activation else x
         elif isinstance(step, Norm):
             x = _normed(p, x, step)
         else:
-            x = p.note("normalize", x, gives=p.like(x))
+            x = p.normalize(x)
     return x
 
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from imkern.engine import capture
-from imkern.engine.plan import TEXTS, Plan
+from imkern.engine.operations import TEXTS
+from imkern.engine.plan import Plan
 from imkern.engine.request import MAX_TEXTS, MAX_TOKENS, Inputs
 from imkern.errors import warn_slower
 
@@ -73,9 +74,9 @@ class Graphs:
         self._given = torch.empty(self._starts(self._largest)[-1], dtype=torch.int64, device=device)
         self._outputs = [
             self._given.new_empty(
-                texts if one.rows == TEXTS else tokens, one.width, dtype=one.dtype.in_torch
+                texts if buffer.rows == TEXTS else tokens, buffer.width, dtype=buffer.dtype.in_torch
             )
-            for one in plan.outputs
+            for buffer in plan.outputs
         ]
         self.replays: dict[Bucket, capture.Work] = {}
         self._layouts: dict[Bucket, tuple[list[int], Tensor]] = {}
@@ -88,7 +89,7 @@ class Graphs:
         or Triton would compile again.
         """
         _, *others = self.plan.inputs.values()
-        sizes = (bucket.texts if one.rows == TEXTS else bucket.tokens for one in others)
+        sizes = (bucket.texts if buffer.rows == TEXTS else bucket.tokens for buffer in others)
         return [0, *accumulate(sizes, initial=bucket.texts + 2)]
 
     def _send(self, inputs: Inputs, bucket: Bucket) -> None:
@@ -144,7 +145,8 @@ class Graphs:
             self._send(inputs, bucket)
             (self.replays.get(bucket) or partial(self._capture, bucket))()
             rows = (
-                len(offsets) - 1 if one.rows == TEXTS else offsets[-1] for one in self.plan.outputs
+                len(offsets) - 1 if buffer.rows == TEXTS else offsets[-1]
+                for buffer in self.plan.outputs
             )
             results = tuple(
                 output[:count].to(place, non_blocking=True, copy=True)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,16 +10,22 @@ from torch import Tensor
 
 from imkern.arrays import Array, DType, array_types, as_dtype, as_tensor
 from imkern.blocks.weights import with_zeros
-from imkern.engine.forward import Target, plan_of
-from imkern.engine.fusion import fused_plan_of
-from imkern.engine.plan import FOR_DERIVATIVES, Buffer, Matrix, Operation, Plan
+from imkern.engine.forward import plan_of
+from imkern.engine.fusion import for_gpu
+from imkern.engine.operations import TEXTS, Buffer, Kernel, Matrix, Operation
+from imkern.engine.plan import Plan
+from imkern.engine.planner import Target
 from imkern.engine.request import Inputs
 from imkern.engine.spec import ModelSpec, Projection, Weight, leaves, mapped
 from imkern.kernels import backends
+from imkern.kernels import torch as formulas
 from imkern.kernels.contract import Choose, Kernels, Sequences
-from imkern.kernels.torch import ends
 
-_ENDS = ("embed", "angles", "layer_norm", "normalize", "neighbours", "pool")
+
+@lru_cache(maxsize=16)
+def _plan_of(outline: Any, target: Target) -> Plan:
+    plan = plan_of(outline, target)
+    return for_gpu(plan) if target.narrow else plan
 
 
 def tensor_of(array: Array | Projection, device: torch.device) -> Tensor:
@@ -30,7 +36,7 @@ def tensor_of(array: Array | Projection, device: torch.device) -> Tensor:
     moved: Any = mapped(array, array_types(), lambda own: tensor_of(own, device).to(state))
     table, norm, dense = moved
     with backends.without_autocast(device):
-        table = ends.layer_norm(table, None, norm) if norm else table
+        table = formulas.layer_norm(table, None, norm) if norm else table
         return torch.nn.functional.linear(table, dense.weight, dense.bias).T.contiguous()
 
 
@@ -49,45 +55,44 @@ class Interpreter:
         choose: Choose | None = None,
     ) -> None:
         self._tensors, self._kernels, self._device = tensors, kernels, device
-        self._state = as_dtype(dtype).state
-        # By whether they keep what a derivative reads.
-        self._forms = [
-            backends.for_inference(kernels, dtype, keep, choose) for keep in (False, True)
-        ]
-        self.target = Target(
-            as_dtype(dtype), as_dtype(kernels.operand_dtype(dtype)), bool(self._forms[0])
-        )
-        self.pads = kernels is backends.module("torch")  # and stores attention's scores
+        self._fused = backends.for_inference(kernels, choose)
+        operand = as_dtype(kernels.operand_dtype(dtype))
+        self.target = Target(as_dtype(dtype), operand, narrow=self._fused is not None)
+        self.pads = kernels is formulas  # and stores attention's scores
         self._prepared: dict[Weight | Matrix, Any] = {}
 
     def plan(self, outline: ModelSpec) -> Plan:
-        return (fused_plan_of if self._forms[0] else plan_of)(outline, self.target)
+        return _plan_of(outline, self.target)
 
     def prepare(self, plan: Plan, *, copy: bool) -> None:
         """Prepares all that the plan reads. It copies matrices, and with `copy` the rest."""
         for operation in plan.operations:
-            for one in *leaves(operation, Weight), *leaves(operation, Matrix):
-                self._constant(one, plan, operation.kernel, copy or isinstance(one, Matrix))
+            for weight in leaves(operation.operands, Weight):
+                self._constant(weight, plan, operation, copy)
+            for matrix in leaves(operation.operands, Matrix):
+                self._constant(matrix, plan, operation, copy=True)
         self._tensors = ()
 
-    def _constant(self, one: Weight | Matrix, plan: Plan, kernel: str, copy: bool = False) -> Any:
+    def _constant(
+        self, given: Weight | Matrix, plan: Plan, reader: Operation, copy: bool = False
+    ) -> Any:
         def tensor(weight: Weight, dtype: DType) -> Tensor:
-            given = tensor_of(self._tensors[weight.number], self._device)
-            return given.to(dtype.in_torch, copy=copy).contiguous()
+            held = tensor_of(self._tensors[weight.number], self._device)
+            return held.to(dtype.in_torch, copy=copy).contiguous()
 
-        if one in self._prepared:
-            return self._prepared[one]
-        if isinstance(one, Weight):
-            as_it_is = kernel == "embed" or not one.dtype.is_float
-            dtype = one.dtype if as_it_is else self._state
-            if self._forms[0] and one in plan.position_tables:
+        if given in self._prepared:
+            return self._prepared[given]
+        if isinstance(given, Weight):
+            as_it_is = "lookups" in reader.operands or not given.dtype.is_float
+            dtype = given.dtype if as_it_is else self.target.operand.state
+            if self._fused and given in plan.position_tables:
                 dtype = self.target.operand  # or each pass would round it again
-            return self._prepared.setdefault(one, tensor(one, dtype))
-        weights = [tensor(weight, one.dtype) for weight in one.weights]
-        biases = with_zeros(weights, [tensor(b, one.dtype) if b else None for b in one.biases])
-        repeated = len(plan.products[one]) > 1
-        product = backends.product_of(self._forms[0] or self._kernels, repeated=repeated)
-        return self._prepared.setdefault(one, product(weights, biases, one.dtype.in_torch))
+            return self._prepared.setdefault(given, tensor(given, dtype))
+        weights = [tensor(weight, given.dtype) for weight in given.weights]
+        biases = with_zeros(weights, [tensor(b, given.dtype) if b else None for b in given.biases])
+        repeated = len(plan.products[given]) > 1
+        product = backends.product_of(self._fused or self._kernels, repeated=repeated)
+        return self._prepared.setdefault(given, product(weights, biases, given.dtype.in_torch))
 
     def __call__(self, plan: Plan, inputs: Inputs) -> tuple[Tensor, ...]:
         return self.bound(plan, inputs)()
@@ -95,7 +100,7 @@ class Interpreter:
     def bound(self, plan: Plan, inputs: Inputs) -> Callable[[], tuple[Tensor, ...]]:
         """`run`, with these inputs on the device."""
         offsets = inputs["offsets"]
-        given = {name: torch.as_tensor(one, device=self._device) for name, one in inputs.items()}
+        given = {name: torch.as_tensor(own, device=self._device) for name, own in inputs.items()}
         longest = int((offsets[1:] - offsets[:-1]).max(initial=1))
         return partial(self.run, plan, given, int(offsets[-1]), longest)
 
@@ -111,7 +116,7 @@ class Interpreter:
         dying = defaultdict(list)
         for buffer, (_, last) in plan.lifetimes.items():
             dying[last].append(buffer)
-        finished = {uses[-1]: one for one, uses in plan.products.items() if self._tensors}
+        finished = {uses[-1]: matrix for matrix, uses in plan.products.items() if self._tensors}
         resume = 0
         with backends.without_autocast(self._device):
             for number, operation in enumerate(plan.operations):
@@ -120,40 +125,54 @@ class Interpreter:
                     if number in plan.exits:
                         results, converged = results
                         resume = plan.exits[number] if converged else 0
-                    _store(operation.results, results, values)
+                    planned = (*operation.results.values(),)
+                    _store(planned if len(planned) > 1 else planned[0], results, values)
                 for buffer in dying[number]:
                     values.pop(buffer, None)
                 if number in finished:
                     self._prepared.pop(finished[number], None)
         return tuple(values[buffer] for buffer in plan.outputs)
 
-    def _results(self, plan: Plan, operation: Operation, values: Mapping[Buffer, Any]) -> Any:
-        name, inputs, results = operation
+    def _results(self, plan: Plan, operation: Operation, values: dict[Buffer, Any]) -> Any:
+        def resolved(value: Buffer | Weight | Matrix | DType) -> object:
+            if isinstance(value, Buffer):
+                return values[value]
+            if isinstance(value, DType):
+                return value.in_torch
+            return self._constant(value, plan, operation)
 
-        def resolved(one: Any) -> Any:
-            if isinstance(one, DType):
-                return one.in_torch
-            return values[one] if isinstance(one, Buffer) else self._constant(one, plan, name)
+        kernel, name = operation.kernel, str(operation.kernel)
+        operands: dict[str, Any] = mapped(
+            operation.operands, (Buffer, Weight, Matrix, DType), resolved
+        )
+        if kernel is Kernel.CAST:
+            return operands["x"].to(operands["dtype"])
+        if kernel is Kernel.APPLY_GELU:
+            operands["keep"] = operation["z"] is not None
+        elif kernel is Kernel.ATTENTION and self._fused:
+            operands["keep"] = operation["out"].lse is not None
+        if "matrix" in operands:
+            return getattr(operands.pop("matrix"), name)(**operands)
+        if fill := getattr(self._fused, f"{name}_into", None):
+            for buffer in operation.writes:
+                if buffer not in values:
+                    values[buffer] = self._empty(buffer, values[plan.inputs["offsets"]])
+            fill(*operands.values(), *mapped(operation.results, Buffer, resolved).values())
+            return None
+        # The `cpu` back end has what lies around the layers only within its programs.
+        home = next(own for own in (self._fused, self._kernels, formulas) if hasattr(own, name))
+        return getattr(home, name)(*operands.values())
 
-        first, *rest = mapped(inputs, (Buffer, Weight, Matrix, DType), resolved)
-        keep = name in FOR_DERIVATIVES and bool(leaves(results[FOR_DERIVATIVES[name]], Buffer))
-        if name == "apply":
-            return first.apply(rest[0], bias=rest[1], skip=rest[2])
-        if name == "apply_gelu":
-            return first.apply_gelu(*rest, keep=keep)
-        if name in ("transpose", "apply_activated"):
-            return getattr(first, name)(*rest)
-        form = self._forms[keep]
-        if name == "cast":
-            return form.rounded(first, *rest) if form else first.to(*rest)
-        in_torch = name in _ENDS and not hasattr(form, name)
-        return getattr(ends if in_torch else form or self._kernels, name)(first, *rest)
+    def _empty(self, buffer: Buffer, sequences: Sequences) -> Tensor:
+        """One number for each row is a vector, as in the contract."""
+        rows = sequences.count if buffer.rows == TEXTS else sequences.tokens
+        shape = [buffer.copies] * (buffer.copies > 1) + [rows] + [buffer.width] * (buffer.width > 1)
+        return torch.empty(shape, dtype=buffer.dtype.in_torch, device=self._device)
 
 
 def _store(planned: Any, results: Any, values: dict[Buffer, Any]) -> None:
-    """A back end that defers leaves out results that it will not read."""
-    if isinstance(planned, Buffer):
+    if isinstance(planned, Buffer) and results is not None:
         values[planned] = results
-    elif planned is not None:
-        for part, result in zip(planned, results, strict=False):
+    elif planned is not None and results is not None:
+        for part, result in zip(planned, results, strict=True):
             _store(part, result, values)

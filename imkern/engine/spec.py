@@ -144,27 +144,33 @@ class Weight:
     dtype: DType
     device: object
 
+    def __hash__(self) -> int:
+        return self.number
+
     def __repr__(self) -> str:
         return f"w{self.number}"
 
 
 def mapped(tree: Tree, kind: type | tuple[type, ...], change: Callable[[Any], object]) -> Tree:
-    """Nested tuples, named or not, with each leaf of this kind changed."""
+    """Nested dicts and tuples, named or not, with each leaf of this kind changed."""
     changed: Any = tree
     if isinstance(tree, kind):
         changed = change(tree)
     elif isinstance(tree, tuple):
         changed = tuple.__new__(type(tree), [mapped(part, kind, change) for part in tree])
+    elif isinstance(tree, dict):
+        changed = {name: mapped(part, kind, change) for name, part in tree.items()}
     return changed  # type: ignore[no-any-return]
 
 
 def leaves(tree: object, kind: type[Leaf] | tuple[type[Leaf], ...]) -> list[Leaf]:
     if isinstance(tree, kind):
         return [tree]
-    return [leaf for part in tree for leaf in leaves(part, kind)] if isinstance(tree, tuple) else []
+    parts = tree if isinstance(tree, tuple) else tree.values() if isinstance(tree, dict) else ()
+    return [leaf for part in parts for leaf in leaves(part, kind)]
 
 
-def outline(spec: ModelSpec) -> tuple[ModelSpec, list[Array | Projection]]:
+def outline(spec: Tree) -> tuple[Tree, list[Array | Projection]]:
     """The spec with a `Weight` for each array, which can be hashed, and the arrays by number."""
     arrays: list[Array | Projection] = []
     weights: dict[int, Weight] = {}

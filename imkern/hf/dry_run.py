@@ -12,7 +12,7 @@ from transformers import (
     PreTrainedConfig,
 )
 
-from imkern.autograd.first_use import BACKWARD, INFERENCE, layer_trial
+from imkern.autograd.first_use import BACKWARD, Use, layer_trial
 from imkern.autograd.layer import Layer
 from imkern.blocks.block import Packing
 from imkern.engine import checks, choices
@@ -23,10 +23,9 @@ from imkern.hf.folders import is_tagger
 from imkern.hf.modules import read_layers, read_spec
 from imkern.hf.specs import check_derivatives
 from imkern.kernels import backends
-from imkern.kernels.contract import Choose, Job, Sequences, Way
+from imkern.kernels.contract import Candidate, Sequences, Tunable
 from imkern.solvers import solver_for
 from imkern.solvers.config import IMConfig
-from imkern.solvers.solver import ITERATES, NOTHING
 
 _META = torch.device("meta")
 
@@ -38,7 +37,7 @@ def meta_layers(
     with torch.device("meta"):
         model = AutoModel.from_config(model_config, dtype=dtype).train(training)
     layers = read_layers(model, "triton")
-    return [*{(one.settings, *(t is None for t in one.tensors)): one for one in layers}.values()]
+    return [*{(own.settings, *(t is None for t in own.tensors)): own for own in layers}.values()]
 
 
 def meta_input(layer: Layer, hidden: int, shape: tuple[int, int]) -> tuple[Tensor, Packing]:
@@ -48,30 +47,12 @@ def meta_input(layer: Layer, hidden: int, shape: tuple[int, int]) -> tuple[Tenso
 
 
 @torch.no_grad()
-def trace(
-    layer: Layer, x: Tensor, packing: Packing, use: str, choose: Choose | None = None
-) -> None:
-    """Runs a layer on the `triton` back end, for a use that `autograd.first_use` names."""
-    kernels = backends.module("triton")
-    if use == INFERENCE:
-        layer.infer(layer.bind_for_inference(kernels, choose), x, packing, x.dtype)
-        return
-    save = ITERATES if use == BACKWARD else NOTHING
-    weights = layer.bind(kernels, layer.zero_gradients([True] * len(layer.tensors), joined=True))
-    equation = layer.equation(x, packing, x.new_empty(1, dtype=torch.int64), weights)
-    h, saved = layer.solver.solve(equation, save)
-    if use == BACKWARD:
-        layer.solver.backward(equation, h, saved, save)
-        weights.flush()
-
-
 def trace_layers(
     model_config: PreTrainedConfig,
     config: IMConfig | None,
     dtype: torch.dtype,
-    use: str,
+    use: Use,
     shapes: Sequence[tuple[int, int]] = ((1, 128), (1, 512)),
-    choose: Choose | None = None,
 ) -> None:
     """Traces each kind of layer as a connection with `config`, or as a stock layer for None.
 
@@ -80,7 +61,11 @@ def trace_layers(
     for layer in meta_layers(model_config, dtype, training=use == BACKWARD):
         layer = replace(layer, solver=solver_for(config))
         for shape in shapes:
-            trace(layer, *meta_input(layer, model_config.hidden_size, shape), use, choose)
+            use(
+                layer,
+                backends.module("triton"),
+                *meta_input(layer, model_config.hidden_size, shape),
+            )
 
 
 def meta_spec(
@@ -90,7 +75,7 @@ def meta_spec(
     named, kind = model_config.architectures or (), AutoModel
     if is_tagger(named):
         kind = AutoModelForTokenClassification  # type: ignore[assignment]
-    elif any(one.endswith("ForSequenceClassification") for one in named):
+    elif any(name.endswith("ForSequenceClassification") for name in named):
         kind = AutoModelForSequenceClassification  # type: ignore[assignment]
     with _META:
         spec = read_spec(kind.from_config(model_config, dtype=dtype).eval())[0]
@@ -104,19 +89,21 @@ def meta_spec(
     return spec._replace(layers=tuple(layers))
 
 
-def trace_inference(spec: ModelSpec, dtype: torch.dtype, every_way: bool) -> None:
+def trace_inference(spec: ModelSpec, dtype: torch.dtype, every_candidate: bool) -> None:
     """All that serving this model launches: its checks on first use, and its plan at each size."""
     kernels, (shapes, tensors), counts = backends.module("triton"), outline(spec), [1]
     for layer in checks.kinds_of_layer(spec, "triton", dtype, _META):
-        layer_trial(layer, _META, INFERENCE)(kernels, False)
-    checks.ends_trial(checks.ends_of(spec), dtype, _META)(kernels, False)
+        layer_trial(layer, _META, checks.inference)(kernels, False)
+    checks.outer_trial(checks.without_layers(spec), dtype, _META)(kernels, False)
     number = 0
 
-    def choose(job: Job) -> Way:  # a way decides the shapes that later kernels get, so all runs
-        counts.append(len(job.ways))
-        return choices.nth_way(number)(job)
+    def choose(
+        tunable: Tunable,
+    ) -> Candidate:  # a candidate decides the shapes that later kernels get
+        counts.append(len(tunable.candidates))
+        return choices.nth_candidate(number)(tunable)
 
-    run = Interpreter(tensors, kernels, dtype, _META, choose if every_way else None)
+    run = Interpreter(tensors, kernels, dtype, _META, choose if every_candidate else None)
     while number < max(counts):
         for request in choices.sample_requests(shapes):
             run(plan := run.plan(shapes), request.inputs(shapes, plan))

@@ -52,15 +52,13 @@ def product_of(kernels: Kernels, *, repeated: bool) -> Any:
     return getattr(kernels, "repeated_product", kernels.product) if repeated else kernels.product
 
 
-def for_inference(
-    kernels: Kernels, dtype: torch.dtype, transposes: bool, choose: Choose | None
-) -> Any:
-    """The back end's form for inference alone, if it has one. See `kernels.triton.inference`."""
+def for_inference(kernels: Kernels, choose: Choose | None = None) -> Any:
+    """The back end's kernels for a fused plan, if it has any. See `kernels.triton.inference`."""
     if (rows := getattr(kernels, "inference_rows", None)) is None:
         return None
     from imkern.kernels.triton.inference import InferenceKernels
 
-    return InferenceKernels(kernels, rows, dtype, transposes, choose)
+    return InferenceKernels(kernels, rows, choose)
 
 
 def device_type(device: Device) -> str:

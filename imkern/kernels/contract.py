@@ -126,6 +126,13 @@ class Rotary(NamedTuple):
     sin: Tensor
 
 
+class Lookup(NamedTuple):
+    """A row of an embedding table for each token."""
+
+    table: Constant
+    rows: Tensor  # [tokens], int64
+
+
 class Relative(NamedTuple):
     """What the distance from a key to a query adds to their score. All tables are state.
 
@@ -183,7 +190,7 @@ class Branches(NamedTuple):
 
 
 class DeferredNorm(NamedTuple):
-    """LayerNorm(skip + branch), which the kernel that reads it computes. See `triton.inference`."""
+    """LayerNorm(skip + branch), which the kernel that reads it computes. See `engine.fusion`."""
 
     skip: Tensor | DeferredNorm
     branch: Tensor
@@ -239,20 +246,20 @@ class Product(Protocol):
         """into += scale * dyᵀ x. `dy` may be a slice of columns."""
 
 
-Way = str | tuple[int | str, ...]
+Candidate = str | tuple[int | str, ...]
 """A library's name, or the sizes of a tile."""
 
 
-class Job(NamedTuple):
-    """An operation that can run in several ways, of which the first is the usual one."""
+class Tunable(NamedTuple):
+    """An operation that has several implementations, of which the first is the usual one."""
 
-    name: str  # of all that decides which way is the fastest
-    ways: Sequence[Way]
-    run: Callable[[Way], tuple[Tensor, Tensor | None]]
+    name: str  # of all that decides which is the fastest
+    candidates: Sequence[Candidate]
+    run: Callable[[Candidate], tuple[Tensor, Tensor | None]]
     into: Tensor | None = None  # which a run may change
 
 
-Choose = Callable[[Job], Way]
+Choose = Callable[[Tunable], Candidate]
 
 
 class Forward(Protocol):

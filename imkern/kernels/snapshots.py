@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ class PackedWeight(NamedTuple):
     """[outputs, inputs], in the order in which one kind of instruction reads it. See packed.h."""
 
     words: HostArray
-    bias: HostArray | None
+    bias: HostArray
     scales: HostArray | None  # this and the next are for int8
     totals: HostArray | None
 
@@ -31,8 +32,10 @@ def on_lines(size: int) -> HostArray:
     return room[-room.ctypes.data // room.itemsize % LINE :][:size]
 
 
-def pack(blocks: Sequence[HostArray], bias: HostArray | None, instructions: str) -> PackedWeight:
-    """Joins the blocks of rows. int8 is symmetric, with a scale for each output."""
+def pack(
+    blocks: Sequence[HostArray], biases: Sequence[HostArray | None], instructions: str
+) -> PackedWeight:
+    """Joins the blocks of rows, and their biases. int8 is symmetric, with a scale for each row."""
     kernel = getattr(library().packed, instructions)
     outputs, inputs = sum(map(len, blocks)), blocks[0].shape[1]
     words, columns = (
@@ -43,12 +46,13 @@ def pack(blocks: Sequence[HostArray], bias: HostArray | None, instructions: str)
     narrow = (cast(block, DType.FLOAT32) if block.itemsize > 4 else block for block in blocks)
     given = [block.view(numpy.uint16) if block.dtype == BF16 else block for block in narrow]
     kernel.pack_stored(given, inputs, threads(), words, scales, totals)
-    if bias is not None:
-        offset[:outputs] = cast(bias, DType.FLOAT32)
+    for start, bias in zip(accumulate(map(len, blocks), initial=0), biases, strict=False):
+        if bias is not None:
+            offset[start : start + len(bias)] = cast(bias, DType.FLOAT32)
     for block in blocks:
         _drop_pages(block)
     factors = (scales, totals) if instructions in INSTRUCTIONS["int8"] else (None, None)
-    return PackedWeight(words, None if bias is None else offset, *factors)
+    return PackedWeight(words, offset, *factors)
 
 
 def copied(array: HostArray, dtype: DType) -> HostArray:

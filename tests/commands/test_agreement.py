@@ -9,7 +9,7 @@ from imkern.bench.agreement import DisagreementError, judge_correction
 from imkern.bench.cases import Case, Workload
 from imkern.bench.contenders import BenchOptions
 from imkern.engine import program
-from imkern.engine.forward import plan_of
+from imkern.engine.operations import Kernel
 from imkern.engine.planner import Planner
 from imkern.solvers.descent import Descent
 from tests.support import BLOCK_FAMILIES, batch_of, tiny_model
@@ -27,16 +27,13 @@ def test_a_planted_fault_is_caught_in_bf16(monkeypatch, family, fault):
     if fault == "no steps":
         monkeypatch.setattr(Descent, "steps", lambda self, equation, h: iter([h]))
     else:
-        right = Planner.attention_vjp
 
         def zeros_on_the_cpu(p, qkv, *rest):  # whose operands are in fp32
             if p.operand != DType.FLOAT32:
-                return right(p, qkv, *rest)
-            return p.note("embed", None, (), gives=p.like(qkv))
+                return p.note(Kernel.ATTENTION_VJP, qkv, *rest)
+            return p.embed(None, (), y=p.like(qkv))
 
-        monkeypatch.setattr(Planner, "attention_vjp", zeros_on_the_cpu)
-    monkeypatch.setattr(
-        program, "plan_of", plan_of.__wrapped__
-    )  # or the right plan would be reused
+        monkeypatch.setattr(Planner, "attention_vjp", zeros_on_the_cpu, raising=False)
+    monkeypatch.setattr(program, "_plan_of", program._plan_of.__wrapped__)  # and not the right one
     with pytest.raises(DisagreementError, match="the correction of imkern's steps"):
         judge_correction(model, settings, case)

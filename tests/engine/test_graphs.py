@@ -18,7 +18,7 @@ from imkern.engine.request import Request
 from imkern.engine.spec import outline
 from imkern.hf.modules import read_spec
 from imkern.kernels import backends, blas
-from imkern.kernels.torch import ends
+from imkern.kernels import torch as formulas
 from tests.judging import GPU, assert_exact, run_python
 from tests.support import SERVED_FAMILIES, batch_of, tiny_model
 
@@ -108,8 +108,8 @@ def test_a_graph_of_tritons_kernels_serves_other_requests():
 
 
 def before_each_pass(monkeypatch, action):
-    norm = ends.layer_norm  # of the embeddings
-    monkeypatch.setattr(ends, "layer_norm", lambda x, *rest: (action(x), norm(x, *rest))[1])
+    norm = formulas.layer_norm  # of the embeddings
+    monkeypatch.setattr(formulas, "layer_norm", lambda x, *rest: (action(x), norm(x, *rest))[1])
 
 
 def test_a_failed_capture_warns_once_and_all_requests_are_still_answered(monkeypatch):

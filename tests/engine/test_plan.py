@@ -1,6 +1,8 @@
 """A plan is data, and the C++ that runs one."""
 
+import re
 from collections import Counter
+from dataclasses import replace
 from itertools import combinations
 
 import numpy
@@ -9,11 +11,15 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.arrays import as_tensor
+from imkern.arrays import DType, as_tensor
+from imkern.engine.forward import plan_of
 from imkern.engine.frozen import Engine
-from imkern.engine.plan import BAND, FOR_DERIVATIVES, Buffer, chains, places
+from imkern.engine.fusion import for_gpu
+from imkern.engine.operations import TEXTS, Buffer, Kernel, PlanError
+from imkern.engine.plan import BAND, chains, places
+from imkern.engine.planner import Target
 from imkern.engine.request import Request
-from imkern.engine.spec import Dense, HeadSpec, Normalize, leaves
+from imkern.engine.spec import Dense, HeadSpec, Normalize, leaves, outline
 from imkern.hf.modules import read_spec
 from imkern.kernels.contract import ACTIVATIONS, POOLINGS
 from imkern.kernels.processor import library
@@ -33,27 +39,73 @@ def plan_for(family, config, **sizes):
 
 def test_it_can_be_printed_and_counted():
     plan = plan_for("bert", IMConfig(layers=[0], steps=3))
-    counts = Counter(operation.kernel for operation in plan.operations)
+    counts = Counter(str(operation.kernel) for operation in plan.operations)
     assert (counts["embed"], counts["attention"], counts["anderson_step"]) == (1, 5, 3)
     lines = str(plan).splitlines()
     assert len(lines) == len(plan.inputs) + len(plan.operations) + 1
-    assert "float32[tokens, 72] = apply(" in str(plan)
-    assert "float32[texts, 2] = apply(" in lines[-2]
+    assert "float32[tokens, 72] = product fp32(matrix=" in str(plan)
+    assert "float32[texts, 2] = product fp32(" in lines[-2]
+
+
+@pytest.mark.filterwarnings("ignore:imkern has no .* instructions")
+def test_buffers_have_their_real_types():
+    text = str(imkern.optimize(tiny_classifier(hidden=32, inner=64), precision="int8").engine.plan)
+    assert re.search(r"scaled int8\[tokens, 32\] = convert", text)
+    assert re.search(r"bfloat16\[tokens, 64\] = product \w+\(matrix=w\d+ in int8", text)
 
 
 @pytest.mark.parametrize("config", SOLVERS)
 @pytest.mark.parametrize("family", BLOCK_FAMILIES)
 def test_nothing_is_written_for_a_backward_pass_that_does_not_come(family, config):
     plan = plan_for(family, config)
-    read = {one for operation in plan.operations for one in leaves(operation.inputs, Buffer)}
+    read = {buffer for operation in plan.operations for buffer in operation.reads}
     kept = {
-        one
-        for kernel, _, results in plan.operations
-        if kernel in FOR_DERIVATIVES
-        for one in leaves(results[FOR_DERIVATIVES[kernel]], Buffer)
+        buffer
+        for operation in plan.operations
+        for buffer in leaves(operation.results.get("normed"), Buffer)
     }
     assert kept <= read
     assert bool(kept) == (config is SOLVERS[2])
+
+
+def test_the_plan_for_a_gpu_shows_what_is_fused():
+    model = imkern.apply(tiny_classifier(dtype=torch.bfloat16), IMConfig([0], 1, "polyak"))
+    target = Target(DType.BFLOAT16, DType.BFLOAT16, narrow=True)
+    plan = for_gpu(plan_of(outline(read_spec(model)[0])[0], target))
+    kernels = Counter(str(operation.kernel) for operation in plan.operations)
+    assert {"embed_norm", "transpose_gelu_vjp", "transpose_slope", "apply_activated"} <= {*kernels}
+    assert not {"gelu_vjp", "slope", "polyak_step", "activate"} & {*kernels}
+    assert "explicit_step(y=add_norm(add_norm(%" in str(plan)
+    norms = [operation for operation in plan.operations if operation.kernel is Kernel.ADD_NORM]
+    assert {norm["y"].state for norm in norms} == {None}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda step: {"x": None}, "None does not fit"),
+        (lambda step: {"x": replace(step["x"], width=25)}, "does not fit"),
+        (lambda step: {"x": replace(step["x"], rows=TEXTS)}, "does not fit"),
+        (lambda step: {"x": replace(step["x"], dtype=DType.INT8, words=16)}, "does not fit"),
+        (lambda step: {"skip": replace(step["y"], dtype=DType.BFLOAT16, words=16)}, "does not fit"),
+        (lambda step: {"matrix": replace(step["matrix"], dtype=DType.INT8)}, "their precision"),
+        (lambda step: {"bias": step["x"]}, "stands where"),
+        (lambda step: {"weight": step["matrix"]}, "takes no weight"),
+        (lambda step: {"x": replace(step["x"])}, "nothing has written"),
+    ],
+)
+def test_a_wrong_rewrite_fails_at_once(change, message):
+    plan = plan_for("bert", None)
+    first = next(step for step in plan.operations if step.kernel is Kernel.PRODUCT)
+    with pytest.raises(PlanError, match=message):
+        plan.with_operations(
+            step.changed(**change(step)) if step is first else step for step in plan.operations
+        )
+
+
+def test_a_kernel_mixes_rows_if_it_is_told_where_texts_start():
+    for kernel in Kernel:
+        assert kernel.mixes_rows == bool({"sequences", "heads"} & {*kernel.operands}), kernel
 
 
 @pytest.mark.parametrize("config", SOLVERS)
@@ -114,8 +166,8 @@ def test_each_pooling_and_activation_in_a_program_is_its_formula(skipped):
 
 def test_a_program_refuses_what_would_leave_its_memory():
     native = library()
-    x, y = (native.Buffer(False, 4, 1, place, True, False) for place in (1, 2))
-    program = native.Program([("normalize", (x, y), 1, 1, 1)], [x, y], 96, 8)
+    x, y = (native.Buffer("tokens", "float32", 4, 4, 1, place, True) for place in (1, 2))
+    program = native.Program([("normalize", {"x": x, "y": y}, 1, 1, 1)], [x, y], 96, 8)
     rows, room = numpy.ones((3, 4), "f4"), numpy.empty(16, "f4")
     program.run(numpy.array([0, 3]), [0, 1], 1, 2, [rows, out := numpy.empty_like(rows)], room)
     assert (out == 0.5).all()
@@ -134,6 +186,10 @@ def test_a_program_refuses_what_would_leave_its_memory():
     ):
         with pytest.raises(ValueError, match="imkern's kernels need"):
             program.run(numpy.array(offsets), cuts, teams, 2, arrays, workspace)
-    for step in ("unknown", (x, y), 1), ("normalize", (x, "y"), 1), ("normalize", (x, y), 0):
-        with pytest.raises(ValueError, match=r"known steps|another kind"):
-            native.Program([(*step, 0, 0)], [x, y], 96, 8)
+    narrow = native.Buffer("tokens", "bfloat16", 4, 4, 1, 2, True)
+    for name, results, after in (
+        *(("unknown", {"y": y}, 1), ("normalize", {"y": y}, 0)),
+        *(("normalize", wrong, 1) for wrong in ({"y": "y"}, {"y": narrow}, {"z": y})),
+    ):
+        with pytest.raises(ValueError, match=r"known steps|another kind|lacks a value"):
+            native.Program([(name, {"x": x} | results, after, 0, 0)], [x, y], 96, 8)

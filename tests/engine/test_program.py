@@ -1,6 +1,7 @@
 """How a program on the CPU shares out its work and narrows its rows."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy
 import pytest
@@ -8,15 +9,21 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.engine import packing, program
+from imkern.arrays import DType
+from imkern.engine import fusion, packing, program
+from imkern.engine.operations import Kernel
 from imkern.engine.program import parts_and_teams
-from imkern.engine.spec import leaves
 from imkern.kernels.cpu import packed
 from tests.judging import error
 from tests.support import batch_of, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:imkern (has no .* instructions|cannot fuse a)")
 FAMILIES = "bert", "modernbert", "deberta-v2", "mpnet", "nomic_bert"
+
+
+@pytest.fixture(autouse=True)
+def _planned_anew(monkeypatch):
+    monkeypatch.setattr(program, "_plan_of", program._plan_of.__wrapped__)
 
 
 def wide_model(family, config=None):
@@ -59,7 +66,7 @@ def test_teams_change_no_bit(monkeypatch, family, precision):
 def test_fusing_and_working_in_place_change_no_bit(monkeypatch, family, config):
     model, batch = wide_model(family, config), batch_of(35, 4)
     expected = frozen(model, "int8")(**batch)[0]
-    monkeypatch.setattr(packing, "in_place", lambda plan: plan)
+    monkeypatch.setattr(fusion, "_in_place", lambda plan: plan)
     monkeypatch.setattr(program, "fusions", lambda plan: [])
     assert torch.equal(frozen(model, "int8")(**batch)[0], expected)
 
@@ -69,9 +76,9 @@ def test_fusing_and_working_in_place_change_no_bit(monkeypatch, family, config):
 def test_rows_in_bf16_cost_little_accuracy(monkeypatch, family, precision):
     model, batch = wide_model(family), batch_of(35, 4, 17)
     real, fast = batch["attention_mask"].bool(), frozen(model, precision)
-    operations = fast.engine._run._model.rewritten(fast.engine.plan).operations
-    assert leaves(operations, packing.Bf16Rows)
-    monkeypatch.setattr(packing.PackedModel, "_narrowed", lambda self, plan: ())
+    operations = fast.engine.plan.operations
+    assert any(step.writes[0].words for step in operations if step.kernel is not Kernel.CONVERT)
+    monkeypatch.setattr(packing, "_narrowed", lambda plan: ())
     narrow, wide, truth = (one(**batch)[0][real] for one in (fast, frozen(model, precision), model))
     if precision == "bf16":  # whose products would have rounded them alike
         assert torch.equal(narrow, wide)
@@ -102,3 +109,22 @@ def test_a_live_call_holds_one_layers_packed_weights(monkeypatch):
         return sum(map(len, packed._unused.values()))
 
     assert 0 < packed_at_most(1) == packed_at_most(4)
+
+
+@pytest.mark.parametrize("later", [DType.BFLOAT16, DType.INT8], ids=repr)
+def test_each_product_has_its_own_precision(monkeypatch, later):
+    """Here, a weight's first use stays in fp32, and its other uses take fewer bits."""
+
+    def with_later_passes(plan):
+        steps = [*plan.operations]
+        for matrix, (_, *others) in plan.products.items():
+            for number in others:
+                steps[number] = steps[number].changed(matrix=replace(matrix, dtype=later))
+        return fusion.for_cpu(plan.with_operations(steps))
+
+    model, batch = wide_model("bert", IMConfig(steps=2, layers=[0])), batch_of(9, 9)
+    truth, throughout = model(**batch)[0], frozen(model, packing.PRECISION_OF[later])(**batch)[0]
+    monkeypatch.setattr(program, "for_cpu", with_later_passes)
+    mixed = frozen(model, "fp32")
+    assert {matrix.dtype for matrix in mixed.engine.plan.products} == {DType.FLOAT32, later}
+    assert 1e-5 < error(mixed(**batch)[0], truth) < error(throughout, truth)

@@ -9,6 +9,7 @@ import argparse
 import json
 import re
 import sys
+from functools import partial
 
 import torch
 import triton
@@ -16,8 +17,9 @@ from transformers import AutoConfig, BertConfig, ModernBertConfig
 
 from benches.targets import DEBERTA_V3
 from imkern import IMConfig
-from imkern.autograd.first_use import BACKWARD, INFERENCE
-from imkern.engine.choices import nth_way
+from imkern.autograd.first_use import BACKWARD
+from imkern.engine.checks import inference
+from imkern.engine.choices import nth_candidate
 from imkern.engine.spec import HeadSpec, Normalize
 from imkern.hf.dry_run import meta_spec, trace_inference, trace_layers, trace_repair
 from imkern.kernels.contract import POOLINGS
@@ -79,18 +81,20 @@ def report(options):
     parser.add_argument("--reshape", action="store_true", help="then try other batches")
     parser.add_argument("--products", action="store_true", help="leave out the row kernels")
     parser.add_argument("--families", nargs="+", help="whole models, and nothing else")
-    parser.add_argument("--every-way", action="store_true")
+    parser.add_argument("--every-candidate", action="store_true")
     args = parser.parse_args(options)
     torch.set_float32_matmul_precision(args.precision)
     sizes = {"hidden_size": args.hidden, "num_attention_heads": args.heads}
     dtype = getattr(torch, args.dtype)
 
     def fused(job):
-        return nth_way(job.ways[0] == "cublas")(job)
+        return nth_candidate(job.candidates[0] == "cublas")(job)
 
     def split(job):
-        tiles = (way for way in job.ways[1:] if job.ways[0] == "cublas")
-        return next((way for way in tiles if fused_product.Tile(*way).splits > 1), job.ways[0])
+        tiles = (way for way in job.candidates[1:] if job.candidates[0] == "cublas")
+        return next(
+            (way for way in tiles if fused_product.Tile(*way).splits > 1), job.candidates[0]
+        )
 
     def whole_models():
         for family in args.families:
@@ -103,10 +107,10 @@ def report(options):
             config = IMConfig(solver="polyak", layers=[0]) if family == "bert" else None
             spec = meta_spec(AutoConfig.for_model(family, **fields), config, dtype)
             for one in spec, spec.with_head(HeadSpec(POOLINGS, (Normalize(),), skips_prompt=True)):
-                trace_inference(one, dtype, args.every_way)
+                trace_inference(one, dtype, args.every_candidate)
         if args.architecture >= 80:  # a split sum
             model = BertConfig(num_hidden_layers=1, intermediate_size=args.hidden, **sizes)
-            trace_layers(model, None, dtype, INFERENCE, [(1, 128)], split)
+            trace_layers(model, None, dtype, partial(inference, choose=split), [(1, 128)])
 
     def every_solver(*shapes):
         for solver, p in (("polyak", 0.1), ("gradient", 0.0), ("anderson", 0.0)):
@@ -120,10 +124,14 @@ def report(options):
             trace_layers(model, IMConfig(solver=solver, steps=2), dtype, BACKWARD, shapes)
             if args.frozen == "all":
                 trace_layers(
-                    model, IMConfig(solver=solver, steps=2), dtype, INFERENCE, shapes, fused
+                    model,
+                    IMConfig(solver=solver, steps=2),
+                    dtype,
+                    partial(inference, choose=fused),
+                    shapes,
                 )
         if args.frozen == "stock":
-            trace_layers(model, None, dtype, INFERENCE, shapes, fused)
+            trace_layers(model, None, dtype, partial(inference, choose=fused), shapes)
         if args.both_blocks:
             rates = {"attention_dropout": 0.1, "mlp_dropout": 0.1}
             modern = ModernBertConfig(num_hidden_layers=2, **sizes, **rates)

@@ -26,7 +26,6 @@ from imkern.kernels.contract import (
     Window,
     state_dtype,
 )
-from imkern.kernels.torch import ends
 from imkern.kernels.torch.dropout import mask as dropout_mask
 from imkern.reference.anderson import accelerate
 from tests.judging import DTYPES, OPERATION, assert_as_accurate
@@ -507,16 +506,13 @@ def test_first_rows(bench):
 
 
 @pytest.fixture
-def own_ends(bench):
+def outer(bench):
     """The back end's embeddings, pooling and norms. The CPU's are steps of its C++ program."""
-    form = backends.for_inference(bench.kernels, bench.dtype, False, None)
-    if not form and bench.kernels is not backends.module("torch"):
-        pytest.skip("tests/engine judges them")
-    return form or ends
+    return bench.kernels if hasattr(bench.kernels, "embed") else pytest.skip("see tests/engine")
 
 
 @pytest.mark.parametrize("with_start", [False, True])
-def test_embed_and_its_norms(bench, own_ends, with_start):
+def test_embed_and_its_norms(bench, outer, with_start):
     tables = [bench.random(rows, 312) for rows in (11, 2, 5)][with_start:]
     indices = [torch.randint(len(table), (6,), device=bench.device) for table in tables]
     start, skip = bench.random(2, 6, 312)
@@ -534,19 +530,19 @@ def test_embed_and_its_norms(bench, own_ends, with_start):
 
     lookups = [(table.to(bench.dtype), i) for table, i in zip(tables, indices, strict=True)]
     given = bench.state(start) if with_start else None, lookups
-    total = own_ends.embed(*given)
-    got = {"sum": total, "normed": own_ends.layer_norm(total, None, norm)}
-    got["with a skip"] = own_ends.layer_norm(total, bench.state(skip), norm)
-    got["length 1"] = own_ends.normalize(total)
+    total = outer.embed(*given)
+    got = {"sum": total, "normed": outer.layer_norm(total, None, norm)}
+    got["with a skip"] = outer.layer_norm(total, bench.state(skip), norm)
+    got["length 1"] = outer.normalize(total)
     bench.judge(got, definition, tables, start, skip, weight, bias)
-    assert not own_ends.normalize(0 * total).any()
-    if own_ends is not ends:
-        rounded = own_ends.embed(*given, norm, bench.dtype)
+    assert not outer.normalize(0 * total).any()
+    if outer is not backends.module("torch"):
+        rounded = outer.embed(*given, norm, bench.dtype)
         torch.testing.assert_close(rounded, got["normed"].to(bench.dtype))
 
 
 @pytest.mark.parametrize("skipped", [None, (1, 0, 3, 2, 0)])
-def test_pool(bench, own_ends, skipped):
+def test_pool(bench, outer, skipped):
     lengths, width = (3, 0, 41, 2, 1), 70
     x = bench.random(sum(lengths), width, centre=-2)
 
@@ -565,7 +561,7 @@ def test_pool(bench, own_ends, skipped):
         return {"pooled": torch.stack(pooled)}
 
     prompts = skipped and torch.tensor(skipped, device=bench.device)
-    got = own_ends.pool(bench.state(x), bench.sequences(lengths), prompts, POOLINGS)
+    got = outer.pool(bench.state(x), bench.sequences(lengths), prompts, POOLINGS)
     bench.judge({"pooled": got}, definition, x)
 
 

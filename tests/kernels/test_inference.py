@@ -11,7 +11,7 @@ import imkern
 from imkern import IMConfig
 from imkern.autograd import first_use
 from imkern.blocks.block import Packing
-from imkern.engine import capture, choices
+from imkern.engine import capture, checks, choices
 from imkern.errors import UnavailableError
 from imkern.hf.modules import read_layers
 from imkern.kernels import backends, device_cache
@@ -31,7 +31,6 @@ from tests.judging import (
     GPU,
     MODEL,
     OPERATION,
-    ROOT,
     SLOW,
     assert_as_accurate,
     assert_exact,
@@ -42,10 +41,9 @@ from tests.support import batch_of, clone, outputs_and_gradients, tiny_layer, ti
 
 pytest.importorskip("triton")
 
-from benches import traffic
 from imkern.kernels.triton import (
-    ends,
     fused_product,
+    inference,
     inference_attention,
     inference_product,
     launch,
@@ -53,6 +51,7 @@ from imkern.kernels.triton import (
     tiles,
 )
 from tests.harness import races
+from tests.kernels import traffic
 
 EVERY = SLOW or GPU == "cuda"
 GPU_BACKENDS = [one.name for one in BACKENDS if one.name in backends.FOR_GPUS]
@@ -87,18 +86,15 @@ def test_inference_kernels_compute_the_connection(name, block, config, dtype, fu
     sequences = Sequences(torch.tensor([0, 3, 3, 4], device=GPU), 4, 3)
 
     def choose(job):  # fp32 and fp64 need a tile that fits a card
-        tile = job.ways[1] if dtype.itemsize == 2 else (16, 64, 16, 4, 1, 1)
-        return tile if fused and job.ways[0] == "cublas" else job.ways[0]
+        tile = job.candidates[1] if dtype.itemsize == 2 else (16, 64, 16, 4, 1, 1)
+        return tile if fused and job.candidates[0] == "cublas" else job.candidates[0]
 
     def results(backend, dtype):
         own, state = replace(layer, dtype=dtype), state_dtype(dtype)
         rotary = Rotary(angles.cos().to(state), angles.sin().to(state))
         packing = Packing(sequences, torch.arange(4, device=GPU), {layer.settings.rotary: rotary})
         kernels = backends.module(backend)
-        weights = own.bind_for_inference(kernels, choose)
-        h, equation = own.infer(weights, x.to(dtype), packing, state)
-        assert (equation.kernels is kernels) == (backend == "torch")
-        return {"h": h} | ({"steps": h - equation.start(keep=False)[0].state} if config else {})
+        return checks.inference(own, kernels, x.to(dtype), packing, choose)
 
     with PlainProducts():
         got, plain = results(name, dtype), results("torch", dtype)
@@ -146,9 +142,7 @@ def test_the_tma_is_offered_only_for_rows_that_it_can_load():
         x, weight = torch.randn(2, width, width).to(GPU, torch.float16)
         form = backends.for_inference(
             backends.module("triton"),
-            x.dtype,
-            False,
-            lambda job: offered.append(job.ways) or "cublas",
+            lambda job: offered.append(job.candidates) or "cublas",
         )
         form.product([weight], None, x.dtype).apply(x, bias=False)
     listed = tiles.tiles("product up to 128", launch.architecture(x.device))
@@ -195,19 +189,19 @@ def test_each_way_of_attention_and_where_torchs_fits():
 
     def attend(qkv, heads, keep=False):
         return inference_attention.chosen_attention(
-            qkv, heads, keep=keep, choose=lambda job: jobs.append(job) or job.ways[0]
+            qkv, heads, keep=keep, choose=lambda job: jobs.append(job) or job.candidates[0]
         )
 
     attend(qkv, heads)
-    assert jobs[0].ways == [*tiles.tiles("attention forward", 90), "torch"]
+    assert jobs[0].candidates == [*tiles.tiles("attention forward", 90), "torch"]
     truth = backends.module("torch").attention(qkv.double(), heads).context
-    for way in jobs[0].ways:
+    for way in jobs[0].candidates:
         assert error(jobs[0].run(way)[0], truth) < torch.finfo(torch.float16).eps, way
     qkv, few = qkv[:3], heads._replace(sequences=Sequences(heads.sequences.offsets[:2], 3, 3))
     attend(qkv, few, keep=True)
     attend(qkv, few._replace(window=Window(1, torch.arange(3, device=GPU))))
     attend(qkv[:, : 3 * 20].contiguous(), few)
-    assert ["torch" in job.ways for job in jobs] == [True, False, False, False]
+    assert ["torch" in job.candidates for job in jobs] == [True, False, False, False]
     assert len({job.name for job in jobs}) == 4
 
 
@@ -250,13 +244,11 @@ def test_polyaks_step_and_its_vjp_read_in_proportion_to_the_length(monkeypatch):
     assert_exact(got, step_and_vjp("torch", 20)[0])
 
 
-def test_a_layer_keeps_to_its_budget_which_is_the_published_count():
-    counts = traffic.ours()
-    for solver, launches, megabytes in (("Polyak", 83, 2800), ("Anderson", 55, 1700)):
-        assert counts[f"{solver}, fused products"]["launches"] <= launches
-        assert counts[f"{solver}, fused products"]["megabytes"] <= megabytes
-    published = json.loads((ROOT / "benches" / "results" / "traffic.json").read_text())["counts"]
-    assert counts.items() <= published.items()
+def test_a_layer_keeps_to_its_budget():
+    for solver, launches, megabytes in (("polyak", 83, 2800), ("anderson", 55, 1700)):
+        counts = traffic.frozen(IMConfig(solver=solver))
+        assert 0 < counts["launches"] <= launches
+        assert counts["megabytes"] <= megabytes
 
 
 @pytest.fixture
@@ -269,7 +261,7 @@ def new_card(monkeypatch, tmp_path):
     monkeypatch.setattr(
         backends, "load", lambda name, _: backends.module(backends.resolve(name, 0))
     )
-    monkeypatch.setattr(first_use, "ENDS", (0, 3, 3, 4))
+    monkeypatch.setattr(first_use, "OFFSETS", (0, 3, 3, 4))
     monkeypatch.setattr(first_use, "_MAX_LENGTH", 3)
     return tmp_path
 
@@ -308,7 +300,7 @@ def test_a_wrong_kernel_is_found_on_first_use(new_card, plain_triton, monkeypatc
         outputs_and_gradients(small_model("triton", dtype), batch)
 
 
-@pytest.mark.parametrize("use", [first_use.INFERENCE, first_use.BACKWARD][: 1 + EVERY])
+@pytest.mark.parametrize("use", [checks.inference, first_use.BACKWARD][: 1 + EVERY])
 @pytest.mark.parametrize("family", ["bert", "modernbert"][: 1 + EVERY])
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_right_kernels_pass_their_check_with_every_solver(request, solver, family, use):
@@ -320,13 +312,13 @@ def test_right_kernels_pass_their_check_with_every_solver(request, solver, famil
 
 
 def test_a_verdict_serves_later_processes(new_card, plain_triton, monkeypatch):
-    checks, check = [], first_use.mismatch
-    monkeypatch.setattr(first_use, "mismatch", lambda *given: checks.append(1) or check(*given))
+    runs, check = [], first_use.mismatch
+    monkeypatch.setattr(first_use, "mismatch", lambda *given: runs.append(1) or check(*given))
 
     def process(dtype=torch.float32):
         first_use._PROBLEMS.clear()
         small_model("triton", dtype)(batch_of(3)["input_ids"].to(GPU))
-        return len(checks)
+        return len(runs)
 
     assert [process(), process(), process(torch.float16)] == [1, 1, 2]
     for file in new_card.glob("checks/*.json"):
@@ -400,12 +392,12 @@ def test_a_faulty_way_is_passed_over_however_fast_it_is(timed, new_card, monkeyp
 def test_timing_leaves_a_tensor_that_the_first_way_adds_to_as_it_was(timed):
     weight, dy, into = torch.randn(3, 16, 16).to(GPU, torch.float16)
     form = backends.for_inference(
-        backends.module("triton"), dy.dtype, True, chosen := choices.Choices(dy.device, dy.dtype)
+        backends.module("triton"), chosen := choices.Choices(dy.device, dy.dtype)
     )
     expected = into.double() + dy.double() @ weight.double()
     product, got = form.product([weight], None, dy.dtype), []
     with warnings.catch_warnings(action="error"):
-        chosen.time([lambda: got.append(product.transpose(dy, into.clone()).run()[0])])
+        chosen.time([lambda: got.append(product.transpose(dy, into.clone()))])
     assert len(timed) == 4
     assert max(error(one, expected) for one in got) < 2 * torch.finfo(torch.float16).eps
 
@@ -420,8 +412,12 @@ def test_the_timer_is_cold():
 
 @pytest.mark.parametrize("kernel", ["embed", "pool"])
 def test_the_embeddings_and_the_head_are_checked_on_first_use(new_card, monkeypatch, kernel):
-    model, right = tiny_model(dtype=torch.float32, layers=1).to(GPU), getattr(ends, kernel)
-    monkeypatch.setattr(ends, kernel, lambda *given: 1.01 * right(*given))
+    model, right = (
+        tiny_model(dtype=torch.float32, layers=1).to(GPU),
+        getattr(backends.module("triton"), kernel),
+    )
+    home = inference if kernel == "embed" else backends.module("triton")
+    monkeypatch.setattr(home, kernel, lambda *given: 1.01 * right(*given))
     with pytest.raises(UnavailableError, match=r"without the layers is .* from the fp64 answer"):
         imkern.optimize(model, frozen=True, backend="triton")
     with pytest.warns(RuntimeWarning, match="Falling back"):

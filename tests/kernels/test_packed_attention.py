@@ -28,9 +28,9 @@ def run_step(name, arguments, inputs, width, ends):
     """`arguments` takes the buffers of the offsets, the inputs and the output."""
     native, output = processor.library(), numpy.full((int(ends[-1]), width), numpy.nan, "f4")
     arrays = [*(one.numpy() for one in inputs), output]
-    buffers = [native.Buffer(1, 1, 1, 0, True, True)]
+    buffers = [native.Buffer("texts", "int64", 1, 1, 1, 0, True)]
     for place, one in enumerate(arrays, 1):
-        buffers.append(native.Buffer(0, one[0].size, 1, place, True, one.dtype == "i8"))
+        buffers.append(native.Buffer("tokens", str(one.dtype), *[one[0].size] * 2, 1, place, True))
     given = mapped(arguments(*buffers), torch.Tensor, torch.Tensor.numpy)
     program = native.Program([(name, given, 1, 0, 0)], buffers[1:], 96, 8)
     shared = ends.numpy(), [0, len(ends) - 1], 1, torch.get_num_threads()
@@ -58,7 +58,7 @@ def test_it_is_as_accurate_as_torch_in_its_precision(kind, width, positions, hol
 
     def by_head(tables):
         def pack(table):
-            weights = (snapshots.pack([own.T.numpy()], None, kind[1]) for own in table.chunk(HEADS))
+            weights = (snapshots.pack([own.T.numpy()], [], kind[1]) for own in table.chunk(HEADS))
             return numpy.stack([weight.words for weight in weights])
 
         return [tables[0], *(t if t is None else pack(t) for t in tables[1:])]
@@ -71,7 +71,7 @@ def test_it_is_as_accurate_as_torch_in_its_precision(kind, width, positions, hol
         return {"context": plain.attention(qkv.to(held).to(dtype), given).context.to(held)}
 
     def arguments(offsets, qkv, places, context):
-        return qkv, heads(offsets, places, by_head), context
+        return {"qkv": qkv, "heads": heads(offsets, places, by_head), "out": {"context": context}}
 
     threads = torch.get_num_threads()
     got = run_step(f"attention {kind[1]}", arguments, [qkv, places], hidden, ENDS)
@@ -115,10 +115,11 @@ def test_trainings_attention_and_its_derivatives_in_bf16(kind, monkeypatch, wind
 
 def test_the_quick_gelu_is_within_its_stated_error():
     z = torch.cat([torch.linspace(-9, 9, 20001), torch.tensor([-1e30, 1e30, torch.nan])])[:, None]
-    weight = snapshots.pack([numpy.ones((1, 1), "f4")], None, "fp32")
+    weight = snapshots.pack([numpy.ones((1, 1), "f4")], [], "fp32")
 
     def arguments(offsets, z, m):
-        return weight, z, 1, None, True, (m, None)
+        absent = dict.fromkeys(("bias", "skip", "activated"))
+        return {"matrix": weight, "x": z, "approximate_gelu": True, "y": m} | absent
 
     got = run_step("product fp32", arguments, [z], 1, torch.tensor([0, len(z)]))
     expected = torch.nn.functional.gelu(z.double()).float()

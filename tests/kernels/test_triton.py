@@ -34,7 +34,7 @@ BUILDS = [
 FAMILIES = ["90 --families deberta-v2 mpnet"]
 if not SOME:
     EVERY = "--families bert deberta-v2 mpnet albert modernbert nomic_bert"
-    FAMILIES += [f"{card} {EVERY} --every-way" for card in (80, 89, 90, 100)]
+    FAMILIES += [f"{card} {EVERY} --every-candidate" for card in (80, 89, 90, 100)]
     FAMILIES += [f"75 --dtype float16 {EVERY}", f"90 --dtype float32 {EVERY}"]
 ATTENTION = {"forward", "jvp", "vjp"}
 

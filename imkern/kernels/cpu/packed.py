@@ -36,7 +36,7 @@ class _PackedTensor:
         self._converted_width = kernel.converted_width(inputs)
         if precision == "int8":
             offset = None if bias is None else as_numpy(bias)
-            packed = snapshots.pack([as_numpy(weight)], offset, instructions)
+            packed = snapshots.pack([as_numpy(weight)], [offset], instructions)
             self.arrays = [None if array is None else as_tensor(array) for array in packed]
             return
         if (precision, weight.dtype) != ("bf16", torch.bfloat16):

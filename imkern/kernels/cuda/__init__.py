@@ -16,9 +16,13 @@ from imkern.kernels.triton import (
     attention_jvp,
     attention_vjp,
     attention_vjp_tangent,
+    embed,
     first_rows,
     history,
+    layer_norm,
+    normalize,
     operand_dtype,
+    pool,
 )
 
 _BAND = 64  # rows that one block of `column_sums` adds up

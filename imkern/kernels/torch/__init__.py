@@ -15,11 +15,13 @@ from imkern.kernels.torch.activation import (
     gelu_vjp_tangent,
 )
 from imkern.kernels.torch.anderson import anderson_step
+from imkern.kernels.torch.embeddings import angles, embed, neighbours
 from imkern.kernels.torch.norm import (
     add_norm,
     add_norm_jvp,
     add_norm_vjp,
     add_norm_vjp_tangent,
+    layer_norm,
     pre_norm,
     pre_norm_jvp,
     pre_norm_vjp,
@@ -27,6 +29,7 @@ from imkern.kernels.torch.norm import (
     residual,
     residual_tangent,
 )
+from imkern.kernels.torch.pooling import normalize, pool
 from imkern.kernels.torch.rotary import rotate
 from imkern.kernels.torch.segments import (
     first_rows,

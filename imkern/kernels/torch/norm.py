@@ -45,6 +45,12 @@ def _vjp_tangent(normed: Normed, dy: Tensor, tnormed: Normed, tdy: Tensor, norm:
     return linear - rstd[:, None] * bend
 
 
+def layer_norm(x: Tensor, skip: Tensor | None, norm: Norm) -> Tensor:
+    """LayerNorm(x + skip)."""
+    total = x if skip is None else x + skip
+    return torch.nn.functional.layer_norm(total, x.shape[1:], norm.weight, norm.bias, norm.eps)
+
+
 def add_norm(s: Branches, norm: Norm) -> tuple[DualPrecision, Normed]:
     y, normed = _forward(_join(*s, norm), norm)
     return DualPrecision(y, y.to(s.branch.dtype)), normed

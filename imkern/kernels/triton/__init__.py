@@ -18,7 +18,7 @@ from imkern.kernels.triton.activation import (
     gelu_vjp_tangent,
 )
 from imkern.kernels.triton.anderson import anderson_step
-from imkern.kernels.triton.ends import first_rows
+from imkern.kernels.triton.embeddings import embed
 from imkern.kernels.triton.inference import TRITON_ROWS as inference_rows  # noqa: N811
 from imkern.kernels.triton.launch import INTERPRETED
 from imkern.kernels.triton.norm import (
@@ -26,6 +26,7 @@ from imkern.kernels.triton.norm import (
     add_norm_jvp,
     add_norm_vjp,
     add_norm_vjp_tangent,
+    layer_norm,
     pre_norm,
     pre_norm_jvp,
     pre_norm_vjp,
@@ -33,6 +34,7 @@ from imkern.kernels.triton.norm import (
     residual,
     residual_tangent,
 )
+from imkern.kernels.triton.pooling import first_rows, normalize, pool
 from imkern.kernels.triton.rotary import rotate
 from imkern.kernels.triton.segments import segment_dots, segment_gram, segment_outer, segment_scale
 from imkern.kernels.triton.self_attention import (

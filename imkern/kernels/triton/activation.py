@@ -10,11 +10,11 @@ from imkern.kernels.contract import Dropout
 from imkern.kernels.triton.device import (
     Pointer,
     Value,
+    approximate_tanh,
     divide,
     dropout_mask,
     exp,
     load,
-    rough_tanh,
     store,
     take_turn,
     tanh,
@@ -29,7 +29,7 @@ def derivatives(z: Value, Operand: Pointer) -> tuple[Value, ...]:
     """z Φ, its slope Φ + z φ, and its curvature (2 - z²) φ."""
     if Operand.dtype.element_ty == tl.bfloat16:  # a minimax fit, within 3.1e-5 of Φ and of z Φ
         t = tl.minimum(z * z, 36.0)
-        cdf = 0.5 + 0.5 * rough_tanh(z * (0.79762759 + t * (0.036925551 - 0.00034117583 * t)))
+        cdf = 0.5 + 0.5 * approximate_tanh(z * (0.79762759 + t * (0.036925551 - 0.00034117583 * t)))
     else:
         cdf = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
     density = exp(-0.5 * z * z, Operand) * 0.3989422804014327

@@ -128,7 +128,7 @@ def tanh(x: Value) -> Value:
 
 
 @triton.jit
-def rough_tanh(x: Value) -> Value:
+def approximate_tanh(x: Value) -> Value:
     """The hardware's, for fp32."""
     if _INTERPRETED:
         return tanh(x)

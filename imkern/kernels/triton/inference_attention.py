@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imkern.kernels.contract import Attended, Choose, Heads, Job, Way
+from imkern.kernels.contract import Attended, Candidate, Choose, Heads, Tunable
 from imkern.kernels.triton.launch import architecture
 from imkern.kernels.triton.self_attention import MAX_TILED_HEAD, attention, forward_form
 from imkern.kernels.triton.tiles import size_of, tiles
@@ -23,23 +23,23 @@ def _by_torch(qkv: Tensor, heads: Heads) -> Tensor:
     return torch.flatten(context, 1).contiguous()
 
 
-def _run(qkv: Tensor, heads: Heads, keep: bool, way: Way) -> tuple[Tensor, Any]:
-    if way == "torch":
+def _run(qkv: Tensor, heads: Heads, keep: bool, candidate: Candidate) -> tuple[Tensor, Any]:
+    if candidate == "torch":
         return _by_torch(qkv, heads), None
-    context, lse = attention(qkv, heads, keep, way if isinstance(way, tuple) else None)
+    context, lse = attention(qkv, heads, keep, candidate if isinstance(candidate, tuple) else None)
     return context, lse if keep else None
 
 
-def chosen_attention(qkv: Tensor, heads: Heads, *, keep: bool, choose: Choose | None) -> Attended:
+def chosen_attention(qkv: Tensor, heads: Heads, keep: bool, *, choose: Choose | None) -> Attended:
     run, width = partial(_run, qkv, heads, keep), qkv.shape[1] // (3 * heads.number)
     if choose is None:
         return Attended(*run("triton"))
-    ways: list[Way] = ["triton"]
+    candidates: list[Candidate] = ["triton"]
     if width <= MAX_TILED_HEAD:
-        ways = [*tiles(f"attention {forward_form(heads)}", architecture(qkv.device))]
+        candidates = [*tiles(f"attention {forward_form(heads)}", architecture(qkv.device))]
     # torch's has no bias, its window knows nothing of holes, and it lays out `lse` otherwise.
     if not (keep or heads.window or heads.relative or width % 8):
-        ways.append("torch")
+        candidates.append("torch")
     kinds = {
         "kept": keep,
         f"within {heads.window and heads.window.radius}": heads.window,
@@ -48,4 +48,4 @@ def chosen_attention(qkv: Tensor, heads: Heads, *, keep: bool, choose: Choose | 
         "long": heads.sequences.max_length > _SHORT,
     }
     words = f"attention of {heads.number} x {width}", *filter(kinds.get, kinds), size_of(len(qkv))
-    return Attended(*run(choose(Job(", ".join(words), ways, run))))
+    return Attended(*run(choose(Tunable(", ".join(words), candidates, run))))

@@ -2,29 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from imkern.kernels.blas import BlasProduct
-from imkern.kernels.contract import Choose, Job, Way, state_dtype
+from imkern.kernels.contract import Candidate, Choose, Field, Kernels, Tunable, state_dtype
 from imkern.kernels.triton.fused_product import Epilogue, Tile, multiply
 from imkern.kernels.triton.launch import architecture
 from imkern.kernels.triton.tiles import size_of, tiles
 
 _HEAD_ROWS = 32  # up to which a product in fp32, without tensor cores, may beat cuBLAS's
-
-
-class DeferredProduct(NamedTuple):
-    """dy W + skip. The operation that reads it runs it, as the start of its own epilogue."""
-
-    product: "InferenceProduct"
-    dy: Tensor
-    skip: Tensor | None
-
-    def run(self, name: str = "transpose", **then: Any) -> tuple[Tensor, Any]:
-        return self.product.run(name, self.dy, Epilogue(True, skip=self.skip, **then))
 
 
 class InferenceProduct:
@@ -34,12 +23,12 @@ class InferenceProduct:
         biases: Sequence[Tensor] | None,
         dtype: torch.dtype,
         *,
-        kernels: Any,
-        slope_into: Callable[..., None],
+        kernels: Kernels,
+        slope: Callable[[Tensor, Tensor, Field], tuple[Tensor, Tensor]],
         choose: Choose | None,
     ) -> None:
         self._blas = BlasProduct(weights, biases, dtype, kernels.gelu)
-        self._kernels, self._slope_into, self._choose = kernels, slope_into, choose
+        self._kernels, self._slope, self._choose = kernels, slope, choose
         self._shape = "{} x {}".format(*self._blas.weight.shape)
 
     def apply(self, x: Tensor, *, bias: bool, skip: Tensor | None = None) -> Tensor:
@@ -53,11 +42,16 @@ class InferenceProduct:
     def apply_activated(self, x: Tensor, activation: str) -> Tensor:
         return self.run(activation, x, Epilogue(bias=True, activation=activation))[0]
 
-    def transpose(self, dy: Tensor, into: Tensor | None = None) -> DeferredProduct:
-        return DeferredProduct(self, dy, into)
+    def transpose(self, dy: Tensor, into: Tensor | None = None) -> Tensor:
+        return self.run("transpose", dy, Epilogue(True, skip=into))[0]
 
-    def accumulate(self, into: Tensor, dy: Tensor, x: Tensor, scale: float) -> NoReturn:
-        raise RuntimeError("These products are for inference.")
+    def transpose_gelu_vjp(self, dy: Tensor, z: Tensor) -> Tensor:
+        return self.run("gelu's VJP", dy, Epilogue(True, z=z))[0]
+
+    def transpose_slope(
+        self, dy: Tensor, into: Tensor | None, r: Tensor, field: Field
+    ) -> tuple[Tensor, Tensor]:
+        return self.run("slope", dy, Epilogue(True, skip=into, r=r, field=field))
 
     def run(self, name: str, x: Tensor, then: Epilogue) -> tuple[Tensor, Any]:
         run, head = partial(self._run, x, then), x.itemsize > 2
@@ -65,15 +59,15 @@ class InferenceProduct:
             return run("cublas")
         size = "head" if head else size_of(len(x))
         listed = tiles(f"product {size}", architecture(x.device))
-        fitting = (one for one in listed if Tile(*one).takes(x, self._blas.weight, then.skip))
+        fitting = (tile for tile in listed if Tile(*tile).takes(x, self._blas.weight, then.skip))
         name += "" if then.skip is None or then.skip.dtype == x.dtype else ", onto state"
-        job = Job(f"{self._shape}, {name}, {size}", ["cublas", *fitting], run, then.skip)
-        return run(self._choose(job))
+        tunable = Tunable(f"{self._shape}, {name}, {size}", ["cublas", *fitting], run, then.skip)
+        return run(self._choose(tunable))
 
-    def _run(self, x: Tensor, then: Epilogue, way: Way) -> tuple[Tensor, Any]:
+    def _run(self, x: Tensor, then: Epilogue, candidate: Candidate) -> tuple[Tensor, Any]:
         blas = self._blas
-        if isinstance(way, tuple):
-            return multiply(x, blas.weight, blas.bias, then, way)
+        if isinstance(candidate, tuple):
+            return multiply(x, blas.weight, blas.bias, then, candidate)
         if then.activation == "gelu":
             z, m = blas.apply_gelu(x, keep=then.keep)
             return m, z if then.keep else None
@@ -83,11 +77,11 @@ class InferenceProduct:
             return blas.apply(x, bias=then.bias, skip=then.skip), None
         dx = blas.transpose(x, then.skip)
         if then.r is not None:
-            return slope_of(then.r, dx, then.field, self._slope_into)
+            return self._slope(then.r, dx, then.field)
         return (dx if then.z is None else self._kernels.gelu_vjp(then.z, dx)), None
 
 
-def slope_of(r: Tensor, dh: Tensor, field: Any, into: Callable[..., None]) -> tuple[Tensor, Tensor]:
+def slope(r: Tensor, dh: Tensor, field: Field, into: Callable[..., None]) -> tuple[Tensor, Tensor]:
     """g, and each row's share of ‖g‖²."""
     g, shares = torch.empty_like(r), r.new_empty(r.shape[0], 1, dtype=state_dtype(r.dtype))
     into(r, dh, field, g, shares)

@@ -193,6 +193,11 @@ def residual_into(
     _launch(_forward, y.norm, *plain, h, x, *field, out.squares, dskip, dbranch)
 
 
+def layer_norm(x: Tensor, skip: Tensor | None, norm: Norm) -> Tensor:
+    norm_into(x, skip, norm, None, None, y := torch.empty_like(x))
+    return y
+
+
 def add_norm(s: Branches, norm: Norm) -> tuple[DualPrecision, Normed]:
     y, normed = outputs.dual(s.skip, s.branch.dtype), outputs.normed(s.skip)
     norm_into(*s, norm, normed, None, *dual_args(y))

@@ -1,18 +1,15 @@
-"""What comes before and after a model's layers. `kernels.torch.ends` has the formulas."""
+"""From tokens to a text's vector. `kernels.torch.pooling` has the formulas."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from imkern.kernels.contract import Norm, Sequences, state_dtype
-from imkern.kernels.triton import deferred
+from imkern.kernels.contract import Sequences
 from imkern.kernels.triton.device import (
     Pointer,
-    Value,
     divide,
     inverse_root,
     load,
@@ -23,38 +20,8 @@ from imkern.kernels.triton.device import (
     widen,
 )
 from imkern.kernels.triton.launch import launch, launch_rows
-from imkern.kernels.triton.norm import norm_into
 
-_TABLES = 3  # of words, types and positions
 _ROWS, _COLUMNS = 32, 64  # of the pooling's tile
-
-
-@triton.jit
-def _plus_row(
-    total: Value, Table: Pointer, Index: Pointer, row: Value, columns: Value, WIDTH: tl.constexpr
-) -> Value:
-    if Table is not None:
-        total += load(Table, tl.load(Index + row) * WIDTH + columns, columns < WIDTH)
-    return total
-
-
-@triton.jit
-def _embed(
-    Out: Pointer, Start: Pointer, Table0: Pointer, Index0: Pointer, Table1: Pointer,
-    Index1: Pointer, Table2: Pointer, Index2: Pointer, Weight: Pointer, Bias: Pointer,
-    eps: tl.float64, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """The sum of a token's rows and, given a Weight, its LayerNorm."""
-    row, columns, at, inside = own_row(WIDTH, BLOCK)
-    total = widen(tl.zeros((BLOCK,), Out.dtype.element_ty))
-    if Start is not None:
-        total += load(Start, at, inside)
-    total = _plus_row(total, Table0, Index0, row, columns, WIDTH)
-    total = _plus_row(total, Table1, Index1, row, columns, WIDTH)
-    total = _plus_row(total, Table2, Index2, row, columns, WIDTH)
-    if Weight is not None:
-        total = deferred.layer_norm(total, Weight, Bias, eps, columns, WIDTH)
-    store(Out, at, inside, total)
 
 
 @triton.jit
@@ -106,25 +73,6 @@ def _pool(
     store(Out, at, columns < WIDTH, tl.where(first < end, pooled, 0.0))
 
 
-def embed(
-    start: Tensor | None,
-    lookups: Sequence[tuple[Tensor, Tensor]],
-    norm: Norm | None = None,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    """It takes the norm and the cast that follow too. By default, the result is state."""
-    like, index = lookups[0] if start is None else (start, start)
-    out = like.new_empty(len(index), like.shape[1], dtype=dtype or state_dtype(like.dtype))
-    tables = [one for pair in lookups for one in pair] + [None] * 2 * (_TABLES - len(lookups))
-    launch_rows(_embed, out, start, *tables, *(norm[:3] if norm else (None, None, 0.0)))
-    return out
-
-
-def layer_norm(x: Tensor, skip: Tensor | None, norm: Norm) -> Tensor:
-    norm_into(x, skip, norm, None, None, y := torch.empty_like(x))
-    return y
-
-
 def normalize(x: Tensor) -> Tensor:
     launch_rows(_normalize, x, out := torch.empty_like(x))
     return out
@@ -135,14 +83,9 @@ def pool(x: Tensor, sequences: Sequences, skipped: Tensor | None, modes: Sequenc
     for place, mode in enumerate(modes):
         one_row = mode in ("first", "last")
         rows, columns = (1, _ROWS * _COLUMNS // 2) if one_row else (_ROWS, _COLUMNS)
-        options: dict[str, Any] = {
-            "MODE": mode,
-            "PLACE": place,
-            "MODES": len(modes),
-            "WIDTH": width,
-        }
         grid, given = (sequences.count, -(-width // columns)), (x, sequences.offsets, skipped, out)
-        launch(_pool, grid, *given, **options, ROWS=rows, COLUMNS=columns)
+        sizes = {"MODES": len(modes), "WIDTH": width, "ROWS": rows, "COLUMNS": columns}
+        launch(_pool, grid, *given, MODE=mode, PLACE=place, **sizes)
     return out
 
 
