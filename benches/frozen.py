@@ -22,7 +22,7 @@ from imkern.bench.contenders import with_connections
 from imkern.bench.meters import summary, timed
 from imkern.data.rows import first_texts
 from imkern.engine import PRECISIONS
-from imkern.kernels.cpu.packed import best
+from imkern.kernels.processor import best
 
 CPU = torch.device("cpu")
 SHAPES = ("1x16", "1x128", "8x128", "1x512", "32xsst2", "8xrte")

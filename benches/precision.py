@@ -11,7 +11,7 @@ import torch
 from benches.machine import show
 from imkern.data.rows import read_rows
 from imkern.hf.loading import load_classifier
-from imkern.kernels.cpu.packed import best
+from imkern.kernels.processor import best
 from imkern.predict.classifier import Classifier
 
 CPU = torch.device("cpu")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import sys
 from enum import Enum
 from functools import cache
@@ -98,3 +99,17 @@ def as_tensor(array: Array) -> torch.Tensor:
     if array.dtype == BF16:
         return as_tensor(array.view(numpy.int16)).view(torch.bfloat16)
     return torch.from_numpy(numpy.require(array, requirements=("C", "A", "W")))
+
+
+def mapping_of(array: HostArray) -> mmap.mmap | None:
+    """The read-only mapping of a file in which the array lies."""
+    owner: object = array
+    while isinstance(owner, numpy.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return owner if isinstance(owner, mmap.mmap) and memoryview(owner).readonly else None
+
+
+def drop_pages(array: HostArray) -> None:
+    """Or all of a model's file would count as this process's memory as it is read."""
+    if mapping := mapping_of(array):
+        mapping.madvise(mmap.MADV_DONTNEED)

@@ -108,7 +108,8 @@ from imkern.autograd import first_use
 from imkern.engine import choices, graphs
 from imkern.engine.interpreter import Interpreter
 from imkern.engine.spec import outline
-from imkern.hf import checkpoint, dry_run
+from imkern.folders import checkpoint, folder
+from imkern.hf import dry_run, folders
 from imkern.kernels import triton as kernels
 from imkern.kernels.triton.ahead import build_launchers, compiling_for
 meta = torch.device("meta")
@@ -116,7 +117,8 @@ saved = checkpoint.read_checkpoint(sys.argv[1], "ForSequenceClassification", met
 shapes, tensors = outline(saved.spec)
 with compiling_for(90) as compiled:
     recipe = imkern.IMConfig.recipe()
-    dry_run.trace_layers(saved.config, recipe, torch.bfloat16, first_use.FORWARD, [(3, 5)])
+    config = folders.read_config(folder.Folder.open(sys.argv[1]))[0]
+    dry_run.trace_layers(config, recipe, torch.bfloat16, first_use.FORWARD, [(3, 5)])
     for number in range(2):  # as a graph launches them, on inputs that share a buffer
         run = Interpreter(tensors, kernels, torch.bfloat16, meta, choices.nth_candidate(number))
         lazy = graphs.Graphs(run.plan(shapes), run.run, meta, (8, 32), False, None)

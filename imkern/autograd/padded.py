@@ -1,13 +1,13 @@
 """A layer as plain operations on a padded batch: the form that ONNX can hold."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from imkern.autograd.layer import Layer
 from imkern.blocks.block import Packing
+from imkern.caching import cached_property
 from imkern.kernels import backends
 from imkern.kernels.contract import Kernels, Sequences
 from imkern.solvers.equation import Equation

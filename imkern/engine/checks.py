@@ -138,4 +138,4 @@ def trusted(spec: ModelSpec, backend: str, dtype: torch.dtype, device: torch.dev
     def problem() -> str:
         return first_use.compare(outer_trial(outer, dtype, device), kernels, spec.dtype.in_torch)
 
-    return first_use.passing(backend, device, dtype, shapes, problem)
+    return first_use.passing(backend, device, dtype, repr(shapes), problem)

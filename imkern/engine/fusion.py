@@ -105,7 +105,7 @@ def _with_deferred_norms(plan: Plan) -> Plan:
         operands = old.kernel.operands.items()
         new = old.changed(**{name: by_slot(slot, old[name], deferred) for name, slot in operands})
         if new.kernel is Kernel.ADD_NORM:
-            norms[new["y"].state] = DeferredNorm(*new["s"], new["norm"])
+            norms[new["y"].state] = DeferredNorm(new["s"].skip, new["s"].branch, new["norm"])
         return new
 
     return plan.with_operations(map(rewritten, plan.operations))

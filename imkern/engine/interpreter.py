@@ -23,7 +23,7 @@ from imkern.kernels.contract import Choose, Kernels, Sequences
 
 
 @lru_cache(maxsize=16)
-def _plan_of(outline: Any, target: Target) -> Plan:
+def _plan_of(outline: ModelSpec, target: Target) -> Plan:
     plan = plan_of(outline, target)
     return for_gpu(plan) if target.narrow else plan
 
@@ -62,7 +62,7 @@ class Interpreter:
         self._prepared: dict[Weight | Matrix, Any] = {}
 
     def plan(self, outline: ModelSpec) -> Plan:
-        return _plan_of(outline, self.target)
+        return _plan_of(outline, self.target)  # type: ignore[arg-type]  # an outline has no arrays
 
     def prepare(self, plan: Plan, *, copy: bool) -> None:
         """Prepares all that the plan reads. It copies matrices, and with `copy` the rest."""

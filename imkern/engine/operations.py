@@ -93,6 +93,7 @@ _MAYBE, _PER_ROW, _TWIN = _slot(OPERAND, optional=True), _slot(STATE, 0), _slot(
 _QKV, _GATED, _LAYER = _slot(OPERAND, 3), _slot(OPERAND, 2), _slot(OPERAND, deferred=2)
 _INDEX, _SEQUENCES = _slot(INDEX, 0, TOKENS), _slot(INDEX, 0, TEXTS)
 _DUAL, _COTANGENTS = DualPrecision(_STATE, _TWIN), Branches(_slot(KEPT), _TWIN)
+_SPARE_DUAL = DualPrecision(_STATE._replace(optional=True), _TWIN._replace(optional=True))
 _SUM, _RESIDUAL = Branches(_slot(OPERAND, deferred=1), _MAYBE), Residual(_slot(KEPT), _PER_ROW)
 _NORMED = Normed(_slot(KEPT, optional=True), _slot(STATE, 0, optional=True))
 _ATTENDED = Attended(_slot(OPERAND, packed=True, optional=True), _slot(STATE, None, optional=True))
@@ -161,7 +162,7 @@ class Kernel(Enum):
     ADD_NORM = (
         ROW_BY_ROW,
         {"s": _SUM, "norm": Norm},
-        {"y": DualPrecision(*(slot._replace(optional=True) for slot in _DUAL)), "normed": _NORMED},
+        {"y": _SPARE_DUAL, "normed": _NORMED},
     )
     PRE_NORM = (
         ROW_BY_ROW,
@@ -265,7 +266,7 @@ class Operation:
     which it multiplies.
     """
 
-    def __init__(self, kernel: Kernel, /, instructions: str = "", **values: object) -> None:
+    def __init__(self, kernel: Kernel, instructions: str = "", /, **values: object) -> None:
         self.kernel, self.instructions = kernel, instructions
         self.operands: dict[str, Any] = {name: values.pop(name, None) for name in kernel.operands}
         self.results: dict[str, Any] = {name: values.pop(name, None) for name in kernel.results}
@@ -283,7 +284,7 @@ class Operation:
         return self.values[name]
 
     def changed(self, **values: object) -> Operation:
-        return Operation(self.kernel, **{"instructions": self.instructions} | self.values | values)
+        return Operation(self.kernel, self.instructions, **self.values | values)
 
     def _verify(self, slot: Slot, given: object) -> None:
         if isinstance(given, DeferredNorm) and slot.deferred:

@@ -33,7 +33,7 @@ def packed(plan: Plan) -> Plan:
             yield from _product(_instructions(operation), **values)
         elif operation.kernel is Kernel.ATTENTION:  # whose VJP makes its own softmax
             values["out"] = values["out"]._replace(lse=None)
-            yield operation.changed(instructions=_instructions(operation), **values)
+            yield Operation(Kernel.ATTENTION, _instructions(operation), **values)
         elif operation.kernel is Kernel.ATTENTION_VJP:
             yield operation.changed(out=Attended._make((None, None)))
         else:

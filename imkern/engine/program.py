@@ -34,7 +34,7 @@ _DTYPE_OF = {name: dtype for dtype, name in PRECISION_OF.items()}
 
 
 @lru_cache(maxsize=16)
-def _plan_of(outline: Any, products: DType) -> Plan:
+def _plan_of(outline: ModelSpec, products: DType) -> Plan:
     plan = plan_of(outline._replace(dtype=DType.FLOAT32), Target(products, DType.FLOAT32))
     return packed(for_cpu(plan))
 
@@ -59,7 +59,7 @@ class Programs:
         self._program(plan)
 
     def plan(self, outline: ModelSpec) -> Plan:
-        return _plan_of(outline, self._products)
+        return _plan_of(outline, self._products)  # type: ignore[arg-type]  # an outline has no arrays
 
     def _program(self, plan: Plan) -> Any:
         if id(plan) in self._programs:
@@ -124,7 +124,7 @@ def _constants(
             yield weight, cast(given, dtype) if shares else copied(given, dtype)
     for matrix, (first, *_) in plan.products.items():
         blocks = [*map(array, matrix.weights)]
-        biases = [bias and array(bias) for bias in matrix.biases]
+        biases = [array(bias) if bias else None for bias in matrix.biases]
         if matrix.transposed:
             blocks = [numpy.concatenate([cast(block, DType.FLOAT32) for block in blocks]).T]
         yield matrix, pack(blocks, biases, plan.operations[first].instructions)

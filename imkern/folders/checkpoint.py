@@ -141,10 +141,6 @@ def read_checkpoint(source: Source, kind: str, device: Device) -> Checkpoint:
     for key in "quantization_config", "per_layer_config":
         if vars(config).get(key):
             raise UnfusableError(f"it has a {key}")
-    if "'rope_type': 'default'" not in str(
-        vars(config).get("rope_parameters", {"rope_type": "default"})
-    ):
-        raise UnfusableError("its rotary positions are scaled")
     _ = folder.path  # so that the cache then serves every command offline
     saved = dict(renamed(read_weights(folder), config.model_type.removeprefix(IM_PREFIX)))
     names = {name.removeprefix(f"{family.base}."): name for name in saved}

@@ -10,7 +10,7 @@ from numpy import float32
 
 from imkern.arrays import DType, HostArray, as_numpy, cast
 from imkern.engine.spec import Dense, Frequencies, Module, Projection
-from imkern.hf.families import INTERLEAVED, UnfusableError
+from imkern.hf.families import IM_PREFIX, INTERLEAVED, UnfusableError
 from imkern.kernels.contract import Relative
 
 ForLayer = Callable[[str, Mapping[str, Module]], Relative | None]
@@ -28,16 +28,19 @@ def frequencies(parts: Any, kind: str) -> Frequencies:
     if rotation not in _FIXED_ROTATIONS:
         raise UnfusableError(f"it has rope_type={rotation!r}, which imkern's attention lacks")
     values: Any
-    if rotation == "default":
+    if plain := rotation in ("default", "dynamic"):
         values, factor = _default_frequencies(parameters["rope_theta"], width), 1.0
     else:
+        from transformers import AutoConfig
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+        family = config.model_type.removeprefix(IM_PREFIX)  # a checkpoint's config is not theirs
+        config = AutoConfig.for_model(**config.to_dict() | {"model_type": family})
         values, factor = ROPE_INIT_FUNCTIONS[rotation](config, layer_type=kind or None)
     # A live model's own, which a cast of the model rounds. On the CPU, those that differ from ours
     # only in their last bit give way, so that a model and its file give the same bits.
     own = parts.tensor(f"rotary_emb.{kind}_inv_freq" if kind else "rotary_emb.inv_freq")
-    if own is not None and own.is_cpu and rotation == "default" and own.shape == values.shape:
+    if own is not None and own.is_cpu and plain and own.shape == values.shape:
         own = None if numpy.allclose(cast(as_numpy(own), DType.FLOAT32), values, 3e-7, 0) else own
     return Frequencies(kind, values if own is None else own, float(factor))
 

@@ -120,7 +120,6 @@ def check_derivatives(block: str, activation: str, connection: IMConfig | None) 
 def _layer(parts: Parts, path: str, number: int, relative: positions.ForLayer) -> LayerSpec:
     config, family, paths = parts.config, parts.family, parts.family.paths
     block, (connection, kind, bare) = paths.block, parts.layer(path, number)
-    connection = getattr(connection, "config", connection)
     modules, eps = dict[str, Module](), dict.fromkeys(block.NORMS, 0.0)
     for name in (name for name in block.MODULES if not (bare and name in block.OPTIONAL)):
         own = f"{path}.{paths.modules[name]}"

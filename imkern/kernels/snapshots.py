@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy
 
-from imkern.arrays import BF16, DType, HostArray, cast
+from imkern.arrays import BF16, DType, HostArray, cast, drop_pages, mapping_of
 from imkern.container import threads
 from imkern.kernels.processor import INSTRUCTIONS, library
 
@@ -50,7 +50,7 @@ def pack(
         if bias is not None:
             offset[start : start + len(bias)] = cast(bias, DType.FLOAT32)
     for block in blocks:
-        _drop_pages(block)
+        drop_pages(block)
     factors = (scales, totals) if instructions in INSTRUCTIONS["int8"] else (None, None)
     return PackedWeight(words, offset, *factors)
 
@@ -61,28 +61,14 @@ def copied(array: HostArray, dtype: DType) -> HostArray:
     Then only the rows that are looked up take memory. The model's own file would not do, since it
     may be overwritten while the model is served.
     """
-    if array.size > _PIECE and _mapping(array):
+    if array.size > _PIECE and mapping_of(array):
         with suppress(OSError), TemporaryFile() as file:
             for piece in numpy.array_split(array, array.size // _PIECE):
                 file.write(numpy.ascontiguousarray(cast(piece, dtype)).data)
-                _drop_pages(array)
+                drop_pages(array)
             file.flush()
             pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             return numpy.frombuffer(pages, dtype.in_numpy).reshape(array.shape)
     copy = cast(array, dtype).copy()
-    _drop_pages(array)
+    drop_pages(array)
     return copy
-
-
-def _mapping(array: HostArray) -> mmap.mmap | None:
-    """The read-only mapping of a file in which the array lies."""
-    owner: object = array
-    while isinstance(owner, numpy.ndarray | memoryview):
-        owner = owner.obj if isinstance(owner, memoryview) else owner.base
-    return owner if isinstance(owner, mmap.mmap) and memoryview(owner).readonly else None
-
-
-def _drop_pages(array: HostArray) -> None:
-    """Or all of a model's file would count as this process's memory until it is loaded."""
-    if mapping := _mapping(array):
-        mapping.madvise(mmap.MADV_DONTNEED)

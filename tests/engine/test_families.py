@@ -46,6 +46,7 @@ OPTIONS = [
     ("distilbert", {"activation": "gelu_new", "sinusoidal_pos_embds": True}),
     ("modernbert", {"hidden_activation": "silu", "classifier_pooling": "mean", "norm_bias": True}),
     ("nomic_bert", {"rope_parameters": YARN}),
+    ("nomic_bert", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e3}}),
 ]
 
 

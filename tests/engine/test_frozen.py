@@ -2,9 +2,11 @@
 
 import copy
 import gc
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import peft
 import pytest
 import torch
@@ -187,11 +189,17 @@ def test_int8_holds_no_fp32_copy_of_a_layers_weights():
             one for one in gc.get_objects() if type(one) in (torch.Tensor, torch.nn.Parameter)
         )
         storages = {one.untyped_storage() for one in tensors if one.layout == torch.strided}
-        return sum(one.nbytes() for one in storages) / 4
+        arrays = tracemalloc.DomainFilter(True, numpy.lib.tracemalloc_domain)
+        traces = tracemalloc.take_snapshot().filter_traces([arrays]).traces
+        return (sum(one.nbytes() for one in storages) + sum(trace.size for trace in traces)) / 4
 
-    before = floats()
-    fast = frozen(tiny_classifier(hidden=256, inner=1024, layers=4), "int8")
-    assert 0.25 < (floats() - before) / (4 * 12 * 256**2) < 0.33
+    tracemalloc.start()
+    try:
+        before = floats()
+        fast = frozen(tiny_classifier(hidden=256, inner=1024, layers=4), "int8")
+        assert 0.25 < (floats() - before) / (4 * 12 * 256**2) < 0.33
+    finally:
+        tracemalloc.stop()
     assert fast(**batch_of(3)).logits.isfinite().all()
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import imkern
 from imkern.data.synonyms import read_synonyms
 from imkern.evidence import evidence_of
-from imkern.kernels.cpu.packed import best
+from imkern.kernels.processor import best
 from imkern.predict.classifier import Classifier, gaps
 from imkern.text import edits
 from imkern.text.edits import Rule

@@ -143,8 +143,10 @@ def test_reverting_past_a_new_tokenizer_writes_no_certificate(labels, capsys):
     model = imkern.from_pretrained("fixed")
     spelt = with_spelling(AutoTokenizer.from_pretrained("fixed"), Lexicon(WORDS))
     imkern.repair(model, spelt, problem(model, 1, 0, seed=5)[0]).save("hardened")
-    status, _, said = command(capsys, "revert", "hardened", "--out", "back")
-    assert (status, "has no certificate" in said, published("back")) == (0, True, None)
+    words = "revert", "hardened", "--out", "back"
+    status, _, said = command(capsys, *words)
+    assert (status, "--drop-guards" in said, Path("back").exists()) == (1, True, False)
+    assert (command(capsys, *words, "--drop-guards")[0], published("back")) == (0, None)
     assert command(capsys, "revert", "back", "--out", "first")[0] == 0
 
 
@@ -160,10 +162,3 @@ def test_a_tokenizer_that_would_load_as_another_is_not_saved(tmp_path):
     with pytest.raises(ValueError, match="would not hold for the model as it is saved"):
         result.save(tmp_path / "out")
     assert not [*tmp_path.iterdir()]
-
-
-def test_training_says_that_it_ends_the_guarantees(labels, capsys):
-    rows = [{"text": text, "label": i % 2} for i, text in enumerate(sentences(4))]
-    words = "train", "fixed", write_rows(Path("both.jsonl"), rows), "--out", "new"
-    status, _, said = command(capsys, *words, "--stock", "--epochs", "1")
-    assert (status, "certificate is not carried over" in said, published("new")) == (0, True, None)

@@ -11,8 +11,7 @@ from torch.nn.functional import pad
 from imkern.arrays import as_numpy, as_tensor
 from imkern.caching import cached_property
 from imkern.kernels import snapshots
-from imkern.kernels.processor import best as best
-from imkern.kernels.processor import library
+from imkern.kernels.processor import best, library
 
 _unused: dict[int, list[Tensor]] = defaultdict(list)  # by size, and at most one layer's at a time
 

@@ -11,7 +11,7 @@ from imkern.kernels.contract import Lookup, Rotary, Sequences, state_dtype
 def embed(start: Tensor | None, lookups: Sequence[Lookup]) -> Tensor:
     """The sum of `start` and, for each (table, index), the table's rows at the index."""
     terms = [] if start is None else [start]
-    first, *others = *terms, *(table.index_select(0, index) for table, index in lookups)
+    first, *others = terms + [table.index_select(0, rows) for table, rows in lookups]
     return sum(others, first.to(state_dtype(first.dtype)))
 
 

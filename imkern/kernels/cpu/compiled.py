@@ -1,5 +1,0 @@
-"""`kernels.processor` has these now."""
-
-from imkern.kernels.processor import library, own_target
-
-__all__ = ["library", "own_target"]
