@@ -19,6 +19,7 @@ from imkern.errors import ImkernError
 from imkern.hf.layout import check_keywords, read_mask
 from imkern.hf.left_padding import right_padded
 from imkern.hf.masks import check_call
+from imkern.hf.padding import PaddingCheck
 
 Run = Callable[[Request, bool], tuple[Array, ...]]
 """As an `Engine` is called."""
@@ -34,6 +35,9 @@ class PaddedBatch(NamedTuple):
             index = torch.from_numpy(real.nonzero()[0]).to(rows.device)
             rows = rows.new_zeros(len(real), rows.shape[1]).index_copy_(0, index, rows)
         return rows.view(*self.shape, rows.shape[1])
+
+
+Unpack = Callable[[PaddedBatch, Tensor], Tensor]
 
 
 @cache
@@ -99,10 +103,12 @@ def _base_output(**fields: Any) -> Any:
     return modeling_outputs.BaseModelOutputWithPoolingAndCrossAttentions(**fields)
 
 
-def _base_forward(base: Any, spec: ModelSpec, run: Run, /, *args: Any, **kwargs: Any) -> Any:
+def _base_forward(
+    base: Any, spec: ModelSpec, run: Run, unpack: Unpack, /, *args: Any, **kwargs: Any
+) -> Any:
     batch = read_batch(base, spec, given := _named(base, args, kwargs))
     rows, pooled = as_tensor(run(batch.request, False)[0]).to(base.dtype), None
-    hidden = first = rows[:, None] if spec.reads_first_token_only else batch.unpacked(rows)
+    hidden = first = rows[:, None] if spec.reads_first_token_only else unpack(batch, rows)
     if (pooler := getattr(base, "pooler", None)) is not None:
         if hidden.shape[1] > 1 and (real := batch.request.real) is not None:
             first = hidden[range(len(hidden)), real.reshape(batch.shape).argmax(1), None]
@@ -113,10 +119,12 @@ def _base_forward(base: Any, spec: ModelSpec, run: Run, /, *args: Any, **kwargs:
     )
 
 
-def with_head_on_top(model: PreTrainedModel, spec: ModelSpec, run: Run) -> PreTrainedModel:
+def with_head_on_top(
+    model: PreTrainedModel, spec: ModelSpec, run: Run, unpack: Unpack = PaddedBatch.unpacked
+) -> PreTrainedModel:
     """A view of the model, in which `run` does all that its base model does but for the pooler."""
     base = copy.copy(model.base_model)
-    forward = partial(_base_forward, model.base_model, spec, run)
+    forward = partial(_base_forward, model.base_model, spec, run, unpack)
     vars(base).update(
         forward=forward, _forward_pre_hooks=OrderedDict(), _forward_hooks=OrderedDict()
     )
@@ -133,12 +141,30 @@ def call(
     spec: ModelSpec,
     whole: bool,
     run: Run,
+    check: PaddingCheck,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """`whole` says that `spec` has the model's head. Only torch's head can give a loss."""
-    if not whole or "labels" in (given := _named(model, args, kwargs)):
-        return with_head_on_top(model, spec, run)(*args, **kwargs)
+    """`whole` says that `spec` has the model's head. Only torch's head can give a loss.
+
+    Raises `UnfusableError` if the answer would depend on padding.
+    """
+
+    def filled(size: float) -> tuple[object, Tensor | None]:
+        masks: list[Tensor] = []
+
+        def unpack(batch: PaddedBatch, rows: Tensor) -> Tensor:
+            hidden = batch.unpacked(rows)
+            if batch.request.real is not None:
+                masks.append(real := torch.tensor(batch.request.real).view(batch.shape))
+                if size:
+                    hidden[~real] = torch.linspace(-size, size, rows.shape[1]).to(rows)
+            return hidden
+
+        return with_head_on_top(model, spec, run, unpack)(*args, **kwargs), next(iter(masks), None)
+
+    if "labels" in (given := _named(model, args, kwargs)) or not whole:
+        return check(filled, frozenset(given))
     outputs = run((batch := read_batch(model.base_model, spec, given)).request, True)
     dtype = model.dtype  # which is slow to find, and so is found while a GPU works
     first, *pooled = (as_tensor(array).to(dtype) for array in outputs)

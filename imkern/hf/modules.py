@@ -31,7 +31,7 @@ _LIBRARIES = ("transformers.", "torch.nn.")
 
 def named_backend(model: nn.Module) -> str:
     """The back end that the model's fused layers were given, or "auto"."""
-    fused = (one for one in model.modules() if isinstance(one, FusedLayer))
+    fused = (module for module in model.modules() if isinstance(module, FusedLayer))
     return next((layer.im_setup.backend for layer in fused), "auto")
 
 
@@ -132,7 +132,7 @@ class _Modules:
         if module is None or not family.has_class_of(module):
             raise UnfusableError(f"its layer {number} is not transformers' {family.layer_class}")
         optional = (f"{path}.{family.paths.modules[name]}" for name in family.paths.block.OPTIONAL)
-        bare = any(type(self._found.get(one)) is nn.Identity for one in optional)
+        bare = any(type(self._found.get(own)) is nn.Identity for own in optional)
         return _solver(module).config, attention_type(module, family.paths), bare
 
     def check_the_rest(self, paths: Any) -> None:
@@ -185,7 +185,7 @@ def read_spec(model: Any) -> tuple[ModelSpec, bool]:
     parts.check_the_rest(parts.encoder)
     products = as_dtype(product_dtype(spec.layers[0].dtype.in_torch, model.device))
     if products != spec.layers[0].dtype:  # under autocast
-        spec = spec._replace(layers=tuple(one._replace(dtype=products) for one in spec.layers))
+        spec = spec._replace(layers=tuple(layer._replace(dtype=products) for layer in spec.layers))
     kind, is_base = type(model), model.base_model is model
     if is_base and getattr(model, "pooler", None) is None:
         return spec, True

@@ -17,6 +17,7 @@ from imkern.hf import calls, lora
 from imkern.hf.copies import left_out, saved_parameters, shared_copy, uncompiled
 from imkern.hf.families import UnfusableError, check_model, position_limit, served_family
 from imkern.hf.modules import named_backend, read_spec, warn_of_autocast
+from imkern.hf.padding import PaddingCheck
 from imkern.kernels import backends
 
 
@@ -60,7 +61,7 @@ def optimize(
         if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
             raise ImkernError(f"{name}={value!r} must be a whole number from 1 to {most}.")
     _check_eval(model)
-    if frozen and (lacking := [one for one in left_out(model) if "torch.compile" not in one]):
+    if frozen and (lacking := [part for part in left_out(model) if "torch.compile" not in part]):
         warnings.warn(
             f"A snapshot computes what the saved model would, without {', '.join(lacking)}.",
             RuntimeWarning,
@@ -89,15 +90,13 @@ def _is_sentence_transformer(model: object) -> bool:
 
 def _with_optimized_parts(model: nn.Module, **options: Any) -> nn.Module:
     """A copy, in which each transformers model is optimized."""
-    found = [one for one in model.modules() if isinstance(one, PreTrainedModel)]
-    inner = {id(part) for one in found for part in one.modules() if part is not one}
+    found = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    inner = {id(part) for whole in found for part in whole.modules() if part is not whole}
     memo = {} if options["frozen"] else {id(weight): weight for weight in model.parameters()}
-    parts = {id(one): optimize(one, **options) for one in found if id(one) not in inner}
-    result = copy.deepcopy(model, memo | parts)
+    parts = {id(whole): optimize(whole, **options) for whole in found if id(whole) not in inner}
+    result, originals = copy.deepcopy(model, memo | parts), inner | {*map(id, found)}
     for module in result.modules():
-        if id(module) not in inner | {id(one) for one in found} and "_original_forward" in vars(
-            module
-        ):
+        if id(module) not in originals and "_original_forward" in vars(module):
             warn_of_autocast()
             del vars(module)["_original_forward"], vars(module)["forward"]
     return result.eval()
@@ -109,6 +108,7 @@ class Optimized(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model, self.training, self._limit = model, False, position_limit(model)
+        self._padding = PaddingCheck()
 
     @property
     def config(self) -> Any:
@@ -156,7 +156,7 @@ class Live(Optimized):
     def __init__(self, model: PreTrainedModel, backend: str, limits: tuple[int, int]) -> None:
         super().__init__(model)
         spec, self._backend = read_spec(model)[0], backend
-        if any(lora.is_lora(one) and lora.active(one) for one in model.base_model.modules()):
+        if any(map(lora.active, filter(lora.is_lora, model.base_model.modules()))):
             raise ImkernError(
                 "This model has a LoRA adapter. Merge it first, with merge_adapter()."
             )
@@ -175,7 +175,11 @@ class Live(Optimized):
             outputs = self._graphs(spec, request) if with_head or not whole else None
             return outputs or run_live(spec, request, self.device, self._backend, with_head)
 
-        return calls.call(self.model, spec, whole, run, args, kwargs)
+        try:
+            return calls.call(self.model, spec, whole, run, self._padding, args, kwargs)
+        except UnfusableError as error:
+            warn_slower(f"optimize calls this model as it is on a padded batch: {error}")
+            return super()._call(hidden_states, args, kwargs)
 
 
 class Frozen(Optimized):
@@ -210,7 +214,14 @@ class Frozen(Optimized):
                 "A frozen encoder keeps no hidden states but the last. Leave out "
                 "output_hidden_states, or frozen=True."
             )
-        return calls.call(self.model, self.engine.outline, self.whole, self.engine, args, kwargs)
+        spec, run = self.engine.outline, self.engine
+        try:
+            return calls.call(self.model, spec, self.whole, run, self._padding, args, kwargs)
+        except UnfusableError as error:
+            raise ImkernError(
+                f"A snapshot computes nothing for padding, and {error}. Mask them in the head, "
+                "give texts of one length, or leave out frozen and precision."
+            ) from error
 
 
 def is_fusable(model: PreTrainedModel) -> bool:

@@ -116,3 +116,28 @@ def test_a_child_computes_a_property_that_another_thread_was_computing():
     finish.set()
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_children_answer_that_are_forked_while_another_thread_predicts(tmp_path):
+    spec = read_spec(tiny_classifier(hidden=96, inner=300))[0]
+    (tmp_path / "spec").write_bytes(pickle.dumps(mapped(spec, torch.Tensor, as_numpy)))
+    script = f"""if True:
+        import numpy, os, pickle, signal, threading
+        from imkern.engine.frozen import Engine
+        from imkern.engine.request import Request
+        engine = Engine(pickle.load(open({str(tmp_path / "spec")!r}, "rb")), "cpu")
+        request = Request(numpy.array([0, 150, 300]), numpy.arange(300) % 50)
+        expected, finished = engine(request)[0], threading.Event()
+        def predict():
+            while not finished.is_set():
+                engine(request)
+        threading.Thread(target=predict).start()
+        for _ in range(10):
+            if not (child := os.fork()):
+                signal.alarm(30)
+                engine(request, with_head=False)  # which plans anew
+                os._exit(int((engine(request)[0] != expected).any()))
+            print(os.waitpid(child, 0)[1], (engine(request)[0] == expected).all(), flush=True)
+        finished.set()
+    """
+    assert run_python("-c", script, OMP_NUM_THREADS="2") == "0 True\n" * 10

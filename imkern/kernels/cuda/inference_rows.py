@@ -70,5 +70,5 @@ class InferenceRows:
     ) -> None:
         sums = None
         if sequences and squares is not None:
-            sums = *(sequence_sums(one, sequences) for one in (squares, shares)), sequences.owner
+            sums = *(sequence_sums(own, sequences) for own in (squares, shares)), sequences.owner
         self._on(h.device).inference_update(g, h, *(sums or [None] * 3), lr, after)

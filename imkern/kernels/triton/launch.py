@@ -83,9 +83,9 @@ def _settle_cache_keys() -> None:
     So a process that launched in another order would not find the binaries in Triton's cache.
     """
     for name in sorted(name for name in [*sys.modules] if name.startswith(f"{__package__}.")):
-        for one in vars(sys.modules[name]).values():
-            if isinstance(one, triton.JITFunction):
-                hash(one)
+        for member in vars(sys.modules[name]).values():
+            if isinstance(member, triton.JITFunction):
+                hash(member)
 
 
 def launch_rows(kernel: Any, first: Tensor, *args: Any, **options: Any) -> None:

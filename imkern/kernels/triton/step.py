@@ -197,7 +197,7 @@ def sequence_sums(shares: Tensor, sequences: Sequences) -> Tensor:
 def _sums(sequences: Sequences, *shares: Tensor) -> tuple[Any, ...]:
     """What a kernel needs for `_total`: the shares, Offsets, Owner and `summed`."""
     if summed := sequences.max_length > SHORT:
-        shares = tuple(sequence_sums(one, sequences) for one in shares)
+        shares = tuple(sequence_sums(share, sequences) for share in shares)
     return *shares, sequences.offsets, sequences.owner, int(summed)
 
 
