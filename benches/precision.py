@@ -12,19 +12,19 @@ from benches.machine import show
 from imkern.data.rows import read_rows
 from imkern.hf.loading import load_classifier
 from imkern.kernels.processor import best
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 
 CPU = torch.device("cpu")
 
 
 def compare(name, data):
-    classifier = Classifier(*load_classifier(name, CPU))
+    classifier = LiveClassifier(*load_classifier(name, CPU))
     rows = read_rows(data, most=10**5)
     labels = torch.tensor([classifier.classes.index(row.label, row.where) for row in rows])
-    tokens = classifier.encode([row.text for row in rows])[0]
+    tokens = classifier.encoder.tokens([row.text for row in rows])
     ways = {precision: classifier.frozen(precision) for precision in ("fp32", "bf16", "int8")}
     config = getattr(classifier.model.config, "imkern", None)
-    logits = {way: model.logits(tokens) for way, model in ways.items()}
+    logits = {way: torch.from_numpy(model.logits(tokens)) for way, model in ways.items()}
     truth = logits["fp32"]
     results = {
         way: {

@@ -6,7 +6,8 @@ import torch
 import transformers
 
 from imkern.data.rows import read_rows
-from imkern.predict.classifier import Classifier, gaps
+from imkern.predict.decisions import gaps
+from imkern.predict.live import LiveClassifier
 
 
 def sst2(data, split):
@@ -21,8 +22,8 @@ def different(rows, seed=0):
 
 
 def right(classifier, rows):
-    tokens = classifier.encode([(row["text"],) for row in rows])[0]
-    return gaps(classifier.logits(tokens), torch.tensor([row["label"] for row in rows])) > 0
+    logits = torch.from_numpy(classifier.text_logits([(row["text"],) for row in rows]))
+    return gaps(logits, torch.tensor([row["label"] for row in rows])) > 0
 
 
 def short_rows(dev):
@@ -37,8 +38,8 @@ def narrow_model(tokenizer, rows, epochs=2):
     config = transformers.BertConfig(
         hidden_size=256, num_hidden_layers=2, num_attention_heads=4, intermediate_size=1024
     )
-    classifier = Classifier(transformers.BertForSequenceClassification(config), tokenizer)
-    tokens = classifier.encode([(row["text"],) for row in rows])[0]
+    classifier = LiveClassifier(transformers.BertForSequenceClassification(config), tokenizer)
+    tokens = classifier.encoder.tokens([(row["text"],) for row in rows])
     labels = torch.tensor([row["label"] for row in rows])
     optimizer = torch.optim.AdamW(classifier.model.parameters(), 3e-4, fused=True)
     batches = list(classifier.batches(tokens, 0.5)) * epochs

@@ -24,8 +24,9 @@ from benches.machine import DEVICE, show
 from benches.repair_effects import fine_tune
 from imkern.data.rows import read_rows
 from imkern.hf.loading import load_classifier
-from imkern.predict.classifier import Classifier, gaps
+from imkern.predict.decisions import gaps
 from imkern.predict.flag import threshold_for
+from imkern.predict.live import LiveClassifier
 from imkern.text.candidates import random_typo
 from imkern.text.edits import changed, words_of
 from imkern.warp import requirements
@@ -189,7 +190,7 @@ def trained(task, data, work):
         how = "--stock", "--set-aside", 0, "--epochs", TASKS[task][2]
         with redirect_stdout(sys.stderr):
             command("train", MODEL, path, "--out", folder, *how)
-    return Classifier(*load_classifier(str(folder), DEVICE))
+    return LiveClassifier(*load_classifier(str(folder), DEVICE))
 
 
 if __name__ == "__main__":

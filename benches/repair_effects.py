@@ -15,7 +15,7 @@ import torch
 
 from benches.machine import show
 from benches.repair_rows import MODEL, REMAIN, Rows, labels
-from imkern.predict.classifier import gaps
+from imkern.predict.decisions import gaps
 from imkern.warp.job import Options
 from imkern.warp.problem import build_problem
 from imkern.warp.solve.search import search
@@ -56,7 +56,9 @@ def fine_tune(runner, repair, remain, rate=2e-5):
 
     def logits_and_labels(pairs):
         texts, wanted = zip(*pairs, strict=True)
-        return runner.forward(runner.encode(texts)[0]), torch.tensor(wanted).to(runner.model.device)
+        return runner.forward(runner.encoder.tokens(texts)), torch.tensor(wanted).to(
+            runner.model.device
+        )
 
     trained = [weight for weight in runner.model.parameters() if weight.requires_grad]
     optimizer, chooser = torch.optim.AdamW(trained, rate, fused=True), random.Random(0)

@@ -11,6 +11,8 @@ import random
 import statistics
 from pathlib import Path
 
+import numpy
+
 import imkern
 from benches import repair_cases as cases
 from benches.machine import DEVICE, show
@@ -19,7 +21,7 @@ from imkern.bench.meters import timed, watch_memory
 from imkern.data.columns import Columns
 from imkern.data.rows import read_rows
 from imkern.hf.loading import load_classifier
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.text.edits import Rule, changed
 from imkern.warp.job import MAX_REPAIR_ROWS, MAX_ROWS
 
@@ -43,7 +45,7 @@ class Cases:
     def __init__(self, data, work):
         self._data, self._work = data, work
         self._train, self._dev = cases.different(cases.sst2(data, "train")), cases.sst2(data, "dev")
-        self._distilbert = Classifier(*load_classifier(MODEL, DEVICE))
+        self._distilbert = LiveClassifier(*load_classifier(MODEL, DEVICE))
 
     def _mistakes(self):
         """On attacked texts, then on dev rows, then on typos of those."""
@@ -61,7 +63,7 @@ class Cases:
         if not (folder := self._work / "narrow").exists():
             made = cases.narrow_model(self._distilbert.tokenizer, self._train[:5000])
             made.model.save_pretrained(folder), made.tokenizer.save_pretrained(folder)
-        return Classifier(*load_classifier(str(folder), DEVICE))
+        return LiveClassifier(*load_classifier(str(folder), DEVICE))
 
     def small(self):
         return self._distilbert, self._mistakes()[:50], self._train[:800], [], {}
@@ -92,7 +94,7 @@ class Cases:
         chooser = random.Random(0)
         joined = ({"text": " , ".join(chooser.sample(phrases, 2))} for _ in range(2 * MAX_ROWS))
         pool, frozen = cases.different(joined)[: 3 * MAX_ROWS // 2], model.frozen()
-        gaps = frozen.logits(frozen.encode([(row["text"],) for row in pool])[0]).diff().abs()
+        gaps = abs(numpy.diff(frozen.text_logits([(row["text"],) for row in pool])))
         sure = [row for row, gap in zip(pool, gaps[:, 0].tolist(), strict=True) if gap >= 1]
         repair = (mistakes[:50] + right)[:MAX_REPAIR_ROWS]
         return model, repair, sure[:MAX_ROWS], dev, {"holdout": False}
@@ -113,7 +115,7 @@ def measure(classifier, repair, remain, unseen, options):
 
     options = {"remain_margin": 0.3, "max_cost": 100} | options
     rows = repair + remain + (typos(repair) if "cover" in options else [])
-    tokens = list(dict.fromkeys(classifier.encode([(row["text"],) for row in rows])[0]))
+    tokens = list(dict.fromkeys(classifier.encoder.tokens([(row["text"],) for row in rows])))
     model, before = (classifier.model, classifier.tokenizer), accuracy()
     classifier.frozen().logits(tokens[:8])  # it may build the kernels
     forward = timed(lambda: classifier.logits(tokens), DEVICE)[1]

@@ -8,7 +8,8 @@ from imkern.data.columns import Columns
 from imkern.data.rows import read_rows
 from imkern.hf.loading import load_classifier
 from imkern.kernels.backends import find_device
-from imkern.predict.classifier import Classifier, gaps
+from imkern.predict.decisions import gaps
+from imkern.predict.live import LiveClassifier
 from imkern.warp.requirements import decisions_of, requirements_of
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -18,7 +19,7 @@ REMAIN = 800
 
 class Rows:
     def __init__(self, data, model):
-        self.classifier = Classifier(*load_classifier(model, find_device(None)))
+        self.classifier = LiveClassifier(*load_classifier(model, find_device(None)))
         self._train, self.dev, self._attacked = (
             read_rows(data / name, Columns(tasks=("sst2",)), most=10**5)
             for name in ("sst2/train.tsv", "sst2/dev.tsv", "advglue/dev_ann.json")
@@ -34,7 +35,8 @@ class Rows:
 
     def gaps(self, requirements, model=None):
         runner = self.classifier.on(model or self.classifier.model)
-        return gaps(runner.decide(self.decisions(requirements)), labels(requirements))
+        logits = torch.from_numpy(runner.decide(self.decisions(requirements)))
+        return gaps(logits, labels(requirements))
 
     def remain(self, count, seed):
         return self.requirements(random.Random(seed).sample(self._train, count), "remain", 0.3)

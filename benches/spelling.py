@@ -14,7 +14,6 @@ from statistics import fmean
 import imkern
 from benches.machine import show
 from imkern.data.rows import read_rows
-from imkern.hf.spelling import whole_words
 from imkern.text.disguises import DISGUISES, disguised
 from imkern.text.learning import learn
 
@@ -49,7 +48,9 @@ def measure(folder, model):
     train, dev = (read_rows(folder / f"{part}.tsv", most=10**6) for part in ("train", "dev"))
     train = random.Random(0).sample(train, min(ROWS, len(train)))
     learnt, honest = ([r.text for r in rows if r.label.name != "spam"] for rows in (train, dev))
-    decoder = learn([row.text for row in train], whole_words(model._model.tokenizer), (), learnt)
+    decoder = learn(
+        [row.text for row in train], model._model.encoder.tokenizer.whole_words(), (), learnt
+    )
     texts, kinds = honest[:DISGUISED], {}
     for kind in DISGUISES if folder.name == "sst2" else ():
         changed = [disguised(text, kind, 0) for text in texts]

@@ -91,8 +91,8 @@ def test_jacobians(rows, repair, remain, race, benchmark):
     def by_vmap():
         each = torch.func.vmap(torch.func.grad(gap), (None, 0, 0, 0))
         for batch in runner.batches(tokens_of(problem), 0.5):
-            inputs = runner.collate([tokens_of(problem)[i] for i in batch])
-            signs = (2 * truth[batch] - 1).to(weight)
+            with runner.padded([tokens_of(problem)[i] for i in batch]) as inputs:
+                signs = (2 * truth[batch] - 1).to(weight)
             with sdpa_kernel(SDPBackend.MATH) if weight.is_cpu else nullcontext():
                 yield (
                     batch,

@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import mmap
 import os
 
 import numpy
 
-from imkern.arrays import Array, as_dtype, as_numpy
+from imkern.arrays import Array, as_dtype, as_numpy, drop_pages
 
 _PIECE = 4 << 20  # bytes of a mapped file that are resident at once
 
@@ -19,15 +18,8 @@ def of_tensor(array: Array) -> str:
     data, total = as_numpy(array).ravel().view(numpy.uint8), hashlib.sha256()
     for start in range(0, len(data), _PIECE):
         total.update(data[start : start + _PIECE].data)
-        _release(data)
+        drop_pages(data)
     return f"{name}{list(array.shape)}{total.hexdigest()}"
-
-
-def _release(array: object) -> None:
-    while isinstance(array, numpy.ndarray | memoryview):
-        array = array.obj if isinstance(array, memoryview) else array.base
-    if isinstance(array, mmap.mmap):
-        array.madvise(mmap.MADV_DONTNEED)
 
 
 def of_json(value: object) -> str:

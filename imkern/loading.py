@@ -1,82 +1,74 @@
-"""`imkern.load`, and the same way from a folder to a model that answers for the commands.
-
-It stands above `predict` and `warp`, since a repaired model answers only if its certificate holds.
-"""
+"""`imkern.load`, and the same way from a model as it was read to one that may answer."""
 
 import os
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn
-
-import torch
+from typing import NoReturn
 
 from imkern.engine import PRECISIONS
-from imkern.errors import ImkernError
+from imkern.errors import ImkernError, advising_installs
 from imkern.evidence import Place
-from imkern.folders.folder import Folder, Source
+from imkern.folders.folder import Folder
 from imkern.kernels import backends
 from imkern.predict.classifier import Classifier
 from imkern.predict.model import Model
 from imkern.predict.reading import read_model
-from imkern.predict.sixteen_bits import Read, candidates, in_16_bits
+from imkern.predict.sixteen_bits import candidates, in_16_bits
+from imkern.predict.text_model import TextModel
 from imkern.warp.certify.certificate import Certificate
 from imkern.warp.certify.served import NOT_CHECKED, frozen_and_checked, refuse, uncovered
-from imkern.warp.certify.stored import certificate_of, published
-
-
-def certified_length(folder: Source) -> int | None:
-    """A repaired model cuts its texts as it did when it was certified."""
-    length: int | None = (published(folder) or {}).get("max_length")
-    return length
+from imkern.warp.certify.stored import certificate_of
 
 
 def ready(
-    model: Read,
+    model: TextModel,
     precision: str | None,
     backend: str,
     certificate: Certificate | None,
     *,
     graphs: bool = False,
     always_rows: bool = False,
-) -> tuple[Read, str]:
+) -> tuple[TextModel, str]:
     """Freezes the model and checks `certificate` in it. Also returns how far that check went."""
     if certificate is None:
-        return model.frozen(precision, backend, graphs), NOT_CHECKED  # type: ignore[return-value]
+        return model.frozen(precision, backend, graphs), NOT_CHECKED
     if not isinstance(model, Classifier):
         refuse(["The model has no classification head."])
-    setting: Any = certificate, model, precision, backend
-    return frozen_and_checked(*setting, graphs=graphs, always_rows=always_rows)  # type: ignore[return-value]
+    assert isinstance(model, Classifier)
+    return frozen_and_checked(
+        certificate, model, precision, backend, graphs=graphs, always_rows=always_rows
+    )
 
 
 def ready_to_serve(
-    folder: Source,
-    model: Read,
+    model: TextModel,
     precision: str | None,
     backend: str,
     certificate: Certificate | None,
     *,
     always_rows: bool = False,
-) -> tuple[Read, str]:
+) -> tuple[TextModel, str]:
     """`ready`, with graphs. On a GPU, the default precision has 16 bits where that is safe.
 
     A repaired model takes them only if its certificate was made for them on this kind of device.
     """
-    if precision is None and "bf16" in candidates(model.model.device) and certificate:
-        named = isinstance(model, Classifier) and "bf16" in certificate.get("precisions", ())
-        setting: Any = certificate, model, "bf16", backend
-        precision = "bf16" if named and not uncovered(*setting) else None
-    unrepaired = precision is None and not certificate and not published(folder)
-    if unrepaired and (fast := in_16_bits(model, backend, graphs=True)):
+    if precision is None and not model.encoder.certified and (fast := in_16_bits(model, backend)):
         return fast, NOT_CHECKED
+    if precision is None and certificate and isinstance(model, Classifier):
+        named = "bf16" in {*certificate.get("precisions", ())} & {*candidates(model.device)}
+        precision = "bf16" if named and not uncovered(certificate, model, "bf16", backend) else None
     return ready(model, precision, backend, certificate, graphs=True, always_rows=always_rows)
 
 
+@advising_installs()
 def load(
     path: str | os.PathLike[str],
     precision: str | None = None,
-    device: Any = None,
+    device: "backends.Device | None" = None,
     *,
     revision: str | None = None,
+    max_length: int | None = None,
     backend: str = "auto",
     verify: bool = True,
     evidence: Place = None,
@@ -91,6 +83,7 @@ def load(
             model's own. On a GPU that becomes 16 bits, if a check against fp32 passes.
         device: By default a GPU, if there is one.
         revision: Of a hub name: a branch, a tag or a commit.
+        max_length: In tokens. By default, the saved limit. A tagger reads in windows of it.
         backend: As in `apply`.
         verify: Refuse a repaired model in a setting that its certificate does not cover.
         evidence: The folder with that certificate's rows, if it is not beside the model's.
@@ -100,20 +93,22 @@ def load(
     backends.check_name(backend)
     name = os.path.abspath(path) if os.path.isdir(path) else os.fspath(path)
     folder = Folder.open(name, revision)
-    place, stamp = backends.find_device(device and str(device)), _stamp(folder)
-    model = read_model(folder, place, backend, certified_length(folder))
+    place, stamp = backends.default_device(device), _stamp(folder)
+    model = read_model(folder, place, backend, max_length)
     certificate = certificate_of(folder, evidence) if verify else None
-    model = ready_to_serve(folder, model, precision, backend, certificate)[0]
-    options: Any = {
-        "revision": folder.commit,
-        "backend": backend,
-        "verify": verify,
-        "evidence": evidence and os.path.abspath(evidence),
-    }
-    return Model(
-        model,
-        (partial(_load_again, **options), (stamp, place.type == "cuda", name, precision, device)),
+    again = partial(
+        load,
+        name,
+        precision,
+        place,
+        revision=folder.commit,
+        max_length=max_length,
+        backend=backend,
+        verify=verify,
+        evidence=evidence and os.path.abspath(evidence),
     )
+    served = ready_to_serve(model, precision, backend, certificate)[0]
+    return Model(served, partial(_load_again, again, stamp))
 
 
 def _stamp(folder: Folder) -> object:
@@ -134,10 +129,11 @@ class _Forked:
         )
 
 
-def _load_again(stamp: Any, on_a_gpu: bool, name: str, *args: Any, **options: Any) -> Any:
+def _load_again(again: partial[Model], stamp: object) -> Model | _Forked:
     """A pickle holds no weights. With the stamp, a cache of results sees a model that changed."""
-    if on_a_gpu and torch.cuda._is_in_bad_fork():
+    name, _, device = again.args
+    if device.startswith("cuda") and import_module("torch").cuda._is_in_bad_fork():
         return _Forked()
-    if _stamp(Folder.open(name, options["revision"])) != stamp:
+    if _stamp(Folder.open(name, again.keywords["revision"])) != stamp:
         raise ImkernError(f"The files of {name} have changed since it was loaded. Load it again.")
-    return load(name, *args, **options)
+    return again()

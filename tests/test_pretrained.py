@@ -20,7 +20,8 @@ from imkern import IMConfig
 from imkern.data.rows import built_in_rows, first_texts
 from imkern.hf.families import encoder_layers
 from imkern.hf.loading import load_classifier
-from imkern.predict.classifier import Classifier, Decision
+from imkern.predict.decisions import Decision
+from imkern.predict.live import LiveClassifier
 from imkern.reference.warp import gap_jacobian
 from imkern.warp.certify.verify import verify
 from imkern.warp.linearise.submodel import Submodel
@@ -174,12 +175,12 @@ def test_long_texts(name, layers, config):
 @pytest.mark.parametrize("layer", REPAIRED)
 def test_jacobian_products(layer):
     model, tokenizer = load_classifier(SST2, torch.device("cpu"))
-    classifier = Classifier(model.double(), tokenizer)
+    classifier = LiveClassifier(model.double(), tokenizer)
     weight, labels = model.get_submodule(layer).weight, torch.tensor([0, 1, 1])
-    tokens = classifier.encode(first_texts(built_in_rows(), None, 3))[0]
-    batch = classifier.collate(tokens)
+    tokens = classifier.encoder.tokens(first_texts(built_in_rows(), None, 3))
     if OUTSIDE:
-        truth = outside_oracle().gap_jacobian(model, batch, labels, weight)
+        with classifier.padded(tokens) as batch:
+            truth = outside_oracle().gap_jacobian(model, batch, labels, weight)
     else:
         logits = [classifier.forward([row])[0] for row in tokens]
         truth = torch.stack(list(map(gap_jacobian, logits, labels.tolist(), [weight] * 3)))

@@ -54,6 +54,15 @@ def _is_expected(error: Exception) -> bool:
     return isinstance(error, ImkernError | OSError)
 
 
+def _quieten_transformers() -> None:
+    """Turns off its bars and its report of missing weights, which the commands check themselves."""
+    if transformers := sys.modules.get("transformers"):
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+    else:  # which it reads if it is imported
+        os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="imkern", description=imkern.__doc__)
     parser.add_argument("--version", action="version", version=f"imkern {imkern.__version__}")
@@ -71,6 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"--threads {args.threads} must be at most {_MOST_THREADS}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, as in the files
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    _quieten_transformers()
     if count := args.threads or container.quota_to_follow():
         container.use_threads(count)
     try:

@@ -75,7 +75,6 @@ def run(args: argparse.Namespace) -> int:
     needed = max(w.batch_size * (w.length or 1) for w in workloads)
     texts = first_texts(args.text or built_in_rows(), columns, min(needed, cases.MAX_TOKENS))
     backends.check_name(args.backend)
-    options.quieten_transformers()
     device = find_device(args.device)
     model, tokenizer, saved = loading.load_encoder(
         options.folder(args), getattr(torch, options.DTYPES[args.dtype]), device

@@ -35,7 +35,6 @@ def run(args: argparse.Namespace) -> int:
 
     diagnose.check_rows(args.rows)
     texts = first_texts(args.data or built_in_rows(), options.columns(args), args.rows)
-    options.quieten_transformers()
     device = find_device(args.device)
     model, tokenizer, saved = loading.load_encoder(options.folder(args), torch.float32, device)
     if saved:

@@ -90,10 +90,11 @@ def _models(args: argparse.Namespace) -> list[tuple[str, Folder]]:
 
 def _frozen(folder: Folder, args: argparse.Namespace, shard: "Shard") -> "Classifier":
     """Measuring another setting is no fault, so a certificate that lacks it gets a notice."""
+    from imkern.predict.reading import read_classifier
     from imkern.warp.certify.served import mismatches, uncovered
     from imkern.warp.certify.stored import published
 
-    classifier = options.classifier(folder, args, shard, modules=False)
+    classifier = options.model(read_classifier, folder, args, shard)
     frozen = classifier.frozen(args.precision, args.backend)
     if certificate := published(folder):
         reasons = [*mismatches(certificate, classifier)]

@@ -29,7 +29,6 @@ def run(args: argparse.Namespace) -> int:
     from imkern.export.export import GRAPH, TEXTS, export
     from imkern.warp.certify.served import WITHOUT_EVIDENCE
 
-    options.quieten_transformers()
     folder = options.folder(args)
     certificate = certificates.certificate_to_check(args, folder)
     columns = options.columns(args) if args.text else None

@@ -50,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
     from imkern.hardening import report
     from imkern.hardening.harden import harden_into
     from imkern.hardening.run import FORMAT, HardeningRun
+    from imkern.predict.reading import read_live_classifier
     from imkern.training.resuming import recorded_identity, resumed_length
     from imkern.warp.cover import kinds_of
     from imkern.warp.history import history_of
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         # Earlier releases kept a run's record in --out, and had another default length.
         length = recorded_identity(args.out / report.FILE, FORMAT).get("max_length")
         length = length or resumed_length(recorded_identity(evidence / report.FILE, FORMAT))
-        classifier = options.classifier(folder, args, shard, length)
+        classifier = options.model(read_live_classifier, folder, args, shard, length)
         hardening = HardeningRun(
             classifier,
             (args.data, args.holdout, args.must_hold),

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,8 +18,8 @@ from imkern.folders.folder import Folder
 from imkern.solvers.config import CHOICES, PRESETS, IMConfig
 
 if TYPE_CHECKING:
-    from imkern.predict.classifier import Classifier
     from imkern.predict.shards import Shard
+    from imkern.predict.text_model import AnyModel
     from imkern.training.machine import Machine
 
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
@@ -242,44 +243,26 @@ def add_training_machine_options(parser: argparse.ArgumentParser) -> Any:
     return group
 
 
-def quieten_transformers() -> None:
-    """Turns off its report of missing weights, which the commands check for themselves."""
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-
-
 def training_machine(args: argparse.Namespace, tries_bf16: bool = False) -> "Machine":
     from imkern.kernels.backends import find_device
     from imkern.training.machine import Machine
 
-    quieten_transformers()
     device = find_device(args.device)
     return Machine(device, args.backend, args.recompute, args.save_every, tries_bf16)
 
 
-def classifier(
-    model: Folder,
+def model(
+    read: Callable[..., "AnyModel"],
+    folder: Folder,
     args: argparse.Namespace,
     shard: "Shard",
     length: int | None = None,
-    modules: bool = True,
-) -> "Classifier":
-    """It cuts texts at --max-length, or `length`, or its certificate's, or its own.
+) -> "AnyModel":
+    """By a function of `predict.reading`. It cuts texts at --max-length, `length`, or its own."""
+    from imkern.kernels.backends import default_device
 
-    A command that only runs the model needs no `modules` of transformers.
-    """
-    from imkern.kernels.backends import find_device
-    from imkern.loading import certified_length
-    from imkern.predict.reading import read_classifier
-
-    quieten_transformers()
-    device = find_device(args.device)
-    length = args.max_length or length or certified_length(model)
-    return read_classifier(
-        model, device, args.backend, length, args.label_map, shard, modules=modules
-    )
+    device, length = default_device(args.device), args.max_length or length
+    return read(folder, device, args.backend, length, args.label_map).changed(shard=shard)
 
 
 def show(args: argparse.Namespace, record: object, words: str) -> None:

@@ -15,15 +15,17 @@ if TYPE_CHECKING:
 @contextmanager
 def joined(args: argparse.Namespace) -> Iterator["Shard"]:
     """Joins the other processes, and sets `args.device` to this one's own GPU."""
+    from imkern.predict.shards import ALONE
+
+    if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ["WORLD_SIZE"]) == 1:
+        yield ALONE
+        return
     import torch
     from torch import distributed
 
     from imkern.kernels.backends import find_device
-    from imkern.predict.shards import ALONE, Shard
+    from imkern.predict.torchrun import JoinedShard
 
-    if not distributed.is_torchelastic_launched() or int(os.environ["WORLD_SIZE"]) == 1:
-        yield ALONE
-        return
     if (device := find_device(args.device)).type != "cpu":
         if device.index is not None:
             raise ImkernError(
@@ -39,7 +41,7 @@ def joined(args: argparse.Namespace) -> Iterator["Shard"]:
                 "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             )
             stack.callback(distributed.destroy_process_group)
-        shard = Shard(distributed.get_rank(), distributed.get_world_size())
+        shard = JoinedShard(distributed.get_rank(), distributed.get_world_size())
         if shard.rank:
             nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
             stack.enter_context(redirect_stdout(nowhere))

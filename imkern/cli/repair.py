@@ -77,10 +77,11 @@ def _forget(args: argparse.Namespace) -> int:
 
     from imkern import display
     from imkern.forgetting import forget
+    from imkern.predict.reading import read_classifier
     from imkern.predict.shards import ALONE
     from imkern.warp.forgotten import Forgotten
 
-    classifier = options.classifier(folder := options.folder(args), args, ALONE, modules=False)
+    classifier = options.model(read_classifier, folder := options.folder(args), args, ALONE)
     rows = Forgotten(
         args.forget, classifier.head.reading(options.columns(args, classifier.classes))
     )
@@ -98,6 +99,7 @@ def _forget(args: argparse.Namespace) -> int:
 
 
 def _repair(args: argparse.Namespace, shard: "Shard") -> int:
+    from imkern.predict.reading import read_live_classifier
     from imkern.warp import cover, job, repair
     from imkern.warp.forgotten import Forgotten
     from imkern.warp.history import history_of
@@ -109,7 +111,7 @@ def _repair(args: argparse.Namespace, shard: "Shard") -> int:
     earlier, evidence = certificates.evidence_places(args, folder := options.folder(args))
     if not (args.rank_layers or shard.rank):
         check_both_free(args.out, evidence)
-    classifier = options.classifier(folder, args, shard)
+    classifier = options.model(read_live_classifier, folder, args, shard)
     columns = options.columns(args, classifier.classes)
     if args.rank_layers:
         given = job.read_requirements(classifier, args.repair, args.remain, chosen, columns)

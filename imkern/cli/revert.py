@@ -27,7 +27,6 @@ def run(args: argparse.Namespace) -> int:
         listed = saved_listing(folder)
         options.show(args, listed, table(listed))
         return 0
-    options.quieten_transformers()
     options.notify(f"Reverting the latest repair of {folder}.")
     earlier, evidence = certificates.evidence_places(args, folder)
     left, notices = revert(folder, args.out, earlier, evidence, args.drop_guards)

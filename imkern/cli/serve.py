@@ -48,7 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ORIGIN",
         help="a site whose pages may call it, or *; may be repeated (default: none)",
     )
-    add("--default-prompt-name", metavar="NAME", help="an embedder's, for requests that name none")
+    add(
+        "--default-prompt-name",
+        metavar="NAME",
+        help="for requests that name none (default: the model's own)",
+    )
     certificates.add_verify_options(parser)
     add = parser.add_argument_group("limits").add_argument
     add("--max-length", type=options.count, metavar="TOKENS", help="(default: the model's)")
@@ -113,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
 def _serve(args: argparse.Namespace, key: str | None, hangups: list[int]) -> None:
     limits = Limits(**{field.name: getattr(args, field.name) for field in fields(Limits)})
     with _without_collections():
-        from imkern.kernels.backends import find_device
+        from imkern.kernels.backends import default_device
         from imkern.serving import server
         from imkern.serving.app import make_app
         from imkern.serving.site import Site
@@ -124,7 +128,7 @@ def _serve(args: argparse.Namespace, key: str | None, hangups: list[int]) -> Non
         folder = options.folder(args)  # anew for each reload, since a branch may have moved
         loaded = server.load(
             folder,
-            find_device(args.device),
+            default_device(args.device),
             limits,
             metrics,
             precision=args.precision,
@@ -142,7 +146,6 @@ def _serve(args: argparse.Namespace, key: str | None, hangups: list[int]) -> Non
         words = f"Serving {display.printable(args.model)} at {url}"
         print(record if args.json else words, flush=True)
 
-    options.quieten_transformers()
     origins = [
         origin.rstrip("/") for given in args.cors_allow_origin for origin in options.names(given)
     ]

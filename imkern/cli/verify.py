@@ -28,7 +28,6 @@ def run(args: argparse.Namespace) -> int:
     from imkern.warp.certify.served import WITHOUT_EVIDENCE, failure
     from imkern.warp.certify.verify import verify
 
-    options.quieten_transformers()
     with processes.joined(args) as shard:
         found = verify(options.folder(args), args.device, args.precision, shard, args.evidence)
     if shard.rank:

@@ -29,7 +29,7 @@ def own_precision(dtype: DType | torch.dtype, backend: str, device: Device) -> s
     return next((name for name, own in DTYPES.items() if own is as_dtype(dtype)), None)
 
 
-def instructions(precision: str, backend: str, device: Device, model_type: str = "") -> str:
+def instructions(precision: str, backend: str, device: Device, model_type: str) -> str:
     """What a frozen model multiplies with here, and so how it rounds. Certificates record it."""
     if (resolved := backends.resolve(backend, device)) != "cpu":
         number = _GPU_ARITHMETIC if resolved in backends.FOR_GPUS else _ARITHMETIC

@@ -6,7 +6,6 @@ those of an unconverged inner loop are.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from statistics import median
 
 from imkern.data.other_heads import SINGLE_LABEL
@@ -14,10 +13,9 @@ from imkern.data.rows import Text
 from imkern.data.synonyms import Thesaurus
 from imkern.evaluation import characters, filler
 from imkern.evaluation.limits import MAX_CHANGES, QUERIES
-from imkern.evaluation.queries import Answer, Queries, Target
-from imkern.hf.spelling import whole_words
+from imkern.evaluation.queries import Attempt, Queries, Target
 from imkern.predict.classifier import Classifier
-from imkern.predict.heads import Choices
+from imkern.predict.decisions import Choices
 from imkern.text.candidates import RESERVED, WORD_KINDS, Candidates
 from imkern.text.disguises import DISGUISES, RESPACING, UNFORESEEN, disguised
 from imkern.text.edits import Place
@@ -49,7 +47,7 @@ class _Search:
     """One row under one kind of change."""
 
     target: Target
-    worst: Answer
+    worst: Attempt
     words: Iterator[tuple[Place, list[str]]]  # those yet to try, with their candidates
     queries: int  # that are left
     changes: dict[Place, str] = field(default_factory=dict)
@@ -62,7 +60,7 @@ class _Search:
         self.queries -= len(trials)
         return trials
 
-    def learn(self, changes: dict[Place, str], answer: Answer) -> None:
+    def learn(self, changes: dict[Place, str], answer: Attempt) -> None:
         """Keeps the changes if they lower the gap. If not, they do not count towards the limit."""
         if answer.gap < self.worst.gap:
             self.changes, self.worst = changes, answer
@@ -80,7 +78,7 @@ class Attack:
     ) -> None:
         """Filler is made of the texts in `pool`."""
         self._classifier, self._threat, self._ranker = classifier, threat, ranker
-        vocabulary, thesaurus = partial(whole_words, classifier.tokenizer), threat.thesaurus
+        vocabulary, thesaurus = classifier.encoder.tokenizer.whole_words, threat.thesaurus
         synonyms = {"synonyms": thesaurus, RESERVED: thesaurus.reserved}
         self._candidates = Candidates(vocabulary, synonyms, threat.seed)  # type: ignore[arg-type]
         self._filler = filler.Filler(classifier, pool, threat.seed)
@@ -92,7 +90,9 @@ class Attack:
         left_out |= {*RESPACING} if classifier.head.per_token else set()
         self._kinds = [kind for kind in threat.kinds if kind not in left_out]
 
-    def __call__(self, texts: Sequence[Text], labels: Sequence[Choices]) -> dict[str, list[Answer]]:
+    def __call__(
+        self, texts: Sequence[Text], labels: Sequence[Choices]
+    ) -> dict[str, list[Attempt]]:
         """The worst text that was found for each row, under "clean" and each kind of change."""
         ask, threat = Queries(self._classifier), self._threat
         targets = list(map(Target, texts, labels))
@@ -109,7 +109,7 @@ class Attack:
                 found[kind] = self._tried_once(ask, targets, kind)
         return found
 
-    def _tried_once(self, ask: Queries, targets: Sequence[Target], kind: str) -> list[Answer]:
+    def _tried_once(self, ask: Queries, targets: Sequence[Target], kind: str) -> list[Attempt]:
         """An evader sends the text as it is, if that is misread already."""
         trials = []
         for target, clean in zip(targets, ask.unchanged(targets), strict=True):
@@ -123,7 +123,7 @@ class Attack:
 
     def _by_words(
         self, ask: Queries, rank: Queries, targets: Sequence[Target]
-    ) -> dict[str, list[Answer]]:
+    ) -> dict[str, list[Attempt]]:
         clean, budget = ask.unchanged(targets), self._threat.queries
         right = [target for target, answer in zip(targets, clean, strict=True) if answer.gap > 0]
         orders = dict(zip(right, rank.by_importance(right, budget // 2), strict=True))

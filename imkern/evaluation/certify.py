@@ -5,9 +5,9 @@ from functools import partial
 from itertools import chain, islice
 
 from imkern.data.rows import Text
-from imkern.evaluation.queries import Answer, Queries, Target
+from imkern.evaluation.queries import Attempt, Queries, Target
 from imkern.predict.classifier import Classifier
-from imkern.predict.heads import Choices
+from imkern.predict.decisions import Choices
 from imkern.text.edits import typos
 
 KIND = "every typo"
@@ -17,14 +17,14 @@ _AT_ONCE = 512  # typos of a long word
 
 def certify(
     classifier: Classifier, texts: Sequence[Text], labels: Sequence[Choices]
-) -> dict[str, list[Answer]]:
+) -> dict[str, list[Attempt]]:
     """As an `Attack` does, gives for each row a text that fools the model, or else the worst."""
     ask, targets = Queries(classifier), list(map(Target, texts, labels))
     clean = ask.unchanged(targets)
     return {"clean": clean, KIND: list(map(partial(_worst, ask), targets, clean))}
 
 
-def _worst(ask: Queries, target: Target, worst: Answer) -> Answer:
+def _worst(ask: Queries, target: Target, worst: Attempt) -> Attempt:
     """Tries the most important words first, so that a row that fails does so early."""
     if worst.gap <= 0:
         return worst

@@ -6,9 +6,9 @@ from itertools import islice
 
 from imkern.data.rows import Text
 from imkern.evaluation.limits import MAX_CHANGES
-from imkern.evaluation.queries import Answer, Queries, Target
+from imkern.evaluation.queries import Attempt, Queries, Target
 from imkern.predict.classifier import Classifier
-from imkern.predict.heads import Choices
+from imkern.predict.decisions import Choices
 from imkern.text.candidates import character_edits, random_edit, runs_of
 from imkern.text.edits import Place, changed
 
@@ -29,8 +29,8 @@ def _distinct(ask: Queries, target: Target, texts: Iterable[Text]) -> Iterator[T
 
 
 def _worst(
-    ask: Queries, rank: Queries, trials: Sequence[tuple[Target, Answer, Iterator[Text]]]
-) -> list[Answer]:
+    ask: Queries, rank: Queries, trials: Sequence[tuple[Target, Attempt, Iterator[Text]]]
+) -> list[Attempt]:
     """For each target, the first of its texts that fools the model, or else the worst."""
     worst, going = [answer for _, answer, _ in trials], range(len(trials))
     while turn := [(n, some) for n in going if (some := [*islice(trials[n][2], _AT_ONCE)])]:
@@ -50,7 +50,7 @@ def _drawn(text: Text, order: Sequence[Place], count: int, seed: object) -> Iter
 
 def search(
     ask: Queries, rank: Queries, targets: Sequence[Target], queries: int, seed: int
-) -> list[Answer]:
+) -> list[Attempt]:
     """Makes up to `MAX_CHANGES` edits, each the worst of `queries`, which include its ranking."""
     worst = ask.unchanged(targets)
     for edit in range(MAX_CHANGES):
@@ -67,7 +67,7 @@ def search(
 
 def worst_single_edit(
     classifier: Classifier, texts: Sequence[Text], labels: Sequence[Choices]
-) -> dict[str, list[Answer]]:
+) -> dict[str, list[Attempt]]:
     """Tries every edit in the two words that matter most, and in the spaces around them."""
     ask, targets = (
         Queries(classifier),

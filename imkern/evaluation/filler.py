@@ -7,7 +7,8 @@ from itertools import cycle
 from imkern.data.rows import Text
 from imkern.evaluation.queries import Queries, Target
 from imkern.predict.classifier import Classifier
-from imkern.predict.heads import Choices, Flagged
+from imkern.predict.decisions import Choices
+from imkern.predict.heads import Flagged
 
 BEFORE, AFTER, AROUND = KINDS = "filler before", "filler after", "filler around"
 _DROWNING = 512  # tokens at most, on a side where filler pushes nothing past the limit
@@ -18,7 +19,7 @@ def kinds_for(classifier: Classifier) -> Sequence[str]:
     """Unless a class is flagged, only the side on which filler hides the text is tried."""
     if isinstance(classifier.head, Flagged):
         return KINDS
-    return [AFTER if classifier.tokenizer.truncation_side == "left" else BEFORE]
+    return [AFTER if classifier.encoder.side == "left" else BEFORE]
 
 
 class Filler:
@@ -33,8 +34,8 @@ class Filler:
         answers = self._ask.unchanged([Target(text, label) for text in self._pool])
         other = sorted((one for one in answers if one.gap < 0), key=lambda one: one.gap)
         texts = [" ".join(one.text) for one in other[: (len(other) + 1) // 2]]
-        encoded = self._classifier.encode([(text,) for text in texts])[0]
-        special = self._classifier.tokenizer.num_special_tokens_to_add()
+        encoded = self._classifier.encoder.tokens([(text,) for text in texts])
+        special = self._classifier.encoder.tokenizer.added(pair=False)
         sized = [(text, len(one.ids) - special) for text, one in zip(texts, encoded, strict=True)]
         sized, chooser, tries = [one for one in sized if one[1]], random.Random(self._seed), []
         for _ in range(_TRIES):
@@ -49,7 +50,7 @@ class Filler:
     def __call__(self, target: Target, kind: str) -> Text:
         limit, left = (
             self._classifier.max_length,
-            self._classifier.tokenizer.truncation_side == "left",
+            self._classifier.encoder.side == "left",
         )
 
         def side(hides: bool) -> str:

@@ -9,7 +9,7 @@ from imkern.data import results
 from imkern.data.other_heads import fields_of
 from imkern.display import as_json
 from imkern.evaluation.tally import Outcome
-from imkern.predict.heads import Head
+from imkern.predict.heads import Labels
 
 
 class Lines:
@@ -20,7 +20,7 @@ class Lines:
 
     def __init__(
         self,
-        heads: Sequence[Head],
+        heads: Sequence[Labels],
         keep: Sequence[str],
         predictions: TextIO | None,
         mistakes: TextIO | None,

@@ -6,17 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy
 
 from imkern.data.rows import Text
-from imkern.hf.spelling import as_read
-from imkern.predict.classifier import Classifier, Decision, by_text, choices, gaps
-from imkern.predict.heads import Choices
+from imkern.predict.classifier import Classifier
+from imkern.predict.decisions import Choices, Decision, Floats, choices, gaps
 from imkern.text.edits import Place, changed, words_of
 
 
-class Answer(NamedTuple):
+class Attempt(NamedTuple):
     text: Text
     gap: float  # the smallest gap among the text's decisions that have a label
     prediction: Choices
@@ -40,11 +38,11 @@ class Queries:
     def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
         self._places: dict[Text, list[Decision | None]] = {}
-        self._logits: dict[Decision | None, Tensor] = {
-            None: torch.full((len(classifier.head.names),), torch.nan, dtype=torch.float64)
+        self._logits: dict[Decision | None, Floats] = {
+            None: numpy.full(len(classifier.head.names), math.nan)
         }
 
-    def __call__(self, trials: Sequence[tuple[Target, Sequence[Text]]]) -> list[list[Answer]]:
+    def __call__(self, trials: Sequence[tuple[Target, Sequence[Text]]]) -> list[list[Attempt]]:
         """For each target, the answers to its texts."""
         texts = [text for _, tried in trials for text in tried]
         if not texts:
@@ -55,17 +53,18 @@ class Queries:
         flat = [decision for text in places for decision in text]
         new = [one for one in dict.fromkeys(flat) if one and one not in self._logits]
         self._logits.update(zip(new, self._classifier.decide(new), strict=True))
-        logits = torch.stack([self._logits[decision] for decision in flat])
+        logits = numpy.stack([self._logits[decision] for decision in flat])
         truth = [label for target, tried in trials for _ in tried for label in target.label]
-        found = gaps(logits, torch.tensor([label or 0 for label in truth]))
-        found[torch.tensor([label is None for label in truth])] = torch.inf
-        least = map(min, by_text(found.nan_to_num(math.inf), places))
-        answers = map(Answer, texts, least, choices(logits, places))
+        found = gaps(logits, numpy.array([label or 0 for label in truth]))
+        found[numpy.isnan(found) | [label is None for label in truth]] = math.inf
+        each = iter(found.tolist())
+        least = [min(islice(each, len(text))) for text in places]
+        answers = map(Attempt, texts, least, choices(logits, places))
         return [list(islice(answers, len(tried))) for _, tried in trials]
 
     def lowest(
         self, trials: Sequence[tuple[Target, Sequence[Text]]], ranker: "Queries | None" = None
-    ) -> list[tuple[int, Answer]]:
+    ) -> list[tuple[int, Attempt]]:
         """For each target, which text `ranker` gives the lowest gap, and this model's answer."""
         gaps_of = ([one.gap for one in found] for found in (ranker or self)(trials))
         best = [each.index(min(each)) for each in gaps_of]
@@ -73,13 +72,13 @@ class Queries:
         return [(n, answer) for n, (answer,) in zip(best, answers, strict=True)]
 
     def as_read(self, text: Text) -> Text:
-        return tuple(as_read(self._classifier.tokenizer, part) for part in text)
+        return tuple(map(self._classifier.encoder.tokenizer.as_read, text))
 
     def fits(self, target: Target, text: Text) -> bool:
         """Whether the target's labels serve for this text. A tagger needs as many words."""
         return self._classifier.head.places(text) == len(target.label)
 
-    def unchanged(self, targets: Sequence[Target]) -> list[Answer]:
+    def unchanged(self, targets: Sequence[Target]) -> list[Attempt]:
         return [answer for (answer,) in self([(target, [target.text]) for target in targets])]
 
     def by_importance(self, targets: Sequence[Target], most: int) -> list[list[Place]]:

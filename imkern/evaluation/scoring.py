@@ -6,33 +6,27 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice, product, zip_longest
+from itertools import product, zip_longest
 from typing import Any, Generic, TypeVar
 
-from imkern.data.rows import Row, Text
+from imkern.data.rows import Row, Text, in_groups
 from imkern.evaluation import certify
 from imkern.evaluation.attack import KINDS, SEARCHES, Attack, Threat
 from imkern.evaluation.characters import worst_single_edit
-from imkern.evaluation.queries import Answer
-from imkern.evaluation.tally import Group, Outcome, Tally
-from imkern.predict.classifier import Classifier, choices
-from imkern.predict.heads import Choices
+from imkern.evaluation.queries import Attempt
+from imkern.evaluation.tally import Group, Outcome, Tally, as_written, with_text
+from imkern.predict.classifier import Classifier
+from imkern.predict.decisions import Choices
+from imkern.predict.heads import Answer
 from imkern.progress import progress_bar
 
 FORMAT = 1
-_WINDOW = 1024  # rows that are sorted into batches together
 _ATTACK_WINDOW = 32
 _TIMED_ALONE = 9
 _EXAMPLES = 2  # successful attacks of each kind on each model
 _ATTACKED_HERE = ("sample", "certified", "searched")
 _POOL = 200  # texts that filler is made from
 Item = TypeVar("Item")
-
-
-def windows(items: Iterable[Item], size: int = _WINDOW) -> Iterator[list[Item]]:
-    stream = iter(items)
-    while window := list(islice(stream, size)):
-        yield window
 
 
 def _labels(row: Row, classifiers: Sequence[Classifier]) -> list[Choices]:
@@ -91,31 +85,37 @@ class Evaluation:
 
     def score(self, rows: Iterable[Row], total: int | None = None, *, sample: bool = True) -> None:
         with progress_bar("Scoring", total) as bar:
-            for window in windows(rows):
+            for window in in_groups(rows):
                 cases = [case for row in window for case in _cases(row)]
-                texts = [row.text for _, row in cases]
-                self._first = self._first or texts[:_TIMED_ALONE]
-                guesses = [self._predict(i, texts) for i in range(len(self._classifiers))]
-                self._scored += len(texts)
-                for (group, row), *guess in zip(cases, *guesses, strict=True):
-                    labels = _labels(row, self._classifiers)
-                    self._add(Outcome(group, row, [row.text] * len(guess), labels, guess))
+                scored = [row for _, row in cases]
+                self._first = self._first or [row.text for row in scored[:_TIMED_ALONE]]
+                found = [self._predict(i, scored) for i in range(len(self._classifiers))]
+                self._scored += len(scored)
+                for (group, row), *each in zip(cases, *found, strict=True):
+                    labels, (guesses, answers) = (
+                        _labels(row, self._classifiers),
+                        zip(*each, strict=True),
+                    )
+                    self._add(Outcome(group, row, [row.text] * len(each), labels, guesses, answers))
                     if sample and group.kind == "clean":
                         self.fill_with([row.text])
                         if self._flagged is None or labels[0] == (self._flagged,):
                             self._sample.consider(row)
                 bar.update(len(window))
 
-    def _predict(self, model: int, texts: Sequence[Text]) -> list[Choices]:
-        classifier = self._classifiers[model]
+    def _predict(self, model: int, rows: Sequence[Row]) -> list[tuple[Choices, Answer]]:
+        classifier, head = self._classifiers[model], self._classifiers[model].head
         if not self._scored:  # a first call may build kernels
-            classifier.alone().decide_each(classifier.decisions(texts[:1])[0])
-        start = time.perf_counter()
-        places, truncated = classifier.decisions(texts)
-        guesses = choices(classifier.decide_each(places), places)
+            classifier.alone().choices([rows[0].text])
+        start, count = time.perf_counter(), len(rows)
+        # A tagger's row also runs as it was written. Where its tokens are the same, that is free.
+        written = [as_written(row) for row in rows if head.per_token]
+        encoded = classifier.encode([*(row.text for row in rows), *written])
+        values = classifier.values(encoded)
         self._seconds[model] += time.perf_counter() - start
-        self._truncated[model] += sum(truncated)
-        return guesses
+        self._truncated[model] += sum(text.truncated for text in encoded[:count])
+        answers = head.answers(encoded[-count:], values[-count:]) if head.has_f1 else [{}] * count
+        return [*zip(head.choices(encoded[:count], values[:count]), answers, strict=True)]
 
     def fill_with(self, texts: Iterable[Text]) -> None:
         """Offers texts for an attack's filler, as `score` does with those of its rows."""
@@ -151,24 +151,30 @@ class Evaluation:
         self,
         task: str,
         sample: Sequence[Row],
-        searches: Sequence[Callable[[list[Text], list[Choices]], dict[str, list[Answer]]]],
+        searches: Sequence[Callable[[list[Text], list[Choices]], dict[str, list[Attempt]]]],
         doing: str,
         window: int,
     ) -> None:
         with progress_bar(doing, len(sample)) as bar:
-            for rows in windows(sample, window):
+            for rows in in_groups(sample, window):
                 texts = [row.text for row in rows]
                 labels = [_labels(row, self._classifiers) for row in rows]
                 found = [run(texts, [of[i] for of in labels]) for i, run in enumerate(searches)]
                 kinds = [kind for kind in found[0] if all(kind in of for of in found)]
                 for kind, (n, row) in product(kinds, enumerate(rows)):
                     worst, _, guesses = zip(*(of[kind][n] for of in found), strict=True)
-                    self._add(Outcome(Group(task, kind), row, [*worst], labels[n], [*guesses]))
+                    answers = [
+                        model.answers([as_written(with_text(row, text))])[0]
+                        if model.head.has_f1
+                        else {}
+                        for model, text in zip(self._classifiers, worst, strict=True)
+                    ]
+                    self._add(Outcome(Group(task, kind), row, worst, labels[n], guesses, answers))
                     for model, of in enumerate(found):
                         self._note(model, kind, of["clean"][n], of[kind][n])
                 bar.update(len(rows))
 
-    def _note(self, model: int, kind: str, before: Answer, after: Answer) -> None:
+    def _note(self, model: int, kind: str, before: Attempt, after: Attempt) -> None:
         shown = kind in SEARCHES or kind not in KINDS
         if shown and before.gap > 0 >= after.gap and len(self._examples[model, kind]) < _EXAMPLES:
             spelt = self._classifiers[model].head.spelt
@@ -181,7 +187,7 @@ class Evaluation:
         seconds = []
         for text in self._first:
             start = time.perf_counter()
-            classifier.decide_each(classifier.decisions([text])[0])
+            classifier.choices([text])
             seconds.append(time.perf_counter() - start)
         return statistics.median(seconds)
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from imkern.data.other_heads import MULTI_LABEL, RERANKER, SINGLE_LABEL
 from imkern.data.rows import Row, Text
-from imkern.predict.heads import Choices, Head
+from imkern.predict.decisions import Choices
+from imkern.predict.heads import Answer, Labels
 from imkern.statistics import mcnemar, paired_change, wilson
 
 
@@ -23,9 +24,10 @@ class Outcome(NamedTuple):
 
     group: Group
     row: Row
-    texts: list[Text]
-    labels: list[Choices]
-    predictions: list[Choices]
+    texts: Sequence[Text]
+    labels: Sequence[Choices]
+    predictions: Sequence[Choices]
+    answers: Sequence[Answer]  # as they are served, of the models that are judged by F1
 
     @property
     def right(self) -> tuple[bool, ...]:
@@ -34,6 +36,15 @@ class Outcome(NamedTuple):
             all(label in (None, guess) for label, guess in zip(*pair, strict=True))
             for pair in zip(self.labels, self.predictions, strict=True)
         )
+
+
+def with_text(row: Row, text: Text) -> Row:
+    """The row after an attack, which changes its words and not the text that they came from."""
+    return row if text == row.text else row._replace(text=text, written=None, bounds=())
+
+
+def as_written(row: Row) -> Text:
+    return (row.written,) if row.written else row.text
 
 
 def _class_scores(name: str, right: int, true: int, predicted: int) -> dict[str, Any]:
@@ -47,7 +58,7 @@ def _class_scores(name: str, right: int, true: int, predicted: int) -> dict[str,
 class Tally:
     """With `by_class`, it also counts which class each decision had and got."""
 
-    def __init__(self, heads: Sequence[Head], by_class: bool) -> None:
+    def __init__(self, heads: Sequence[Labels], by_class: bool) -> None:
         self._heads, self._by_class = heads, by_class and heads[0].kind != RERANKER
         self._labels = Counter[Choices]()
         self._patterns = Counter[tuple[bool, ...]]()  # which models are right
@@ -62,8 +73,9 @@ class Tally:
         self._patterns[outcome.right] += 1
         for i, head in enumerate(self._heads):
             pairs = list(zip(outcome.labels[i], outcome.predictions[i], strict=True))
-            if (truth := head.found(outcome.labels[i])) is not None:
-                guessed = head.found(tuple(None if a is None else b for a, b in pairs)) or set()
+            if head.has_f1:
+                row = with_text(outcome.row, outcome.texts[i])
+                truth, guessed = head.found(row, outcome.labels[i], outcome.answers[i])
                 self._matched[i] += len(truth & guessed)
                 self._totals[i] += len(truth) + len(guessed)
             for place, (label, guess) in enumerate(pairs if self._by_class else ()):

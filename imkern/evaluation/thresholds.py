@@ -7,27 +7,24 @@ import numpy
 
 from imkern.data.labels import Label
 from imkern.data.other_heads import SINGLE_LABEL
-from imkern.data.rows import Row, Text
+from imkern.data.rows import Row, Text, in_groups
 from imkern.errors import ImkernError
-from imkern.evaluation.scoring import windows
-from imkern.predict.classifier import Classifier
+from imkern.predict.classifier import AnyClassifier, Classifier
 from imkern.predict.flag import Flag, threshold_for
-from imkern.predict.heads import Flagged, Head
+from imkern.predict.heads import Flagged, Labels
 
 
-def flagged_class(head: Head, label: str) -> int:
+def flagged_class(head: Labels, label: str) -> int:
     if head.kind != SINGLE_LABEL:
         raise ImkernError(f"--flag needs a single-label classifier, and this is {head.kind}.")
     return head.classes.index(Label(str(label), None), "--flag")
 
 
-def with_flag(classifier: Classifier, flag: Flag, threshold: float = 0.0) -> Classifier:
-    other = classifier.on(classifier.model, classifier.engine)
-    other.head = Flagged(classifier.classes, flag, threshold)
-    return other
+def with_flag(classifier: AnyClassifier, flag: Flag, threshold: float = 0.0) -> AnyClassifier:
+    return classifier.changed(head=Flagged(classifier.classes, flag, threshold))
 
 
-def flagging(classifier: Classifier, label: str) -> Classifier:
+def flagging(classifier: AnyClassifier, label: str) -> AnyClassifier:
     """The classifier with that label flagged. It keeps any windows that it has for it."""
     name, head = classifier.classes.names[flagged_class(classifier.head, label)], classifier.head
     if isinstance(head, Flagged) and head.flag.label == name:
@@ -38,7 +35,7 @@ def flagging(classifier: Classifier, label: str) -> Classifier:
 def scores(classifier: Classifier, texts: Sequence[Text]) -> Any:
     """Of a classifier with a flagged class, whatever its threshold."""
     head: Any = classifier.head
-    return head.scores(classifier.text_logits(texts)).numpy()
+    return head.leads(classifier.text_logits(texts))
 
 
 def calibrated(
@@ -48,7 +45,7 @@ def calibrated(
     head: Any = classifier.head
     found: list[Any] = []
     flagged: list[bool] = []
-    for some in windows(rows):
+    for some in in_groups(rows):
         found.append(scores(classifier, [row.text for row in some]))
         flagged += (head.truth(row) == (head.index,) for row in some)
     if all(flagged) or not any(flagged):

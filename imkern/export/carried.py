@@ -4,7 +4,6 @@ A graph starts at one text's token ids, so it cannot do what comes before them.
 """
 
 from collections.abc import Collection, Iterator
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +11,9 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from imkern.errors import ImkernError
 from imkern.folders.folder import Folder
-from imkern.hf.spelling import spelling_of, without_spelling
-from imkern.predict.classifier import Classifier
-from imkern.predict.embedder import Embedder, WithPooling
-from imkern.predict.heads import MultiLabel
-from imkern.predict.text_model import cutting_at
+from imkern.hf.spelling import without_spelling
+from imkern.predict.heads import Flagged, Labels, MultiLabel
+from imkern.predict.live import LiveModel, ModuleRunner, cutting_at
 
 # What the model does, and what follows in a graph without it.
 LOST = {
@@ -35,20 +32,22 @@ LOST = {
 }
 
 
-def _before_tokens(model: Classifier | Embedder) -> Iterator[str]:
-    if spelling_of(model.tokenizer) is not None:
+def later_modules(model: LiveModel) -> nn.Sequential | None:
+    """An embedder's, from its pooling on."""
+    return model.runner.after if isinstance(model.runner, ModuleRunner) else None
+
+
+def _before_tokens(model: LiveModel) -> Iterator[str]:
+    if model.encoder.tokenizer.spelling is not None:
         yield "spelling"
-    if isinstance(model, Embedder):
-        pools_prompts = next(cast(nn.Module, WithPooling(model).after).children()).include_prompt
-        if model.prompt(None)[0] or (prompts_of(model) and not pools_prompts):
-            yield "prompt"
-    elif model.window:
+    pools_prompts = (after := later_modules(model)) is None or after[0].include_prompt
+    if model.encoder.prompt or (prompts_of(model) and not pools_prompts):
+        yield "prompt"
+    if isinstance(model.head, Flagged):
         yield "windows"
 
 
-def lost_settings(
-    folder: Folder, model: Classifier | Embedder, waived: Collection[str]
-) -> list[str]:
+def lost_settings(folder: Folder, model: LiveModel, waived: Collection[str]) -> list[str]:
     """The keys of `LOST` that the model has. Raises unless the user has waived them all."""
     lost = list(_before_tokens(model))
     if refused := [setting for setting in lost if setting not in waived]:
@@ -60,18 +59,16 @@ def lost_settings(
     return lost
 
 
-def prompts_of(model: Classifier | Embedder) -> dict[str, str]:
-    prompts = model.settings.prompts if isinstance(model, Embedder) else {}
-    return {name: prompt for name, prompt in prompts.items() if prompt}
+def prompts_of(model: LiveModel) -> dict[str, str]:
+    return {name: prompt for name, prompt in model.encoder.prompts.items() if prompt}
 
 
-def thresholds_of(model: Classifier) -> Tensor:
+def thresholds_of(head: Labels) -> Tensor:
     """[outputs]: as logits. Less these, the largest logit wins, or each label that is above 0."""
-    head = model.head
-    return head.thresholds.float() if isinstance(head, MultiLabel) else torch.tensor(head.offsets)
+    return torch.tensor(head.thresholds if isinstance(head, MultiLabel) else head.offsets).float()
 
 
-def plain_tokenizer(folder: Folder, model: Classifier | Embedder) -> PreTrainedTokenizerBase:
+def plain_tokenizer(folder: Folder, model: LiveModel) -> PreTrainedTokenizerBase:
     """One that, once saved, gives the model's tokens in any runtime, but corrects no spelling."""
     tokenizer = without_spelling(model.tokenizer)
     if (folder.json("sentence_bert_config.json") or {}).get("do_lower_case"):

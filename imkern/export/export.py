@@ -1,6 +1,7 @@
 """A folder with a model's graph and tokenizer, which is kept only if onnxruntime agrees."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,13 +17,14 @@ from imkern.export import carried
 from imkern.export.graph import OPSET, write_graph
 from imkern.files import staged, write_json
 from imkern.folders.folder import Folder
+from imkern.folders.kinds import has_no_head
 from imkern.hf import record
 from imkern.predict import flag
 from imkern.predict.classifier import Classifier
-from imkern.predict.embedder import Embedder, WithPooling
-from imkern.predict.heads import Flagged, Thresholded
-from imkern.predict.reading import read_model
-from imkern.predict.text_model import Batch
+from imkern.predict.heads import Flagged, Labels, Thresholded
+from imkern.predict.live import Batch, LiveClassifier, LiveModel, pooled
+from imkern.predict.reading import read_live_classifier, read_live_embedder
+from imkern.predict.vectors import Vectors
 from imkern.warp.certify.certificate import Certificate, counts
 from imkern.warp.certify.margins import Margins
 from imkern.warp.certify.served import cushion_covers_fp32, mismatches, refuse, without_rows
@@ -42,6 +44,18 @@ class _Logits(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         logits: Tensor = self.model(**batch, return_dict=True).logits
         return logits
+
+
+class _Vectors(nn.Module):
+    def __init__(self, model: LiveModel, head: Vectors) -> None:
+        super().__init__()
+        self.encoder, self.after, self._head = model.model, carried.later_modules(model), head
+
+    def forward(self, batch: Batch) -> Tensor:
+        assert self.after is not None
+        vectors = pooled(self.after, self.encoder(**batch)[0], batch["attention_mask"])
+        vectors = nn.functional.normalize(vectors) if self._head.normalizes else vectors
+        return vectors[:, : self._head.kept_width]
 
 
 class _Less(nn.Module):
@@ -70,6 +84,13 @@ class _Session:
         return SimpleNamespace(logits=torch.from_numpy(output) + self._thresholds)
 
 
+def _batches(model: LiveModel, texts: Sequence[Text]) -> Iterator[Batch]:
+    tokens = model.encoder.tokens(texts)
+    for part in model.batches(tokens):
+        with model.padded([tokens[i] for i in part]) as batch:
+            yield batch
+
+
 @torch.no_grad()
 def _difference(module: nn.Module, session: _Session, batches: Iterator[Batch]) -> float:
     ours, theirs = [], []
@@ -81,15 +102,15 @@ def _difference(module: nn.Module, session: _Session, batches: Iterator[Batch]) 
     return float((torch.cat(ours) - torch.cat(theirs)).norm() / torch.cat(ours).norm())
 
 
-def _not_carried(model: Classifier | Embedder, lost: list[str], certified: bool) -> Iterator[str]:
+def _not_carried(model: LiveModel, lost: list[str], certified: bool) -> Iterator[str]:
     yield from (f"{setting}. {carried.LOST[setting][1]}" for setting in lost)
     if certified:
         yield "the certificate and the patch, which stay with the model's own folder."
-    if isinstance(model, Classifier) and model.head.per_token:
+    if model.head.per_token:
         yield f"the entities. It tags the first {model.max_length} tokens, so split longer texts."
 
 
-def _check_model(certificate: Certificate, model: Classifier | Embedder, lost: list[str]) -> None:
+def _check_model(certificate: Certificate, model: LiveModel, lost: list[str]) -> None:
     """Raises unless the certificate is for this model.
 
     Without its rows the margins cannot be measured again. The graph must then compute the certified
@@ -102,7 +123,7 @@ def _check_model(certificate: Certificate, model: Classifier | Embedder, lost: l
         refuse(without_rows("The graph does not compute quite what was certified."))
 
 
-def _held(certificate: Certificate, model: Classifier, session: _Session) -> dict[str, object]:
+def _held(certificate: Certificate, model: LiveClassifier, session: _Session) -> dict[str, object]:
     if "rows" not in certificate:
         return counts(certificate) | {"least_slack": None}
     if isinstance(head := model.head, Flagged):  # the graph reads a text once
@@ -126,25 +147,24 @@ def export(
     `waived` names the settings of `carried.LOST` that the export may go without.
     """
     own = certificate or published(folder)
-    model = read_model(
-        folder, torch.device("cpu"), "auto", (own or {}).get("max_length"), modules=True
-    )
+    model = (read_live_embedder if has_no_head(folder) else read_live_classifier)(folder, "cpu")
     lost = carried.lost_settings(folder, model, waived)
     if certificate:
         _check_model(certificate, model, lost)
-    model.tokenizer = carried.plain_tokenizer(folder, model)
+    model = model.with_tokenizer(carried.plain_tokenizer(folder, model))
+    model = model.changed(encoder=replace(model.encoder, prompt_name=None))
     module: nn.Module
-    if isinstance(model, Embedder):
-        module, output = WithPooling(model).float(), "sentence_embedding"
+    if isinstance(head := model.head, Vectors):
+        module, output = _Vectors(model, head).float(), "sentence_embedding"
         thresholds, activation = torch.zeros(()), None
     else:
         module, output = _Logits(model.model).float(), "logits"
-        thresholds, activation = carried.thresholds_of(model), model.head.scoring
+        assert isinstance(head, Labels)
+        thresholds, activation = carried.thresholds_of(head), head.activation
         if model.model.config.pad_token_id is None:
             raise ImkernError(f"{folder} names no pad_token_id, so its graph could take no batch.")
-    tokens = model.encode(texts)[0]
-    batches = (model.collate([tokens[i] for i in part]) for part in model.batches(tokens))
-    example = model.collate(model.encode([("a b c d e f g",), ("a b",), ("a",)])[0])
+    batches = _batches(model, texts)
+    example = next(_batches(model, [("a b c d e f g",), ("a b",), ("a",)]))
     with staged(out) as draft:
         draft.mkdir()
         notify("Tracing the model")
@@ -159,7 +179,7 @@ def export(
                 "on these texts: `imkern diagnose` shows that."
             )
         held = None
-        if certificate and isinstance(model, Classifier):
+        if certificate and isinstance(model, LiveClassifier):
             held = _held(certificate, model, session)
         found = {
             "format": FORMAT,

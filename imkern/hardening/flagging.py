@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from imkern.data.rows import Row, Text
 from imkern.evaluation.thresholds import calibrated, scores, with_flag
-from imkern.predict.classifier import Classifier
+from imkern.predict.classifier import AnyClassifier, Classifier
 from imkern.predict.flag import threshold_for
 from imkern.predict.heads import Flagged
 
@@ -28,10 +28,10 @@ def flagged_head(classifier: Classifier) -> Flagged:
     return classifier.head
 
 
-def with_windows(classifier: Classifier, flagged: Sequence[Text]) -> Classifier:
+def with_windows(classifier: AnyClassifier, flagged: Sequence[Text]) -> AnyClassifier:
     """A window is as long as a flagged text, so that filler cannot outweigh one."""
     head = flagged_head(classifier)
-    lengths = [len(tokens.ids) for tokens in classifier.encode(flagged)[0]] or [0]
+    lengths = [len(tokens.ids) for tokens in classifier.encoder.tokens(flagged)] or [0]
     window = min(max(int(numpy.quantile(lengths, _FITTING)), _SHORTEST), classifier.max_length)
     return with_flag(classifier, replace(head.flag, window=window, corrections=()))
 
@@ -54,9 +54,9 @@ def _honest_windows(
 ) -> NDArray[numpy.floating]:
     """The scores of the windows of one long honest text, in order."""
     head = flagged_head(frozen)
-    length = numpy.mean([len(tokens.ids) for tokens in frozen.encode(honest)[0]])
+    length = numpy.mean([len(tokens.ids) for tokens in frozen.encoder.tokens(honest)])
     rows = chooser.choices(honest, k=round(_WINDOWS * window / 2 / length) + 1)
-    return head.scores(frozen.logits(frozen.windows([joined(rows)])[0])).numpy()
+    return head.leads(frozen.logits(frozen.encode([joined(rows)])[0].windows))
 
 
 def with_threshold(

@@ -16,7 +16,7 @@ from imkern.hardening.result import HardenResult, write_files
 from imkern.hardening.run import FORMAT, HardeningRun
 from imkern.hardening.settings import CERTIFIED, Hardening
 from imkern.hf.copies import uncompiled
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.solvers.config import IMConfig
 from imkern.training.machine import Machine
 from imkern.training.resuming import UNFINISHED, Resumable, finish_with_evidence
@@ -95,7 +95,7 @@ def harden(
         false_positives=false_positives,
         keep=read_words(keep),
     )
-    classifier = Classifier(uncompiled(model), tokenizer, max_length, label_map)
+    classifier = LiveClassifier(uncompiled(model), tokenizer, max_length, label_map)
     sources, machine = (rows, holdout, must_hold), Machine(classifier.model.device, tries_bf16=bf16)
     history = history_of(classifier.model, evidence, drop_guards)
     with torch.autocast(machine.device.type, enabled=False):

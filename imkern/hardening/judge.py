@@ -16,9 +16,8 @@ from imkern.files import write_json
 from imkern.formats import read_record
 from imkern.hardening import flagging
 from imkern.hardening.settings import Hardening
-from imkern.hf.spelling import spelling_of
-from imkern.predict.classifier import Classifier, choices
 from imkern.predict.heads import Flagged
+from imkern.predict.live import LiveClassifier
 from imkern.statistics import paired_change, wilson
 from imkern.text.candidates import SEEN
 from imkern.text.decoder import Decoder
@@ -51,20 +50,20 @@ class Judge:
     backend: str
     work: Path | None
 
-    def _frozen(self, classifier: Classifier) -> Classifier:
+    def _frozen(self, classifier: LiveClassifier) -> LiveClassifier:
         return classifier.frozen(self.settings.precision, self.backend)
 
-    def calibrated(self, classifier: Classifier) -> Classifier:
+    def calibrated(self, classifier: LiveClassifier) -> LiveClassifier:
         """With the threshold that the choosing rows give it, if it has a flagged class."""
         if not isinstance(classifier.head, Flagged):
             return classifier
         given = self.choosing, self.settings.false_positives, self.settings.seed
-        other = classifier.on(classifier.model)
-        other.head = flagging.with_threshold(self._frozen(classifier), *given).head
-        return other
+        return classifier.changed(
+            head=flagging.with_threshold(self._frozen(classifier), *given).head
+        )
 
     def _evaluation(
-        self, models: Sequence[Classifier], rows: Sequence[Row], sample: int
+        self, models: Sequence[LiveClassifier], rows: Sequence[Row], sample: int
     ) -> Evaluation:
         head = models[0].head
         flagged = head.index if isinstance(head, Flagged) else None
@@ -75,7 +74,7 @@ class Judge:
         return evaluation
 
     def _attack(
-        self, evaluation: Evaluation, models: Sequence[Classifier], threat: Threat, count: int
+        self, evaluation: Evaluation, models: Sequence[LiveClassifier], threat: Threat, count: int
     ) -> None:
         exact = self.settings.precision == "int8"
         evaluation.attack(
@@ -91,11 +90,11 @@ class Judge:
             write_json(path, {"format": FORMAT, "scores": scores})
         return scores
 
-    def clean(self, classifier: Classifier) -> float:
+    def clean(self, classifier: LiveClassifier) -> float:
         record = self._evaluation([classifier], self.choosing, 0).record([""])
         return float(record["groups"][0]["accuracy"][0])
 
-    def deciding_scores(self, name: str, classifier: Classifier) -> Scores:
+    def deciding_scores(self, name: str, classifier: LiveClassifier) -> Scores:
         """The scores that decide on a stage."""
 
         def measure() -> Scores:
@@ -119,7 +118,7 @@ class Judge:
 
         return self._saved(f"{name}-deciding", measure, not classifier.shard.rank)
 
-    def final_scores(self, original: Classifier, final: Classifier) -> Scores:
+    def final_scores(self, original: LiveClassifier, final: LiveClassifier) -> Scores:
         """Both models on rows that decided nothing. Each score lists the original's value first."""
 
         def measure() -> Scores:
@@ -152,7 +151,7 @@ class Judge:
 
         return self._saved("report", measure, not original.shard.rank)
 
-    def _at_equal_rates(self, *models: Classifier) -> Scores:
+    def _at_equal_rates(self, *models: LiveClassifier) -> Scores:
         """A threshold from other rows flags more or fewer of these by chance."""
         caught = []
         for model in map(self._frozen, models):
@@ -162,7 +161,7 @@ class Judge:
             )
         return _shares(caught, len(flagged))
 
-    def _on_honest_rows(self, original: Classifier, final: Classifier) -> Scores:
+    def _on_honest_rows(self, original: LiveClassifier, final: LiveClassifier) -> Scores:
         honest, false_positives = [row.text for row in self.scoring], {}
         if isinstance(final.head, Flagged):
             honest, size = flagging.by_label(final, self.scoring)[0], flagging.LONG
@@ -170,17 +169,15 @@ class Judge:
             frozen = [*map(self._frozen, (original, final))]
             for name, texts in ("honest rows", honest), (f"{size} honest rows joined", long):
                 false_positives[name] = _false_positives(frozen, texts)
-        decoder = spelling_of(final.tokenizer)
+        decoder = final.encoder.tokenizer.spelling
         changes = _changes(decoder, honest) if isinstance(decoder, Decoder) else None
         return {"false_positives": false_positives, "spelling": changes}
 
 
-def _false_positives(models: Sequence[Classifier], texts: Sequence[Text]) -> Scores:
-    def flagged(model: Classifier) -> set[int]:
-        places = model.decisions(texts)[0]
-        found = choices(model.decide_each(places), places)
+def _false_positives(models: Sequence[LiveClassifier], texts: Sequence[Text]) -> Scores:
+    def flagged(model: LiveClassifier) -> set[int]:
         caught = (flagging.flagged_head(model).index,)
-        return {index for index, answer in enumerate(found) if answer == caught}
+        return {index for index, answer in enumerate(model.choices(texts)) if answer == caught}
 
     return _shares([*map(flagged, models)], len(texts))
 

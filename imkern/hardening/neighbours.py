@@ -7,8 +7,7 @@ from torch.nn.functional import normalize
 
 from imkern.data.rows import Text
 from imkern.hardening.tying import token_counts
-from imkern.hf.spelling import whole_words
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.text.edits import WORD, Synonyms
 
 _WORDS, _CANDIDATES, _NEIGHBOURS = 8000, 16_000, 16  # the commonest words, and the nearest to each
@@ -17,12 +16,14 @@ _DIRECTIONS = 3  # the largest tell how common a word is, and not what it means
 
 
 @torch.no_grad()
-def neighbours(classifier: Classifier, frozen: Classifier, texts: Sequence[Text]) -> Synonyms:
+def neighbours(
+    classifier: LiveClassifier, frozen: LiveClassifier, texts: Sequence[Text]
+) -> Synonyms:
     """Opposites lie close too, so two words that get sure and different answers are not paired."""
     counts = token_counts(classifier, texts)
     known = {
         w: t
-        for w, t in whole_words(classifier.tokenizer).items()
+        for w, t in classifier.encoder.tokenizer.whole_words().items()
         if WORD.fullmatch(w) and w.islower()
     }
     words = sorted(known, key=lambda word: -float(counts[known[word]]))[:_CANDIDATES]
@@ -33,7 +34,7 @@ def neighbours(classifier: Classifier, frozen: Classifier, texts: Sequence[Text]
     vectors = vectors - vectors.mean(0)
     common = torch.linalg.eigh(vectors.T @ vectors).eigenvectors[:, -_DIRECTIONS:]
     vectors = normalize(vectors - vectors @ common @ common.T)
-    top = frozen.logits(frozen.encode([(word,) for word in words])[0]).topk(2)
+    top = torch.from_numpy(frozen.text_logits([(word,) for word in words])).topk(2)
     answers, gaps = top.indices[:, 0], top.values[:, 0] - top.values[:, 1]
     sure, found = gaps > gaps.median(), {}
     for rows in torch.arange(min(_WORDS, len(words))).split(512):

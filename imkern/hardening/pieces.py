@@ -24,7 +24,8 @@ from transformers import PreTrainedTokenizerBase
 
 from imkern.data.rows import Text
 from imkern.hardening.tying import token_counts
-from imkern.predict.classifier import Classifier, gaps
+from imkern.predict.decisions import gaps
+from imkern.predict.live import LiveClassifier
 from imkern.text.candidates import random_typo
 from imkern.text.edits import changed, distinct_typos, words_of
 
@@ -36,7 +37,7 @@ _TYPOS = 3.0  # a word's Σ p: how much its typos count beside its clean uses
 _UNSEEN = 0.3  # added to every count
 
 
-def fit_pieces(classifier: Classifier, texts: Sequence[Text]) -> None:
+def fit_pieces(classifier: LiveClassifier, texts: Sequence[Text]) -> None:
     """Changes the classifier's word embeddings in place."""
     table = classifier.model.get_input_embeddings().get_parameter("weight")
     found = (word for text in texts for word in words_of(text).values())
@@ -72,7 +73,7 @@ def _bags(
     return sparse.csr_matrix((numpy.ones(len(held)), tuple(places)), (len(words), tokens))
 
 
-def _directions(classifier: Classifier, texts: Sequence[Text], table: Tensor) -> Tensor:
+def _directions(classifier: LiveClassifier, texts: Sequence[Text], table: Tensor) -> Tensor:
     """[width, few]: the principal directions of the gap's gradients, on mistyped texts."""
     chooser = random.Random(0)
 
@@ -84,7 +85,7 @@ def _directions(classifier: Classifier, texts: Sequence[Text], table: Tensor) ->
         ]
         return changed(text, *changes)
 
-    tokens, width = classifier.encode([*map(mistyped, texts[:_PROBES])])[0], table.shape[1]
+    tokens, width = classifier.encoder.tokens([*map(mistyped, texts[:_PROBES])]), table.shape[1]
     moment = torch.zeros(width, width, dtype=torch.float64)
     for chosen in classifier.batches(tokens, share=0.5):
         logits = classifier.forward([tokens[i] for i in chosen])

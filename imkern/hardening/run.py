@@ -33,9 +33,8 @@ from imkern.hf import record
 from imkern.hf.copies import shared_copy
 from imkern.hf.patch import apply
 from imkern.hf.spelling import spelling_of
-from imkern.predict.classifier import Classifier
-from imkern.predict.heads import Flagged, head_of
-from imkern.predict.text_model import cutting_at
+from imkern.predict.heads import Flagged
+from imkern.predict.live import LiveClassifier, cutting_at, live_head
 from imkern.solvers.config import IMConfig
 from imkern.training.loop import DivergedError
 from imkern.training.machine import Machine
@@ -63,7 +62,7 @@ class HardeningRun:
 
     def __init__(
         self,
-        classifier: Classifier,
+        classifier: LiveClassifier,
         sources: tuple[
             object, object, object
         ],  # the rows, those to hold out and those that must hold
@@ -148,7 +147,7 @@ class HardeningRun:
         choosing, scoring = self._split.choosing, self._split.scoring
         if not self._split.labelled:
             flag = original.head.flag.label if isinstance(original.head, Flagged) else None
-            original.head = head_of(original.model)  # no label of the user's is left to map
+            original.head = live_head(original.model)  # no label of the user's is left to map
             frozen = original.frozen(None, backend)
             choosing, scoring = (with_predictions(frozen, rows) for rows in (choosing, scoring))
             if flag is not None:
@@ -188,7 +187,7 @@ class HardeningRun:
         return [stage for stage in self._stages if stage["kept"]][-1]
 
     def _stage(
-        self, name: str, make: Callable[[], Classifier | None], needed: bool = False
+        self, name: str, make: Callable[[], LiveClassifier | None], needed: bool = False
     ) -> None:
         print(f"Stage {len(self._stages)}: {name}", file=sys.stderr)
         start = time.monotonic()
@@ -212,7 +211,7 @@ class HardeningRun:
         """Whether the optional stages together, ending at this clean score, cost little enough."""
         return lost(baseline(self._stages), clean) <= self._max_cost
 
-    def _within_cost(self, start: Classifier, trained: Classifier) -> Classifier:
+    def _within_cost(self, start: LiveClassifier, trained: LiveClassifier) -> LiveClassifier:
         """The model with the largest affordable share of training. If none is, `trained` itself."""
         for share in _SHARES:
             made = stages.interpolated(start, trained, share)
@@ -235,7 +234,7 @@ class HardeningRun:
         examples = TrainingSet(self._original, start, rows, machine.backend, settings.seed)
         search = cache(lambda: examples.search(self._threat.thesaurus))
 
-        def trained(name: str, connections: IMConfig | None) -> Classifier | None:
+        def trained(name: str, connections: IMConfig | None) -> LiveClassifier | None:
             try:
                 made = stages.train(
                     start,
@@ -264,7 +263,7 @@ class HardeningRun:
         remain = [Row(row.text, None, row.where) for row in self._split.learning[:_REMAIN]]
         holdout = self._split.choosing if self._split.labelled else None
 
-        def repaired() -> Classifier | None:
+        def repaired() -> LiveClassifier | None:
             best = self._best.on(_stored(self._best, copy.deepcopy(self._best.model)))
             result = repair.run(
                 best.model,
@@ -329,14 +328,14 @@ class HardeningRun:
         return HardenResult(_stored(self._best, model).requires_grad_(), tokenizer, report, kept)
 
 
-def _stored(classifier: Classifier, model: PreTrainedModel) -> PreTrainedModel:
+def _stored(classifier: LiveClassifier, model: PreTrainedModel) -> PreTrainedModel:
     """`model`, with any threshold and windows of the classifier in its config."""
     if isinstance(classifier.head, Flagged):
-        classifier.head.store(model.config)
+        model.config.update(classifier.head.settings())
     return model
 
 
-def _check_filter(classifier: Classifier, parts: Split) -> None:
+def _check_filter(classifier: LiveClassifier, parts: Split) -> None:
     head = flagged_head(classifier)
     if any(len(row.text) > 1 for row in parts.learning):
         raise ImkernError("--flag is for single texts, and these rows are pairs.")
@@ -348,7 +347,7 @@ def _check_filter(classifier: Classifier, parts: Split) -> None:
             )
 
 
-def _check_model(classifier: Classifier, settings: Hardening, machine: Machine) -> None:
+def _check_model(classifier: LiveClassifier, settings: Hardening, machine: Machine) -> None:
     if settings.connections and hasattr(classifier.model.config, record.KEY):
         raise ImkernError("This model has IM connections already, and they stay. Leave out --im.")
     if settings.connections:

@@ -8,7 +8,7 @@ from imkern.data.other_heads import fields_of
 from imkern.data.rows import Row, Text, read_rows
 from imkern.data.set_aside import is_set_aside, recorded_share
 from imkern.errors import ImkernError
-from imkern.predict.classifier import Classifier, choices
+from imkern.predict.classifier import Classifier
 
 _HELD_OUT, _MOST_HELD_OUT = 0.2, 1000
 FEWEST = 10  # different texts
@@ -88,8 +88,8 @@ def split(
 
 def with_predictions(frozen: Classifier, rows: Sequence[Row]) -> list[Row]:
     """The rows, each with the model's answer as its label."""
-    head, places = frozen.head, frozen.decisions([row.text for row in rows])[0]
-    answers = map(head.spelt, choices(frozen.decide_each(places), places))
+    head = frozen.head
+    answers = map(head.spelt, frozen.choices([row.text for row in rows]))
     given = [
         fields_of(head.kind, row.text) | {head.column: answer}
         for row, answer in zip(rows, answers, strict=True)

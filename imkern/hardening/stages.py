@@ -12,8 +12,9 @@ from imkern.data.rows import Text
 from imkern.hardening.pieces import fit_pieces
 from imkern.hardening.tying import tie_embeddings
 from imkern.hf.patch import apply, fuse_stock_layers
-from imkern.hf.spelling import spelling_of, whole_words, with_spelling
-from imkern.predict.classifier import Classifier
+from imkern.hf.spelling import spelling_of, with_spelling
+from imkern.predict.heads import Flagged
+from imkern.predict.live import LiveClassifier
 from imkern.progress import progress_bar
 from imkern.solvers.config import IMConfig
 from imkern.text.decoder import Decoder
@@ -30,36 +31,35 @@ _RATE_FACTOR = 0.6  # the learning rate, relative to that for learning a new tas
 
 
 def spell(
-    classifier: Classifier,
+    classifier: LiveClassifier,
     texts: Sequence[Text],
     keep: Sequence[str] = (),
     honest: Sequence[Text] | None = None,
     held_out: Sequence[Text] = (),
-) -> Classifier:
+) -> LiveClassifier:
     """The words that an earlier spelling knew or kept carry over."""
     tokenizer, earlier = classifier.tokenizer, spelling_of(classifier.tokenizer)
     known = [
-        *whole_words(tokenizer),
+        *classifier.encoder.tokenizer.whole_words(),
         *(token.strip("<>[]/|") for token in tokenizer.get_added_vocab()),
     ]
     if isinstance(earlier, Decoder):
         known, keep = known + " ".join(earlier.words.values()).split(), [*keep, *earlier.keep]
     elif earlier and earlier.version > 2:  # before that, it held every word, however private
         known += earlier.words
-    spelt = classifier.on(classifier.model)
-    spelt.tokenizer = with_spelling(tokenizer, learn(texts, known, keep, honest, held_out))
-    return spelt
+    spelling = learn(texts, known, keep, honest, held_out)
+    return classifier.with_tokenizer(with_spelling(tokenizer, spelling))
 
 
-def soft_targets(frozen: Classifier, texts: Sequence[Text]) -> Tensor:
+def soft_targets(frozen: LiveClassifier, texts: Sequence[Text]) -> Tensor:
     """[texts, classes]: the probabilities that training matches."""
     with progress_bar("Reading", len(texts)) as bar:
-        logits = frozen.text_logits(texts, bar.update)
+        logits = torch.from_numpy(frozen.text_logits(texts, bar.update))
     return (logits / _TEMPERATURE).softmax(1).float()
 
 
 def train(
-    classifier: Classifier,
+    classifier: LiveClassifier,
     search: WordSearch,
     rows: Sequence[Text],
     targets: Tensor,
@@ -69,7 +69,7 @@ def train(
     processes: Processes,
     base: str,
     checkpoint: Path | None,
-) -> Classifier:
+) -> LiveClassifier:
     """Trains a copy with fp32 weights, without dropout, since the targets were computed without it.
 
     The word embeddings are tied first. Then they are frozen, so that they stay in line with those
@@ -83,12 +83,11 @@ def train(
     table = model.get_input_embeddings().requires_grad_(False)
     if connections:
         apply(model, connections, machine.backend, recompute=machine.recompute)
-    read = (
-        classifier.alone().frozen(None, machine.backend).deciding
-        if student.window
-        else student.encode
-    )
-    examples = Examples(read(rows)[0], targets, _TEMPERATURE, search)
+    if isinstance(student.head, Flagged):
+        tokens = classifier.alone().frozen(None, machine.backend).deciding(rows)[0]
+    else:
+        tokens = student.encoder.tokens(rows)
+    examples = Examples(tokens, targets, _TEMPERATURE, search)
     rate = settings.learning_rate or _RATE_FACTOR * default_learning_rate(model.config.hidden_size)
     settings = replace(settings, learning_rate=rate, micro_batches=processes.count)
     settings = with_defaults(settings, student, processes)
@@ -101,7 +100,7 @@ def train(
     return classifier.on(model.to(classifier.model.dtype))
 
 
-def interpolated(start: Classifier, end: Classifier, share: float) -> Classifier:
+def interpolated(start: LiveClassifier, end: LiveClassifier, share: float) -> LiveClassifier:
     """The model that is `share` of the way from the weights of `start` to those of `end`."""
     model, before = copy.deepcopy(end.model), dict(start.model.named_parameters())
     with torch.no_grad():

@@ -13,15 +13,15 @@ from imkern.hardening import stages
 from imkern.hardening.anchors import WEIGHT, anchors
 from imkern.hardening.flagging import flagged_head
 from imkern.hardening.neighbours import neighbours
-from imkern.predict.classifier import Classifier
 from imkern.predict.heads import Flagged
+from imkern.predict.live import LiveClassifier
 from imkern.training.words import CLEAN, Opponent, WordSearch
 
 _FLAGGED, _MOST_COPIES = 0.35, 4  # a filter's flagged rows are repeated up to this share of all
 _LABELLED = 0.95  # the chance that is taught for a row on which the original was wrong
 
 
-def is_flagged(frozen: Classifier, rows: Sequence[Row]) -> list[bool]:
+def is_flagged(frozen: LiveClassifier, rows: Sequence[Row]) -> list[bool]:
     """By each row's label or, if it has none, by the model's own answer."""
     head = flagged_head(frozen)
     labels = [head.truth(row)[0] for row in rows]
@@ -34,7 +34,12 @@ class TrainingSet:
     """The model that is trained starts as `start`, and is taught the answers of `original`."""
 
     def __init__(
-        self, original: Classifier, start: Classifier, rows: Sequence[Row], backend: str, seed: int
+        self,
+        original: LiveClassifier,
+        start: LiveClassifier,
+        rows: Sequence[Row],
+        backend: str,
+        seed: int,
     ) -> None:
         self._original, self._start, self._backend, self._seed = original, start, backend, seed
         self._frozen, self._flagged = original.frozen(None, backend), list[bool]()

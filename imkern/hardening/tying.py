@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from imkern.data.rows import Text
-from imkern.hf.spelling import whole_words
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.text.candidates import SynonymsOf
 from imkern.text.edits import WORD, distinct_typos
 from imkern.text.lexicon import usual_count
@@ -22,10 +21,12 @@ _REPLACED = 0.15  # the chance that a word is replaced by a synonym, and also by
 _MISTYPED = 3  # the typos of a word with a lower count are too rare to move anything
 
 
-def token_counts(classifier: Classifier, texts: Sequence[Text]) -> Tensor:
+def token_counts(classifier: LiveClassifier, texts: Sequence[Text]) -> Tensor:
     """Each token's count in the texts, plus a little for its rank in the vocabulary."""
     size = len(classifier.model.get_input_embeddings().get_parameter("weight"))
-    used = torch.tensor([token for tokens in classifier.encode(texts)[0] for token in tokens.ids])
+    used = torch.tensor(
+        [token for tokens in classifier.encoder.tokens(texts) for token in tokens.ids]
+    )
     return torch.as_tensor(used.bincount(minlength=size) + usual_count(torch.arange(size)))
 
 
@@ -42,12 +43,16 @@ def _swaps(
 
 @torch.no_grad()
 def tie_embeddings(
-    classifier: Classifier, texts: Sequence[Text], synonyms: SynonymsOf, with_typos: bool = True
+    classifier: LiveClassifier, texts: Sequence[Text], synonyms: SynonymsOf, with_typos: bool = True
 ) -> None:
     """Changes the classifier's word embeddings in place."""
     tokenizer = classifier.tokenizer
     table = classifier.model.get_input_embeddings().get_parameter("weight")
-    words = {word: token for word, token in whole_words(tokenizer).items() if WORD.fullmatch(word)}
+    words = {
+        word: token
+        for word, token in classifier.encoder.tokenizer.whole_words().items()
+        if WORD.fullmatch(word)
+    }
     counts = token_counts(classifier, texts)
     swaps = list(_swaps(words, counts.tolist(), synonyms, with_typos))
     split = tokenizer([other for _, other, _ in swaps] or [""], add_special_tokens=False)

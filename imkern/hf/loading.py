@@ -26,7 +26,7 @@ from imkern.kernels import backends
 from imkern.solvers.config import IMConfig
 
 
-def _placed(model: Any, device: torch.device) -> Any:
+def _placed(model: Any, device: backends.Device) -> Any:
     # Copied, since weights mapped from the file would be paged in during the first call.
     for weight in model.parameters():
         weight.data = weight.data.to(device, copy=True)
@@ -34,7 +34,7 @@ def _placed(model: Any, device: torch.device) -> Any:
 
 
 def load_encoder(
-    folder: Folder, dtype: torch.dtype, device: torch.device
+    folder: Folder, dtype: torch.dtype, device: backends.Device
 ) -> tuple[PreTrainedModel, Any, IMConfig | None]:
     """The stock encoder without its head, its tokenizer, and any IM settings saved with it."""
     config, settings = read_config(folder)
@@ -54,7 +54,7 @@ def _refuse_head(folder: Folder, head: str | None) -> None:
 
 
 def load_classifier(
-    source: Source, device: torch.device, backend: str = "auto"
+    source: Source, device: backends.Device, backend: str = "auto"
 ) -> tuple[PreTrainedModel, Any]:
     """A trained classifier or tagger of any family, in its saved dtype, and its tokenizer."""
     backends.check_name(backend)
@@ -87,7 +87,7 @@ def load_classifier(
 
 
 def load_embedder(
-    folder: Folder, device: torch.device
+    folder: Folder, device: backends.Device
 ) -> tuple[PreTrainedModel, Any, EmbedderSettings, nn.Sequential]:
     """By sentence-transformers: the encoder, its tokenizer, its settings and the later modules."""
     from sentence_transformers import SentenceTransformer

@@ -24,11 +24,6 @@ class CorrectedEncoding:
             raise AttributeError(name)
         return getattr(self._encoding, name)
 
-    @property
-    def as_read(self) -> Any:
-        """The encoding with offsets into the corrected text."""
-        return self._encoding
-
     def __len__(self) -> int:
         return len(self._encoding)
 

@@ -92,11 +92,6 @@ def spelling_of(tokenizer: Any) -> Spelling | None:
     return tokenizer.imkern_spelling if isinstance(tokenizer, _Correcting) else None
 
 
-def as_read(tokenizer: Any, text: str) -> str:
-    """The text that the tokenizer splits into tokens."""
-    return tokenizer._correction.read(text) if isinstance(tokenizer, _Correcting) else text
-
-
 def without_spelling(tokenizer: Any) -> Any:
     """Returns a copy of the tokenizer that corrects nothing."""
     other = copy.deepcopy(tokenizer)
@@ -118,15 +113,6 @@ def stock_encode(tokenizer: Any, texts: list[Any], **options: Any) -> Any:
     """Whole, and with no correction."""
     kind = getattr(type(tokenizer), "stock_class", type(tokenizer))
     return kind._encode_plus(tokenizer, texts, verbose=False, **options)
-
-
-def whole_words(tokenizer: Any) -> dict[str, int]:
-    """The words that are one token, with it. A vocabulary lists the commoner ones first."""
-    ids = [[number] for number in sorted(tokenizer.get_vocab().values())]
-    words = [word for piece in tokenizer.batch_decode(ids) if (word := piece.strip()).isalpha()]
-    found = stock_encode(tokenizer, [f" {word}" for word in words or "a"], add_special_tokens=False)
-    pairs = zip(words, found["input_ids"], strict=False)
-    return {word: pieces[0] for word, pieces in pairs if len(pieces) == 1}
 
 
 def _load(load: hooks.Call, kind: type, files: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

@@ -33,30 +33,8 @@ def entities_of(
     entities = []
     for first, last, kind in spans_of(tags):
         start, end, score = words[first].start, words[last].end, fmean(scores[first : last + 1])
-        word = text[start:end].strip()
+        word = text[start:end]
         entities.append(
             {"entity_group": kind, "score": score, "word": word, "start": start, "end": end}
         )
     return entities
-
-
-def words_of(tokenizer: Any, text: str, encoding: Any) -> list[Word]:
-    """A vocabulary that marks the pieces within a word says where one starts. Else spaces do."""
-    from imkern.hf.spelling import as_read
-
-    marks_pieces = getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None)
-    unknown, found = tokenizer.unk_token_id, list[Word]()
-    text, own = as_read(tokenizer, text), getattr(encoding, "as_read", encoding)
-    pieces = own.ids, own.offsets, own.special_tokens_mask, encoding.offsets
-    for position, (number, (start, end), special, span) in enumerate(zip(*pieces, strict=True)):
-        if special:
-            continue
-        if marks_pieces:
-            within = len(tokenizer.convert_ids_to_tokens(number)) != end - start
-        else:
-            within = start > 0 and " " not in text[start - 1 : start + 1]
-        if found and within and number != unknown:
-            found[-1] = found[-1]._replace(end=span[1])
-        else:
-            found.append(Word(position, *span))
-    return found

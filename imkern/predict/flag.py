@@ -1,7 +1,7 @@
 """A flagged class: one that a filter must catch, wherever in a text it hides."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -42,7 +42,7 @@ class Flag:
             isinstance(label, str)
             and (type(window) is int and window >= _SHORTEST_WINDOW)
             and isinstance(each, list)
-            and all(isinstance(one, int | float) and 0 <= one < math.inf for one in each)
+            and all(isinstance(step, int | float) and 0 <= step < math.inf for step in each)
         ):
             raise ImkernError(f"{what} is damaged: it needs a label, a window and corrections.")
         return cls(label, window, tuple(each))
@@ -50,11 +50,6 @@ class Flag:
     def correction(self, windows: int) -> float:
         known = (0, *self.corrections)
         return float(numpy.interp(math.log2(windows), range(len(known)), known))
-
-
-def window_starts(tokens: int, size: int) -> Sequence[int]:
-    """Each window overlaps half of the next, and the last ends with the text."""
-    return [*range(0, tokens - size, max(size // 2, 1)), max(tokens - size, 0)]
 
 
 def threshold_for(honest: Any, false_positives: float) -> float:

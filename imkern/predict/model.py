@@ -1,18 +1,18 @@
 """What `imkern.load` returns."""
 
-import threading
-from collections.abc import Callable, Iterable
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import numpy
-import torch
-from torch.nn.utils.rnn import pad_sequence
+from numpy.typing import NDArray
 
-from imkern.data.rows import Text
+from imkern.data.rows import Text, in_groups
 from imkern.errors import ImkernError
-from imkern.predict.answers import Prediction, answers
-from imkern.predict.classifier import Classifier, Decision
-from imkern.predict.embedder import Embedder
+from imkern.predict.classifier import Classifier
+from imkern.predict.heads import Answer
+from imkern.predict.text_model import TextModel
+from imkern.predict.zero_shot import with_candidates
 
 Texts = str | Iterable[str | Iterable[str]]
 _AT_ONCE = 4096  # texts, which bounds the memory that their tokens take
@@ -50,15 +50,12 @@ class Model:
     A text is a string or, for a classifier or a reranker, a pair. A lone string is one text.
     """
 
-    def __init__(
-        self, model: Classifier | Embedder, reduced: tuple[Callable[..., Any], Any]
-    ) -> None:
-        """`reduced` loads it again in another process."""
-        self._model, self._reduced = model, reduced
-        model.exclusive = threading.Lock()
+    def __init__(self, model: TextModel, load_again: Callable[[], object]) -> None:
+        """`load_again` is what a pickle holds."""
+        self._model, self._load_again = model, load_again
 
-    def __reduce__(self) -> tuple[Callable[..., Any], Any]:
-        return self._reduced
+    def __reduce__(self) -> tuple[Callable[[], object], tuple[()]]:
+        return self._load_again, ()
 
     def __repr__(self) -> str:
         return f"imkern.load({self._model.model.name_or_path!r})"
@@ -74,47 +71,55 @@ class Model:
             raise ImkernError(f"{self!r} has no classification head. Call embed() for its vectors.")
         return self._model
 
-    def _parts(self, texts: Texts) -> list[list[Text]]:
+    def _groups(self, texts: Texts) -> Iterator[list[Text]]:
         pairs = isinstance(self._model, Classifier) and not self._model.head.per_token
-        found = _checked(texts, pairs)
-        return [found[start : start + _AT_ONCE] for start in range(0, len(found), _AT_ONCE)]
+        return in_groups(_checked(texts, pairs), _AT_ONCE)
 
-    def predict(self, texts: Texts) -> list[Prediction]:
-        """For each text, what `imkern predict --json` says of it."""
-        classifier = self._classifier
-        return [one for part in self._parts(texts) for one in answers(classifier, part)]
+    def predict(
+        self,
+        texts: Texts,
+        *,
+        candidate_labels: str | Iterable[str] | None = None,
+        hypothesis_template: str | None = None,
+        multi_label: bool = False,
+    ) -> list[Answer]:
+        """For each text, what `imkern predict --json` says of it.
 
-    def logits(self, texts: Texts) -> Any:
+        An NLI model can choose among `candidate_labels`. The other two arguments go with those,
+        and are as in transformers' zero-shot pipeline.
+        """
+        model = with_candidates(
+            self._classifier, candidate_labels, hypothesis_template, multi_label
+        )
+        return [answer for group in self._groups(texts) for answer in model.answers(group)]
+
+    def logits(self, texts: Texts) -> NDArray[numpy.float32]:
         """[texts, labels]. A tagger's is [texts, tokens, labels], with zeros after a text's end."""
-        classifier, rows = self._classifier, list[torch.Tensor]()
-        for part in self._parts(texts):
-            if classifier.head.per_token:
-                tokens = [one for one, _ in classifier.encodings(part)]
-                each = [Decision((one,), i) for one in tokens for i in range(len(one.ids))]
-                rows += classifier.decide(each).split([len(one.ids) for one in tokens])
-            else:
-                rows += classifier.text_logits(part)
-        if not rows:
-            return numpy.zeros((0,) * (1 + classifier.head.per_token) + (len(self.labels),), "f4")
-        return pad_sequence(rows, batch_first=True).float().numpy()
+        model = self._classifier
+        rows = [row for group in self._groups(texts) for row in model.values(model.encode(group))]
+        if not model.head.per_token:
+            return numpy.array(rows, numpy.float32).reshape(-1, len(self.labels))
+        longest = max(map(len, rows), default=0)
+        padded = numpy.zeros((len(rows), longest, len(self.labels)), numpy.float32)
+        for place, row in zip(padded, rows, strict=True):
+            place[: len(row)] = row
+        return padded
 
-    def embed(self, texts: Texts, *, prompt_name: str | None = None) -> Any:
-        """[texts, width], or one vector for a lone string, as sentence-transformers gives it."""
-        if not isinstance(model := self._model, Embedder):
+    def embed(self, texts: Texts, *, prompt_name: str | None = None) -> NDArray[numpy.float32]:
+        """[texts, width], or one vector for a lone string, as sentence-transformers gives it.
+
+        It warns if a text is longer than the model reads.
+        """
+        if isinstance(model := self._model, Classifier):
             raise ImkernError(f"{self!r} has a classification head. Call predict() or logits().")
-        with model.exclusive:
-            prompt, skipped = model.prompt(prompt_name)
-        found = []
-        for part in (parts := self._parts(texts)) or [[("",)]]:  # which shows the width
-            tokens = model.encode([(prompt + text,) for (text,) in part])[0]
-            batches = list(model.batches(tokens))
-            vectors = [
-                model.embed([tokens[i] for i in one], [skipped] * len(one)) for one in batches
-            ]
-            order = numpy.concatenate(batches).argsort()
-            found.append(torch.cat(vectors).float().cpu().numpy()[order])
-        if not numpy.isfinite(result := numpy.concatenate(found)).all():
-            raise ImkernError(
-                f"The vectors of {self!r} are not finite. Its weights may be damaged."
-            )
-        return result[0] if isinstance(texts, str) else result if parts else result[:0]
+        if prompt_name:
+            model = model.changed(encoder=replace(model.encoder, prompt_name=prompt_name))
+        groups, found, truncated = [*self._groups(texts)], [], 0
+        for group in groups or [[("",)]]:  # which shows the width
+            encoded = model.encode(group)
+            found.append(numpy.array(model.values(encoded), numpy.float32))
+            truncated += sum(text.truncated for text in encoded)
+        if truncated:
+            warnings.warn(model.truncation_notice(truncated), stacklevel=2)
+        vectors = numpy.concatenate(found)
+        return vectors[0] if isinstance(texts, str) else vectors if groups else vectors[:0]

@@ -1,96 +1,85 @@
-"""From texts to a model's inputs, in batches of like length."""
+"""The one road from texts to answers: an encoder, a runner and a head."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from itertools import accumulate, chain, count, repeat
-from typing import Any, NamedTuple, Self
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate, groupby, islice
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy
-import torch
-from torch import Tensor
 
 from imkern.data.rows import Text
-from imkern.engine.frozen import Engine
+from imkern.display import quoted
 from imkern.engine.request import MAX_TEXTS, Request
-from imkern.engine.spec import ModelSpec
 from imkern.errors import ImkernError, warn_slower
-from imkern.hf.checkpoint import Checkpoint
-from imkern.hf.families import NO_LIMIT, UnfusableError, position_limit
+from imkern.hf.families import UnfusableError
 from imkern.kernels import backends
+from imkern.predict.decisions import Floats
+from imkern.predict.encoder import Encoded, Encoder
+from imkern.predict.heads import Answer, Head
+from imkern.predict.runner import Runner, request_of
+from imkern.predict.shards import ALONE, Shard
+from imkern.predict.vectors import Vectors
+from imkern.text.tokenizer import Tokens
 
-Batch = dict[str, Tensor]
-_BATCH_TOKENS = {"cpu": 1024}  # enough for the products, and little padding
-_DEVICE_BATCH_TOKENS = 16384
-_UNNAMED_LENGTH = 2048  # for a model with no limit, whose tokenizer names none either
-_MOST_CHARACTERS = 100  # for each token that is kept; the rest is cut before tokenizing
+Advance = Callable[[int], object]  # is told how many more are done
+Run = Callable[[Request], Floats]
+TRUNCATED = "truncated"
+_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 16384  # enough for the products, and little padding
 
 
-class Tokens(NamedTuple):
-    """All that a model sees of a row."""
+class Input(NamedTuple):
+    """A window, with all else that its outputs depend on."""
 
-    ids: tuple[int, ...]
-    types: tuple[int, ...] | None
+    tokens: Tokens
+    prompt_length: int = 0
+    every_token: bool = False  # whether an embedder gives its tokens' vectors
 
 
-def request_of(tokens: Sequence[Tokens], skipped: Sequence[int] | None = None) -> Request:
-    offsets = numpy.fromiter(accumulate((len(one.ids) for one in tokens), initial=0), numpy.int64)
-
-    def joined(rows: Iterable[Any]) -> Any:
-        return numpy.fromiter(chain.from_iterable(rows), numpy.int64, offsets[-1])
-
-    types = None if tokens[0].types is None else joined(one.types for one in tokens)
-    prompts = None if skipped is None else numpy.array(skipped)
-    return Request(offsets, joined(one.ids for one in tokens), types, skipped=prompts, to_host=True)
+def unnoticed(done: int) -> None:
+    """An `Advance` for work that shows no progress."""
 
 
 class TextModel:
-    """A model with its tokenizer, and the length at which texts are cut.
+    """Any thread may call it. A change gives a copy."""
 
-    `model` is one of transformers, or a `Checkpoint`, which answers only once it is `frozen`.
-    """
+    def __init__(self, encoder: Encoder, runner: Runner, head: Head, shard: Shard = ALONE) -> None:
+        self.encoder, self.runner, self.head, self.shard = encoder, runner, head, shard
 
-    engine: Engine | None = None  # if it is frozen, and one plan has all of it
-    precision: str | None = None  # of a snapshot, if one was chosen
-    # A lock, where threads share it: a call changes the tokenizer's settings, and `padding_of` the
-    # model's.
-    exclusive: AbstractContextManager[Any] = nullcontext()
+    @property
+    def model(self) -> Any:
+        return self.runner.model
 
-    def __init__(self, model: Any, tokenizer: Any, max_length: int | None) -> None:
-        limit, least = position_limit(model), tokenizer.num_special_tokens_to_add(pair=True) + 2
-        if max_length is None:
-            max_length = min(limit, tokenizer.model_max_length)
-            max_length = _UNNAMED_LENGTH if max_length == NO_LIMIT else max_length
-        if not isinstance(max_length, int) or not least <= max_length <= limit:
-            raise ImkernError(
-                f"max_length={max_length!r} is outside this model's range of {least} to {limit}."
-            )
-        self.model, self.tokenizer, self.max_length = model, tokenizer, max_length
+    @property
+    def device(self) -> str:
+        return str(self.model.device)
 
-    def on(self, model: Any, engine: Engine | None = None) -> Self:
-        """Returns a copy that runs another model, with the same tokenizer and length."""
+    @property
+    def max_length(self) -> int:
+        return self.encoder.max_length
+
+    def changed(
+        self,
+        *,
+        encoder: Encoder | None = None,
+        runner: Runner | None = None,
+        head: Head | None = None,
+        shard: Shard | None = None,
+    ) -> Self:
         other = copy.copy(self)
-        other.model, other.engine = model, engine
+        other.encoder, other.runner = encoder or self.encoder, runner or self.runner
+        other.head, other.shard = head or self.head, shard or self.shard
         return other
 
-    def _spec(self, checkpoint: Checkpoint) -> ModelSpec:
-        return checkpoint.spec
+    def alone(self) -> Self:
+        """Returns a copy for passes that no other process takes part in."""
+        return self.changed(shard=ALONE)
 
     def snapshot(self, precision: str | None, backend: str, graphs: bool = False) -> Self:
         """As `frozen`, but it raises `UnfusableError` where that falls back."""
-        model, limits = self.model, (MAX_TEXTS, self.max_length) if graphs else None
-        if isinstance(model, Checkpoint):
-            engine = Engine(self._spec(model), model.device, precision, backend, limits)
-            other = self.on(model.without_weights(), engine)
-        else:
-            from imkern.hf.optimized import Frozen  # slow to import, and a checkpoint does without
-
-            fast = Frozen(model, precision, backend, limits)
-            outline = fast.engine.outline
-            direct = fast.whole and not outline.hidden and outline.embeddings.words is not None
-            other = self.on(fast, fast.engine if direct else None)
-        other.precision = precision
-        return other
+        limits = (MAX_TEXTS, self.max_length) if graphs else None
+        return self.changed(runner=self.runner.snapshot(precision, backend, limits))
 
     def frozen(
         self, precision: str | None = None, backend: str = "auto", graphs: bool = False
@@ -112,76 +101,65 @@ class TextModel:
 
     def in_int8(self, backend: str) -> Self | None:
         """A snapshot for a search that only ranks texts. None where there is no int8."""
-        if backends.resolve(backend, self.model.device) == "cpu":
+        if backends.resolve(backend, self.device) == "cpu":
             with suppress(UnfusableError):
                 return self.snapshot("int8", backend)
         return None
 
-    def encode(self, texts: Sequence[Text]) -> tuple[list[Tokens], list[bool]]:
-        """Each text's tokens, and whether it was truncated."""
-        most = _MOST_CHARACTERS * self.max_length
-        left = self.tokenizer.truncation_side == "left"
-        inputs = [tuple(part[-most:] if left else part[:most] for part in text) for text in texts]
-        if not inputs:
-            return [], []
-        encoded = self._tokenize(inputs, truncation=True, max_length=self.max_length)
-        ids, types = encoded["input_ids"], encoded.get("token_type_ids") or [None] * len(texts)
-        truncated = [kept != tuple(text) for kept, text in zip(inputs, texts, strict=True)]
-        for i in (i for i, row in enumerate(ids) if len(row) == self.max_length):
-            if encoded.encodings:
-                truncated[i] |= bool(encoded.encodings[i].overflowing)
-            else:  # a tokenizer in Python keeps no record of what it cut
-                truncated[i] |= len(self._tokenize([inputs[i]])["input_ids"][0]) > self.max_length
-        pairs = zip(ids, types, strict=True)
-        return [Tokens(tuple(row), kinds and tuple(kinds)) for row, kinds in pairs], truncated
+    def encode(self, texts: Sequence[Text]) -> list[Encoded]:
+        return self.head.encode(self.encoder, texts)
 
-    def _tokenize(self, texts: Sequence[Text], **options: int) -> Any:
-        inputs = [text if len(text) > 1 else text[0] for text in texts]
-        with self.exclusive:
-            return self.tokenizer(inputs, return_attention_mask=False, verbose=False, **options)
+    def inputs(self, encoded: Iterable[Encoded]) -> list[Input]:
+        """The windows of these texts, in order."""
+        pooled = isinstance(self.head, Vectors)
+        rest = self.encoder.prompt_length if pooled else 0, pooled and self.head.per_token
+        return [Input(window, *rest) for text in encoded for window in text.windows]
 
-    @property
-    def _pads_left(self) -> bool:
-        return getattr(self.model.config, "summary_type", None) == "last"  # as XLNet reads
+    def joined(self, encoded: Iterable[Encoded], outputs: Iterable[Floats]) -> list[Floats]:
+        """Each text's logits or vector, from the outputs for `inputs(encoded)`."""
+        each = iter(outputs)
+        return [self.head.join(text, [*islice(each, len(text.windows))]) for text in encoded]
 
-    def collate(self, tokens: Sequence[Tokens]) -> Batch:
-        lengths = numpy.array([len(one.ids) for one in tokens])
-        real = numpy.arange(lengths.max()) < lengths[:, None]
-        if self._pads_left:
-            real = real[:, ::-1]
-        device = self.model.device
+    def values(self, encoded: Sequence[Encoded], advance: Advance = unnoticed) -> list[Floats]:
+        """Each text's logits or vector."""
+        inputs = self.inputs(encoded)
+        starts = accumulate((len(text.windows) for text in encoded[:-1]), initial=0)
+        outputs = self.run(inputs, advance, Counter(inputs[start] for start in starts if inputs))
+        if outputs and not numpy.isfinite(numpy.concatenate(outputs)).all():
+            finite = [bool(numpy.isfinite(output).all()) for output in outputs]
+            raise self.not_finite(inputs[finite.index(False)].tokens)
+        return self.joined(encoded, outputs)
 
-        def padded(values: Iterable[int], filler: int) -> Tensor:
-            table = numpy.full(real.shape, filler, numpy.int64)
-            table[real] = numpy.fromiter(values, numpy.int64, lengths.sum())
-            return torch.from_numpy(table).to(device)
+    def answers(self, texts: Sequence[Text], advance: Advance = unnoticed) -> list[Answer]:
+        """What the head says of each text, and whether that was truncated."""
+        encoded = self.encode(texts)
+        answers = self.head.answers(encoded, self.values(encoded, advance)) if texts else []
+        return [
+            answer | self.head.fields(text.text) | {TRUNCATED: text.truncated}
+            for answer, text in zip(answers, encoded, strict=True)
+        ]
 
-        batch = {
-            "input_ids": padded(chain(*(one.ids for one in tokens)), self._filler(tokens)),
-            "attention_mask": padded(repeat(1), 0),
-        }
-        if tokens[0].types is not None:
-            batch["token_type_ids"] = padded(chain(*(one.types or () for one in tokens)), 0)
-        return batch
+    def truncation_notice(self, texts: int) -> str:
+        return f"Texts truncated to {self.max_length} tokens: {texts}."
 
-    def _filler(self, tokens: Sequence[Tokens]) -> int:
-        """A decoder reads its last token that is not padding, and GPT-2 names no padding."""
-        if (named := getattr(self.model.config, "pad_token_id", None)) is not None:
-            return int(named)
-        last = {one.ids[-1] for one in tokens}
-        return next(i for i in count() if i not in last)
+    def not_finite(self, tokens: Tokens) -> ImkernError:
+        said = quoted([self.encoder.tokenizer.decode(tokens.ids)])
+        return ImkernError(
+            f"The outputs of {self.model.name_or_path or 'the model'} are not finite on "
+            f"{said}. Its weights are damaged, or it overflows in this precision."
+        )
 
     @property
     def batch_tokens(self) -> int:
-        return _BATCH_TOKENS.get(self.model.device.type, _DEVICE_BATCH_TOKENS)
+        return _CPU_BATCH_TOKENS if self.device == "cpu" else _GPU_BATCH_TOKENS
 
     def batches(self, tokens: Sequence[Tokens], share: float = 1) -> Iterator[list[int]]:
         """Indices into `tokens`. `share` scales a batch, as for work that keeps activations."""
-        budget, real = share * self.batch_tokens, 0
+        budget, real, pads = share * self.batch_tokens, 0, self.runner.pads
         batch: list[int] = []
         for i in sorted(range(len(tokens)), key=lambda i: len(tokens[i].ids)):
             length = len(tokens[i].ids)
-            if batch and (real + length if self.engine else (len(batch) + 1) * length) > budget:
+            if batch and ((len(batch) + 1) * length if pads else real + length) > budget:
                 yield batch
                 batch, real = [], 0
             batch.append(i)
@@ -189,12 +167,54 @@ class TextModel:
         if batch:
             yield batch
 
+    def passes(
+        self, inputs: Iterable[Input], run: Run | None = None, share: float = 1
+    ) -> Iterator[list[tuple[Input, Floats]]]:
+        """Runs this process's batches, by `run` or the runner. Each input runs once."""
+        distinct = sorted(dict.fromkeys(inputs), key=lambda given: given.every_token)
+        for every_token, group in groupby(distinct, lambda given: given.every_token):
+            same = [*group]
+            for chosen in self.shard.of(self.batches([given.tokens for given in same], share)):
+                batch = [same[i] for i in chosen]
+                request = request_of([given.tokens for given in batch])._replace(
+                    skipped=numpy.array([given.prompt_length for given in batch]),
+                    every_token=every_token,
+                )
+                rows = (run or self.runner)(request).astype(self.head.dtype, copy=False)
+                by_token = every_token or self.head.per_token
+                parts = numpy.split(rows, request.offsets[1:-1]) if by_token else rows
+                yield [*zip(batch, parts, strict=True)]
 
-def cutting_at(tokenizer: Any, max_length: int) -> Any:
-    """A copy, which once saved cuts texts at this length and on its present side in any runtime."""
-    other, side = copy.deepcopy(tokenizer), tokenizer.truncation_side
-    other.model_max_length, other.init_kwargs["truncation_side"] = max_length, side
-    other.init_kwargs.pop("max_length", None)
-    if other.is_fast:
-        other.backend_tokenizer.enable_truncation(max_length, direction=side)
-    return other
+    def run(
+        self,
+        inputs: Sequence[Input],
+        advance: Advance = unnoticed,
+        counts: Counter[Input] | None = None,
+        share: float = 1,
+    ) -> list[Floats]:
+        """The outputs for each input. `counts` says how much progress each one is."""
+        found: dict[Input, Floats] = {}
+        for batch in self.passes(inputs, share=share):
+            found.update(batch)
+            if counts:
+                advance(self.shard.count * sum(counts[given] for given, _ in batch))
+        if self.shard.count > 1 and inputs:
+            found = self._from_all_processes([*dict.fromkeys(inputs)], found)
+        return [found[given] for given in inputs]
+
+    def _from_all_processes(
+        self, inputs: Sequence[Input], own: dict[Input, Floats]
+    ) -> dict[Input, Floats]:
+        # The first process has the first batch, and another may have none.
+        width = self.shard.first(numpy.array([next(iter(own.values())).shape[-1] if own else 0.0]))
+        counts = [len(given.tokens.ids) if self.head.per_token else 1 for given in inputs]
+        rows = numpy.zeros((sum(counts), int(width[0])), self.head.dtype)
+        parts = numpy.split(rows, numpy.cumsum(counts[:-1])) if self.head.per_token else rows
+        found = dict(zip(inputs, parts, strict=True))
+        for given, outputs in own.items():
+            found[given][...] = outputs
+        self.shard.merged(rows)
+        return found
+
+
+AnyModel = TypeVar("AnyModel", bound=TextModel)

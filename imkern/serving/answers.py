@@ -2,12 +2,14 @@
 
 import base64
 from collections.abc import Iterator
-from typing import Any
 
 import numpy
-import torch
 from pydantic_core import to_json
 
+from imkern.predict.decisions import Floats
+from imkern.predict.heads import Labels
+from imkern.predict.tagger import ENTITIES
+from imkern.predict.vectors import unit
 from imkern.serving import protocol
 from imkern.serving.service import Result
 from imkern.serving.site import Loaded
@@ -15,60 +17,46 @@ from imkern.serving.site import Loaded
 _ROWS_AT_ONCE = 64  # of tokens' vectors, in a piece of an answer
 
 
-def _scores(logits: Any, function: str) -> Any:
-    if function == "none":
-        return logits
-    given = torch.as_tensor(logits)
-    return (given.sigmoid() if function == "sigmoid" else given.softmax(1)).numpy()
+def _labelled(body: protocol.Predict, result: Result) -> list[list[dict[str, object]]]:
+    """Each text's labels with their scores, best first."""
+    if isinstance(head := result.head, Labels):
+        logits, names = numpy.stack(result.values), head.classes.names
+        rows = zip(head.scores(logits, body.activation).tolist(), head.ranking(logits), strict=True)
+        ranked = [[(names[i], scores[i]) for i in order] for scores, order in rows]
+    else:
+        ranked = [[*zip(said["labels"], said["scores"], strict=True)] for said in result.answers]
+    count = body.parameters.top_k
+    return [[{"score": score, "label": label} for label, score in row[:count]] for row in ranked]
 
 
-def _best_first(scores: Any) -> list[tuple[int, float]]:
-    return sorted(enumerate(scores.tolist()), key=lambda pair: -pair[1])
-
-
-def _head(loaded: Loaded) -> Any:
-    return getattr(loaded.service.model, "head", None)
-
-
-def _labelled(body: protocol.Predict, result: Result, head: Any, function: str | None) -> list[Any]:
-    """The best comes first, and that is the decided label even if a threshold decides."""
-    logits = numpy.stack(result.values)
-    scores = _scores(logits, function or ("none" if body.raw_scores else head.scoring)).tolist()
-    return [
-        [{"score": row[i], "label": head.classes.names[i]} for i, _ in _best_first(ranked)]
-        for row, ranked in zip(scores, logits - numpy.array(head.offsets), strict=True)
-    ]
-
-
-def predictions(body: protocol.Predict, result: Result, loaded: Loaded) -> Any:
-    found = _labelled(body, result, _head(loaded), None)
+def predictions(body: protocol.Predict, result: Result, loaded: Loaded) -> object:
+    found = _labelled(body, result)
     return found if body.is_batch else found[0]
 
 
-def classifications(body: protocol.Classify, result: Result, loaded: Loaded) -> Any:
-    """A list for each text, even if there is one."""
-    found = _labelled(body, result, _head(loaded), body.parameters.function_to_apply)
-    return [labels[: body.parameters.top_k] for labels in found]
+def classifications(body: protocol.Predict, result: Result, loaded: Loaded) -> object:
+    """As `InferenceClient` reads them: a list for each text, even if there is one."""
+    return predictions(body, result, loaded) if body.is_zero_shot else _labelled(body, result)
 
 
-def entities(body: protocol.Tag, result: Result, loaded: Loaded) -> Any:
+def entities(body: protocol.Tag, result: Result, loaded: Loaded) -> object:
     ignored = set(body.parameters.ignore_labels)
     found = [
-        [entity for entity in text if entity["entity_group"] not in ignored]
-        for text in result.values
+        [entity for entity in answer[ENTITIES] if entity["entity_group"] not in ignored]
+        for answer in result.answers
     ]
     return found if body.is_batch else found[0]
 
 
-def _ranked(result: Result, function: str, count: int | None) -> list[tuple[int, float]]:
-    logits = numpy.stack(result.values)
-    scores = _scores(logits, function)[:, 0].tolist()
-    # By the logits: the sigmoid rounds large ones to the same score.
-    return [(index, scores[index]) for index, _ in _best_first(logits[:, 0])[:count]]
+def _ranked(result: Result, raw: bool, count: int | None) -> list[tuple[int, float]]:
+    """By the logits, since the sigmoid rounds large ones to the same score."""
+    logits = numpy.concatenate(result.values)
+    scores = logits.tolist() if raw else [answer["score"] for answer in result.answers]
+    return [(index, scores[index]) for index in (-logits).argsort(kind="stable")[:count].tolist()]
 
 
-def ranks(body: protocol.Rerank, result: Result, loaded: Loaded) -> Any:
-    ranked = _ranked(result, "none" if body.raw_scores else _head(loaded).scoring, body.top_n)
+def ranks(body: protocol.Rerank, result: Result, loaded: Loaded) -> object:
+    ranked = _ranked(result, body.raw_scores, body.top_n)
     return [
         {"index": index, "score": score} | ({"text": body.texts[index]} if body.return_text else {})
         for index, score in ranked
@@ -83,7 +71,7 @@ def ranked_documents(body: protocol.RerankDocuments, result: Result, loaded: Loa
     results = [
         {"index": index, "relevance_score": score}
         | (document(index) if body.return_documents else {})
-        for index, score in _ranked(result, _head(loaded).scoring, body.top_n)
+        for index, score in _ranked(result, False, body.top_n)
     ]
     return _listing(result, loaded) | {"results": results}
 
@@ -93,18 +81,14 @@ def _listing(result: Result, loaded: Loaded) -> dict[str, object]:
     return {"object": "list", "model": loaded.info["served_model_name"], "usage": usage}
 
 
-def _unit(vectors: Any) -> Any:
-    return vectors / numpy.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-
-
-def _vectors(body: protocol.Embed, result: Result) -> Any:
+def _vectors(body: protocol.Embed, result: Result) -> Floats:
     if (body.dimensions or 0) > (width := len(result.values[0])):
         raise protocol.RefusalError("validation", f"`dimensions` must be at most {width}.")
     vectors = numpy.stack(result.values)[:, : body.dimensions]
-    return _unit(vectors) if body.normalize else vectors
+    return unit(vectors) if body.normalize else vectors
 
 
-def embeddings(body: protocol.Embed, result: Result, loaded: Loaded) -> Any:
+def embeddings(body: protocol.Embed, result: Result, loaded: Loaded) -> object:
     return _vectors(body, result).tolist()
 
 
@@ -118,13 +102,13 @@ def token_embeddings(body: protocol.EmbedAll, result: Result, loaded: Loaded) ->
     yield b"]]"
 
 
-def similarities(body: protocol.Similarity, result: Result, loaded: Loaded) -> Any:
-    vectors = _unit(numpy.stack(result.values))
+def similarities(body: protocol.Similarity, result: Result, loaded: Loaded) -> object:
+    vectors = unit(numpy.stack(result.values))
     return (vectors[1:] @ vectors[0]).tolist()
 
 
-def openai_embeddings(body: protocol.OpenAIEmbed, result: Result, loaded: Loaded) -> Any:
-    def spelt(vector: Any) -> Any:
+def openai_embeddings(body: protocol.OpenAIEmbed, result: Result, loaded: Loaded) -> object:
+    def spelt(vector: Floats) -> object:
         if body.encoding_format == "base64":
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
         return vector.tolist()

@@ -30,7 +30,7 @@ _PREDICT: Shape = protocol.Predict, answers.predictions
 # By the kind of model. Its first route is the one that an error points to.
 _SHAPES: dict[str, dict[str, Shape]] = {
     "classifier": dict.fromkeys(("/predict", "/invocations"), _PREDICT)
-    | {"/": (protocol.Classify, answers.classifications)},
+    | {"/": (protocol.Predict, answers.classifications)},
     "tagger": dict.fromkeys(("/predict", *_DEFAULT), (protocol.Tag, answers.entities)),
     "reranker": {
         **dict.fromkeys(("/rerank", *_DEFAULT), (protocol.Rerank, answers.ranks)),
@@ -68,7 +68,7 @@ async def _unless_dropped(request: Request, work: Awaitable[Value]) -> Value:
         dropped.cancel()
 
 
-async def _read(request: Request, kind: type[Body], limits: Limits) -> Body:
+async def _read(request: Request, limits: Limits) -> object:
     data, most = bytearray(), limits.payload_limit
     if fits := int(request.headers.get("content-length", 0)) <= most:
         async for chunk in request.stream():
@@ -77,7 +77,7 @@ async def _read(request: Request, kind: type[Body], limits: Limits) -> Body:
                 break
     if not fits:
         raise RefusalError("payload", f"The body must be at most {most} bytes. Send fewer texts.")
-    return kind.read(data, limits)
+    return protocol.parsed(data)
 
 
 async def _infer(path: str, loaded: Loaded, request: Request) -> Response:
@@ -85,8 +85,11 @@ async def _infer(path: str, loaded: Loaded, request: Request) -> Response:
     if path not in (shapes := _SHAPES[service.kind]):
         what = "has no SPLADE pooling" if path == _SPARSE else f"is of the type {service.kind}"
         raise RefusalError("model_type", f"This model {what}. Post to {next(iter(shapes))}.")
+    fields = await _read(request, service.limits)
+    if service.kind == "reranker" and isinstance(fields, dict) and "inputs" in fields:
+        shapes = shapes | _SHAPES["classifier"]  # as a classifier with one logit is asked
     kind, shape = shapes[path]
-    body = await _read(request, kind, service.limits)
+    body = kind.read(fields, service.limits)
     method = "batch" if body.is_batch else "single"
     metrics.requests.labels(method).inc()
     result = await _unless_dropped(request, service.answer(body))
@@ -97,12 +100,13 @@ async def _infer(path: str, loaded: Loaded, request: Request) -> Response:
         metrics.stages[stage].observe(seconds)
     times = result.seconds | {"total": total, "compute": total}
     headers = {f"x-{name}-time": str(int(1e3 * seconds)) for name, seconds in times.items()}
-    headers |= {"x-truncated": ",".join(map(str, result.cut))} if result.cut else {}
+    headers |= {"x-truncated": ",".join(map(str, result.truncated))} if result.truncated else {}
     return _json(content, headers=headers | {"x-compute-tokens": str(result.tokens)})
 
 
 async def _convert(kind: type[Body], loaded: Loaded, request: Request) -> Response:
-    body = await _read(request, kind, loaded.service.limits)
+    limits = loaded.service.limits
+    body = kind.read(await _read(request, limits), limits)
     return _json(await _unless_dropped(request, loaded.service.convert(body)))
 
 

@@ -10,25 +10,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy
-from numpy.typing import NDArray
-
-from imkern.predict.text_model import Tokens
+from imkern.predict.decisions import Floats
+from imkern.predict.text_model import Input
 from imkern.serving.metrics import Metrics
 from imkern.serving.protocol import RefusalError
 
 _LOG = logging.getLogger("imkern.serve")
-Row = NDArray[numpy.floating]  # what the model gives for one input
-
-
-class Input(NamedTuple):
-    tokens: Tokens
-    prompt_length: int = 0
-    every_token: bool = False  # whether an embedder gives its tokens' vectors
 
 
 class Outputs(NamedTuple):
-    rows: list[Row]
+    rows: list[Floats]
     queue_s: float  # until its last batch began
     inference_s: float  # of that batch
 
@@ -41,7 +32,7 @@ class _Job:
     since: float = field(default_factory=time.perf_counter)
     future: Future[Outputs] = field(default_factory=Future)
     taken: int = 0  # inputs that have gone into batches
-    rows: dict[int, Row] = field(default_factory=dict)
+    rows: dict[int, Floats] = field(default_factory=dict)
 
 
 _Batch = list[tuple[_Job, int]]  # with an index into the job's inputs
@@ -55,7 +46,7 @@ class Batcher:
 
     def __init__(
         self,
-        run: Callable[[Sequence[Input]], Sequence[Row]],
+        run: Callable[[Sequence[Input]], Sequence[Floats]],
         budget: int,
         metrics: Metrics,
         threads: int,

@@ -52,6 +52,14 @@ def check_count(texts: int, limits: Limits) -> None:
         raise RefusalError("batch_size", advice)
 
 
+def parsed(data: bytes | bytearray) -> object:
+    """Apart from validating, since pydantic's own parsing copies the input into each fault."""
+    try:
+        return from_json(data)
+    except ValueError as error:
+        raise RefusalError("json", f"The body must be JSON: {error}.") from None
+
+
 @cache
 def _fields(kind: type[BaseModel]) -> dict[str, FieldInfo]:
     return {field.alias or name: field for name, field in kind.model_fields.items()}
@@ -126,12 +134,7 @@ class Body(_Object):
     hub_options: _HubOptions = Field(_HubOptions(), alias="options", description="an object")
 
     @classmethod
-    def read(cls, data: bytes | bytearray, limits: Limits) -> Self:
-        """Parses, then validates: pydantic's own parsing copies the input into each fault."""
-        try:
-            fields = from_json(data)
-        except ValueError as error:
-            raise RefusalError("json", f"The body must be JSON: {error}.") from None
+    def read(cls, fields: object, limits: Limits) -> Self:
         try:
             return cls.model_validate(fields, context=limits)
         except ValidationError as error:
@@ -140,6 +143,10 @@ class Body(_Object):
 
     def sources(self) -> list[Source]:
         raise NotImplementedError
+
+    def work(self, limits: Limits) -> list[Source]:
+        """The sequences that it makes the model read, which the limits count."""
+        return self.sources()
 
     @property
     def is_batch(self) -> bool:
@@ -157,36 +164,60 @@ class Body(_Object):
 _TextOrPair = Annotated[_List[str], Field(min_length=1, max_length=2)]
 
 
-class Predict(Body, Cutting):
-    inputs: str | _TextOrPair | _List[_TextOrPair] = Field(
-        description='a text "a", a pair ["a", "b"], or a batch of lists: [["a"], ["b"], ["c"]]'
-    )
-    raw_scores: _Switch = False
-
-    @property
-    def is_batch(self) -> bool:
-        return not isinstance(self.inputs, str) and all(isinstance(i, list) for i in self.inputs)
-
-    def sources(self) -> list[Source]:
-        each = self.inputs if self.is_batch else [self.inputs]
-        return [(text,) if isinstance(text, str) else tuple(map(str, text)) for text in each]
-
-
 class _Classifying(_Object):
     top_k: _Count = None
     function_to_apply: Literal["sigmoid", "softmax", "none"] | None = Field(
         None, description='"sigmoid", "softmax" or "none"'
     )
+    candidate_labels: str | _List[str] | None = Field(None, description="a list of strings")
+    hypothesis_template: str | None = Field(None, description="a string with {} for the label")
+    multi_label: _Switch = False
 
 
-class Classify(Predict):
-    """What `InferenceClient.text_classification` posts."""
+class Predict(Body, Cutting):
+    """TEI's, and what `InferenceClient` posts to classify. Candidate labels take no pairs."""
 
+    inputs: str | _List[str] | _List[_TextOrPair] = Field(
+        description='a text "a", a pair ["a", "b"], or a batch of lists: [["a"], ["b"], ["c"]]'
+    )
+    raw_scores: _Switch = False
     parameters: _Classifying = Field(_Classifying.model_validate({}), description="an object")
+
+    @property
+    def is_zero_shot(self) -> bool:
+        return self.parameters.candidate_labels is not None
+
+    @property
+    def is_batch(self) -> bool:
+        listed = not isinstance(self.inputs, str)
+        return listed and (self.is_zero_shot or all(isinstance(i, list) for i in self.inputs))
+
+    @property
+    def activation(self) -> str | None:
+        return "none" if self.raw_scores else self.parameters.function_to_apply
+
+    def sources(self) -> list[Source]:
+        each = self.inputs if self.is_batch else [self.inputs]
+        return [(text,) if isinstance(text, str) else tuple(map(str, text)) for text in each]
+
+    def work(self, limits: Limits) -> list[Source]:
+        sources, given = self.sources(), self.parameters
+        if any(len(text) > 2 for text in sources):
+            raise RefusalError("validation", self.advice(("inputs",)))
+        if not (labels := given.candidate_labels):
+            return sources
+        labels = labels.split(",") if isinstance(labels, str) else labels
+        check_count(len(sources) * len(labels), limits)
+        template = given.hypothesis_template or ""
+        texts = (text for text in sources if isinstance(text, tuple))
+        return [(*text, template, label) for text in texts for label in labels]
 
     def check(self, lengths: Sequence[int]) -> None:
         if self.raw_scores and self.parameters.function_to_apply not in (None, "none"):
             raise RefusalError("validation", "Send `raw_scores` or `function_to_apply`, not both.")
+        if self.is_zero_shot and self.activation:
+            advice = "Leave out `raw_scores` and `function_to_apply` with `candidate_labels`."
+            raise RefusalError("validation", advice)
 
 
 class _OfTexts(Body):

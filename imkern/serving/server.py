@@ -7,21 +7,20 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-import torch
 import uvicorn
 from starlette.types import ASGIApp
 
 import imkern
+from imkern.folders import record
 from imkern.folders.folder import Folder
-from imkern.hf import record
-from imkern.hf.spelling import spelling_of
-from imkern.loading import certified_length, ready_to_serve
+from imkern.loading import ready_to_serve
 from imkern.predict import flag
-from imkern.predict.embedder import Embedder
+from imkern.predict.heads import Labels
 from imkern.predict.reading import read_model
+from imkern.predict.vectors import Vectors
 from imkern.serving.connection import Connection
 from imkern.serving.limits import Limits
 from imkern.serving.metrics import Metrics
@@ -37,7 +36,7 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "int8": "in
 
 def load(
     folder: Folder,
-    device: torch.device,
+    device: str,
     limits: Limits,
     metrics: Metrics,
     *,
@@ -48,38 +47,40 @@ def load(
     prompt: str | None = None,
 ) -> Loaded:
     """A warm service, and what /info says of it. It is made only if `certificate` holds in it."""
-    certified = certified_length(folder)
-    model = read_model(folder, device, backend, max_length or certified)
+    model = read_model(folder, device, backend, max_length)
     (fingerprint,) = fingerprints(model.model)
-    model = model.unnormalized() if isinstance(model, Embedder) else model
-    model, checked = ready_to_serve(
-        folder, model, precision, backend, certificate, always_rows=True
-    )
-    service = Service(model, limits, metrics, certificate is not None, prompt)
+    if prompt is not None:
+        model = model.changed(encoder=replace(model.encoder, prompt_name=prompt))
+    if isinstance(model.head, Vectors):  # each request says whether it wants that
+        model = model.changed(head=replace(model.head, normalizes=False))
+    model, checked = ready_to_serve(model, precision, backend, certificate, always_rows=True)
+    service = Service(model, limits, metrics)
     extras = {
         "fingerprint": fingerprint,
         "loaded": int(time.time()),
-        "device": str(device),
+        "device": device,
         "connections": getattr(model.model.config, record.KEY, None),
-        "spelling": spelling_of(model.tokenizer) is not None,
+        "spelling": model.encoder.tokenizer.spelling is not None,
         "flag": getattr(model.model.config, flag.KEY, None),
-        "certificate": checked if certified else None,
+        "certificate": checked if model.encoder.certified else None,
     }
     return Loaded(service, _info(folder, service) | {"imkern": extras})
 
 
 def _info(folder: Folder, service: Service) -> dict[str, Any]:
     model, kind = service.model, dict[str, Any]()
-    if isinstance(model, Embedder):
-        kind["pooling"] = "+".join(model.settings.pooling)
-    else:
-        kind["id2label"] = {str(i): label for i, label in enumerate(model.classes.names)}
-        kind["label2id"] = {label: i for i, label in enumerate(model.classes.names)}
+    if isinstance(head := model.head, Vectors):
+        kind["pooling"] = "+".join(head.pooling)
+    elif isinstance(head, Labels):
+        kind["id2label"] = {str(i): label for i, label in enumerate(head.classes.names)}
+        kind["label2id"] = {label: i for i, label in enumerate(head.classes.names)}
     return asdict(service.limits) | {
         "model_id": folder.name,
         "served_model_name": folder.name,
         "model_sha": folder.commit,
-        "model_dtype": _DTYPES[model.precision] if model.precision else dtype_name(model.model),
+        "model_dtype": _DTYPES[model.runner.precision]
+        if model.runner.precision
+        else dtype_name(model.model),
         "model_type": {service.kind: kind},
         "max_input_length": model.max_length,
         "max_batch_tokens": service.budget,

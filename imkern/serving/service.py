@@ -1,76 +1,60 @@
 """From a request's texts to the model's outputs: admission, batching and counting."""
 
 import asyncio
-import copy
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import islice
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy
-import torch
 
 from imkern.errors import ImkernError
-from imkern.predict.classifier import Classifier
-from imkern.predict.embedder import Embedder
-from imkern.predict.heads import MultiLabel, Reranker, Tagger
-from imkern.serving import openai_ids
-from imkern.serving.batcher import Batcher, Input, Row
-from imkern.serving.encoding import Encoded, Encoder
+from imkern.predict.decisions import Floats
+from imkern.predict.encoder import Encoded
+from imkern.predict.heads import Answer, Flagged, Head, Reranker
+from imkern.predict.tagger import Tagger
+from imkern.predict.text_model import Input, TextModel
+from imkern.predict.vectors import Vectors
+from imkern.serving import encoding, openai_ids
+from imkern.serving.batcher import Batcher
 from imkern.serving.limits import Limits
 from imkern.serving.metrics import STAGES, Metrics
-from imkern.serving.protocol import Body, Decode, OpenAIEmbed, RefusalError, Source, check_count
+from imkern.serving.protocol import Body, OpenAIEmbed, RefusalError, Source, check_count
 
 # A model that is not one plan is given padded batches. A batch goes in parts if its padded size is
 # more than this many budgets.
 _PADDING = 4
-_KINDS: dict[type, str] = {Reranker: "reranker", Tagger: "tagger"}
+_KINDS: dict[type, str] = {Reranker: "reranker", Tagger: "tagger", Vectors: "embedding"}
 _PLACE_CHARACTERS = 4096  # a long text takes a place in the queue for each so many
 _SHARES = 16  # one request takes at most one share of the places
 _LARGE = 32768  # characters, from which a request's work is kept out of the others' way
 
 
 class Result(NamedTuple):
-    values: list[Any]  # for each text: its outputs, its tokens' vectors, or its entities
+    head: Head  # as the request asked for it
+    values: list[Floats]  # each text's logits or vectors
+    answers: list[Answer]
     tokens: int
     seconds: dict[str, float]  # by stage
-    cut: list[int]  # indices of the texts that were truncated
+    truncated: list[int]  # indices of the texts that were truncated
 
 
 class Service:
     """Answers requests from one event loop. It has run the model once by the time it is made."""
 
-    def __init__(
-        self,
-        model: Classifier | Embedder,
-        limits: Limits,
-        metrics: Metrics,
-        certified: bool = False,
-        prompt: str | None = None,
-    ) -> None:
-        """The last two are as in `Encoder`."""
+    def __init__(self, model: TextModel, limits: Limits, metrics: Metrics) -> None:
         self.model, self.limits, self.metrics = model, limits, metrics
         self.budget = limits.max_batch_tokens or model.batch_tokens
-        self.kind = "embedding"
-        if isinstance(model, Classifier):
-            self.kind = _KINDS.get(type(model.head), "classifier")
-        self._encoder, self._accepted = Encoder(model, limits, certified, prompt), 0
-        self._reads_whole = isinstance(model, Classifier) and bool(
-            model.head.per_token or model.window
-        )
-        self._unknown = model.tokenizer.unk_token_id
-        self._probe, self._failing = [Input(model.encode([("ready",)])[0][0])], False
-        # A thread for small requests and one for large. The side to truncate is a setting of the
-        # tokenizer, so each has its own.
+        self.kind, self._accepted = _KINDS.get(type(model.head), "classifier"), 0
+        self._reads_whole = isinstance(model.head, Tagger | Flagged)
+        self._probe, self._failing = [Input(model.encoder.tokens([("ready",)])[0])], False
+        # A thread for small requests, and one for large.
         self._tokenizers = [ThreadPoolExecutor(1, "imkern-tokenizer") for _ in range(2)]
-        (other := copy.copy(model)).tokenizer = copy.deepcopy(model.tokenizer)
-        self._encoders = self._encoder, Encoder(other, limits, certified, prompt)
-        # While one thread waits for a GPU, a second prepares and sends the next batch.
-        threads = 2 if model.engine and model.engine.graphs else 1
-        self._batcher = Batcher(self._run, self.budget, metrics, threads)
+        run = partial(model.run, share=_PADDING * self.budget / model.batch_tokens)
+        self._batcher = Batcher(run, self.budget, metrics, model.runner.callers)
         try:
             if not numpy.isfinite(self._batcher.submit(self._probe).result().rows).all():
                 raise RefusalError("inference", "Its outputs are not finite.")
@@ -103,62 +87,53 @@ class Service:
         """Tokenizes or decodes."""
         with self._admitting(sources := body.sources()):
             self._check_whole(size := _characters(sources), "request")
-            encoder = self._encoders[size > _LARGE]
-            work: Any = encoder.decode if isinstance(body, Decode) else encoder.tokenize
-            thread = self._tokenizers[size > _LARGE]
-            return await asyncio.wrap_future(thread.submit(work, sources, body))
+            model, thread = encoding.as_asked(self.model, body), self._tokenizers[size > _LARGE]
+            return await asyncio.wrap_future(thread.submit(encoding.convert, model, sources, body))
 
     async def answer(self, body: Body) -> Result:
-        with self._admitting(sources := body.sources()):
-            start = time.perf_counter()
+        with self._admitting(work := body.work(self.limits)):
+            start, sources = time.perf_counter(), body.sources()
             if isinstance(body, OpenAIEmbed):
-                sources = await openai_ids.as_meant(sources, body.model, self._probe[0].tokens.ids)
-            is_large = self._checked_size(body, sources) > _LARGE
-            thread, encode = self._tokenizers[is_large], self._encoders[is_large].encode
-            texts = await asyncio.wrap_future(thread.submit(encode, sources, body))
+                ends = self._probe[0].tokens.ids
+                work = sources = await openai_ids.as_meant(sources, body.model, ends)
+            is_large = self._checked_size(body, work) > _LARGE
+            model, truncate = encoding.as_asked(self.model, body), body.options.truncate
+            may_truncate = self.limits.auto_truncate if truncate is None else truncate
+            future = self._tokenizers[is_large].submit(
+                encoding.encode, model, sources, may_truncate
+            )
+            inputs = model.inputs(texts := await asyncio.wrap_future(future))
             tokenizing = time.perf_counter() - start
-            inputs = [window for text in texts for window in text.inputs]
             body.check(lengths := [len(window.tokens.ids) for window in inputs])
             try:
                 rows, waiting, running = await asyncio.wrap_future(self._batcher.submit(inputs))
             except RefusalError:
                 self._failing = True
                 raise
-            if is_large:
-                values = await asyncio.to_thread(self._values, texts, rows)
-            else:
-                values = self._values(texts, rows)
+            answered = partial(self._answered, model, texts, rows)
+            values, answers = await asyncio.to_thread(answered) if is_large else answered()
         seconds = dict(zip(STAGES, (tokenizing, waiting, running), strict=True))
-        cut = [number for number, text in enumerate(texts) if text.cut]
-        return Result(values, sum(lengths), seconds, cut)
+        truncated = [number for number, text in enumerate(texts) if text.truncated]
+        return Result(model.head, values, answers, sum(lengths), seconds, truncated)
 
-    def _values(self, texts: Sequence[Encoded], rows: Sequence[Row]) -> list[Any]:
-        """Each text's answer from the rows of its windows. It counts them in the metrics."""
+    def _answered(
+        self, model: TextModel, texts: Sequence[Encoded], rows: Sequence[Floats]
+    ) -> tuple[list[Floats], list[Answer]]:
+        """From the rows of the texts' windows. It counts them in the metrics."""
         if not all(numpy.isfinite(row).all() for row in rows):
             raise RefusalError("inference", "The model's outputs are not finite.")
-        metrics, each = self.metrics, iter(rows)
-        values = [text.answer([*islice(each, len(text.inputs))]) for text in texts]
-        windows = [window.tokens.ids for text in texts for window in text.inputs]
+        metrics, head = self.metrics, model.head
+        answers = head.answers(texts, values := model.joined(texts, rows))
+        windows = [window.ids for text in texts for window in text.windows]
         for ids in windows:
             metrics.input_length.observe(len(ids))
         metrics.tokens.inc(sum(map(len, windows)))
-        metrics.unknown.inc(sum(ids.count(self._unknown) for ids in windows))
-        metrics.truncated.inc(sum(text.cut for text in texts))
-        for label, count in Counter(self._labels(values)).items():
+        metrics.unknown.inc(sum(ids.count(model.encoder.tokenizer.unknown_id) for ids in windows))
+        metrics.truncated.inc(sum(text.truncated for text in texts))
+        labels = Counter(label for answer in answers for label in head.given_labels(answer))
+        for label, count in labels.items():
             metrics.labels.labels(label).inc(count)
-        return values
-
-    def _labels(self, values: list[Any]) -> list[str]:
-        if self.kind == "tagger":
-            return [entity["entity_group"] for text in values for entity in text]
-        if self.kind != "classifier":
-            return []
-        head: Any = getattr(self.model, "head", None)
-        if isinstance(head, MultiLabel):
-            chosen = (numpy.stack(values) > head.thresholds.numpy()).nonzero()[1]
-        else:
-            chosen = (numpy.stack(values) - head.offsets).argmax(1)
-        return [head.classes.names[number] for number in chosen]
+        return values, answers
 
     @contextmanager
     def _admitting(self, sources: Sequence[Source]) -> Iterator[None]:
@@ -197,30 +172,6 @@ class Service:
             raise RefusalError(
                 "payload", f"A {what} has a length of {size}. Send it in parts of at most {most}."
             )
-
-    @torch.no_grad()
-    def _run(self, inputs: Sequence[Input]) -> list[Any]:
-        model, found = self.model, dict[int, Any]()
-        for every_token in {one.every_token for one in inputs}:
-            same = [i for i, one in enumerate(inputs) if one.every_token == every_token]
-            share = _PADDING * self.budget / model.batch_tokens
-            for part in model.batches([inputs[i].tokens for i in same], share):
-                values = self._outputs([inputs[same[i]] for i in part])
-                found.update(zip((same[i] for i in part), values, strict=True))
-        return [found[i] for i in range(len(inputs))]
-
-    def _outputs(self, inputs: Sequence[Input]) -> Any:
-        model, batch = self.model, [one.tokens for one in inputs]
-        if isinstance(model, Embedder) and inputs[0].every_token:
-            return [one.float().cpu().numpy() for one in model.token_vectors(batch)]
-        if isinstance(model, Embedder):
-            return model.embed(batch, [one.prompt_length for one in inputs]).float().cpu().numpy()
-        values, lengths = model.forward(batch), [len(one.ids) for one in batch]
-        if not model.head.per_token:
-            return values.float().cpu().numpy()
-        if values.dim() == 3:  # padded
-            values = values[model.collate(batch)["attention_mask"].bool()]
-        return [one.numpy() for one in values.float().cpu().split(lengths)]
 
 
 def _characters(sources: Sequence[Source]) -> int:

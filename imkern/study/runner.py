@@ -146,11 +146,13 @@ def _run(
     evaluation.score(dev)
     evaluation.score(task.adversarial)
     evaluation.attack(threat := Threat(Thesaurus(), SEEN, seed=cell.training.seed))
-    probes = run.classifier.collate(run.classifier.encode([r.text for r in dev[:_PROBES]])[0])
+    tokens = run.classifier.encoder.tokens([row.text for row in dev[:_PROBES]])
+    with run.classifier.padded(tokens) as probes:
+        residual = residual_ratio(run.classifier.model, probes)
     return record | {
         "diverged": None,
         "attack": threat.record(),
         "flops": flops_per_token(run.classifier.model),
-        "residual": residual_ratio(run.classifier.model, probes),
+        "residual": residual,
         "predictions": rows,
     }

@@ -79,6 +79,14 @@ class Tokenizer(ABC):
     def uncorrected(self) -> Self:
         return replace(self, spelling=None)
 
+    def whole_words(self) -> dict[str, int]:
+        """The words that are one token, with it. A vocabulary lists the commoner ones first."""
+        pieces = (self.decode([token], False) for token in sorted(self.vocabulary().values()))
+        words = [word for piece in pieces if (word := piece.strip()).isalpha()]
+        found = self.uncorrected().whole([(f" {word}",) for word in words], special=False)
+        pairs = zip(words, (text.tokens.ids for text in found), strict=True)
+        return {word: ids[0] for word, ids in pairs if len(ids) == 1}
+
     @cached_property
     def size(self) -> int:
         return len(self.vocabulary())

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from imkern.hf.patch import overriding
-from imkern.predict.classifier import Classifier
-from imkern.predict.text_model import Tokens
+from imkern.predict.live import LiveClassifier
 from imkern.progress import progress_bar
 from imkern.solvers.solver import STOCK
+from imkern.text.tokenizer import Tokens
 from imkern.training import checkpoint, precision
 from imkern.training.machine import Machine
 from imkern.training.objectives import OBJECTIVES, Passes
@@ -46,7 +46,7 @@ class Loop:
 
     def __init__(
         self,
-        classifier: Classifier,
+        classifier: LiveClassifier,
         examples: Examples,
         settings: Training,
         machine: Machine,
@@ -75,8 +75,8 @@ class Loop:
         agrees = machine.tries_bf16 and precision.is_faster_in_bf16(self._model, machine.backend)
         if agrees:
             rows = next(iter(self.schedule.micro_batches(0, 0, 1))).rows
-            with self._classifier.padding_of(tokens := [self._examples.tokens[i] for i in rows]):
-                agrees = precision.agrees_in_bf16(self._model, self._classifier.collate(tokens))
+            with self._classifier.padded([self._examples.tokens[i] for i in rows]) as batch:
+                agrees = precision.agrees_in_bf16(self._model, batch)
         votes = torch.tensor(float(agrees), device=self._processes.device)
         return self._processes.sum(votes) == self._processes.count
 
@@ -136,8 +136,8 @@ class Loop:
         passes = Passes(self._model, wrapped, lambda x: (weight * x).backward(), bf16, temperature)
         objective = OBJECTIVES[self._settings.adversary]
         torch.manual_seed(micro.seed)
-        with self._classifier.padding_of(tokens):
-            loss = objective(passes, self._classifier.collate(tokens), targets)
+        with self._classifier.padded(tokens) as batch:
+            loss = objective(passes, batch, targets)
         return micro.share * loss.detach()
 
     def _update(self, step: int, loss: float) -> None:

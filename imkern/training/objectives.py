@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from imkern.predict.text_model import Batch
+from imkern.predict.live import Batch
 
 # FreeLB's number of ascent steps, and the L2 norms of a step and of the start, over one text.
 _ASCENTS, _ASCENT, _START = 3, 0.1, 0.1

@@ -8,7 +8,7 @@ from torch import Tensor
 from imkern.errors import warn_slower
 from imkern.kernels import backends
 from imkern.kernels.processor import native_instructions
-from imkern.predict.text_model import Batch
+from imkern.predict.live import Batch
 from imkern.training.objectives import Passes
 
 # Of the gradient's norm. On BERT-base, rounding to bf16 moves a gradient by 1 to 20% of that, on

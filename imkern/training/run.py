@@ -25,9 +25,9 @@ from imkern.hf.patch import apply, fuse_stock_layers
 from imkern.hf.pretrained import check_encoder, load_pretrained, loading
 from imkern.hf.spelling import load_tokenizer
 from imkern.predict import flag
-from imkern.predict.classifier import Classifier
-from imkern.predict.heads import Head, classes_of
-from imkern.predict.text_model import cutting_at
+from imkern.predict.heads import Labels
+from imkern.predict.live import LiveClassifier, cutting_at
+from imkern.predict.saved import classes_of
 from imkern.solvers.config import IMConfig
 from imkern.training import base_model
 from imkern.training.loop import Examples, Loop
@@ -106,8 +106,8 @@ class TrainingRun:
             apply(model, connection, machine.backend, recompute=machine.recompute)
         tokenizer = load_tokenizer(folder, config)
         length = settings.max_length or resumed_length(begun or {})
-        self.classifier = Classifier(model, tokenizer, length)
-        self.classifier.head = Head(classes)
+        self.classifier = LiveClassifier(model, tokenizer, length)
+        self.classifier.head = Labels(classes)
         self._machine = machine
         texts, search, words = [row.text for row in self._rows], None, {}
         if settings.adversary == "words":
@@ -116,7 +116,11 @@ class TrainingRun:
                 texts, thesaurus, settings.seed, machine.backend, favour_synonyms=thesaurus.is_own
             )
             words = {"synonyms": thesaurus.name}
-        tokens, truncated = self.classifier.encode(texts)
+        encoded = self.classifier.encode(texts)
+        tokens, truncated = (
+            [text.windows[0] for text in encoded],
+            [text.truncated for text in encoded],
+        )
         self._examples = Examples(tokens, torch.tensor(labels), search=search)
         placed = replace(settings, connection=connection)
         self.settings = with_defaults(placed, self.classifier, self.processes)
@@ -173,7 +177,7 @@ def _connection(
     return settings.placed(depth, family_of(model).first_normed)
 
 
-def with_defaults(settings: Training, classifier: Classifier, processes: Processes) -> Training:
+def with_defaults(settings: Training, classifier: LiveClassifier, processes: Processes) -> Training:
     """The settings, with the defaults that depend on the model or the machine filled in."""
     width = classifier.model.config.hidden_size
     return replace(

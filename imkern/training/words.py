@@ -11,11 +11,11 @@ from torch.nn.functional import cross_entropy
 from imkern.data.rows import Text
 from imkern.hf.copies import shared_copy
 from imkern.hf.spelling import spelling_of
-from imkern.predict.classifier import Classifier
-from imkern.predict.text_model import Tokens
+from imkern.predict.live import LiveClassifier
 from imkern.text.candidates import RandomChanges, SynonymsOf, runs_of
 from imkern.text.disguises import LOSSY, disguised
 from imkern.text.edits import Place, changed, words_of
+from imkern.text.tokenizer import Tokens
 from imkern.training.schedule import MicroBatch
 
 PERIOD = 8  # steps that share one snapshot of the model
@@ -91,7 +91,7 @@ class WordSearch:
 
     def __call__(
         self,
-        classifier: Classifier,
+        classifier: LiveClassifier,
         micro_batches: Sequence[MicroBatch],
         targets: Tensor,
         temperature: float,
@@ -134,12 +134,14 @@ class WordSearch:
                 break
             tokens, logits = frozen.deciding([starts[key].changed(one) for key, one in trials])
             wanted = targets[[row for (_, row), _ in trials]]
-            losses = cross_entropy(logits.float() / temperature, wanted, reduction="none")
+            losses = cross_entropy(
+                wanted.new_tensor(logits) / temperature, wanted, reduction="none"
+            )
             for (key, changes), one, loss in zip(trials, tokens, losses.tolist(), strict=True):
                 if key not in worst or loss > worst[key][0]:
                     worst[key] = loss, changes, one
         return {key: tokens for key, (_, _, tokens) in worst.items()}
 
-    def _snapshot(self, classifier: Classifier) -> Classifier:
+    def _snapshot(self, classifier: LiveClassifier) -> LiveClassifier:
         alone = classifier.alone().on(shared_copy(classifier.model))
         return alone.in_int8(self._backend) or alone.frozen(None, self._backend)

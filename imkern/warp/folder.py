@@ -1,6 +1,5 @@
 """A repair's two folders: the model with its latest patch, and the evidence of all its repairs."""
 
-import copy
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,8 +16,7 @@ from imkern.hf.copies import shared_copy
 from imkern.hf.loading import load_classifier
 from imkern.hf.record import stock_config
 from imkern.hf.spelling import load_tokenizer
-from imkern.predict.classifier import Classifier
-from imkern.predict.text_model import cutting_at
+from imkern.predict.live import LiveClassifier, cutting_at
 from imkern.reports import terminal
 from imkern.warp.certify import certificate
 from imkern.warp.certify.certificate import PATCH_FILE, Certificate
@@ -117,7 +115,7 @@ def table(listed: record.Record) -> str:
 
 
 def write_files(
-    public: Path, private: Path, classifier: Classifier, patches: Sequence[Patch]
+    public: Path, private: Path, classifier: LiveClassifier, patches: Sequence[Patch]
 ) -> None:
     """Fills the drafts of a model's folder and its evidence. `patches` led to its weights."""
     save_model(public, classifier)
@@ -135,15 +133,15 @@ def write_files(
         write_page(report, private)
 
 
-def save_model(folder: Path, classifier: Classifier) -> None:
+def save_model(folder: Path, classifier: LiveClassifier) -> None:
     shared_copy(classifier.model).save_pretrained(folder)
     cutting_at(classifier.tokenizer, classifier.max_length).save_pretrained(folder)
 
 
-def _check_as_saved(folder: Path, classifier: Classifier, latest: Certificate) -> None:
+def _check_as_saved(folder: Path, classifier: LiveClassifier, latest: Certificate) -> None:
     """transformers builds a tokenizer anew as it loads, and drops some changes to the object."""
-    loaded = copy.copy(classifier)
-    loaded.tokenizer = load_tokenizer(str(folder), stock_config(classifier.model.config))
+    tokenizer = load_tokenizer(Folder.open(folder), stock_config(classifier.model.config))
+    loaded = classifier.with_tokenizer(tokenizer)
     if changes := [*differences(latest["conditions"], conditions_of(loaded))]:
         raise ImkernError(
             f"The certificate would not hold for the model as it is saved. {' '.join(changes)} "
@@ -162,7 +160,7 @@ def revert(
     length = (latest._certificate or {}).get("length_before")
     tokenizer.model_max_length = length or tokenizer.model_max_length
     before = earlier[-1]._certificate if earlier else None
-    classifier = Classifier(latest.revert(model), tokenizer, (before or {}).get("max_length"))
+    classifier = LiveClassifier(latest.revert(model), tokenizer, (before or {}).get("max_length"))
     problems = _certificate_problems(before, classifier)[:3] if before else []
     if not before and (latest._inherits or saved_listing(folder)["repairs"][-1].get("inherits")):
         problems = ["Only the latest repair's certificate guards their rows."]
@@ -199,7 +197,7 @@ def _check_report(report: record.Record, folder: Folder) -> None:
         ) from error
 
 
-def _certificate_problems(earlier: Certificate, classifier: Classifier) -> list[str]:
+def _certificate_problems(earlier: Certificate, classifier: LiveClassifier) -> list[str]:
     """A hardening between two repairs may have changed the tokenizer, and left the weights."""
     problems = [*mismatches(earlier, classifier)]
     if problems or "conditions" in earlier:

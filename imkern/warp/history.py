@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from imkern.errors import ImkernError
 from imkern.evidence import Place
 from imkern.folders.folder import Folder
-from imkern.predict.heads import head_of
+from imkern.predict.live import live_head
 from imkern.warp.certify.certificate import FILE, PATCH_FILE, Certificate, misfit, renamed
 from imkern.warp.certify.stored import folder_of, published, with_rows
 from imkern.warp.fingerprint import fingerprints
@@ -80,7 +80,7 @@ def history_of(
         return dropped(unreadable)
     if "rows" not in (certificate := with_rows(certificate, folder or "", evidence)):
         return dropped("Its evidence is not at hand. Name it with --evidence, or evidence=.")
-    head = head_of(model)
+    head = live_head(model)
     if reason := misfit(certificate, head) or (None if matching else renamed(certificate, head)):
         return dropped(reason)
     if matching:

@@ -10,7 +10,7 @@ from imkern.data.rows import Row, read_rows
 from imkern.engine import PRECISIONS
 from imkern.errors import ImkernError
 from imkern.kernels import backends
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.warp.certify.certificate import Certificate, certified_requirements
 from imkern.warp.requirements import Requirement, requirements_of
 
@@ -55,7 +55,7 @@ class Options:
 
 
 def read_role(
-    classifier: Classifier, source: object, role: str, margin: float, columns: Columns | None
+    classifier: LiveClassifier, source: object, role: str, margin: float, columns: Columns | None
 ) -> list[Requirement]:
     """`role` is "repair", "remain" or "holdout". `source` may be rows that were read already."""
     head = classifier.head
@@ -82,7 +82,7 @@ def read_role(
 
 
 def read_requirements(
-    classifier: Classifier,
+    classifier: LiveClassifier,
     repair: object,
     remain: object,
     options: Options,

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from imkern.errors import ImkernError
 from imkern.kernels import backends
-from imkern.predict.classifier import Classifier, Decision, gaps, rival_gaps
-from imkern.predict.heads import Head
+from imkern.predict.decisions import Decision, gaps, rival_gaps
+from imkern.predict.heads import Labels
+from imkern.predict.live import LiveClassifier
 from imkern.warp.certify.cushion import cushion
 from imkern.warp.cover import variants_of
 from imkern.warp.job import Options
@@ -77,7 +78,7 @@ class Problem:
     A solve changes the weights of `submodel`, and nothing else.
     """
 
-    classifier: Classifier
+    classifier: LiveClassifier
     options: Options
     served: Sequence[str]  # the precisions in whose frozen encoder the margins must hold too
     structure: Structure
@@ -115,7 +116,7 @@ class Problem:
 
 
 def build_problem(
-    classifier: Classifier,
+    classifier: LiveClassifier,
     requirements: Sequence[Requirement],
     options: Options,
     served: Sequence[str] = (),
@@ -137,7 +138,7 @@ def build_problem(
     if not (finite := logits.isfinite().all(1)).all():
         broken = by_decision[decisions[int(finite.byte().argmin())]][0]
         raise ImkernError(f"The model's logits are not finite on {broken}.")
-    resolved = resolve(by_decision.values(), logits, float(options.least_remain_gap))
+    resolved = resolve(by_decision.values(), logits.numpy(), float(options.least_remain_gap))
     groups = [[resolved[one][0] for one in same] for same in by_decision.values()]
     targets = _targets(groups, with_floors=options.remain_margin is None)
 
@@ -149,7 +150,7 @@ def build_problem(
         start = first(submodel.gaps(targets.rows, targets.labels))
 
     held_back, mixed = _held_back(decisions, groups, options), []
-    if options.metric == "whitened" and classifier.head.kind == Head.kind:
+    if options.metric == "whitened" and classifier.head.kind == Labels.kind:
         usable = _sample((~targets.repair & ~held_back).nonzero()[:, 0], decisions, submodel)
         texts = [groups[i][0].text for i in usable.tolist()]
         mixed = boundary_texts(texts, logits[usable].argmax(1).tolist())
@@ -196,7 +197,7 @@ def holdout_rows(problem: Problem, holdout: Sequence[Requirement], progress: Pro
 
 
 def _with_variants(
-    given: list[tuple[Requirement, Decision]], classifier: Classifier
+    given: list[tuple[Requirement, Decision]], classifier: LiveClassifier
 ) -> tuple[list[tuple[Requirement, Decision]], dict[Decision, list[Requirement]]]:
     """The rows, and the groups of rows and variants. An overridden row loses its covers."""
     groups = group(given)

@@ -17,8 +17,7 @@ from imkern.engine.frozen import instructions
 from imkern.errors import ImkernError
 from imkern.evidence import Place
 from imkern.hf.copies import left_out, shared_copy, uncompiled
-from imkern.predict.classifier import Classifier
-from imkern.predict.heads import head_of
+from imkern.predict.live import LiveClassifier, live_head
 from imkern.predict.shards import ALONE, Shard
 from imkern.text.edits import Rule
 from imkern.warp import requirements
@@ -129,7 +128,7 @@ def repair(
         precision,
         max_cost,
     )
-    rule, columns = rule_of(cover or (), synonyms), head_of(uncompiled(model)).reading(None)
+    rule, columns = rule_of(cover or (), synonyms), live_head(uncompiled(model)).reading(None)
     if any(weight.is_meta for weight in model.parameters()):
         raise ImkernError(
             "Some of this model's weights are offloaded, or on the meta device. A repair needs "
@@ -154,7 +153,7 @@ def run(
     label_map: Mapping[Any, Any] | None = None,
     shard: Shard = ALONE,
 ) -> RepairResult:
-    head, (repair, remain, holdout, forgotten, columns) = head_of(uncompiled(model)), sources
+    head, (repair, remain, holdout, forgotten, columns) = live_head(uncompiled(model)), sources
     wrappers, model = _wrapper_notices(model), uncompiled(model)
     # The model is saved in its own dtype, so the caller's autocast must not apply.
     with torch.autocast(model.device.type, enabled=False), Progress() as progress:
@@ -165,7 +164,8 @@ def run(
             earlier = forgotten.from_certificate(earlier)
         if earlier and max_length is None:
             max_length = earlier["max_length"]
-        classifier = Classifier(shared_copy(model), tokenizer, max_length, label_map, shard)
+        classifier = LiveClassifier(shared_copy(model), tokenizer, max_length, label_map, shard)
+        classifier = classifier.changed(encoder=replace(classifier.encoder, certified=True))
         given = read_requirements(classifier, repair, remain, options, columns, earlier)
         unseen = []
         if holdout is not None and holdout is not False:
@@ -190,7 +190,10 @@ def run(
         written = outcome.name in ("repaired", "partial")
         patch = make_patch(model, problem.submodel.weights) if written else None
 
-    precisions = {name: instructions(name, options.backend, model.device) for name in served}
+    precisions = {
+        name: instructions(name, options.backend, model.device, model.config.model_type)
+        for name in served
+    }
     notices = history.notices + wrappers + _problem_notices(problem)
     report = {
         "format": record.FORMAT,

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
-from torch import Tensor
+import numpy
 
 from imkern import display
 from imkern.data.rows import Row, Text
 from imkern.errors import ImkernError
-from imkern.predict.classifier import Classifier, Decision
-from imkern.predict.heads import Head
+from imkern.predict.classifier import Classifier
+from imkern.predict.decisions import Decision, Floats
+from imkern.predict.heads import Labels
 from imkern.text.edits import Rule
 
 KEPT_SHARE = 0.8  # of a remain row's gap. docs/benchmarks.md has the measurements behind it.
@@ -64,7 +64,7 @@ def decisions_of(
 ) -> tuple[list[tuple[Requirement, Decision]], int]:
     """Each requirement with its decision, and the number of rows that were truncated.
 
-    A word that truncation cuts off is left out. If it has to be right, this raises.
+    A word that has no token is left out. If it has to be right, this raises.
     """
     texts = list(dict.fromkeys(requirement.text for requirement in requirements))
     found = dict(zip(texts, zip(*classifier.decisions(texts), strict=True), strict=True))
@@ -74,8 +74,7 @@ def decisions_of(
             seen.append((requirement, decision))
         elif requirement.role in ("repair", "inherited"):
             raise ImkernError(
-                f"{requirement} has no token among the first {classifier.max_length}, so the model "
-                "gives it no tag. Shorten the sentence, or remove the word."
+                f"{requirement} has no token, so the model gives it no tag. Remove the word."
             )
     rows = (one for one in requirements if not (one.from_cover or one.place))
     return seen, sum(found[row.text][1] for row in rows)
@@ -83,13 +82,13 @@ def decisions_of(
 
 def check_readable(rows: Sequence[Requirement], classifier: Classifier) -> None:
     """Repairing a row of unknown tokens would change the answer for every text like it."""
-    tokenizer, first = classifier.tokenizer, {row.text: row for row in reversed(rows)}
-    unknown = tokenizer.unk_token_id
-    marks, unreadable = set(tokenizer.all_special_ids) - {unknown}, []
+    tokenizer, first = classifier.encoder.tokenizer, {row.text: row for row in reversed(rows)}
+    unknown = tokenizer.unknown_id
+    marks, unreadable = tokenizer.special_ids - {unknown}, []
     for text, decisions in zip(first, classifier.decisions([*first])[0], strict=True):
         inputs = next((one.inputs for one in decisions if one), ())
         ids = [token for tokens in inputs for token in tokens.ids if token not in marks]
-        unreadable += [str(first[text])] * (2 * ids.count(unknown) > len(ids))
+        unreadable += [str(first[text])] * (2 * sum(token == unknown for token in ids) > len(ids))
     if unreadable:
         raise ImkernError(
             f"The model cannot read {display.some(unreadable[::-1])}: most tokens are unknown to "
@@ -125,15 +124,15 @@ def winning_labels(same: Sequence[Requirement]) -> list[int]:
 
 
 def resolve(
-    groups: Iterable[Sequence[Requirement]], logits: Tensor, remain_margin: float
+    groups: Iterable[Sequence[Requirement]], logits: Floats, remain_margin: float
 ) -> dict[Requirement, tuple[Requirement, int]]:
     """For each requirement, a copy with its final label and margin, and the number of its group.
 
     `logits` has each group's present logits. An inherited row keeps its old margin, unless it would
     get a larger one as a remain row. It also keeps its floor, so that repairs cannot wear it down.
     """
-    top = logits.topk(2).values
-    gaps = logits - torch.where(logits == top[:, :1], top[:, 1:], top[:, :1])  # for each label
+    second, best = numpy.sort(logits)[:, -2:, None].swapaxes(0, 1)
+    gaps = logits - numpy.where(logits == best, second, best)  # for each label
     present = zip(groups, logits.argmax(1).tolist(), gaps.tolist(), strict=True)
     resolved = {}
     for i, (same, prediction, gap_of) in enumerate(present):
@@ -150,7 +149,7 @@ def resolve(
     return resolved
 
 
-def notices(groups: Iterable[Sequence[Requirement]], head: Head) -> list[str]:
+def notices(groups: Iterable[Sequence[Requirement]], head: Labels) -> list[str]:
     found, duplicates = [], 0
     for same in groups:
         kept = [requirement for requirement in same if not requirement.overridden]

@@ -7,7 +7,7 @@ from typing import Any
 
 from imkern.errors import ImkernError
 from imkern.evidence import Place, evidence_of, staged_with_evidence
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.reports import terminal
 from imkern.warp.fingerprint import fingerprints
 from imkern.warp.folder import write_files
@@ -31,7 +31,7 @@ class RepairResult:
     rows: list[dict[str, Any]] = field(repr=False)
     patch: Patch | None
     report: dict[str, Any] = field(repr=False)
-    _classifier: Classifier = field(repr=False)
+    _classifier: LiveClassifier = field(repr=False)
     _earlier: list[Patch] = field(repr=False)
 
     def __str__(self) -> str:

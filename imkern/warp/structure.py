@@ -15,8 +15,8 @@ from imkern.errors import ImkernError
 from imkern.hf.copies import shared_copy
 from imkern.hf.layer import FusedLayer
 from imkern.hf.patch import remove
-from imkern.predict.classifier import Classifier
-from imkern.predict.text_model import Tokens
+from imkern.predict.live import LiveClassifier
+from imkern.text.tokenizer import Tokens
 
 _ROWS = 5  # the traced batch's size, which no other dimension is likely to have
 
@@ -82,7 +82,7 @@ class Structure:
         return [name for name in before if name in self.blocks]
 
 
-def trace(classifier: Classifier, sample: Tokens) -> Structure:
+def trace(classifier: LiveClassifier, sample: Tokens) -> Structure:
     model = shared_copy(classifier.model)
     if any(isinstance(module, FusedLayer) for module in model.modules()):
         remove(model)  # a fused layer calls none of its Linears
@@ -105,6 +105,7 @@ def trace(classifier: Classifier, sample: Tokens) -> Structure:
             if linear or name in blocks:
                 hooks.enter_context(module.register_forward_hook(partial(called, name)))
         logits = runner.forward([sample] * count)
+    logits = logits.unflatten(0, (count, -1)) if classifier.head.per_token else logits
     linears = [name for name in dict.fromkeys(calls) if name not in blocks]
 
     output: Any = outputs.get(blocks[0]) if blocks else None
@@ -127,7 +128,7 @@ def trace(classifier: Classifier, sample: Tokens) -> Structure:
 
 
 @torch.no_grad()
-def _find_head(runner: Classifier, sample: Tokens, names: list[str]) -> HeadLayers | None:
+def _find_head(runner: LiveClassifier, sample: Tokens, names: list[str]) -> HeadLayers | None:
     """Finds the activation by making the first Linear return a ramp from -8 to 8."""
     model = runner.model
     first = model.get_submodule(names[0])

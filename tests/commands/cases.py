@@ -7,7 +7,8 @@ from functools import cache
 import torch
 
 from imkern.predict.flag import Flag
-from imkern.predict.heads import Flagged, classes_of
+from imkern.predict.heads import Flagged
+from imkern.predict.saved import classes_of
 from tests.support import WORDS, clone, sentences, tiny_classifier, tiny_tokenizer
 
 HONEST, BAIT = WORDS[9:-2], WORDS[-2:]
@@ -55,5 +56,6 @@ def spam_filter():
 
 
 def with_flag(model, threshold=0.5):
-    Flagged(classes_of(model.config), Flag("spam", 12, (0.25, 0.5)), threshold).store(model.config)
+    head = Flagged(classes_of(model.config), Flag("spam", 12, (0.25, 0.5)), threshold)
+    model.config.update(head.settings())
     return model

@@ -21,7 +21,7 @@ from imkern.serving.limits import Limits
 from imkern.serving.site import Site
 from tests.support import save, tiny_model
 
-CPU = torch.device("cpu")
+CPU = "cpu"
 
 
 class Caller:

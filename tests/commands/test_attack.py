@@ -9,7 +9,7 @@ from imkern.evaluation import certify, characters, filler, queries
 from imkern.evaluation.attack import BUT_FILLER, CHARACTERS, WORST, Attack, Threat
 from imkern.evaluation.limits import MAX_CHANGES
 from imkern.hf.spelling import with_spelling
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.text.candidates import RESERVED, WORD_KINDS, Candidates, character_edits, runs_of
 from imkern.text.disguises import DISGUISES
 from imkern.text.edits import Rule, changed, typos
@@ -37,7 +37,7 @@ def guesses(model, texts):
 
 def test_it_changes_few_words_and_reports_real_predictions(model):
     labels = guesses(model, TEXTS)
-    found = Attack(Classifier(model, TOKENIZER), Threat(THESAURUS, WORD_KINDS))(TEXTS, labels)
+    found = Attack(LiveClassifier(model, TOKENIZER), Threat(THESAURUS, WORD_KINDS))(TEXTS, labels)
     assert {*found} == {"clean", *WORD_KINDS} - {RESERVED}  # of a user's own list, none is
     for kind, answers in found.items():
         texts, _, claimed = map(list, zip(*answers, strict=True))
@@ -71,7 +71,9 @@ def test_it_keeps_to_its_budget(budget, model, monkeypatch):
 
     monkeypatch.setattr(queries.Queries, "__call__", counted)
     model.classifier.bias.data[0] += 99  # so that it never succeeds
-    Attack(Classifier(model, TOKENIZER), Threat(THESAURUS, ["typos"], budget))(TEXTS[:1], [(0,)])
+    Attack(LiveClassifier(model, TOKENIZER), Threat(THESAURUS, ["typos"], budget))(
+        TEXTS[:1], [(0,)]
+    )
     assert len({*asked}) == 1 + budget
 
 
@@ -79,10 +81,10 @@ def test_a_ranker_saves_the_models_passes_and_never_answers_for_it(model):
     labels, threat = guesses(model, TEXTS), Threat(THESAURUS, ["typos", "insertions"])
 
     def found(ranker):
-        classifier, asked = Classifier(model, TOKENIZER), []
+        classifier, asked = LiveClassifier(model, TOKENIZER), []
         decide = classifier.decide
         classifier.decide = lambda new: asked.extend(new) or decide(new)
-        attack = Attack(classifier, threat, ranker and Classifier(ranker, TOKENIZER))
+        attack = Attack(classifier, threat, ranker and LiveClassifier(ranker, TOKENIZER))
         return attack(TEXTS, labels), len(asked)
 
     near, far = clone(model), clone(model)
@@ -101,7 +103,7 @@ def test_it_attacks_the_spelling_too(model):
     labels, spelt = guesses(model, TEXTS), with_spelling(TOKENIZER, Lexicon(WORDS))
     right = [
         sum(one.gap > 0 for one in Attack(c, Threat(THESAURUS, ["typos"]))(TEXTS, labels)["typos"])
-        for c in (Classifier(model, TOKENIZER), Classifier(model, spelt))
+        for c in (LiveClassifier(model, TOKENIZER), LiveClassifier(model, spelt))
     ]
     assert right[0] + 10 < right[1]
 
@@ -109,7 +111,7 @@ def test_it_attacks_the_spelling_too(model):
 def test_a_row_is_certified_if_and_only_if_every_typo_is_right(model):
     texts, rule = TEXTS[:12], Rule(("typos",))
     labels = guesses(model, texts)
-    found = certify.certify(Classifier(model, TOKENIZER), texts, labels)[certify.KIND]
+    found = certify.certify(LiveClassifier(model, TOKENIZER), texts, labels)[certify.KIND]
     every = [
         {tuple(TOKENIZER.tokenize(v[0])): v for v in (changed(t, c) for c in rule.changes(t))}
         for t in texts
@@ -130,7 +132,9 @@ def distance(a, b):
 
 def test_every_kind_reports_real_answers_and_the_worst_is_over_all(model):
     texts, labels = TEXTS[:10], guesses(model, TEXTS[:10])
-    found = Attack(Classifier(model, TOKENIZER, 20), Threat(THESAURUS), pool=TEXTS)(texts, labels)
+    found = Attack(LiveClassifier(model, TOKENIZER, 20), Threat(THESAURUS), pool=TEXTS)(
+        texts, labels
+    )
     assert found.keys() >= {CHARACTERS, *DISGUISES, filler.BEFORE, BUT_FILLER, WORST}
     hidden = found.pop(filler.BEFORE)
     assert all(a.gap < 0 and a.text[0].endswith(t) for a, (t,) in zip(hidden, texts, strict=True))
@@ -156,7 +160,7 @@ def test_the_worst_single_edit_is_that_of_trying_them_all(model):
         ("the city",),
         ("road night",),
     ]
-    classifier = Classifier(model, with_spelling(TOKENIZER, Lexicon(WORDS)))
+    classifier = LiveClassifier(model, with_spelling(TOKENIZER, Lexicon(WORDS)))
     labels = [(int(n),) for n in classifier.text_logits(texts).argmax(1)]
     found = characters.worst_single_edit(classifier, texts, labels)[characters.SINGLE]
     for text, (label,), answer in zip(texts, labels, found, strict=True):

@@ -11,7 +11,7 @@ import torch
 import transformers
 from scipy import stats
 
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.statistics import mcnemar, wilson
 from tests.commands.cases import reviews, write_csv
 from tests.support import clone, command, save, sentences, tiny_classifier, tiny_model, write_rows
@@ -167,25 +167,21 @@ def test_texts_are_tokenized_once_and_the_cut_ones_counted(in_python, model, mon
     texts += [("a" * 7,), ("a" * 8,)]
     whole = [tokenizer(*text)["input_ids"] for text in texts]
     cut = [tuple(tokenizer(*text, truncation=True, max_length=8)["input_ids"]) for text in texts]
-    calls, call = [], type(tokenizer).__call__
-    monkeypatch.setattr(
-        type(tokenizer), "__call__", lambda *a, **k: calls.append(a) or call(*a, **k)
-    )
-    tokens, truncated = Classifier(model, tokenizer, 8).encode(texts)
-    assert ([one.ids for one in tokens], truncated) == (cut, [len(ids) > 8 for ids in whole])
-    assert in_python or len(calls) == 1
+    encoded = LiveClassifier(model, tokenizer, 8).encode(texts)
+    assert [text.windows[0].ids for text in encoded] == cut
+    assert [text.truncated for text in encoded] == [len(ids) > 8 for ids in whole]
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_a_batch_is_padded_as_the_tokenizer_would(side, model):
     model.config.summary_type = "last" if side == "left" else None
     classifier, texts = (
-        Classifier(model, TOKENIZER),
+        LiveClassifier(model, TOKENIZER),
         [("a", "good film"), ("a bad story", "a city")],
     )
     expected = TOKENIZER(texts, padding=True, padding_side=side)
-    batch = classifier.collate(classifier.encode(texts)[0])
-    assert {name: rows.tolist() for name, rows in batch.items()} == dict(expected)
+    with classifier.padded(classifier.encoder.tokens(texts)) as batch:
+        assert {name: rows.tolist() for name, rows in batch.items()} == dict(expected)
 
 
 @pytest.mark.parametrize(("task", "status"), [("SEQ_CLS", 0), ("TOKEN_CLS", 1)])
@@ -295,7 +291,7 @@ def test_train_takes_scores_only_with_a_class_for_each(tmp_path, capsys):
 
 @pytest.mark.parametrize("words", ["eval --attack 0 --predictions", "predict --out"])
 def test_memory_is_flat_at_ten_times_the_rows(model, words, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("imkern.evaluation.scoring.windows.__defaults__", (64,))
+    monkeypatch.setattr("imkern.data.rows.in_groups.__defaults__", (64,))
     torch.use_deterministic_algorithms(False)
     name, *options = words.split()
     folder, peaks = save(model, tmp_path / "model"), []

@@ -9,8 +9,9 @@ import torch
 from hypothesis import given, settings, strategies
 
 import imkern
-from imkern.predict.classifier import Classifier
-from imkern.predict.flag import KEY, Flag, threshold_for, window_starts
+from imkern.predict.encoder import window_starts
+from imkern.predict.flag import KEY, Flag, threshold_for
+from imkern.predict.live import LiveClassifier
 from imkern.serving.limits import Limits
 from imkern.serving.metrics import Metrics
 from imkern.serving.protocol import Predict
@@ -66,7 +67,7 @@ def test_every_road_gives_the_highest_window_less_its_correction(labels, tmp_pat
         service.close()
     numpy.testing.assert_allclose(result.values, truth, atol=1e-5)
     assert service.is_idle()
-    assert len(loaded._model.windows([(texts[0], "a film"), ("a", "film")])[0]) == 40
+    assert len(loaded._model.encode([(texts[0], "a film"), ("a", "film")])[0].windows) == 40
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_every_road_gives_the_highest_window_less_its_correction(labels, tmp_pat
 def test_a_damaged_flag_is_refused(change, message):
     (model := with_flag(spam_filter())).config.update(change)
     with pytest.raises(imkern.ImkernError, match=message):
-        Classifier(model, TOKENIZER)
+        LiveClassifier(model, TOKENIZER)
 
 
 def test_eval_attacks_the_flagged_rows_at_the_threshold_for_its_rate(tmp_path, capsys):

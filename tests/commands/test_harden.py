@@ -16,7 +16,7 @@ from imkern.hardening import run, stages, training_set
 from imkern.hardening.anchors import anchors
 from imkern.hardening.tying import tie_embeddings
 from imkern.hf.spelling import spelling_of
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.statistics import paired_change
 from imkern.text import english
 from imkern.training import checkpoint, resuming
@@ -204,7 +204,7 @@ def test_the_cost_is_that_of_all_stages_together(model, monkeypatch):
 def test_tying_moves_a_rare_synonym_to_its_common_word_and_nothing_else(model):
     before, ids = clone(model).get_input_embeddings().weight, TOKENIZER.vocab
     texts = [("good",)] * 50_000
-    tie_embeddings(Classifier(model, TOKENIZER), texts, Thesaurus([["good", "fine", "zzz"]]))
+    tie_embeddings(LiveClassifier(model, TOKENIZER), texts, Thesaurus([["good", "fine", "zzz"]]))
     after = model.get_input_embeddings().weight
     assert (after != before).any(1).nonzero().flatten().tolist() == sorted(
         [ids["good"], ids["fine"]]
@@ -266,7 +266,7 @@ def test_rows_that_train_has_learnt_are_never_judged_on(words, tmp_path, capsys,
             "notices"
         ]
         parts = [
-            {*Classifier(model, TOKENIZER).encode([r.text for r in part])[0]}
+            {*LiveClassifier(model, TOKENIZER).encoder.tokens([r.text for r in part])}
             for part in seen["split"][:3]
         ]
         assert all(parts)
@@ -372,12 +372,13 @@ def test_bad_input_is_refused_before_any_work(options, message, model, monkeypat
 def test_the_search_finds_worse_texts_whatever_shares_its_batch(model):
     rows, labels = reviews(40), torch.arange(40) % 2
     search = WordSearch([(row["text"],) for row in rows], Thesaurus(SYNONYMS), 0, "auto")
-    classifier = Classifier(model, TOKENIZER)
+    classifier = LiveClassifier(model, TOKENIZER)
     worst = search(classifier, [MicroBatch(0, [*range(40)], 1, 0)], labels, 1)
     assert 20 < len(worst) < 40
     half = search(classifier, [MicroBatch(0, [*range(0, 40, 2)], 1, 0)], labels, 1)
     assert half == {key: tokens for key, tokens in worst.items() if key[1] % 2 == 0}
-    wrong = classifier.logits([*worst.values()]).argmax(1) != labels[[row for _, row in worst]]
+    found = torch.from_numpy(classifier.logits([*worst.values()]))
+    wrong = found.argmax(1) != labels[[row for _, row in worst]]
     assert torch.equal(logits_of(model, rows).argmax(1), labels)
     assert wrong.double().mean() > 0.6
 

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from imkern.predict import flag
-from imkern.serving import limits, protocol
-from imkern.serving.encoding import Encoder
+from imkern.serving import encoding, limits, protocol
 from imkern.serving.limits import Limits
 from tests.commands.serving import embedder, serving
 from tests.support import save, tiny_classifier, tiny_model
@@ -70,8 +69,8 @@ def test_others_are_answered_between_the_windows_of_a_long_text(whole_reader, mo
 
 
 def test_others_are_answered_while_a_long_text_is_tokenized(whole_reader, monkeypatch):
-    gate = Gate(Encoder.encode, lambda _, sources, body: sources == [(LONG,)])
-    monkeypatch.setattr(Encoder, "encode", gate.function)
+    gate = Gate(encoding.encode, lambda _, sources, may_truncate: sources == [(LONG,)])
+    monkeypatch.setattr(encoding, "encode", gate.function)
     with serving(whole_reader) as site:
         long = site.send("/predict", {"inputs": LONG})
         assert gate.reached.wait(30)
@@ -97,7 +96,7 @@ def test_a_text_that_is_read_whole_has_a_limit(whole_reader):
     ("work", "body"), [("tokenize", {"inputs": "a"}), ("decode", {"ids": [5]})]
 )
 def test_tokenizing_is_dropped_with_its_caller(tmp_path, monkeypatch, work, body):
-    monkeypatch.setattr(Encoder, work, (gate := Gate(getattr(Encoder, work))).function)
+    monkeypatch.setattr(encoding, "convert", (gate := Gate(encoding.convert)).function)
     with serving(save(tiny_classifier(), tmp_path)) as site:
         first = site.send(f"/{work}", body)
         assert gate.reached.wait(30)
@@ -117,7 +116,7 @@ def test_a_small_body_cannot_ask_for_much_work(site, tmp_path):
 
 def test_a_long_list_is_counted_before_it_is_validated():
     with pytest.raises(protocol.RefusalError, match="490001 texts"):
-        protocol.Embed.read(b'{"inputs": [' + b"[]," * 490_000 + b"0.5]}", Limits())
+        protocol.Embed.read({"inputs": [[]] * 490_000 + [0.5]}, Limits())
 
 
 def connected(site):
@@ -179,7 +178,7 @@ def test_a_request_that_stalls_or_trickles_is_dropped(site, monkeypatch, start):
 
 def test_a_caller_that_reads_no_answer_is_dropped(site, monkeypatch):
     monkeypatch.setattr(limits, "TRANSFER_SECONDS", 0.5)
-    monkeypatch.setattr(Encoder, "decode", lambda *given: ["a" * 30_000_000])
+    monkeypatch.setattr(encoding, "convert", lambda *given: ["a" * 30_000_000])
     with connected(site) as connection:
         connection.sendall(b'POST /decode HTTP/1.1\r\nContent-Length: 11\r\n\r\n{"ids":[5]}')
         assert connection.recv(12) == b"HTTP/1.1 200"

@@ -10,7 +10,7 @@ import transformers
 from imkern.data.synonyms import Thesaurus
 from imkern.hardening.pieces import fit_pieces
 from imkern.hardening.tying import tie_embeddings, token_counts
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.text.edits import typos
 from tests.support import tiny_classifier
 from tests.warp.cases import TOKENIZER as WHOLE_WORDS
@@ -29,7 +29,7 @@ def fitted(model, tokenizer, texts):
     """The embeddings before, and their moves."""
     table = model.get_input_embeddings().weight
     before = table.detach().double()
-    fit_pieces(Classifier(model, tokenizer), texts)
+    fit_pieces(LiveClassifier(model, tokenizer), texts)
     assert all(weight.grad is None for weight in model.parameters())
     return before, table.detach().double() - before
 
@@ -46,7 +46,7 @@ def test_the_moves_minimise_the_stated_sum_in_a_few_directions():
     _, sizes, directions = torch.linalg.svd(moves)
     assert (sizes > 1e-5 * sizes[0]).sum() == 2
 
-    counts = token_counts(Classifier(model, TOKENIZER), TEXTS).double()
+    counts = token_counts(LiveClassifier(model, TOKENIZER), TEXTS).double()
     roots = counts.sqrt() * (torch.arange(len(counts)) > 4)
     e = (before - roots @ before / roots.sum()) @ directions[:2].T
     left, right = [(counts + 0.3).sqrt().diag()], [torch.zeros_like(e)]
@@ -87,5 +87,7 @@ def test_tying_can_leave_the_pieces_alone(with_typos):
     model = tiny_classifier(vocab_size=len(VOCABULARY))
     piece = model.get_input_embeddings().weight[VOCABULARY.index("##erb")]
     before = piece.clone()
-    tie_embeddings(Classifier(model, TOKENIZER), TEXTS, Thesaurus([["film", "the"]]), with_typos)
+    tie_embeddings(
+        LiveClassifier(model, TOKENIZER), TEXTS, Thesaurus([["film", "the"]]), with_typos
+    )
     assert torch.equal(piece, before) != with_typos

@@ -20,7 +20,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import imkern
-from imkern.predict.flag import window_starts
+from imkern.predict.encoder import window_starts
 from imkern.warp.fingerprint import fingerprints
 from tests.commands.serving import Caller, edit_json, embedder, near, serving
 from tests.judging import ROOT
@@ -32,12 +32,11 @@ TEXTS = sentences(4)
 
 @pytest.fixture(scope="module", params=["cls", "mean"])
 def embedding(request, tmp_path_factory):
-    """The library's model without its `Normalize` and its default prompt, and our server."""
+    """The library's model without its `Normalize`, and our server."""
     torch.manual_seed(0)
     bare, folder = embedder(tmp_path_factory.mktemp("embedder"), request.param)
     whole = SentenceTransformer(modules=[*bare, modules.Normalize()], prompts=bare.prompts)
     whole.save(str(folder), create_model_card=False)
-    edit_json(folder / "config_sentence_transformers.json", default_prompt_name="query")
     with serving(folder) as site:
         yield bare, site, folder
 

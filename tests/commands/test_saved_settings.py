@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import imkern
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.solvers.config import TRAITS
 from tests.judging import run_python
 from tests.support import command, save, sentences, tiny_classifier, write_rows
@@ -51,7 +51,7 @@ def test_thresholds_that_cannot_be_used_are_refused(labels, thresholds, message,
 
 def test_a_model_reads_its_own_length_and_a_cut_row_is_marked(tmp_path, capsys):
     model = tiny_classifier(max_position_embeddings=3000, layers=1)
-    assert Classifier(model, TOKENIZER).max_length == 3000
+    assert LiveClassifier(model, TOKENIZER).max_length == 3000
     rows = [{"text": "city " * words} for words in (2998, 2999)]
     assert [one["truncated"] for one in predicted(capsys, model, tmp_path, rows)] == [False, True]
 

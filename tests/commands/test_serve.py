@@ -22,8 +22,9 @@ from sentence_transformers.sentence_transformer import modules
 import imkern
 from imkern.folders.folder import Folder
 from imkern.hardening import stages
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.predict.reading import read_model
+from imkern.predict.runner import PlanRunner
 from imkern.serving import protocol
 from imkern.serving.limits import Limits
 from imkern.warp.certify.stored import certificate_of
@@ -139,16 +140,21 @@ def test_info_says_what_is_loaded(site, folder):
 @contextmanager
 def held(site, fault=lambda tokens: None):
     """The encoder is busy with one request until the block ends. Gives the batches after it."""
-    model, gate, started, batches = site.service.model, threading.Event(), threading.Event(), []
+    batcher, gate, started, batches = (
+        site.service._batcher,
+        threading.Event(),
+        threading.Event(),
+        [],
+    )
 
-    def forward(tokens, real=model.forward):
+    def run(inputs, real=batcher._run):
         started.set()
         gate.wait()
-        batches.append(len(tokens))
-        fault(tokens)
-        return real(tokens)
+        batches.append(len(inputs))
+        fault([given.tokens for given in inputs])
+        return real(inputs)
 
-    model.forward, first = forward, site.send("/predict", {"inputs": "a"})
+    batcher._run, first = run, site.send("/predict", {"inputs": "a"})
     try:
         assert started.wait(30)
         yield batches
@@ -240,7 +246,7 @@ def test_labels_that_do_not_exclude_each_other_get_their_own_probabilities(tmp_p
 
 def test_spelling_is_served(model, tmp_path):
     model.save_pretrained(tmp_path)
-    stages.spell(Classifier(model, TOKENIZER), [("a",)]).tokenizer.save_pretrained(tmp_path)
+    stages.spell(LiveClassifier(model, TOKENIZER), [("a",)]).tokenizer.save_pretrained(tmp_path)
     with serving(tmp_path) as site:
         assert site.ok("/predict", inputs="a kitchn") == site.ok("/predict", inputs="a kitchen")
         assert site.ok("/info")["imkern"]["spelling"]
@@ -275,7 +281,9 @@ def test_what_cannot_be_served_is_refused_at_the_start(folder, site, tmp_path, c
         assert status == 1
         return message
 
-    assert "no pickles" in refusal(embedder(tmp_path, "mean", True, safe_serialization=False)[1])
+    assert "never loads a pickle" in refusal(
+        embedder(tmp_path, "mean", True, safe_serialization=False)[1]
+    )
     assert "has no prompts" in refusal(folder, "--default-prompt-name", "query")
     assert "no certificate.json" in refusal(folder, "--verify")
     assert f"port {site.port}" in refusal(folder, "--port", site.port)
@@ -294,11 +302,10 @@ def test_a_certificate_is_checked_in_the_precision_that_is_served(tmp_path, caps
         info = site.ok("/info")
     assert (info["model_dtype"], info["imkern"]["certificate"]) == ("int8", "verified")
 
-    def rounding_badly(self, *options, real=Classifier.frozen):
-        served = real(self, *options)
-        return served.on(served.model, lambda request: (-served.engine(request)[0],))
+    def rounding_badly(self, request, real=PlanRunner.__call__):
+        return -real(self, request)
 
-    monkeypatch.setattr(Classifier, "frozen", rounding_badly)
+    monkeypatch.setattr(PlanRunner, "__call__", rounding_badly)
     status, _, message = command(capsys, "serve", tmp_path / "fixed", "--port", "0")
     assert (status, "in the served model, below its margin" in message) == (1, True)
 
@@ -307,9 +314,9 @@ def test_a_certificate_is_checked_in_the_precision_that_is_served(tmp_path, caps
 def test_sigterm_finishes_what_was_accepted_and_drops_half_a_body(folder):
     slowly = """if True:
         import sys, imkern.cli
-        from imkern.serving.service import Service
-        run = Service._run
-        Service._run = lambda *given: sys.stdin.readline() and run(*given)
+        from imkern.predict.text_model import TextModel
+        run = TextModel.run
+        TextModel.run = lambda *given, **more: sys.stdin.readline() and run(*given, **more)
         sys.exit(imkern.cli.main())
     """
     words = sys.executable, "-c", slowly, "serve", folder, "--port", "0", "--json"

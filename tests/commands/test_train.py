@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 import imkern
 from imkern.data.rows import read_rows
-from imkern.predict.classifier import Classifier
 from imkern.training import checkpoint, objectives, precision
 from imkern.training.machine import Machine
 from imkern.training.processes import launched
@@ -193,8 +192,8 @@ def test_bad_options_write_nothing(words, options, message, tmp_path, capsys):
 @pytest.mark.parametrize("name", ["freelb", "smart"])
 def test_an_adversary_raises_the_loss_and_its_gradient_reaches_the_weights(name):
     model = tiny_classifier(dtype=torch.float64)
-    classifier, losses = Classifier(model, tiny_tokenizer()), []
-    batch = classifier.collate(classifier.encode([(row["text"],) for row in reviews(6)])[0])
+    texts = [row["text"] for row in reviews(6)]
+    batch, losses = dict(tiny_tokenizer()(texts, padding=True, return_tensors="pt")), []
     run = objectives.Passes(
         model, model, lambda loss: (losses.append(loss.item()), loss.backward())
     )

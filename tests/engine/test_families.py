@@ -9,8 +9,8 @@ from torch import nn
 import imkern
 from imkern import IMConfig
 from imkern.engine.frozen import Engine
+from imkern.folders.checkpoint import read_checkpoint
 from imkern.hf.calls import read_batch
-from imkern.hf.checkpoint import read_checkpoint
 from imkern.hf.families import encoder_layers
 from imkern.reference import eager_connections
 from imkern.warp.fingerprint import fingerprints

@@ -50,7 +50,7 @@ def test_every_family_gives_the_same_bits_with_torch_blocked(tmp_path):
         request, cases = pickle.load(open({str(tmp_path / "cases")!r}, "rb"))
         for spec, precision, expected in cases:
             assert (Engine(spec, default_device(), precision)(request)[0] == expected).all()
-        print(instructions("fp32", "auto", "cpu"))
+        print(instructions("fp32", "auto", "cpu", "bert"))
     """
     assert run_python("-c", script) == "fp32 (arithmetic 4)\n"
 

@@ -10,7 +10,8 @@ import torch
 import transformers
 
 import imkern.auto  # noqa: F401
-from imkern.hf.spelling import spelling_of, whole_words, with_spelling, without_spelling
+from imkern.hf.spelling import spelling_of, with_spelling, without_spelling
+from imkern.hf.tokenizer import tokenizer_of
 from imkern.text.decoder import Decoder
 from imkern.text.lexicon import Lexicon
 from tests.judging import run_python
@@ -134,6 +135,8 @@ def test_an_earlier_format_refuses_to_give_offsets():
 @pytest.mark.pretrained
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
 def test_a_vocabularys_whole_words_are_found_in_order(name):
-    words = Lexicon(whole_words(transformers.AutoTokenizer.from_pretrained(name))).words
+    words = Lexicon(
+        tokenizer_of(transformers.AutoTokenizer.from_pretrained(name)).whole_words()
+    ).words
     assert words.index("the") < words.index("film") < words.index("terrible")
     assert "ically" not in words

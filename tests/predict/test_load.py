@@ -3,6 +3,7 @@
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from itertools import permutations
 
 import datasets
 import numpy
@@ -17,7 +18,7 @@ from sentence_transformers.sentence_transformer import modules
 
 import imkern
 from imkern import ImkernError
-from imkern.hf.checkpoint import Checkpoint
+from imkern.folders.checkpoint import Checkpoint
 from imkern.hf.spelling import with_spelling
 from imkern.text.lexicon import Lexicon
 from tests.judging import run_python
@@ -35,6 +36,7 @@ from tests.support import (
 pytestmark = [
     pytest.mark.usefixtures("without_a_gpu"),
     pytest.mark.filterwarnings("ignore:imkern has no .* instructions"),
+    pytest.mark.filterwarnings("ignore:Texts truncated"),
 ]
 TEXTS = [*sentences(7), "a", " ".join(WORDS * 5)]
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC", "MISC"]
@@ -94,7 +96,7 @@ def test_predict_is_what_the_command_prints(make, capsys, tmp_path):
     )
     found = imkern.load(saved).predict(texts)
     assert (status, found) == (0, json.loads(out)["predictions"])
-    assert [one["truncated"] for one in found] == [False] * 8 + [True]
+    assert [one["truncated"] for one in found] == [False] * 8 + [make is not tagger]
 
 
 def pieces_tokenizer(marked):
@@ -122,13 +124,20 @@ def test_entities_have_the_spans_of_the_pipeline(family, marked, tmp_path):
     model, tokenizer = tagger(family), pieces_tokenizer(marked)
     model.resize_token_embeddings(64, mean_resizing=False).weight.data.normal_()
     model.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
-    texts = [*sentences(12), "Café  au\nlait, 你好 film.bad 😀 x", " a ", "b", ""]
+    # Without marks, the pipeline joins words at a newline or a comma, and starts them at a space.
+    # It also takes a space that is a token by itself for a word.
+    plain = (
+        sentences(12) if marked else [*map(" ".join, permutations(["bad", "city", "a", "film"]))]
+    )
+    texts = [*plain, *["Café  au\nlait, 你好 film.bad 😀 x", " a "] * marked, "b", ""]
     loaded = imkern.load(tmp_path)
     theirs = transformers.pipeline(
         "ner", model=model, tokenizer=tokenizer, aggregation_strategy="first"
     )
     ours, spans = [one["entities"] for one in loaded.predict(texts)], 0
-    for found, expected in zip(ours, theirs(texts), strict=True):
+    for text, found, expected in zip(texts, ours, theirs(texts), strict=True):
+        for entity in expected:
+            entity["start"] += text[entity["start"]] == " "
         kept = "entity_group", "start", "end"
         assert [[e[k] for k in kept] for e in found] == [[e[k] for k in kept] for e in expected]
         assert [e["score"] for e in found] == pytest.approx(

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import closing
+from functools import partial
 
 import numpy
 import pytest
@@ -11,8 +12,8 @@ import imkern
 from imkern import loading
 from imkern.folders.folder import Folder
 from imkern.predict import sixteen_bits
+from imkern.predict.text_model import Input
 from imkern.serving import server
-from imkern.serving.batcher import Input
 from imkern.serving.limits import Limits
 from imkern.serving.metrics import Metrics
 from tests.judging import GPU
@@ -31,17 +32,17 @@ def _tensor_cores(monkeypatch):
 def served(folder, **options):
     limits = Limits(max_batch_tokens=16384)
     service, info = server.load(
-        Folder.open(folder), torch.device(GPU), limits, Metrics(), backend=BACKEND, **options
+        Folder.open(folder), GPU, limits, Metrics(), backend=BACKEND, **options
     )
     return closing(service), info["model_dtype"]
 
 
 def test_the_card_decides_which_16_bits_are_tried(monkeypatch):
     monkeypatch.undo()
-    assert sixteen_bits.candidates(torch.device("cpu")) == ()
+    assert sixteen_bits.candidates("cpu") == ()
     for capability, expected in ((7, 5), ("fp16",)), ((8, 0), ("bf16", "fp16")):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, own=capability: own)
-        assert sixteen_bits.candidates(torch.device("cuda")) == expected
+        assert sixteen_bits.candidates("cuda") == expected
 
 
 @pytest.mark.parametrize("kind", ["classifier", "embedder"])
@@ -66,11 +67,10 @@ def test_in_a_forked_process_it_fails_when_it_is_called_and_not_while_it_arrives
     tmp_path, monkeypatch
 ):
     """An error there would end a pool's worker before it took its task, and the pool would hang."""
-    again, (stamp, _, *given) = imkern.load(
-        save(tiny_classifier(), tmp_path), backend=BACKEND
-    ).__reduce__()
+    again, _ = imkern.load(save(tiny_classifier(), tmp_path), backend=BACKEND).__reduce__()
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
-    arrived = again(stamp, True, *given)
+    (name, precision, _), stamp = again.args[0].args, again.args[1]
+    arrived = again.func(partial(imkern.load, name, precision, "cuda"), stamp)
     with pytest.raises(imkern.ImkernError, match="forked process"):
         arrived.predict("a film")
 
@@ -125,10 +125,10 @@ def test_under_load_the_server_replays_graphs_and_sends_a_batch_while_it_waits(
             return event
 
         monkeypatch.setattr(torch.cuda, "Event", slow_event)
-        inputs = [Input(one) for one in service.model.encode([(text,) for text in TEXTS])[0]]
+        inputs = [Input(one) for one in service.model.encoder.tokens([(text,) for text in TEXTS])]
         futures = [service._batcher.submit(inputs[:150])]
         assert first_waits.wait(30)
         futures.append(service._batcher.submit(inputs[150:]))
         got = [row for future in futures for row in future.result(60).rows]
-        assert {128, 512} <= {bucket.texts for bucket in service.model.engine.graphs.replays}
+        assert {128, 512} <= {bucket.texts for bucket in service.model.runner.engine.graphs.replays}
     numpy.testing.assert_allclose(got, expected, atol=1e-5)

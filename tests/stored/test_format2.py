@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import imkern
 from imkern.hf.loading import load_classifier
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.training.loop import Loop
 from imkern.warp.fingerprint import fingerprints
 from tests.support import command
@@ -54,8 +54,8 @@ def test_an_im_model_keeps_the_fingerprint_that_format_1_gave_it():
 
 
 def test_spelling_covers_and_history_open(capsys):
-    with_spelling = Classifier(*load_classifier("covered", torch.device("cpu")))
-    assert len({*with_spelling.encode([("the film",), ("the flim",)])[0]}) == 1
+    with_spelling = LiveClassifier(*load_classifier("covered", torch.device("cpu")))
+    assert len({*with_spelling.encoder.tokens([("the film",), ("the flim",)])}) == 1
     status, output, _ = command(capsys, "verify", "covered", "--json")
     assert (status, json.loads(output)["rows"], json.loads(output)["variants"]) == (0, 2, 135)
     assert command(capsys, "revert", "covered", "--out", "once")[0] == 0

@@ -12,7 +12,7 @@ import imkern
 import imkern.auto
 from imkern.data.set_aside import is_set_aside, recorded_share
 from imkern.hardening import report
-from imkern.hf.spelling import as_read
+from imkern.hf.tokenizer import tokenizer_of
 from imkern.reports import terminal
 from tests.support import command, write_rows
 
@@ -28,7 +28,7 @@ def _in_a_copy(tmp_path, monkeypatch):
 def test_its_decoder_reads_as_it_did_also_when_saved_again():
     AutoTokenizer.from_pretrained("filter").save_pretrained("again")
     for tokenizer in map(AutoTokenizer.from_pretrained, ("filter", "again")):
-        assert [as_read(tokenizer, one["text"]) for one in ANSWERS] == [
+        assert [tokenizer_of(tokenizer).as_read(one["text"]) for one in ANSWERS] == [
             one["read_as"] for one in ANSWERS
         ]
 

@@ -9,7 +9,7 @@ import pytest
 
 import imkern
 from imkern import ImkernError
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.warp.certify.conditions import conditions_of, differences, unrecorded
 from tests.support import command, tiny_classifier
 from tests.warp.cases import TOKENIZER
@@ -80,7 +80,7 @@ def test_an_older_certificate_runs_its_rows_or_says_what_it_cannot_tell(capsys):
     ],
 )
 def test_other_settings_that_decide_answers(family, key, value):
-    classifier = Classifier(model := tiny_classifier(family), TOKENIZER)
+    classifier = LiveClassifier(model := tiny_classifier(family), TOKENIZER)
     before = conditions_of(classifier)
     setattr(model.config, key, value)
     for pair in (before, after := conditions_of(classifier)), (after, before):
@@ -90,7 +90,7 @@ def test_other_settings_that_decide_answers(family, key, value):
 
 def test_a_key_that_comes_with_a_later_transformers_is_a_doubt_only_in_an_unknown_family():
     for family, doubts in ("bert", []), ("megatron-bert", ["novel.scale"]):
-        classifier = Classifier(model := tiny_classifier(family), TOKENIZER)
+        classifier = LiveClassifier(model := tiny_classifier(family), TOKENIZER)
         before, model.config.novel = conditions_of(classifier), {"scale": 2}
         assert not [*differences(before, conditions_of(classifier))]
         assert unrecorded(before, model.config) == doubts

@@ -13,7 +13,8 @@ import imkern
 from imkern.data.synonyms import read_synonyms
 from imkern.evidence import evidence_of
 from imkern.kernels.processor import best
-from imkern.predict.classifier import Classifier, gaps
+from imkern.predict.decisions import gaps
+from imkern.predict.live import LiveClassifier
 from imkern.text import edits
 from imkern.text.edits import Rule
 from imkern.warp.certify.verify import verify
@@ -140,8 +141,8 @@ def test_what_is_refused(covered, how, message):
 
 
 def served_gaps(model, rows):
-    frozen = Classifier(model, TOKENIZER).frozen("int8")
-    logits = frozen.logits(frozen.encode([(row["text"],) for row in rows])[0])
+    frozen = LiveClassifier(model, TOKENIZER).frozen("int8")
+    logits = frozen.logits(frozen.encoder.tokens([(row["text"],) for row in rows]))
     return gaps(logits, torch.tensor([row["label"] for row in rows]))
 
 

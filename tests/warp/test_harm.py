@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import imkern
-from imkern.predict.classifier import gaps
+from imkern.predict.decisions import gaps
 from imkern.warp import outcome
 from imkern.warp.certify.cost import too_costly
 from imkern.warp.certify.verify import verify

@@ -9,9 +9,10 @@ import torch
 import imkern
 from imkern.data.columns import Columns
 from imkern.data.labels import Classes
-from imkern.data.rows import read_rows
-from imkern.predict.classifier import Classifier
-from imkern.predict.heads import MultiLabel, Reranker, Tagger
+from imkern.data.rows import Row, read_rows
+from imkern.predict.heads import MultiLabel, Reranker
+from imkern.predict.live import LiveClassifier
+from imkern.predict.tagger import Tagger
 from imkern.warp.job import Options, read_requirements
 from imkern.warp.problem import build_problem
 from tests.judging import error
@@ -103,11 +104,13 @@ def test_eval_finds_mistakes_that_repair_mends(case, tmp_path, capsys):
     groups = json.loads(command(capsys, "eval", folder, out, data, "--json")[1])["groups"]
     assert [group["accuracy"] for group in groups[:2]] == [[0.75, 1]] * 2
     if not isinstance(kind, Ranks):
-        assert groups[0]["f1"][0] < groups[0]["f1"][1] == 1
+        # A tagger's row has no tag for the full stop, which is served as a word of its own.
+        assert groups[0]["f1"][0] < groups[0]["f1"][1]
+        assert groups[0]["f1"][1] == 1 or isinstance(kind, Tags)
     found = json.loads(command(capsys, "predict", out, data, "--json")[1])["predictions"]
     for row, one in zip(repair + remain, found, strict=True):
         if isinstance(kind, Ranks):
-            score = outputs(after, row["query"], row["positive"]).item()
+            score = outputs(after, row["query"], row["positive"]).sigmoid().item()
             assert one["score"] == pytest.approx(score, abs=1e-4)
         else:
             assert row.items() <= one.items()
@@ -126,7 +129,7 @@ def test_an_inner_layer_and_a_cover(case, tmp_path, capsys):
 @pytest.mark.parametrize("layer", [None, INNER])
 def test_jacobians_agree_with_differences(case, layer):
     _, model, repair, _ = case
-    classifier, options = Classifier(model.double(), TOKENIZER), Options(layer)
+    classifier, options = LiveClassifier(model.double(), TOKENIZER), Options(layer)
     given = read_requirements(classifier, repair, None, options)
     built = build_problem(classifier, given, options)
     (rows, labels, *_), submodel, rivals = built.targets, built.submodel, built.gaps.argmin(1)
@@ -191,7 +194,8 @@ def test_the_ways_to_write_tags(tmp_path):
     sources = [written(tmp_path / name, conll) for name in ("a.conll", "a.txt")]
     sources += [hub, tmp_path / "a.parquet", [{"tokens": words, "ner_tags": [0, 1, 2]}]]
     assert [read(head, one) for one in sources] == [[(('# " York',), (0, 1, 2))]] * 5
-    assert head.found((1, 2, 1, 0, 2)) == {(0, 1, "LOC"), (2, 2, "LOC"), (4, 4, "LOC")}
+    true, _ = head.found(Row(("a bb c d e",), None, ""), (1, 2, 1, 0, 2), {"entities": []})
+    assert true == {(0, 4, "LOC"), (5, 6, "LOC"), (9, 10, "LOC")}
     with pytest.raises(ValueError, match="has 3 words, and needs as many tags"):
         read(head, [{"tokens": words, "ner_tags": ["O"]}])
     with pytest.raises(ValueError, match="line 2, has other columns"):
@@ -200,12 +204,13 @@ def test_the_ways_to_write_tags(tmp_path):
 
 def test_each_negative_makes_a_row():
     rows = read(
-        Reranker(Classes(["score"])), [{"anchor": "q", "positive": "p", "negative": [*"ab"]}]
+        Reranker(Classes(["score"]), "none"),
+        [{"anchor": "q", "positive": "p", "negative": [*"ab"]}],
     )
     assert [text for text, _ in rows] == [("q", "p", "a"), ("q", "p", "b")]
 
 
-def test_a_word_past_the_length_is_refused():
-    rows = [{"tokens": ["a"] * 9, "ner_tags": ["O"] * 9}]
-    with pytest.raises(ValueError, match=r"row 1, word 7 .* no token among the first 8"):
-        imkern.repair(Tags().model(), TOKENIZER, rows, max_length=8)
+def test_a_word_with_no_token_is_refused():
+    rows = [{"tokens": ["a", "\N{ZERO WIDTH SPACE}"], "ner_tags": ["O"] * 2}]
+    with pytest.raises(ValueError, match=r"row 1, word 2 .* has no token"):
+        imkern.repair(Tags().model(), TOKENIZER, rows)

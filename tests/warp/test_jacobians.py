@@ -10,7 +10,8 @@ import imkern
 from imkern import IMConfig
 from imkern.hf.families import encoder_layers
 from imkern.kernels import backends
-from imkern.predict.classifier import Classifier, Decision, rival_gaps
+from imkern.predict.decisions import Decision, rival_gaps
+from imkern.predict.live import LiveClassifier
 from imkern.reference import eager_connections
 from imkern.reference.warp import gap_of, solve_primal
 from imkern.warp.linearise import factors as factors_module
@@ -28,8 +29,8 @@ LABELS = torch.tensor([0, 1, 2, 1, 0])
 
 
 def ours(model, layer, backend="cpu"):
-    classifier = Classifier(model, TOKENIZER)
-    tokens = classifier.encode([(text,) for text in TEXTS])[0]
+    classifier = LiveClassifier(model, TOKENIZER)
+    tokens = classifier.encoder.tokens([(text,) for text in TEXTS])
     submodel = Submodel(classifier, trace(classifier, tokens[0]), layer, backend)
     rivals = rival_gaps(submodel.add([Decision((one,)) for one in tokens]), LABELS).argmin(1)
     return submodel.factors(torch.arange(len(TEXTS)), LABELS, rivals)
@@ -70,8 +71,8 @@ def by_rows(model, layers, config=None):
 )
 def test_every_linear_of_a_stock_model(family):
     model = classifier_of(family, 3).double()
-    classifier = Classifier(model, TOKENIZER)
-    layers = trace(classifier, classifier.encode([("a film",)])[0][0]).linears
+    classifier = LiveClassifier(model, TOKENIZER)
+    layers = trace(classifier, classifier.encoder.tokens([("a film",)])[0]).linears
     assert len(layers) >= 9
     for layer, truth in by_rows(model, layers).items():
         got = formed(ours(model, layer))

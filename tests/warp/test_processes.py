@@ -6,15 +6,15 @@ import subprocess
 import sys
 
 from imkern.predict import text_model
-from tests.support import command, save, tiny_classifier, write_rows
+from tests.support import command, save, tiny_classifier, tiny_model, write_rows
 from tests.warp.cases import INNER, problem
 
 SCRIPT = """
 import os, sys, torch
 from imkern import cli
-from imkern.predict import classifier, text_model
-text_model._BATCH_TOKENS["cpu"], forward, rows = 64, classifier.Classifier.forward, []
-classifier.Classifier.forward = lambda self, tokens: rows.extend(tokens) or forward(self, tokens)
+from imkern.predict import text_model
+text_model._CPU_BATCH_TOKENS, request_of, rows = 64, text_model.request_of, []
+text_model.request_of = lambda tokens: rows.extend(tokens) or request_of(tokens)
 torch.distributed.init_process_group("gloo")  # once for all the commands
 for line in sys.argv[1:]:
     rows.clear()
@@ -29,6 +29,8 @@ LINES = [
     "verify {0}/head --precision int8",
     "eval m b.jsonl --attack 2 --predictions {0}/eval.jsonl",
     "harden m b.jsonl --out {0}/hard --attack 2 --certify 1 --epochs 2 --max-cost 100 --json",
+    "predict embedder b.jsonl --out {0}/vectors.npy",
+    "predict tagger b.jsonl --out {0}/tags.jsonl",
     "predict {0}/inner b.jsonl --out {0}/predict.jsonl",
 ]
 
@@ -36,7 +38,8 @@ LINES = [
 def test_two_processes_give_what_one_does(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     repair, remain = problem(model := tiny_classifier(), 1, 30)
-    save(model, tmp_path / "m")
+    save(model, tmp_path / "m"), save(model.bert, tmp_path / "embedder")
+    save(tiny_model("bert", "AutoModelForTokenClassification").float(), tmp_path / "tagger")
     write_rows(tmp_path / "a.jsonl", repair), write_rows(tmp_path / "b.jsonl", remain)
     (tmp_path / "script.py").write_text(SCRIPT)
     lines = [f"{line} --device cpu" for line in LINES]
@@ -48,7 +51,7 @@ def test_two_processes_give_what_one_does(tmp_path, capsys, monkeypatch):
     counts = [int((tmp_path / f"rows{rank}").read_text()) for rank in (0, 1)]
     assert (sum(counts), min(counts) > 5) == (30, True)
 
-    monkeypatch.setitem(text_model._BATCH_TOKENS, "cpu", 64)
+    monkeypatch.setattr(text_model, "_CPU_BATCH_TOKENS", 64)
     one = [command(capsys, *line.format("one").split())[1] for line in lines]
     assert two.stdout.startswith("".join(one[:3]))
     stages = [
@@ -63,5 +66,7 @@ def test_two_processes_give_what_one_does(tmp_path, capsys, monkeypatch):
         "inner.evidence/certificate.json",
         "eval.jsonl",
         "predict.jsonl",
+        "vectors.npy",
+        "tags.jsonl",
     ):
-        assert (tmp_path / "two" / name).read_text() == (tmp_path / "one" / name).read_text()
+        assert (tmp_path / "two" / name).read_bytes() == (tmp_path / "one" / name).read_bytes()

@@ -6,7 +6,7 @@ import torch
 import imkern
 from imkern import IMConfig
 from imkern.engine.frozen import Engine
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.warp import job
 from imkern.warp.certify import check
 from imkern.warp.certify.radius import spectral_bound
@@ -260,8 +260,8 @@ def test_a_search_inside_each_ball_flips_no_label(family):
     model = tiny_classifier(family, 3, torch.float64)
     repair, remain = problem(model, 3, 10)
     result, _ = repaired(model, repair, remain)
-    classifier = Classifier(model, TOKENIZER)
-    head, inputs = trace(classifier, classifier.encode([("a film",)])[0][0]).head, []
+    classifier = LiveClassifier(model, TOKENIZER)
+    head, inputs = trace(classifier, classifier.encoder.tokens([("a film",)])[0]).head, []
     with model.get_submodule(head.entry).register_forward_pre_hook(lambda _, x: inputs.append(*x)):
         logits_of(model, [*repair, *remain])
     labels = torch.tensor([[row["label_id"]] for row in result.rows])

@@ -13,7 +13,9 @@ from transformers import AutoTokenizer
 import imkern
 from imkern.evidence import evidence_of
 from imkern.hf.spelling import with_spelling
-from imkern.predict.classifier import Classifier, gaps
+from imkern.predict.decisions import gaps
+from imkern.predict.live import LiveClassifier
+from imkern.predict.runner import PlanRunner
 from imkern.text.lexicon import Lexicon
 from imkern.warp.certify.stored import published
 from tests.support import WORDS, command, sentences, tiny_classifier, tiny_tokenizer, write_rows
@@ -102,15 +104,11 @@ def test_another_length_is_refused_and_eval_mentions_it(labels, capsys):
 def test_another_precision_needs_its_rows_to_hold(labels, capsys, monkeypatch):
     words = "predict", "fixed", "rows.jsonl", "--precision", "int8"
 
-    def shifting(by, real=Classifier.frozen):
-        def frozen(self, *options):
-            served = real(self, *options)
-            return served.on(served.model, lambda request: (by * served.engine(request)[0],))
-
-        return frozen
+    def shifting(by, real=PlanRunner.__call__):
+        return lambda self, request: by * real(self, request)
 
     for by, status in (3, 0), (0.5, 1):
-        monkeypatch.setattr(Classifier, "frozen", shifting(by))
+        monkeypatch.setattr(PlanRunner, "__call__", shifting(by))
         found, _, said = command(capsys, *words)
         assert (found, "in the served int8, below" in said) == (status, bool(status))
         assert not set(WORDS[9:]) & set(re.findall(r"\w+", said))  # it goes into a log
@@ -133,8 +131,8 @@ def test_a_16_bit_model_is_certified_as_it_predicts(dtype):
     model = tiny_classifier(dtype=dtype, hidden=64, inner=128, layers=4)
     result = imkern.repair(model, TOKENIZER, *problem(model, 8, 100), holdout=False)
     assert (result.success, len(result.report["precisions"])) == (True, 1)
-    served = Classifier(model, TOKENIZER).frozen()
-    logits = served.logits(served.encode([(row["text"],) for row in result.rows])[0])
+    served = LiveClassifier(model, TOKENIZER).frozen()
+    logits = torch.from_numpy(served.text_logits([(row["text"],) for row in result.rows]))
     found = gaps(logits, torch.tensor([row["label_id"] for row in result.rows]))
     assert (found >= torch.tensor([row["margin"] for row in result.rows])).all()
 

@@ -14,7 +14,7 @@ from imkern.errors import ImkernError
 from imkern.folders.folder import CERTIFICATE, PATCH
 from imkern.formats import check_format, read_record
 from imkern.predict.classifier import Classifier
-from imkern.predict.heads import Head
+from imkern.predict.heads import Labels
 from imkern.text import edits
 from imkern.warp.certify import conditions
 from imkern.warp.requirements import Cover, Requirement
@@ -36,10 +36,10 @@ def dtype_name(model: Any) -> str:
     return as_dtype(model.dtype).value
 
 
-def text_record(row: Requirement, head: Head) -> Record:
+def text_record(row: Requirement, head: Labels) -> Record:
     """The fields that identify a decision, in a certificate and in a report."""
     texts = dict.fromkeys(_TEXTS[:2]) | dict(zip(_TEXTS, row.text, strict=False))
-    return texts | ({} if head.unit == Head.unit else {"place": row.place})
+    return texts | ({} if head.unit == Labels.unit else {"place": row.place})
 
 
 def text_of(row: Record) -> Text:
@@ -84,7 +84,7 @@ def make_certificate(
         "dtype": dtype_name(classifier.model),
         "precisions": dict(precisions),
         "max_length": classifier.max_length,
-        "length_before": classifier.tokenizer.model_max_length,  # which reverting restores
+        "length_before": classifier.encoder.tokenizer.max_length,  # which reverting restores
         "conditions": conditions.conditions_of(classifier),
         "cushion": cushion,
         "rows": list(entries.values()),
@@ -176,9 +176,9 @@ def unrecorded(certificate: Certificate, classifier: Classifier) -> str | None:
     return None
 
 
-def misfit(certificate: Certificate, head: Head) -> str | None:
+def misfit(certificate: Certificate, head: Labels) -> str | None:
     """Why the certificate's rows cannot apply to a model with this head, or None if they can."""
-    if (kind := certificate.get("head", Head.kind)) != head.kind:
+    if (kind := certificate.get("head", Labels.kind)) != head.kind:
         return f"The model's head is a {head.kind} one, and the certificate is for a {kind} one."
     for row in certificate.get("rows", ()):
         text, place, label = text_of(row), row.get("place", 0), row["label_id"]
@@ -188,7 +188,7 @@ def misfit(certificate: Certificate, head: Head) -> str | None:
     return None
 
 
-def renamed(certificate: Certificate, head: Head) -> str | None:
+def renamed(certificate: Certificate, head: Labels) -> str | None:
     """Names the rows' labels that the head has renamed, if any. Check `misfit` first."""
     rows = certificate.get("rows", ())
     claimed = {(row.get("place", 0), row["label_id"], str(row["label"])) for row in rows}

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from imkern.hf import record
 from imkern.hf.copies import shared_copy
-from imkern.predict.classifier import Advance, Classifier, gaps
+from imkern.predict.decisions import gaps
+from imkern.predict.live import LiveClassifier
+from imkern.predict.text_model import Advance
 from imkern.warp.patch import write_weights
 from imkern.warp.problem import Problem
 
@@ -18,7 +20,7 @@ _NEAR = 10  # so does any row within this many cushions of its margin
 class Check(NamedTuple):
     """Each tensor has an entry for each row of the problem."""
 
-    repaired: Classifier
+    repaired: LiveClassifier
     logits: Tensor
     served: dict[str, Tensor]  # the gaps in each precision
     rerun: int  # how many rows ran through the whole of `repaired`
@@ -51,19 +53,23 @@ def check(problem: Problem, advance: Advance) -> Check:
 
 
 def _logits(
-    problem: Problem, model: Classifier, known: Tensor | None, advance: Advance = lambda done: None
+    problem: Problem,
+    model: LiveClassifier,
+    known: Tensor | None,
+    advance: Advance = lambda done: None,
 ) -> tuple[Tensor, int]:
     """Every row's logits in `model`, and how many rows had to run.
 
     `known` has the repaired head's logits on the frozen encoder's cached vectors. If they are
     within half a cushion of the model's on the rows near their margins, the other rows keep them.
     """
-    if known is None:
-        return model.decide(problem.decisions, advance), len(problem.decisions)
 
     def run(rows: Tensor) -> Tensor:
-        return model.decide([problem.decisions[i] for i in rows.tolist()], advance)
+        decisions = [problem.decisions[i] for i in rows.tolist()]
+        return torch.from_numpy(model.decide(decisions, advance))
 
+    if known is None:
+        return run(torch.arange(len(problem.decisions))), len(problem.decisions)
     labels, logits = problem.targets.labels, known.clone()
     slack = gaps(known, labels) - problem.targets.margins
     count = max(_NEAREST, len(slack) - int((slack > _NEAR * problem.cushion).sum()))

@@ -13,9 +13,9 @@ from imkern.folders import record
 from imkern.folders.config import Fields, completed
 from imkern.folders.defaults import DEFAULTS
 from imkern.hf.families import IM_PREFIX
-from imkern.hf.spelling import spelling_of, stock_encode
 from imkern.predict import flag
 from imkern.predict.classifier import Classifier
+from imkern.text.tokenizer import Tokenizer
 
 _PROBE = "The CAFÉ's 2,048 naïve e-mails:\tＡＢ ﬁne\N{ZERO WIDTH SPACE} 你好 Ελλάς Ёж 👍 [x]  ok?!"
 _WORDS = 2000  # of the vocabulary, which are joined in pairs to show how words are split
@@ -34,14 +34,15 @@ _NAMES = {
 }
 
 
-def _tokenizer(tokenizer: Any) -> str:
+def _tokenizer(tokenizer: Tokenizer) -> str:
     """By what it does, since the same tokenizer is saved in other ways by other versions."""
-    vocabulary = tokenizer.get_vocab()
+    vocabulary = tokenizer.vocabulary()
     plain = sorted(word for word in vocabulary if word.isascii() and word.isalpha())
     words = plain[:: len(plain) // _WORDS + 1]
     joined = " ".join(map(str.__add__, words, reversed(words)))
-    encoded = stock_encode(tokenizer, [_PROBE, joined, (_PROBE, "a b")])
-    return checksums.of_json([vocabulary, encoded["input_ids"], encoded.get("token_type_ids")])
+    texts = (_PROBE,), (joined,), (_PROBE, "a b")
+    ids, types = zip(*(text.tokens for text in tokenizer.uncorrected().whole(texts)), strict=True)
+    return checksums.of_json([vocabulary, ids, types if tokenizer.typed else None])
 
 
 class _Config(Protocol):
@@ -73,12 +74,14 @@ def _settings(config: _Config) -> Fields:
 
 
 def conditions_of(classifier: Classifier) -> dict[str, Any]:
-    spelling, config = spelling_of(classifier.tokenizer), classifier.model.config
+    encoder, config = classifier.encoder, classifier.model.config
+    spelling = encoder.tokenizer.spelling
     flagged = {flag.KEY: getattr(config, flag.KEY)} if hasattr(config, flag.KEY) else {}
     return {
-        "tokenizer": _tokenizer(classifier.tokenizer),
+        "tokenizer": _tokenizer(encoder.tokenizer),
         "spelling": spelling and checksums.of_json(spelling.record()),
-        "side": classifier.tokenizer.truncation_side,
+        "side": encoder.side,
+        "prompt": encoder.prompt,
         "thresholds": dict(getattr(config, "thresholds", None) or {}) | flagged,
         "labels": checksums.of_json([*classifier.classes.names]),
         "config": _settings(config),
@@ -105,6 +108,8 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str
     for name, words in _NAMES.items():
         if then[name] != now[name]:
             yield words.format(then=then[name], now=now[name])
+    if then.get("prompt", "") != now["prompt"]:  # which format 3 lacks, and never added
+        yield "The default prompt is not the one that was certified."
     for key in sorted(then["config"].keys() & now["config"].keys()):
         old, new = then["config"][key], now["config"][key]
         if old != new and (old or new):  # a setting that is off may also be left out

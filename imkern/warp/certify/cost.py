@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imkern.predict.classifier import gaps, rival_gaps
+from imkern.predict.decisions import gaps, rival_gaps
 from imkern.warp.problem import Problem, Targets, Unseen
 from imkern.warp.solve.metric import Metric
 

@@ -1,9 +1,9 @@
 """Running a certificate's rows and their variants through a model."""
 
-import torch
-from torch import Tensor
+import numpy
 
-from imkern.predict.classifier import Classifier, gaps
+from imkern.predict.classifier import Classifier
+from imkern.predict.decisions import Floats, gaps
 from imkern.progress import progress_bar
 from imkern.warp.certify.certificate import Certificate, certified_requirements
 from imkern.warp.cover import variants_of
@@ -29,20 +29,20 @@ class Margins:
                 )
         self._all = self.rows + variants
         self.decisions = [decision for _, decision in decisions_of(self._all, classifier)[0]]
-        self.labels = torch.tensor([row.label for row in self._all])
-        self._margins = torch.tensor([row.margin for row in self._all], dtype=torch.float64)
-        self.least_slack = torch.inf
+        self.labels = numpy.array([row.label for row in self._all])
+        self._margins = numpy.array([row.margin for row in self._all])
+        self.least_slack = numpy.inf
 
     def _name(self, row: Requirement) -> str:
         own, variant, _ = row.where.partition(", with ")
         return str(row) if self._quote else f"A variant of {own}" if variant else own
 
-    def run(self, model: Classifier, where: str) -> tuple[Tensor, Tensor]:
+    def run(self, model: Classifier, where: str) -> tuple[Floats, Floats]:
         """The logits, and how far each gap is above its margin."""
         with progress_bar(f"Verifying{where}", len(self._all)) as bar:
             logits = model.decide(self.decisions, bar.update)
         found, margins = gaps(logits, self.labels), self._margins
-        for i in (found < margins).nonzero()[:, 0].tolist():
+        for i in (found < margins).nonzero()[0].tolist():
             gap = f"the gap {found[i]:.4f}{where}, below its margin {margins[i]:.4f}"
             self.problems.append(f"{self._name(self._all[i])} has {gap}.")
         self.least_slack = min(self.least_slack, float((found - margins).min()))

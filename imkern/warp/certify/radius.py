@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from imkern.predict.classifier import Classifier, rival_gaps
+from imkern.predict.decisions import rival_gaps
+from imkern.predict.encoder import Indices
+from imkern.predict.live import LiveClassifier
 from imkern.warp.structure import HeadLayers, matrix
 
 
@@ -13,11 +15,14 @@ def spectral_bound(weight: Tensor) -> float:
     return float(torch.linalg.eigvalsh(w @ w.T)[-1].clamp(0).sqrt()) * (1 + 1e-9)
 
 
-def gap_slopes(classifier: Classifier, layers: HeadLayers, spots: Tensor, labels: Tensor) -> Tensor:
+def gap_slopes(
+    classifier: LiveClassifier, layers: HeadLayers, spots: Indices, labels: Tensor
+) -> Tensor:
     """[rows, rivals]: L ‖C_label − C_rival‖ ‖W‖₂, which bounds how fast that gap can change."""
     model = classifier.model
     c = matrix(model.get_submodule(layers.last)).detach().cpu().double()
-    slopes = classifier.head.spans(c, spots, labels) * layers.lipschitz
+    slopes = torch.from_numpy(classifier.head.slopes(c.numpy(), spots, labels.numpy()))
+    slopes *= layers.lipschitz
     if layers.first:
         slopes *= spectral_bound(matrix(model.get_submodule(layers.first)))
     return slopes.clamp_min(1e-30)

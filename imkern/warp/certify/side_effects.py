@@ -24,7 +24,7 @@ def first_logits(problem: Problem, unseen: Unseen, earlier: Sequence[Patch]) -> 
         submodel.load([weights.get(name, own) for name, own in submodel.weights.items()])
         return submodel.logits(unseen.rows)
     write_weights(model := shared_copy(classifier.model, weights), weights)
-    return classifier.on(model).decide(unseen.decisions)
+    return torch.from_numpy(classifier.on(model).decide(unseen.decisions))
 
 
 def side_effects(

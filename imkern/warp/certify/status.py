@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from imkern.predict.classifier import gaps, spots_of
+from imkern.predict.decisions import gaps, spots_of
 from imkern.warp.certify.certificate import Record, cover_record, text_record
 from imkern.warp.certify.check import Check
 from imkern.warp.certify.radius import gap_slopes, radii
@@ -66,7 +66,7 @@ class Status:
         problem, layers = self._problem, self._problem.structure.head
         index = torch.tensor([i for _, i in problem.given])
         labels = torch.tensor([row.label for row, _ in problem.given])
-        spots, measured = spots_of(problem.decisions)[index], dict[str, list[Any]]()
+        spots, measured = spots_of(problem.decisions)[index.numpy()], dict[str, list[Any]]()
         for when, model, logits in (
             ("before", problem.classifier, problem.logits[index]),
             ("after", self._checked.repaired, self._checked.logits[index]),

@@ -11,9 +11,11 @@ from imkern.engine.frozen import instructions
 from imkern.errors import ImkernError
 from imkern.evidence import Place
 from imkern.folders.folder import Folder, Source
-from imkern.kernels.backends import find_device
-from imkern.predict.classifier import Classifier, Decision, spots_of
-from imkern.predict.reading import read_classifier
+from imkern.kernels.backends import default_device
+from imkern.predict.classifier import Classifier
+from imkern.predict.decisions import Decision, spots_of
+from imkern.predict.live import LiveClassifier
+from imkern.predict.reading import read_classifier, read_live_classifier
 from imkern.predict.shards import ALONE, Shard
 from imkern.warp.certify.certificate import (
     FILE,
@@ -53,8 +55,7 @@ def verify(
     folder = Folder.open(source)
     if (certificate := certificate_of(folder, evidence)) is None:
         raise FileNotFoundError(f"{folder} has no {FILE}: it is not the output of a repair.")
-    setting = folder, find_device(device), "auto", certificate["max_length"], None, shard
-    classifier = read_classifier(*setting, modules=True)
+    classifier = read_live_classifier(folder, place := default_device(device)).changed(shard=shard)
     model = classifier.model
     problems = [*mismatches(certificate, classifier)]
     if (path := folder.file(PATCH_FILE)) is None:
@@ -74,7 +75,8 @@ def verify(
     if "rows" not in certificate:
         problems += without_rows(uncovered(certificate, classifier, precision, "auto"))
     elif not (misfit(certificate, classifier.head) or renamed(certificate, classifier.head)):
-        margins = run_rows(certificate, classifier, precision, read_classifier(*setting))
+        loaded = read_classifier(folder, place).changed(shard=shard)
+        margins = run_rows(certificate, classifier, precision, loaded)
         problems += margins.problems
         result["least_slack"] = margins.least_slack
         own = {default_precision(model, "auto")} & certificate.get("precisions", {}).keys()
@@ -88,7 +90,7 @@ def verify(
 
 def run_rows(
     certificate: Certificate,
-    classifier: Classifier,
+    classifier: LiveClassifier,
     precision: str | None,
     loaded: Classifier | None = None,
 ) -> Margins:
@@ -101,8 +103,13 @@ def run_rows(
     served = {f" in {precision}": loaded.frozen(precision)} if precision else {}
     logits, slack = margins.run(classifier, "")
     own = slice(len(margins.rows))
-    given = margins.decisions[own], logits[own], margins.labels[own]
-    limits = _radius_limits(certificate, classifier, *given)
+    limits = _radius_limits(
+        certificate,
+        classifier,
+        margins.decisions[own],
+        torch.from_numpy(logits[own]),
+        torch.from_numpy(margins.labels[own]),
+    )
     for row, entry, limit, spare in zip(
         margins.rows, certificate["rows"], limits, slack, strict=False
     ):
@@ -130,7 +137,7 @@ def _patch_problems(path: Path, model: nn.Module, certificate: Certificate) -> I
 
 def _radius_limits(
     certificate: Certificate,
-    classifier: Classifier,
+    classifier: LiveClassifier,
     decisions: list[Decision],
     logits: Tensor,
     labels: Tensor,

@@ -3,19 +3,24 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from imkern.engine.request import Request
 from imkern.hf.copies import shared_copy
 from imkern.hf.layer import FusedLayer
 from imkern.hf.patch import fuse_stock_layers, overriding
 from imkern.kernels import backends
 from imkern.kernels.contract import state_dtype
-from imkern.predict.classifier import Advance, Classifier, Decision, rival_gaps, spots_of
-from imkern.predict.text_model import Tokens
+from imkern.predict.decisions import Decision, Floats, rival_gaps, spots_of
+from imkern.predict.live import LiveClassifier, as_array, real_tokens
+from imkern.predict.runner import request_of
+from imkern.predict.text_model import Advance
 from imkern.solvers import solver_for
+from imkern.text.tokenizer import Tokens
 from imkern.warp.linearise.factors import Factors
 from imkern.warp.linearise.recorder import PairRecorder
 from imkern.warp.linearise.split_encoder import SplitEncoder, split_encoder
@@ -33,6 +38,20 @@ def view_gaps(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.cat([rival_gaps(view, labels) for view in logits.unbind(1)], 1)
 
 
+def _in_state(outputs: Tensor) -> Tensor:
+    return outputs.to(state_dtype(outputs.dtype))
+
+
+def tokens_of(request: Request) -> list[Tokens]:
+    def part(values: Any, start: int, end: int) -> Any:
+        return None if values is None else tuple(values[start:end].tolist())
+
+    return [
+        Tokens(part(request.ids, *span), part(request.types, *span))
+        for span in pairwise(request.offsets)
+    ]
+
+
 def _sequences(decisions: Iterable[Decision]) -> list[Tokens]:
     return [one for decision in decisions for one in decision.inputs]
 
@@ -47,7 +66,7 @@ class Submodel:
 
     def __init__(
         self,
-        classifier: Classifier,
+        classifier: LiveClassifier,
         structure: Structure,
         layer: str,
         backend: str,
@@ -130,18 +149,18 @@ class Submodel:
         return self.logits(torch.arange(first, len(self)))
 
     def _head_inputs(
-        self, runner: Classifier, decisions: Sequence[Decision], advance: Advance
+        self, runner: LiveClassifier, decisions: Sequence[Decision], advance: Advance
     ) -> Tensor:
         assert self._head
         entry, seen = runner.model.get_submodule(self._head.entry), list[Tensor]()
 
-        def run(tokens: Sequence[Tokens]) -> Tensor:
-            runner.forward(tokens)
-            return seen.pop()
+        def run(request: Request) -> Floats:
+            runner.runner(request)
+            inputs = as_array(seen.pop())
+            return inputs[real_tokens(runner.model, request)] if inputs.ndim == 3 else inputs
 
-        like = torch.empty(matrix(entry).shape[1], dtype=state_dtype(self.weight.dtype))
         with entry.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            return runner.read(decisions, run, like, advance)
+            return torch.from_numpy(runner.read(decisions, run, matrix(entry).shape[1], advance))
 
     def _add_below(self, decisions: Sequence[Decision], advance: Advance) -> Tensor:
         model, seen = self._runner.model, []
@@ -161,9 +180,9 @@ class Submodel:
         if self._split:
             runner, hooked = runner.on(self._split.model(seen.append if self._below else None)), []
 
-        def run(tokens: Sequence[Tokens]) -> Tensor:
-            outputs = runner.forward(tokens)
-            for one, hidden in zip(tokens, seen.pop() if seen else (), strict=False):
+        def run(request: Request) -> Floats:
+            outputs = runner.runner(request)
+            for one, hidden in zip(tokens_of(request), seen.pop() if seen else (), strict=False):
                 if one in slots:
                     slots[one].copy_(hidden[: len(one.ids)])
             return outputs
@@ -174,7 +193,7 @@ class Submodel:
             outputs = runner.outputs(decisions, advance, run)
         runner.shard.merged(store)
         self._hidden |= slots
-        return runner.head.logits(outputs, spots_of(decisions))
+        return torch.from_numpy(runner.head.logits(outputs, spots_of(decisions)))
 
     def _batches(self, rows: Tensor, share: float = 1) -> Iterator[list[int]]:
         """Batches of indices into `rows`. `share` scales their size."""
@@ -201,8 +220,8 @@ class Submodel:
         if self._layer != self._head.last:
             last = self._runner.model.get_submodule(self._head.last)
             outputs = last(self._head.activation(outputs))
-        spots, views = self._spots[rows][self._windows.owners(rows)], outputs.shape[1]
-        logits = self._runner.head.logits(outputs.flatten(0, 1), spots.repeat_interleave(views))
+        spots, views = self._spots[rows[self._windows.owners(rows)].numpy()], outputs.shape[1]
+        logits = self._runner.head.logits(_in_state(outputs.flatten(0, 1)), spots.repeat(views))
         return self._windows.highest(torch.unflatten(logits, 0, (-1, views)), rows)
 
     def _forward(self, rows: Tensor) -> Tensor:
@@ -210,10 +229,11 @@ class Submodel:
         if self._head:
             return self.above(self.edited(self.head_inputs(rows)), rows)
         runner, sides = self._runner, self._runner.head.sides
-        spots = self._spots[rows][self._windows.owners(rows)]
+        spots = self._spots[rows[self._windows.owners(rows)].numpy()]
         tokens = _sequences(self._decisions[i] for i in rows.tolist())
-        each = range(len(tokens)), spots.repeat_interleave(sides).tolist()
-        outputs = runner.pick(self._from_cache(tokens), tokens, *each)
+        outputs = _in_state(self._from_cache(tokens))
+        if runner.head.per_token:
+            outputs = outputs[request_of(tokens).offsets[:-1] + spots]
         logits = runner.head.logits(outputs.unflatten(0, (-1, sides)), spots)
         return self._windows.highest(logits[:, None], rows)
 
@@ -235,8 +255,11 @@ class Submodel:
             return (
                 torch.cat([self._forward(part) for part in rows.split(_HEAD_ROWS)]).cpu().double()
             )
-        outputs = runner.outputs([self._decisions[i] for i in rows.tolist()], run=self._from_cache)
-        return runner.head.logits(outputs, self._spots[rows])[:, None]
+        outputs = runner.outputs(
+            [self._decisions[i] for i in rows.tolist()],
+            run=lambda request: as_array(self._from_cache(tokens_of(request))),
+        )
+        return torch.from_numpy(runner.head.logits(outputs, self._spots[rows.numpy()]))[:, None]
 
     def logits(self, rows: Tensor) -> Tensor:
         """[rows, classes], in the model's own view."""

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from imkern.predict.classifier import Decision
-from imkern.predict.heads import Flagged, Head
+from imkern.predict.decisions import Decision
+from imkern.predict.heads import Flagged, Labels
 
 # A step that moved only the highest window would leave its runner-up in its place. So the gradient
 # is a mean over the windows, weighted by a softmax of their scores at this temperature.
@@ -16,7 +16,7 @@ _TEMPERATURE = 0.25
 class Windows:
     """Numbers the windows of rows in order. Any row but a filter's long one has exactly one."""
 
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: Labels) -> None:
         self._filter = head if isinstance(head, Flagged) else None
         self.counts = self._firsts = torch.empty(0, dtype=torch.int64)
 
@@ -50,5 +50,5 @@ class Windows:
 
     def _one(self, windows: Tensor) -> Tensor:
         assert self._filter
-        mean = (self._filter.scores(windows.detach()) / _TEMPERATURE).softmax(0) @ windows
+        mean = (self._filter.leads(windows.detach()) / _TEMPERATURE).softmax(0) @ windows
         return self._filter.highest(windows.detach()) + (mean - mean.detach())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from imkern.errors import ImkernError
-from imkern.predict.classifier import Classifier
+from imkern.predict.live import LiveClassifier
 from imkern.progress import progress_bar
 from imkern.reports import terminal
 from imkern.warp.job import Options
@@ -22,7 +22,7 @@ _SAMPLE = {"repair": 16, "remain": 64}
 
 @torch.no_grad()
 def rank_layers(
-    classifier: Classifier, given: Sequence[Requirement], options: Options
+    classifier: LiveClassifier, given: Sequence[Requirement], options: Options
 ) -> list[dict[str, Any]]:
     """Layers whose step mostly meets the margins come first, by how little it moves other rows."""
     sample = []

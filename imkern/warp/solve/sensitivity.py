@@ -3,7 +3,7 @@
 import torch
 
 from imkern.kernels.contract import state_dtype
-from imkern.predict.classifier import rival_gaps
+from imkern.predict.decisions import rival_gaps
 from imkern.warp.linearise.submodel import Submodel
 from imkern.warp.problem import Targets
 

@@ -1,3 +1,0 @@
-from imkern.folders.sentences import EmbedderSettings
-
-Settings = EmbedderSettings
