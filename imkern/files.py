@@ -24,7 +24,7 @@ def reading(name: object, kind: str) -> Iterator[None]:
     """
     try:
         yield
-    except (ImkernError, OSError, MemoryError):
+    except (ImkernError, OSError, MemoryError, ModuleNotFoundError):
         raise
     except Exception as error:
         why = textwrap.shorten(repr(error) if isinstance(error, LookupError) else str(error), 300)

@@ -10,12 +10,16 @@ from pathlib import Path
 import pytest
 import torch
 
+import imkern
+from benches import first_answer
 from imkern import extensions, native
+from tests.commands.serving import Caller
 from tests.judging import ROOT, run_python
-from tests.support import save, tiny_classifier, write_rows
+from tests.support import save, tiny_classifier, tiny_model, write_rows
 from tests.warp.cases import problem
 
 NO_COMPILER = {"CXX": "absent", "IMKERN_CACHE": None}
+FILTER = ROOT / "tests" / "stored" / "format5" / "filter"  # it is hardened and repaired
 
 
 def install(folder, **variables):
@@ -98,3 +102,89 @@ def test_it_runs_the_benchmark_and_a_repair(installed, tmp_path, backend):
     done = without_a_compiler(site, tmp_path, script)
     assert json.JSONDecoder().raw_decode(done.stdout)[0]["backend"] == backend
     assert ("no C++ compiler" in done.stderr) == (backend == "torch")
+
+
+@pytest.fixture(scope="module")
+def slim(installed, tmp_path_factory):
+    """Starts the Python of a fresh environment that was installed as the manual says."""
+    folder = tmp_path_factory.mktemp("slim")
+    python = first_answer.environment(folder / "venv", "--no-compile", "-r", first_answer.SLIM)
+    first_answer.pip(python, "install", "--no-deps", *installed.parent.glob("*.whl"))
+    assert first_answer.megabytes(folder) < 250
+    variables = os.environ | {"PATH": "", "CXX": "", "IMKERN_CACHE": str(folder / "cache")}
+
+    def start(*words):
+        pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+        command = python, "-I", *words
+        return subprocess.Popen(command, cwd=folder, env=variables, text=True, **pipes)
+
+    return start
+
+
+def printed(process):
+    out, log = process.communicate(timeout=120)
+    assert process.returncode == 0, (out + log)[-3000:]
+    return out
+
+
+@pytest.mark.pretrained
+def test_the_slim_install_loads_predicts_and_serves(slim, tmp_path):
+    stored = json.loads(FILTER.with_name("answers.json").read_text())
+    texts, labels = ([answer[key] for answer in stored] for key in ("text", "label"))
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": text} for text in texts])
+    found = json.loads(printed(slim("-m", "imkern", "predict", FILTER, rows, "--json")))
+    assert [answer["label"] for answer in found["predictions"]] == labels
+    with slim("-m", "imkern", "serve", FILTER, "--port", "0") as process:
+        try:
+            ready = process.stdout.readline()
+            assert ready, process.stderr.read()
+            site = Caller(int(ready.rsplit(":", 1)[1]))
+            served = site.ok("/predict", inputs=[[text] for text in texts])
+            assert site.ok("/info")["imkern"]["certificate"] == "verified"
+        finally:
+            process.terminate()
+    assert [scores[0]["label"] for scores in served] == labels
+    folder = save(tiny_model(dtype=torch.float32), tmp_path / "encoder")
+    script = f"import imkern; print(imkern.load({folder!r}, 'int8').embed(['a film']).tolist())"
+    expected = imkern.load(folder, "int8", "cpu").embed(["a film"])
+    assert json.loads(printed(slim("-c", script))) == [pytest.approx(expected[0], abs=1e-5)]
+
+
+@pytest.mark.pretrained
+def test_what_the_slim_install_lacks_is_named(slim, tmp_path):
+    model = save(tiny_classifier(), tmp_path / "model")
+    encoder = save(tiny_model(dtype=torch.float32), tmp_path / "encoder")
+    unknown = tiny_model("squeezebert", dtype=torch.float32, embedding_size=24)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "a film", "label": 0}])
+    lines = [
+        f"bench {model}",
+        f"diagnose {model}",
+        f"eval {model} {rows}",
+        f"export {model} --out new",
+        f"harden {model} {rows} --out new",
+        f"repair {model} --repair {rows} --out new",
+        f"train {model} {rows} --out new",
+        f"verify {FILTER}",
+        f"serve {model} --port 0 --device cuda",
+        f"predict {encoder} {rows} --out new.parquet",
+        "doctor",
+    ]
+    calls = [
+        "imkern.apply",
+        "import imkern.auto",
+        f"imkern.load({model!r}, device='cuda')",
+        f"imkern.load({save(unknown, tmp_path / 'unknown')!r})",
+    ]
+    script = f"""if True:
+        import sys, imkern.cli
+        sys.stderr = sys.stdout
+        for line in {lines}:
+            assert imkern.cli.main(line.split()) == 1, line
+        for call in {calls}:
+            try:
+                exec(call)
+            except imkern.ImkernError as error:
+                print(error)
+    """
+    said = printed(slim("-c", script))
+    assert said.count('run: pip install ".') == len(lines) + len(calls), said
