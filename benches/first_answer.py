@@ -119,9 +119,8 @@ def main(argv=None):
         (root / "server.txt").write_text(SLIM.read_text().split("# The server")[1])
         ours = environment(root / "imkern", "-r", SLIM)
         pip(ours, "install", "--quiet", "--no-deps", args.wheel.resolve())
-        theirs = environment(
-            root / "onnxruntime", "onnxruntime", "tokenizers", "-r", root / "server.txt"
-        )
+        rival = "onnxruntime", "tokenizers", "-r", root / "server.txt", "--constraint", SLIM
+        theirs = environment(root / "onnxruntime", *rival)
         sizes = {name: megabytes(root / name) for name in ("imkern", "onnxruntime")}
         models = {
             name: compared(MODELS[name], root / name, ours, theirs, args.rounds)
