@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Union
 import numpy
 from numpy.typing import NDArray
 
+from imkern.caching import cached_property
+
 if TYPE_CHECKING:
     import torch
 
@@ -27,23 +29,24 @@ class DType(Enum):
 
     INT8, INT64 = "int8", "int64"
     FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = "float16", "bfloat16", "float32", "float64"
+    __hash__ = object.__hash__  # an enum's own is in Python, and a live call takes hundreds
 
-    @property
+    @cached_property
     def in_numpy(self) -> numpy.dtype[Any]:
         return BF16 if self is DType.BFLOAT16 else numpy.dtype(self.value)
 
-    @property
+    @cached_property
     def in_torch(self) -> torch.dtype:
         import torch
 
         dtype: torch.dtype = getattr(torch, self.value)
         return dtype
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return "float" in self.value
 
-    @property
+    @cached_property
     def state(self) -> DType:
         """The precision of the state when the products run in this one."""
         return self if self is DType.FLOAT64 else DType.FLOAT32
@@ -98,7 +101,7 @@ def as_tensor(array: Array) -> torch.Tensor:
 
     if array.dtype == BF16:
         return as_tensor(array.view(numpy.int16)).view(torch.bfloat16)
-    return torch.from_numpy(numpy.require(array, requirements=("C", "A", "W")))
+    return torch.from_numpy(array if array.flags.carray else array.copy())
 
 
 def mapping_of(array: HostArray) -> mmap.mmap | None:

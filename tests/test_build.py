@@ -118,7 +118,7 @@ shapes, tensors = outline(saved.spec)
 with compiling_for(90) as compiled:
     recipe = imkern.IMConfig.recipe()
     config = folders.read_config(folder.Folder.open(sys.argv[1]))[0]
-    dry_run.trace_layers(config, recipe, torch.bfloat16, first_use.FORWARD, [(3, 5)])
+    dry_run.trace_layers(config, recipe, torch.bfloat16, first_use.forward, [(3, 5)])
     for number in range(2):  # as a graph launches them, on inputs that share a buffer
         run = Interpreter(tensors, kernels, torch.bfloat16, meta, choices.nth_candidate(number))
         lazy = graphs.Graphs(run.plan(shapes), run.run, meta, (8, 32), False, None)

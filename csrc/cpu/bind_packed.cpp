@@ -77,20 +77,20 @@ void bind_packed(py::module_& parent, const char* name) {
     return PackedShape::of<Tile>(outputs, terms).size();
   };
   m.def("size", size).def("multiplies_rightly", multiplies_rightly<Tile>);
-  m.def("pack_stored", [=](const std::vector<py::buffer>& blocks, uint32_t terms, uint16_t threads,
-                           const py::buffer& words, const py::buffer& scales,
-                           const py::buffer& totals) {
-    Buffers held;
-    const std::vector<StoredRow> rows = stored_rows(held, blocks, terms);
-    const auto room = [&](const py::buffer& array, int64_t least) {
-      return held.contiguous<float>(array, least).data;
-    };
-    float *const to = room(words, size(rows.size(), terms)),
-                 *const factors = room(scales, kBytes * rows.size()),
-                 *const sums = room(totals, kBytes * rows.size());
-    const py::gil_scoped_release unlocked;
-    pack_stored<Tile>({threads}, rows, terms, to, factors, sums);
-  });
+  m.def("pack_stored",
+        [=](const std::vector<py::buffer>& blocks, uint32_t terms, uint16_t threads,
+            const py::buffer& words, const py::buffer& scales, const py::buffer& totals) {
+          Buffers held;
+          const std::vector<StoredRow> rows = stored_rows(held, blocks, terms);
+          const auto room = [&](const py::buffer& array, int64_t least) {
+            return held.contiguous<float>(array, least).data;
+          };
+          float *const to = room(words, size(rows.size(), terms)),
+                       *const factors = room(scales, kBytes * rows.size()),
+                       *const sums = room(totals, kBytes * rows.size());
+          const py::gil_scoped_release unlocked;
+          pack_stored<Tile>({threads}, rows, terms, to, factors, sums);
+        });
   // A live `weight` is [outputs, terms], or the transpose of that.
   if constexpr (!kBytes)
     m.def("pack", [=](Object weight, bool transposed, Object out) {
@@ -150,8 +150,12 @@ void bind_packed(py::module_& parent, const char* name) {
       const Activations qkv = a["qkv"].activations();
       const Heads heads = a["heads"];
       const Operand r = a["heads"]["relative"];
-      const Relative<float> relative{
-          float(r["scale"].number()), r["buckets"], r["bias"], r["keys"], r["queries"], r["places"]};
+      const Relative<float> relative{float(r["scale"].number()),
+                                     r["buckets"],
+                                     r["bias"],
+                                     r["keys"],
+                                     r["queries"],
+                                     r["places"]};
       if (r.is_given() && !threads.team)  // as a program is made
         require(relative.is_sound(PackedHead<Tile>::words(qkv.cols / 3 / heads.number)),
                 "an entry for each bucket");

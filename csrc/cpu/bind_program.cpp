@@ -80,7 +80,8 @@ void name_kernels(std::map<std::string, StepKernel>& k) {
     bare_residual<float>(t, a["y"], a["h"], a["x"], a["field"], {out["r"], a["r"]}, out["squares"]);
   };
   IMKERN_STEP(fixed_step) {
-    fixed_step<float>(t, a["h"]["state"], a["r"], a["dh"], a["field"], a["lr"].number(), a["after"]);
+    fixed_step<float>(t, a["h"]["state"], a["r"], a["dh"], a["field"], a["lr"].number(),
+                      a["after"]);
   };
   IMKERN_STEP(polyak_step) {
     polyak_step<float>(t, a["h"]["state"], a["residual"], a["dh"], a["field"], a["lr"].number(),
@@ -169,8 +170,9 @@ class Program {
     for (size_t i = 0; i < arrays.size(); ++i) {
       const Buffer& b = arrays_[i];
       const int64_t least = b.stride * (b.rows == kTexts ? cuts.back() : r.ends[cuts.back()]);
-      r.arrays.push_back(b.is_index() ? (char*)r.held.contiguous<const int64_t>(arrays[i], least).data
-                                      : (char*)r.held.contiguous<float>(arrays[i], least).data);
+      r.arrays.push_back(b.is_index()
+                             ? (char*)r.held.contiguous<const int64_t>(arrays[i], least).data
+                             : (char*)r.held.contiguous<float>(arrays[i], least).data);
     }
     r.scratch = on_line(r.held.contiguous<float>(workspace, size(r.largest, teams, threads)).data);
     r.workspace = r.scratch + threads * band_size();
@@ -284,7 +286,13 @@ void bind_program(pybind11::module_& m) {
                        uint8_t group) {
              const Buffer b{Rows(number_of(rows, {"tokens", "texts", "band"})),
                             Type(number_of(dtype, {"float32", "bfloat16", "int8", "int64"})),
-                            width, stride, copies, place, is_array, scaled, group};
+                            width,
+                            stride,
+                            copies,
+                            place,
+                            is_array,
+                            scaled,
+                            group};
              require(is_array ? b.rows != kBand : !b.is_index(), "indices that a call brings");
              return b;
            }),

@@ -20,8 +20,9 @@ struct PackedWeight {
 struct Results {
   Activations c;
   Finish<float> finish = {};
-  bool approximate_gelu = false;  // C gets only `approximate_gelu` of its value, and there is no skip
-  float scale = 1;          // not for int8
+  bool approximate_gelu =
+      false;        // C gets only `approximate_gelu` of its value, and there is no skip
+  float scale = 1;  // not for int8
 };
 
 namespace packed_detail {

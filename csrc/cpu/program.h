@@ -107,7 +107,9 @@ class Operand {
   WordRows words() const {
     const Buffer& b = a_.buffer;
     constexpr int kTerms = Tile::kTerms;
-    check(b.type == (kTerms == 4 ? Type::kInt8 : kTerms == 2 ? Type::kBFloat16 : Type::kFloat32) &&
+    check(b.type == (kTerms == 4   ? Type::kInt8
+                     : kTerms == 2 ? Type::kBFloat16
+                                   : Type::kFloat32) &&
           b.scaled == (kTerms == 4) && b.group == Tile::kGroup);
     return word_rows();
   }

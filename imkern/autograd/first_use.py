@@ -135,7 +135,7 @@ def layer_trial(layer: Layer, device: torch.device, use: Use) -> Trial:
     random = random_tensors(device)
 
     def weight(like: Tensor, is_bias: bool) -> Tensor:
-        if like.dim() == 2:
+        if like.ndim == 2:
             return random(*like.shape) / math.sqrt(like.shape[1])
         return 0.2 * random(*like.shape) + (not is_bias)
 
@@ -188,6 +188,3 @@ def forward(
 
 def backward(layer: Layer, kernels: Kernels, x: Tensor, packing: Packing) -> dict[str, Tensor]:
     return forward(layer, kernels, x, packing, ITERATES)
-
-
-FORWARD, BACKWARD = forward, backward

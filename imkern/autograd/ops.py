@@ -132,7 +132,7 @@ def _unshared(tensors: Sequence[Tensor]) -> list[Tensor]:
 def forward(*given: Any) -> tuple[Tensor, list[Tensor]]:
     a = Arguments(*given)
     with torch.autocast(a.x.device.type, enabled=False):
-        kernels = first_use.trusted(layer := a.layer(), a.x.device, first_use.FORWARD)
+        kernels = first_use.trusted(layer := a.layer(), a.x.device, first_use.forward)
         equation = layer.equation(_dense(a.x, a.dtype), a.packing(), a.seed, layer.bind(kernels))
         h, saved = layer.solver.solve(equation, a.save)
     h, *saved = _unshared([h.to(a.x.dtype), *saved])
@@ -163,7 +163,7 @@ def backward(
 ) -> tuple[Tensor, list[Tensor]]:
     """Returns the gradients of x and of the trainable weights."""
     a = Arguments(*given)
-    kernels = first_use.trusted(layer := a.layer(), a.x.device, first_use.BACKWARD)
+    kernels = first_use.trusted(layer := a.layer(), a.x.device, first_use.backward)
     on_a_gpu = backends.resolve(a.backend, a.x.device) in backends.FOR_GPUS
     joined = on_a_gpu and kernels is not backends.module("torch")
     # Joining saves launches and costs a copy, since an op's results may not share memory.

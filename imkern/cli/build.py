@@ -77,7 +77,7 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
             for whole in spec, *map(spec.with_head, heads):
                 trace_inference(whole, dtype, architecture >= 80 and dtype.itemsize == 2)
         with suppress(UnfusableError):  # a family whose kernels are for inference alone
-            for setting, use in product(settings, (first_use.FORWARD, first_use.BACKWARD)):
+            for setting, use in product(settings, (first_use.forward, first_use.backward)):
                 trace_layers(model_config, setting, dtype, use)
         trace_repair(model_config)
         if triton.knobs.nvidia.libcuda_path:

@@ -49,7 +49,7 @@ def _try(name: str, device: "torch.device") -> str:
         kernels = backends.load(name, device)
         if device.type == "cpu" and name == "triton":
             return "runs in Triton's interpreter"
-        for use in (inference, first_use.BACKWARD):
+        for use in (inference, first_use.backward):
             if problem := first_use.mismatch(layer, kernels, device, use):
                 return f"gives a wrong answer: {problem}"
     except Exception as error:  # whatever it is, showing it is this command's job

@@ -51,7 +51,7 @@ class Activations(NamedTuple):
 
     def equation(self, layer: Layer, config: IMConfig | None) -> Equation:
         layer = replace(layer, solver=solver_for(config))
-        weights = layer.bind(first_use.trusted(layer, self.x.device, first_use.FORWARD))
+        weights = layer.bind(first_use.trusted(layer, self.x.device, first_use.forward))
         return layer.equation(self.x, self.packing, None, weights)
 
 

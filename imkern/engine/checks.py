@@ -10,20 +10,19 @@ import numpy
 import torch
 from torch import Tensor
 
-from imkern.arrays import DType, array_types, as_dtype
+from imkern.arrays import DType, as_dtype
 from imkern.autograd import first_use
 from imkern.autograd.layer import Layer
 from imkern.blocks import BLOCKS
 from imkern.blocks.block import Packing
 from imkern.engine.forward import plan_of_layer
 from imkern.engine.fusion import for_gpu
-from imkern.engine.interpreter import Interpreter, tensor_of
+from imkern.engine.interpreter import Interpreter
 from imkern.engine.request import Request
 from imkern.engine.spec import (
     LayerSpec,
     ModelSpec,
     Module,
-    Projection,
     Weight,
     leaves,
     mapped,
@@ -37,16 +36,13 @@ from imkern.solvers.config import IMConfig
 _TABLE_ROWS = 16  # stand for all of an embedding table's
 
 
-def kinds_of_layer(
-    spec: ModelSpec, backend: str, dtype: torch.dtype, device: torch.device
-) -> list[Layer]:
+def kinds_of_layer(spec: ModelSpec, backend: str, dtype: torch.dtype) -> list[Layer]:
     """For `first_use`, which reads no more of their weights than the shapes."""
 
     def layer(own: LayerSpec) -> Layer:
-        tensors = [a if a is None else torch.empty(a.shape, device="meta") for a in own.arrays]
-        tables = mapped(own.relative, (*array_types(), Projection), lambda a: tensor_of(a, device))
-        solver = solver_for(own.connection)
-        return Layer(BLOCKS[own.block], own.settings, tensors, solver, backend, dtype, tables)
+        block, solver = BLOCKS[own.block], solver_for(own.connection)
+        arrays: list[Any] = own.arrays
+        return Layer(block, own.settings, arrays, solver, backend, dtype, own.relative)
 
     return [*map(layer, spec.kinds_of_layer)]
 
@@ -61,9 +57,7 @@ def layer_call(
 ) -> Callable[[], tuple[Tensor, ...]]:
     """It gives h in the dtype `out` by the layer's own plan, to check or count its launches."""
     pairs = zip(layer.block.MODULES, layer.tensors[::2], layer.tensors[1::2], strict=True)
-    modules = tuple(
-        Module(name, weight, bias) for name, weight, bias in pairs if weight is not None
-    )
+    modules = tuple(Module(name, w, bias) for name, w, bias in pairs if w is not None)
     dtype, config = as_dtype(layer.dtype), layer.solver.config
     spec = LayerSpec(layer.block.name, layer.settings, modules, config, dtype, layer.relative)
     shapes, arrays = outline(spec)
@@ -129,7 +123,7 @@ def trusted(spec: ModelSpec, backend: str, dtype: torch.dtype, device: torch.dev
     kernels = backends.load(backend, device)
     if not first_use.is_checked(backend, device):
         return kernels
-    for layer in kinds_of_layer(spec, backend, dtype, device):
+    for layer in kinds_of_layer(spec, backend, dtype):
         if first_use.trusted(layer, device, inference) is not kernels:
             return backends.module("torch")
     outer = without_layers(spec)

@@ -66,6 +66,7 @@ class Interpreter:
 
     def prepare(self, plan: Plan, *, copy: bool) -> None:
         """Prepares all that the plan reads. It copies matrices, and with `copy` the rest."""
+        self._tensors = [a.detach() if isinstance(a, Tensor) else a for a in self._tensors]
         for operation in plan.operations:
             for weight in leaves(operation.operands, Weight):
                 self._constant(weight, plan, operation, copy)
@@ -77,8 +78,9 @@ class Interpreter:
         self, given: Weight | Matrix, plan: Plan, reader: Operation, copy: bool = False
     ) -> Any:
         def tensor(weight: Weight, dtype: DType) -> Tensor:
-            held = tensor_of(self._tensors[weight.number], self._device)
-            return held.to(dtype.in_torch, copy=copy).contiguous()
+            held = self._tensors[weight.number]
+            held = held if isinstance(held, Tensor) else tensor_of(held, self._device)
+            return held.to(self._device, dtype.in_torch, copy=copy).contiguous()
 
         if given in self._prepared:
             return self._prepared[given]
@@ -109,9 +111,8 @@ class Interpreter:
         self, plan: Plan, inputs: Mapping[str, Tensor], tokens: int, longest: int
     ) -> tuple[Tensor, ...]:
         """Runs the plan on inputs on the device. It never waits, so a graph can capture it."""
-        values: dict[Buffer, Any] = {
-            b: inputs[name].to(b.dtype.in_torch) for name, b in plan.inputs.items()
-        }
+        given = plan.inputs.items()
+        values: dict[Buffer, Any] = {b: inputs[name].to(b.dtype.in_torch) for name, b in given}
         values[plan.inputs["offsets"]] = Sequences(inputs["offsets"], tokens, longest)
         dying = defaultdict(list)
         for buffer, (_, last) in plan.lifetimes.items():
@@ -141,10 +142,8 @@ class Interpreter:
                 return value.in_torch
             return self._constant(value, plan, operation)
 
-        kernel, name = operation.kernel, str(operation.kernel)
-        operands: dict[str, Any] = mapped(
-            operation.operands, (Buffer, Weight, Matrix, DType), resolved
-        )
+        kernel, name = operation.kernel, operation.kernel.function
+        operands = mapped(operation.operands, (Buffer, Weight, Matrix, DType), resolved)
         if kernel is Kernel.CAST:
             return operands["x"].to(operands["dtype"])
         if kernel is Kernel.APPLY_GELU:
@@ -160,8 +159,8 @@ class Interpreter:
             fill(*operands.values(), *mapped(operation.results, Buffer, resolved).values())
             return None
         # The `cpu` back end has what lies around the layers only within its programs.
-        home = next(own for own in (self._fused, self._kernels, formulas) if hasattr(own, name))
-        return getattr(home, name)(*operands.values())
+        own = getattr(self._fused, name, None) or getattr(self._kernels, name, None)
+        return (own or getattr(formulas, name))(*operands.values())
 
     def _empty(self, buffer: Buffer, sequences: Sequences) -> Tensor:
         """One number for each row is a vector, as in the contract."""

@@ -125,9 +125,10 @@ class Kernel(Enum):
         self, mixes_rows: bool, operands: Mapping[str, object], results: Mapping[str, object]
     ) -> None:
         self.mixes_rows, self.operands, self.results = mixes_rows, operands, results
+        self.function = self.name.lower()
 
     def __str__(self) -> str:
-        return self.name.lower()
+        return self.function
 
     # Around the layers.
     CAST = ROW_BY_ROW, {"x": _X, "dtype": DType}, {"y": _X}

@@ -144,7 +144,7 @@ def _arrays(plan: Plan, inputs: Inputs) -> list[HostArray]:
     """The inputs after the offsets, and then room for the outputs."""
     if "vectors" in inputs:
         vectors = cast(as_numpy(inputs["vectors"]), DType.FLOAT32)
-        inputs = inputs | {"vectors": numpy.require(vectors, requirements=("C", "A", "W"))}
+        inputs = inputs | {"vectors": vectors if vectors.flags.carray else vectors.copy()}
     rows = {TEXTS: len(inputs["offsets"]) - 1, TOKENS: inputs["offsets"][-1]}
     outputs = [numpy.empty((rows[own.rows], own.width), numpy.float32) for own in plan.outputs]
     return [*(inputs[name] for name in plan.inputs), *outputs][1:]

@@ -56,6 +56,10 @@ class Projection(NamedTuple):
     norm: Norm | None
     dense: Dense
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.dense.weight), len(self.table)
+
 
 class Module(NamedTuple):
     """A layer's Linear or LayerNorm."""
@@ -135,7 +139,7 @@ class ModelSpec(NamedTuple):
         return self._replace(head=None, hidden=True)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Weight:
     """Stands for an array or a `Projection` in an outline of a spec, and in a plan."""
 
@@ -178,10 +182,9 @@ def outline(spec: Tree) -> tuple[Tree, list[Array | Projection]]:
     def numbered(array: Array | Projection) -> Weight:
         if id(array) not in weights:
             like = array.table if isinstance(array, Projection) else array
-            shape, dtype = tuple(like.shape), as_dtype(like.dtype)
-            if isinstance(array, Projection):
-                shape, dtype = (len(array.dense.weight), len(like)), dtype.state
-            weights[id(array)] = Weight(len(arrays), shape, dtype, getattr(like, "device", "cpu"))
+            dtype, device = as_dtype(like.dtype), getattr(like, "device", "cpu")
+            dtype = dtype if like is array else dtype.state
+            weights[id(array)] = Weight(len(arrays), array.shape, dtype, device)
             arrays.append(array)
         return weights[id(array)]
 

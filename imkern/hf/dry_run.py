@@ -12,7 +12,7 @@ from transformers import (
     PreTrainedConfig,
 )
 
-from imkern.autograd.first_use import BACKWARD, Use, layer_trial
+from imkern.autograd.first_use import Use, backward, layer_trial
 from imkern.autograd.layer import Layer
 from imkern.blocks.block import Packing
 from imkern.engine import checks, choices
@@ -58,7 +58,7 @@ def trace_layers(
 
     The default shapes take the kernels for short texts and for long ones.
     """
-    for layer in meta_layers(model_config, dtype, training=use == BACKWARD):
+    for layer in meta_layers(model_config, dtype, training=use == backward):
         layer = replace(layer, solver=solver_for(config))
         for shape in shapes:
             use(
@@ -92,7 +92,7 @@ def meta_spec(
 def trace_inference(spec: ModelSpec, dtype: torch.dtype, every_candidate: bool) -> None:
     """All that serving this model launches: its checks on first use, and its plan at each size."""
     kernels, (shapes, tensors), counts = backends.module("triton"), outline(spec), [1]
-    for layer in checks.kinds_of_layer(spec, "triton", dtype, _META):
+    for layer in checks.kinds_of_layer(spec, "triton", dtype):
         layer_trial(layer, _META, checks.inference)(kernels, False)
     checks.outer_trial(checks.without_layers(spec), dtype, _META)(kernels, False)
     number = 0

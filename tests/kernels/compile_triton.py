@@ -17,7 +17,7 @@ from transformers import AutoConfig, BertConfig, ModernBertConfig
 
 from benches.targets import DEBERTA_V3
 from imkern import IMConfig
-from imkern.autograd.first_use import BACKWARD
+from imkern.autograd.first_use import backward
 from imkern.engine.checks import inference
 from imkern.engine.choices import nth_candidate
 from imkern.engine.spec import HeadSpec, Normalize
@@ -121,7 +121,7 @@ def report(options):
                 attention_probs_dropout_prob=p,
                 **sizes,
             )
-            trace_layers(model, IMConfig(solver=solver, steps=2), dtype, BACKWARD, shapes)
+            trace_layers(model, IMConfig(solver=solver, steps=2), dtype, backward, shapes)
             if args.frozen == "all":
                 trace_layers(
                     model,
@@ -136,7 +136,7 @@ def report(options):
             rates = {"attention_dropout": 0.1, "mlp_dropout": 0.1}
             modern = ModernBertConfig(num_hidden_layers=2, **sizes, **rates)
             modern.layer_types[0] = "sliding_attention"  # BERT has compiled the global kind
-            trace_layers(modern, IMConfig(solver="polyak", steps=1), dtype, BACKWARD, shapes)
+            trace_layers(modern, IMConfig(solver="polyak", steps=1), dtype, backward, shapes)
         for shape in shapes:
             trace_repair(model, shape)
 

@@ -27,7 +27,7 @@ class SameMemory(TorchDispatchMode):
         self.tensors, self.used = [], 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if "empty" not in op.name():
+        if not ("empty" in op.name() or "searchsorted" in op.name()):  # which finds rows' texts
             return op(*args, **kwargs or {})
         if self.used == len(self.tensors):
             self.tensors.append(op(*args, **kwargs or {}))

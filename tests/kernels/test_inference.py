@@ -300,7 +300,7 @@ def test_a_wrong_kernel_is_found_on_first_use(new_card, plain_triton, monkeypatc
         outputs_and_gradients(small_model("triton", dtype), batch)
 
 
-@pytest.mark.parametrize("use", [checks.inference, first_use.BACKWARD][: 1 + EVERY])
+@pytest.mark.parametrize("use", [checks.inference, first_use.backward][: 1 + EVERY])
 @pytest.mark.parametrize("family", ["bert", "modernbert"][: 1 + EVERY])
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_right_kernels_pass_their_check_with_every_solver(request, solver, family, use):

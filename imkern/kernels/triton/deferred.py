@@ -1,4 +1,7 @@
-"""LayerNorms that are computed inside the kernel that reads them, and never stored."""
+"""LayerNorms that are computed inside the kernel that reads them, and never stored.
+
+`engine.fusion` decides which those are.
+"""
 
 from typing import Any
 
