@@ -8,12 +8,13 @@ from filelock import FileLock
 
 from imkern import drafts
 from imkern.errors import ImkernError
-from imkern.evidence import Place, evidence_of, staged_with_evidence
+from imkern.evidence import Place, evidence_of
 from imkern.files import write_json
 from imkern.folders.folder import Folder
 from imkern.formats import read_record
 from imkern.hardening import report as hardening
 from imkern.hardening.run import FORMAT as HARDENING
+from imkern.private_folders import staged_with_evidence
 from imkern.training.resuming import UNFINISHED
 from imkern.warp.certify import certificate
 from imkern.warp.certify.stored import certificate_of

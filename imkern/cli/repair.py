@@ -10,7 +10,6 @@ from imkern.cli import certificates, options, outputs, processes
 from imkern.costs import COSTS
 from imkern.engine import PRECISIONS
 from imkern.errors import ImkernError
-from imkern.evidence import check_both_free
 
 if TYPE_CHECKING:
     from imkern.predict.shards import Shard
@@ -100,6 +99,7 @@ def _forget(args: argparse.Namespace) -> int:
 
 def _repair(args: argparse.Namespace, shard: "Shard") -> int:
     from imkern.predict.reading import read_live_classifier
+    from imkern.private_folders import check_both_free
     from imkern.warp import cover, job, repair
     from imkern.warp.forgotten import Forgotten
     from imkern.warp.history import history_of

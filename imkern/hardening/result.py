@@ -7,9 +7,10 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from imkern.evidence import Place, evidence_of, staged_with_evidence
+from imkern.evidence import Place, evidence_of
 from imkern.files import write_json
 from imkern.hardening import report
+from imkern.private_folders import staged_with_evidence
 from imkern.reports import terminal
 from imkern.warp.result import RepairResult, write_repair
 

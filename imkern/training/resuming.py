@@ -10,10 +10,10 @@ from filelock import FileLock, Timeout
 
 from imkern import checksums, display, drafts
 from imkern.errors import ImkernError
-from imkern.evidence import check_apart, check_both_free, make_private
 from imkern.files import check_free, entries, remove, staged, write_json
 from imkern.formats import read_record
 from imkern.hf.loading import load_classifier
+from imkern.private_folders import check_apart, check_both_free, make_private
 
 CHECKPOINT, UNFINISHED, _LOCK = "checkpoint.safetensors", "unfinished", ".lock"
 _EARLIER_LENGTH = 2048

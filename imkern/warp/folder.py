@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from imkern.errors import ImkernError
-from imkern.evidence import Place, evidence_of, staged_with_evidence
+from imkern.evidence import Place, evidence_of
 from imkern.files import check_free, staged, write_json
 from imkern.folders.folder import Folder
 from imkern.formats import read_record
@@ -17,6 +17,7 @@ from imkern.hf.loading import load_classifier
 from imkern.hf.record import stock_config
 from imkern.hf.spelling import load_tokenizer
 from imkern.predict.live import LiveClassifier, cutting_at
+from imkern.private_folders import staged_with_evidence
 from imkern.reports import terminal
 from imkern.warp.certify import certificate
 from imkern.warp.certify.certificate import PATCH_FILE, Certificate

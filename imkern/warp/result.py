@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from imkern.errors import ImkernError
-from imkern.evidence import Place, evidence_of, staged_with_evidence
+from imkern.evidence import Place, evidence_of
 from imkern.predict.live import LiveClassifier
+from imkern.private_folders import staged_with_evidence
 from imkern.reports import terminal
 from imkern.warp.fingerprint import fingerprints
 from imkern.warp.folder import write_files
