@@ -11,8 +11,8 @@ from setuptools.errors import CompileError
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from imkern import extensions, native
 from imkern.errors import UnavailableError
+from imkern.runtime.compiled import extensions, native
 
 _GO_ON = "IMKERN_ALLOW_UNCOMPILED"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from benches.machine import DEVICE, record
-from imkern.bench.meters import summary, timed
+from imkern.tools.bench.meters import summary, timed
 
 
 def pytest_addoption(parser):

@@ -70,7 +70,7 @@ def prepared(name, folder):
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
-    from imkern.bench import onnx_rival
+    from imkern.tools.bench import onnx_rival
 
     model = AutoModel.from_pretrained(name, attn_implementation="eager")  # which its fusions know
     tokenizer = AutoTokenizer.from_pretrained(name)

@@ -13,10 +13,10 @@ from transformers import AutoTokenizer, BertConfig, BertModel
 import imkern
 from benches.frozen import CPU, batch_of
 from benches.machine import show
-from imkern.bench.cases import Case, Workload
-from imkern.bench.contenders import BenchOptions, Contender, with_connections
-from imkern.bench.meters import summary, timed
-from imkern.bench.run import floor_of
+from imkern.tools.bench.cases import Case, Workload
+from imkern.tools.bench.contenders import BenchOptions, Contender, with_connections
+from imkern.tools.bench.meters import summary, timed
+from imkern.tools.bench.run import floor_of
 
 CONFIG = imkern.IMConfig(solver="polyak")
 WORDS = 2048  # few, so that the embeddings' gradient takes no part in the time

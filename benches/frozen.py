@@ -17,12 +17,12 @@ import imkern
 from benches import runtimes
 from benches.machine import show
 from benches.rivals import by_length
-from imkern.bench.cases import Workload, make_case
-from imkern.bench.contenders import with_connections
-from imkern.bench.meters import summary, timed
-from imkern.data.rows import first_texts
-from imkern.engine import PRECISIONS
-from imkern.kernels.processor import best
+from imkern.runtime.compiled.processor import best
+from imkern.runtime.data.rows import first_texts
+from imkern.runtime.engine import PRECISIONS
+from imkern.tools.bench.cases import Workload, make_case
+from imkern.tools.bench.contenders import with_connections
+from imkern.tools.bench.meters import summary, timed
 
 CPU = torch.device("cpu")
 SHAPES = ("1x16", "1x128", "8x128", "1x512", "32xsst2", "8xrte")

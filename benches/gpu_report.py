@@ -7,11 +7,11 @@ import tomllib
 from contextlib import suppress
 from pathlib import Path
 
-from imkern.reports.markdown import table as markdown
+from imkern.tools.reports.markdown import table as markdown
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, PAGE = ROOT / "benches" / "results", ROOT / "docs" / "gpu.md"
-TILES = ROOT / "imkern" / "kernels" / "triton" / "tiles.toml"
+TILES = ROOT / "imkern" / "on_torch" / "kernels" / "triton" / "tiles.toml"
 REHEARSAL = "rehearsal"  # stands for the card in a run without one
 TIMINGS = ("table.json", "training.json", "backends.json", "autotune.json", "profile.json")
 CONTENDERS = ("imkern", "imkern, graph", "eager", "eager, graph", "compile, graph")

@@ -2,10 +2,10 @@
 
 from statistics import fmean
 
-from imkern.evaluation import certify
-from imkern.evaluation.report import starred
-from imkern.reports.markdown import table as markdown
-from imkern.text.disguises import DISGUISES, UNFORESEEN
+from imkern.runtime.text.disguises import DISGUISES, UNFORESEEN
+from imkern.tools.evaluation import certify
+from imkern.tools.evaluation.report import starred
+from imkern.tools.reports.markdown import table as markdown
 
 _FORESEEN = [kind for kind in DISGUISES if kind not in UNFORESEEN]
 _TITLES = {

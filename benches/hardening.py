@@ -25,16 +25,16 @@ import torch
 
 from benches.machine import show
 from imkern.cli import main as imkern
-from imkern.data import synonyms
-from imkern.data.other_heads import SINGLE_LABEL, fields_of
-from imkern.data.rows import read_rows
-from imkern.evaluation.attack import Threat
-from imkern.evaluation.scoring import Evaluation
-from imkern.evidence import evidence_of
-from imkern.hardening.split import split
-from imkern.predict.reading import read_classifier
-from imkern.text.candidates import RESERVED, runs_of
-from imkern.text.edits import changed
+from imkern.runtime.data import synonyms
+from imkern.runtime.data.other_heads import SINGLE_LABEL, fields_of
+from imkern.runtime.data.rows import read_rows
+from imkern.runtime.reading import read_classifier
+from imkern.runtime.storage.evidence import evidence_of
+from imkern.runtime.text.candidates import RESERVED, runs_of
+from imkern.runtime.text.edits import changed
+from imkern.tools.evaluation.attack import Threat
+from imkern.tools.evaluation.scoring import Evaluation
+from imkern.tools.hardening.split import split
 
 
 def written(rows, path):

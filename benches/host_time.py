@@ -21,15 +21,15 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver
 
 from imkern import IMConfig
-from imkern.blocks.block import Packing
-from imkern.engine.checks import layer_call
-from imkern.engine.choices import nth_candidate
-from imkern.hf.dry_run import meta_layers
-from imkern.kernels import backends
-from imkern.kernels.contract import Sequences
-from imkern.kernels.triton import launch
-from imkern.kernels.triton.ahead import stand_in_driver
-from imkern.solvers import solver_for
+from imkern.on_torch.engine.checks import layer_call
+from imkern.on_torch.engine.choices import nth_candidate
+from imkern.on_torch.kernels.triton import launch
+from imkern.on_torch.kernels.triton.ahead import stand_in_driver
+from imkern.on_transformers.dry_run import meta_layers
+from imkern.runtime import backends
+from imkern.runtime.blocks.block import Packing
+from imkern.runtime.contract import Sequences
+from imkern.runtime.solvers import solver_for
 
 STREAM, TOKENS = 7, 16
 ANSWERS = {

@@ -5,7 +5,7 @@ from importlib import metadata
 
 import torch
 
-from imkern.training.machine import hardware, versions
+from imkern.tools.training.machine import hardware, versions
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")

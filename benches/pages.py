@@ -10,12 +10,12 @@ from itertools import product
 from pathlib import Path
 
 from benches import guard_tables
-from imkern import plots
-from imkern.evaluation.report import score
-from imkern.reports.markdown import table as markdown
-from imkern.statistics import mean_interval
-from imkern.study import report
-from imkern.study.grid import read_grid
+from imkern.tools import plots
+from imkern.tools.evaluation.report import score
+from imkern.tools.reports.markdown import table as markdown
+from imkern.tools.statistics import mean_interval
+from imkern.tools.study import report
+from imkern.tools.study.grid import read_grid
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, DOCS = ROOT / "benches" / "results", ROOT / "docs"

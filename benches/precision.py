@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 from benches.machine import show
-from imkern.data.rows import read_rows
-from imkern.hf.loading import load_classifier
-from imkern.kernels.processor import best
-from imkern.predict.live import LiveClassifier
+from imkern.on_transformers.live import LiveClassifier
+from imkern.on_transformers.loading import load_classifier
+from imkern.runtime.compiled.processor import best
+from imkern.runtime.data.rows import read_rows
 
 CPU = torch.device("cpu")
 

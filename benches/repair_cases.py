@@ -5,9 +5,9 @@ import random
 import torch
 import transformers
 
-from imkern.data.rows import read_rows
-from imkern.predict.decisions import gaps
-from imkern.predict.live import LiveClassifier
+from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.data.rows import read_rows
+from imkern.runtime.predict.decisions import gaps
 
 
 def sst2(data, split):

@@ -22,15 +22,15 @@ import imkern
 from benches.hardening import command, written
 from benches.machine import DEVICE, show
 from benches.repair_effects import fine_tune
-from imkern.data.rows import read_rows
-from imkern.hf.loading import load_classifier
-from imkern.predict.decisions import gaps
-from imkern.predict.flag import threshold_for
-from imkern.predict.live import LiveClassifier
-from imkern.text.candidates import random_typo
-from imkern.text.edits import changed, words_of
-from imkern.warp import requirements
-from imkern.warp.linearise.submodel import Submodel
+from imkern.on_transformers.live import LiveClassifier
+from imkern.on_transformers.loading import load_classifier
+from imkern.runtime.certificates import requirements
+from imkern.runtime.data.rows import read_rows
+from imkern.runtime.predict.decisions import gaps
+from imkern.runtime.predict.flag import threshold_for
+from imkern.runtime.text.candidates import random_typo
+from imkern.runtime.text.edits import changed, words_of
+from imkern.tools.warp.linearise.submodel import Submodel
 
 MODEL, DAYS, MISTAKES, MISTYPED = "sentence-transformers/all-MiniLM-L6-v2", 10, 10, 0.3
 # The files, the last of which scores; the rows to train on, to repair from and to hold out; epochs.

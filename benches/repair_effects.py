@@ -15,10 +15,10 @@ import torch
 
 from benches.machine import show
 from benches.repair_rows import MODEL, REMAIN, Rows, labels
-from imkern.predict.decisions import gaps
-from imkern.warp.job import Options
-from imkern.warp.problem import build_problem
-from imkern.warp.solve.search import search
+from imkern.runtime.predict.decisions import gaps
+from imkern.tools.warp.options import Options
+from imkern.tools.warp.problem import build_problem
+from imkern.tools.warp.solve.search import search
 
 WARPS = {
     "whitened": Options(remain_margin=0.3),

@@ -17,13 +17,13 @@ import imkern
 from benches import repair_cases as cases
 from benches.machine import DEVICE, show
 from benches.repair_rows import INNER, MODEL
-from imkern.bench.meters import timed, watch_memory
-from imkern.data.columns import Columns
-from imkern.data.rows import read_rows
-from imkern.hf.loading import load_classifier
-from imkern.predict.live import LiveClassifier
-from imkern.text.edits import Rule, changed
-from imkern.warp.job import MAX_REPAIR_ROWS, MAX_ROWS
+from imkern.on_transformers.live import LiveClassifier
+from imkern.on_transformers.loading import load_classifier
+from imkern.runtime.data.columns import Columns
+from imkern.runtime.data.rows import read_rows
+from imkern.runtime.text.edits import Rule, changed
+from imkern.tools.bench.meters import timed, watch_memory
+from imkern.tools.warp.options import MAX_REPAIR_ROWS, MAX_ROWS
 
 ATTACKED = "advglue/dev_ann.json", "formats/textattack_mr.csv"
 

@@ -4,13 +4,13 @@ import random
 
 import torch
 
-from imkern.data.columns import Columns
-from imkern.data.rows import read_rows
-from imkern.hf.loading import load_classifier
-from imkern.kernels.backends import find_device
-from imkern.predict.decisions import gaps
-from imkern.predict.live import LiveClassifier
-from imkern.warp.requirements import decisions_of, requirements_of
+from imkern.on_transformers.live import LiveClassifier
+from imkern.on_transformers.loading import load_classifier
+from imkern.runtime.backends import find_device
+from imkern.runtime.certificates.requirements import decisions_of, requirements_of
+from imkern.runtime.data.columns import Columns
+from imkern.runtime.data.rows import read_rows
+from imkern.runtime.predict.decisions import gaps
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 INNER = "distilbert.transformer.layer.4.ffn.lin1"

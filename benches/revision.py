@@ -19,8 +19,8 @@ from transformers import AutoTokenizer
 
 from benches.frozen import SHAPES, batch_of
 from benches.machine import show
-from imkern.bench.meters import summary
-from imkern.engine import PRECISIONS
+from imkern.runtime.engine import PRECISIONS
+from imkern.tools.bench.meters import summary
 
 ROOT = Path(__file__).parents[1]
 # It answers each batch with the seconds of each of its calls, in the steady state.

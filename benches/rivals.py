@@ -3,10 +3,10 @@
 import torch
 
 import imkern
-from imkern.bench.contenders import Contender
-from imkern.engine.capture import Recorder
-from imkern.kernels.contract import MEMORY, STEEPNESS_FLOOR, state_dtype
-from imkern.kernels.torch.anderson import _weights
+from imkern.on_torch.engine.capture import Recorder
+from imkern.on_torch.kernels.torch.anderson import _weights
+from imkern.runtime.contract import MEMORY, STEEPNESS_FLOOR, state_dtype
+from imkern.tools.bench.contenders import Contender
 
 CONFIG = imkern.IMConfig(solver="polyak")
 GROUPS = 4  # into which a sorted batch is cut

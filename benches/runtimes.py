@@ -9,8 +9,8 @@ from importlib.util import find_spec
 import numpy
 import torch
 
-from imkern.bench import onnx_rival
-from imkern.hf.copies import shared_copy
+from imkern.on_transformers.copies import shared_copy
+from imkern.tools.bench import onnx_rival
 
 os.environ["CI"] = "true"  # which turns off the telemetry of OpenVINO and NNCF
 INPUTS = ["input_ids", "attention_mask"]

@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 import imkern
-from imkern.bench.cases import Workload, make_case
-from imkern.data.rows import built_in_rows, first_texts
+from imkern.runtime.data.rows import built_in_rows, first_texts
+from imkern.tools.bench.cases import Workload, make_case
 
 MODELS = ("google-bert/bert-base-uncased", "FacebookAI/roberta-base")
 SETTINGS = ({}, {"lr": 0.1}, {"lr": 0.001}, {"solver": "gradient"}, {"solver": "anderson"})

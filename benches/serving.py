@@ -14,10 +14,10 @@ from transformers import BertConfig, BertModel
 
 import imkern
 from benches.machine import DEVICE, DTYPE, GPU, show
-from imkern.bench.cases import Case, Workload
-from imkern.bench.contenders import BenchOptions, with_connections
-from imkern.bench.meters import summary, timed
-from imkern.bench.run import run_cases
+from imkern.tools.bench.cases import Case, Workload
+from imkern.tools.bench.contenders import BenchOptions, with_connections
+from imkern.tools.bench.meters import summary, timed
+from imkern.tools.bench.run import run_cases
 
 CONFIG = imkern.IMConfig(solver="polyak")
 

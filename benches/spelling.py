@@ -13,9 +13,9 @@ from statistics import fmean
 
 import imkern
 from benches.machine import show
-from imkern.data.rows import read_rows
-from imkern.text.disguises import DISGUISES, disguised
-from imkern.text.learning import learn
+from imkern.runtime.data.rows import read_rows
+from imkern.runtime.text.disguises import DISGUISES, disguised
+from imkern.runtime.text.learning import learn
 
 MODEL, ROWS, DISGUISED, ROUNDS = "sentence-transformers/all-MiniLM-L6-v2", 6400, 150, 3
 

@@ -25,15 +25,15 @@ import imkern
 from benches import rivals
 from benches.machine import DEVICE, DTYPE, GPU, record
 from benches.serving import random_batch
-from imkern.autograd.first_use import allowance, relative_error
-from imkern.bench.agreement import DisagreementError, judge_correction, judge_one_step
-from imkern.bench.cases import Case, Workload
-from imkern.bench.contenders import BenchOptions, Contender, with_connections
-from imkern.bench.meters import summary, timed
-from imkern.bench.run import floor_of
-from imkern.engine.graphs import bucket_for
-from imkern.hf import dry_run
-from imkern.hf.families import placed
+from imkern.on_torch.autograd.first_use import allowance, relative_error
+from imkern.on_torch.engine.graphs import bucket_for
+from imkern.on_transformers import dry_run
+from imkern.runtime.folders.families import placed
+from imkern.tools.bench.agreement import DisagreementError, judge_correction, judge_one_step
+from imkern.tools.bench.cases import Case, Workload
+from imkern.tools.bench.contenders import BenchOptions, Contender, with_connections
+from imkern.tools.bench.meters import summary, timed
+from imkern.tools.bench.run import floor_of
 
 DEBERTA_V3 = {
     **{"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]},
@@ -190,7 +190,7 @@ def kernels(bench):
     """It launches nothing, so without a GPU it compiles for sm_90."""
     import triton
 
-    from imkern.kernels.triton import ahead, launch
+    from imkern.on_torch.kernels.triton import ahead, launch
 
     (own, shares), numbers = bench.args.share, {}
     with ahead.compiling_for(launch.architecture(DEVICE) if GPU else 90) as compiled:

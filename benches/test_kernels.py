@@ -10,10 +10,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benches.machine import DEVICE, DTYPE, GPU
-from imkern.bench.floor import verbs
-from imkern.bench.meters import timed
-from imkern.kernels import backends
-from imkern.kernels.contract import Branches, DualPrecision, Field, Heads, Norm, Sequences
+from imkern.runtime import backends
+from imkern.runtime.contract import Branches, DualPrecision, Field, Heads, Norm, Sequences
+from imkern.tools.bench.floor import verbs
+from imkern.tools.bench.meters import timed
 
 BACKENDS = {"imkern": "auto", "torch": "torch"} | ({"imkern, cuda": "cuda"} if GPU else {})
 REPEATS = 10 if GPU else 1  # so that launching overlaps running

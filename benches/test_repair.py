@@ -12,12 +12,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benches.machine import DEVICE
 from benches.repair_rows import INNER, MODEL, REMAIN, Rows, labels
-from imkern.bench.meters import timed
-from imkern.reference.warp import gap_jacobian, published_repair
-from imkern.warp.job import Options
-from imkern.warp.linearise.submodel import Submodel
-from imkern.warp.problem import build_problem
-from imkern.warp.solve.search import search
+from imkern.on_torch.reference.warp import gap_jacobian, published_repair
+from imkern.tools.bench.meters import timed
+from imkern.tools.warp.linearise.submodel import Submodel
+from imkern.tools.warp.options import Options
+from imkern.tools.warp.problem import build_problem
+from imkern.tools.warp.solve.search import search
 
 SEED, JACOBIANS = 100, 128
 

@@ -1,4 +1,4 @@
-"""Searches the sizes of imkern/kernels/triton/tiles.toml on this GPU, for BERT-base in bf16.
+"""Searches the sizes in the Triton kernels' tiles.toml on this GPU, for BERT-base in bf16.
 
 python -m benches.tiles
 
@@ -20,14 +20,14 @@ from triton.runtime.errors import TritonError
 
 from benches.machine import DEVICE, GPU, record
 from benches.targets import MODELS
-from imkern.bench.contenders import with_connections
-from imkern.engine import capture, choices
-from imkern.engine.interpreter import Interpreter
-from imkern.engine.spec import outline
-from imkern.hf.modules import read_spec
-from imkern.kernels import triton as kernels
-from imkern.kernels.contract import Heads, Sequences
-from imkern.kernels.triton import ahead, launch, tiles
+from imkern.on_torch.engine import capture, choices
+from imkern.on_torch.engine.interpreter import Interpreter
+from imkern.on_torch.kernels import triton as kernels
+from imkern.on_torch.kernels.triton import ahead, launch, tiles
+from imkern.on_transformers.modules import read_spec
+from imkern.runtime.contract import Heads, Sequences
+from imkern.runtime.engine.spec import outline
+from imkern.tools.bench.contenders import with_connections
 
 HIDDEN, DTYPE, PLACE = 768, torch.bfloat16, DEVICE if GPU else torch.device("meta")
 MOST, LEAST_GAIN = 4, 0.01  # of a list's tiles: each one lengthens a model's first load

@@ -1,4 +1,4 @@
-// The values of imkern/kernels/contract.py, as views of memory that someone else owns.
+// The values of imkern/runtime/contract.py, as views of memory that someone else owns.
 // T is the precision of the state, and O that of the operands.
 #pragma once
 

@@ -4,18 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from imkern.errors import ImkernError, advising_installs
-from imkern.solvers.config import IMConfig
+from imkern.runtime.solvers.config import IMConfig
 
 if TYPE_CHECKING:
-    from imkern.diagnosis.diagnose import diagnose
-    from imkern.hardening.harden import harden
-    from imkern.hf.optimized import optimize
-    from imkern.hf.patch import apply, remove
-    from imkern.hf.saving import from_pretrained
-    from imkern.loading import load
-    from imkern.reference.module import IMConnection
-    from imkern.warp.patch import Patch
-    from imkern.warp.repair import repair
+    from imkern.on_torch.reference.module import IMConnection
+    from imkern.on_transformers.optimized import optimize
+    from imkern.on_transformers.patch import apply, remove
+    from imkern.on_transformers.saving import from_pretrained
+    from imkern.runtime.loading import load
+    from imkern.tools.diagnosis.diagnose import diagnose
+    from imkern.tools.hardening.harden import harden
+    from imkern.tools.warp.patch import Patch
+    from imkern.tools.warp.repair import repair
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,16 +35,16 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without waiting for torch.
 _HOMES = {
-    "IMConnection": "reference.module",
-    "Patch": "warp.patch",
-    "repair": "warp.repair",
-    "diagnose": "diagnosis.diagnose",
-    "harden": "hardening.harden",
-    "apply": "hf.patch",
-    "load": "loading",
-    "optimize": "hf.optimized",
-    "remove": "hf.patch",
-    "from_pretrained": "hf.saving",
+    "IMConnection": "on_torch.reference.module",
+    "Patch": "tools.warp.patch",
+    "repair": "tools.warp.repair",
+    "diagnose": "tools.diagnosis.diagnose",
+    "harden": "tools.hardening.harden",
+    "apply": "on_transformers.patch",
+    "load": "runtime.loading",
+    "optimize": "on_transformers.optimized",
+    "remove": "on_transformers.patch",
+    "from_pretrained": "on_transformers.saving",
 }
 
 

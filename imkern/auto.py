@@ -5,8 +5,8 @@ from imkern.errors import advising_installs
 with advising_installs():
     from transformers import CONFIG_MAPPING
 
-    from imkern.hf import adapters, hooks, patch, spelling
-    from imkern.hf.families import FAMILIES
+    from imkern.on_transformers import adapters, hooks, patch, spelling
+    from imkern.runtime.folders.families import FAMILIES
 
 __all__: list[str] = []
 

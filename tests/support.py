@@ -8,10 +8,10 @@ import torch
 import transformers
 from transformers.models.modernbert import modeling_modernbert
 
-from imkern.blocks import Differentiable
 from imkern.cli import main
-from imkern.hf.families import FAMILIES, SERVED, encoder_layers
-from imkern.reference import eager_connections
+from imkern.on_torch.reference import eager_connections
+from imkern.runtime.blocks import Differentiable
+from imkern.runtime.folders.families import FAMILIES, SERVED, encoder_layers
 from tests.portable import plain_products
 
 FUSED_FAMILIES = [

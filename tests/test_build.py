@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from imkern.cli import main
-from imkern.kernels import cpu
-from imkern.kernels.processor import own_target
+from imkern.on_torch.kernels import cpu
+from imkern.runtime.compiled.processor import own_target
 from tests.judging import ROOT, run_python
 from tests.support import tiny_classifier
 
@@ -23,7 +23,7 @@ from tests.support import tiny_classifier
 BUILD = """
 import sys
 from pathlib import Path
-from imkern.native import Command, Extension, cxx
+from imkern.runtime.compiled.native import Command, Extension, cxx
 Extension("one", [("one.cpp", Command(cxx, ()))], Command(cxx, ()), Path(sys.argv[1])).build()
 """
 
@@ -82,7 +82,7 @@ def test_what_was_built_loads_with_no_compiler_and_writes_nothing(capsys, tmp_pa
 
 FEW_TILES = """
 import sys
-from imkern.kernels.triton.tiles import TABLE
+from imkern.on_torch.kernels.triton.tiles import TABLE
 TABLE.pop("sm_90")
 for name, tiles in (table := TABLE["default"]).items():
     table[name] = table["product up to 128"][:1] if "product" in name else tiles[:1]
@@ -104,14 +104,16 @@ def test_tritons_kernels_are_built_for_any_later_shape_and_need_no_compiler(tmp_
     assert {"forward", "vjp", "_product", "_embed", "_pool"} <= built
     later = """
 import torch, imkern
-from imkern.autograd import first_use
-from imkern.engine import choices, graphs
-from imkern.engine.interpreter import Interpreter
-from imkern.engine.spec import outline
-from imkern.folders import checkpoint, folder
-from imkern.hf import dry_run, folders
-from imkern.kernels import triton as kernels
-from imkern.kernels.triton.ahead import build_launchers, compiling_for
+from imkern.on_torch.autograd import first_use
+from imkern.on_torch.engine import choices
+from imkern.on_torch.engine import graphs
+from imkern.on_torch.engine.interpreter import Interpreter
+from imkern.runtime.engine.spec import outline
+from imkern.runtime.folders import checkpoint, folder
+from imkern.on_transformers import dry_run
+from imkern.on_transformers import folders
+from imkern.on_torch.kernels import triton as kernels
+from imkern.on_torch.kernels.triton.ahead import build_launchers, compiling_for
 meta = torch.device("meta")
 saved = checkpoint.read_checkpoint(sys.argv[1], "ForSequenceClassification", meta)
 shapes, tensors = outline(saved.spec)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from imkern import container
+from imkern.runtime import container
 from tests.judging import run_python
 
 UNSET = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"))
@@ -39,7 +39,7 @@ def test_the_quota_is_read_from_either_version(membership, files, cores, tmp_pat
 def test_the_kernels_follow_the_quota_unless_a_number_was_chosen():
     script = """if True:
         import os, torch
-        from imkern import container
+        from imkern.runtime import container
         os.sched_getaffinity = lambda process: range(8)
         container.cpu_quota = lambda: 2
         torch.set_num_interop_threads(8)  # with the next line, as on a host with eight cores

@@ -14,7 +14,7 @@ import torch
 
 import imkern
 from imkern import cli
-from imkern.kernels.processor import own_target
+from imkern.runtime.compiled.processor import own_target
 from tests.commands.cases import messages, reviews, write_csv
 from tests.judging import ROOT
 from tests.support import batch_of, save, sentences, tiny_classifier, tiny_model, tiny_tokenizer

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from imkern import ImkernError, cli
-from imkern.bench.agreement import DisagreementError
 from imkern.errors import UnavailableError
-from imkern.training.loop import DivergedError
+from imkern.tools.bench.agreement import DisagreementError
+from imkern.tools.training.loop import DivergedError
 from tests.support import command
 
 

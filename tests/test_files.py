@@ -13,13 +13,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from imkern.files import check_free, staged, staged_text, write_json
+from imkern.runtime.storage.files import check_free, staged, staged_text, write_json
 from tests.judging import ROOT
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs modes and signals")
 WRITER = """
 import sys, pathlib
-from imkern.files import staged
+from imkern.runtime.storage.files import staged
 with staged(pathlib.Path(sys.argv[1])) as one, staged(pathlib.Path(sys.argv[2])) as other:
     one.write_text("private")
     other.mkdir()

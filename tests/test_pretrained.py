@@ -1,6 +1,6 @@
 """Outputs and every gradient on real weights and real sentences.
 
-The judge is `imkern.reference`. To use an outside definition and SST-2 instead, set IMKERN_ORACLE
+The judge is our `reference`. To use an outside definition and SST-2 instead, set IMKERN_ORACLE
 to a folder with oracle.py and data/sst2/dev.tsv.
 """
 
@@ -17,15 +17,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import imkern
 from imkern import IMConfig
-from imkern.data.rows import built_in_rows, first_texts
-from imkern.hf.families import encoder_layers
-from imkern.hf.loading import load_classifier
-from imkern.predict.decisions import Decision
-from imkern.predict.live import LiveClassifier
-from imkern.reference.warp import gap_jacobian
-from imkern.warp.certify.verify import verify
-from imkern.warp.linearise.submodel import Submodel
-from imkern.warp.structure import trace
+from imkern.on_torch.reference.warp import gap_jacobian
+from imkern.on_transformers.live import LiveClassifier
+from imkern.on_transformers.loading import load_classifier
+from imkern.runtime.data.rows import built_in_rows, first_texts
+from imkern.runtime.folders.families import encoder_layers
+from imkern.runtime.predict.decisions import Decision
+from imkern.tools.warp.certify.verify import verify
+from imkern.tools.warp.linearise.submodel import Submodel
+from imkern.tools.warp.structure import trace
 from tests.judging import BACKENDS, CPU, MODEL, SLOW, assert_as_accurate, assert_exact, error
 from tests.support import clone, outputs_and_gradients, reference
 

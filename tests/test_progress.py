@@ -2,7 +2,7 @@
 
 import sys
 
-from imkern import progress
+from imkern.runtime import progress
 
 
 def run(steps):

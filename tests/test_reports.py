@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from imkern.hardening import report as hardening
-from imkern.reports import html, markdown, terminal
-from imkern.reports.document import Document, Figure, Items, Section, Table
-from imkern.warp.reports import document as repair
+from imkern.tools.hardening import report as hardening
+from imkern.tools.reports import html, markdown, terminal
+from imkern.tools.reports.document import Document, Figure, Items, Section, Table
+from imkern.tools.warp.reports import document as repair
 from tests.warp.test_folder import Page
 
 STORED = Path(__file__).with_name("stored")

@@ -22,7 +22,7 @@ namespace {
 using namespace python;
 using Floats = Matrix<float>;
 
-// Each reads its operands and results by their names in imkern/engine/operations.py.
+// Each reads its operands and results by their names in imkern/runtime/engine/operations.py.
 // bind_packed.cpp adds products and attention.
 void name_kernels(std::map<std::string, StepKernel>& k) {
 #define IMKERN_STEP(name) k[#name] = [](Threads t, Operand a)

@@ -1,4 +1,4 @@
-// Tokens' rows and positions. imkern/kernels/torch/embeddings.py has the formulas.
+// Tokens' rows and positions. imkern/on_torch/kernels/torch/embeddings.py has the formulas.
 #pragma once
 
 #include <array>

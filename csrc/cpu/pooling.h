@@ -1,4 +1,4 @@
-// From tokens to a text's vector. imkern/kernels/torch/pooling.py has the formulas.
+// From tokens to a text's vector. imkern/on_torch/kernels/torch/pooling.py has the formulas.
 #pragma once
 
 #include <cmath>

@@ -25,7 +25,7 @@ namespace imkern::cpu {
 enum Rows { kTokens, kTexts, kBand };
 enum class Type { kFloat32, kBFloat16, kInt8, kInt64 };
 
-// As in imkern/engine/operations.py.
+// As in imkern/runtime/engine/operations.py.
 struct Buffer {
   Rows rows;
   Type type;

@@ -1,4 +1,4 @@
-// The row kernels of inference alone. imkern/kernels/triton/inference.py says what they leave out.
+// The row kernels of inference alone. imkern/on_torch/kernels/triton/inference.py says what they leave out.
 #include "cuda/norm_row.cuh"
 
 namespace imkern::cuda {

@@ -1,6 +1,6 @@
 // The headers in this folder hold arithmetic only: no loops over rows, and no threads. `V` is one
 // number on a GPU and a vector of them on a CPU; `T` is one number on both. Names follow
-// imkern/kernels/contract.py: dy is a cotangent, ty a tangent, tdy the tangent of a cotangent.
+// imkern/runtime/contract.py: dy is a cotangent, ty a tangent, tdy the tangent of a cotangent.
 #pragma once
 
 #if defined(__CUDACC__)

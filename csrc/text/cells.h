@@ -10,7 +10,7 @@
 
 namespace imkern::text {
 
-// As `Kind` in imkern/text/characters.py. Those from kCompatible on never become cells.
+// As `Kind` in imkern/runtime/text/characters.py. Those from kCompatible on never become cells.
 enum Kind : uint8_t {
   kLetter,
   kAccented,

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 
 import imkern
-from imkern import container, display
 from imkern.cli import (
     bench,
     build,
@@ -26,6 +25,7 @@ from imkern.cli import (
     verify,
 )
 from imkern.errors import ImkernError, advising_installs
+from imkern.runtime import container, display
 
 _COMMANDS = {
     "bench": bench,

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TextIO
 
 import numpy
 
-from imkern import display
-from imkern.data.results import FORMAT
-from imkern.data.rows import in_groups
-from imkern.predict.heads import Answer
-from imkern.predict.vectors import EMBEDDING
+from imkern.runtime import display
+from imkern.runtime.data.results import FORMAT
+from imkern.runtime.data.rows import in_groups
+from imkern.runtime.predict.heads import Answer
+from imkern.runtime.predict.vectors import EMBEDDING
 
 _ROW_GROUP = 8192
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from imkern.cli import options
-from imkern.data.rows import built_in_rows, first_texts
 from imkern.errors import ImkernError
-from imkern.reports import terminal
-from imkern.solvers.config import PRESETS
+from imkern.runtime.data.rows import built_in_rows, first_texts
+from imkern.runtime.solvers.config import PRESETS
+from imkern.tools.reports import terminal
 
 if TYPE_CHECKING:
-    from imkern.bench.cases import Workload
+    from imkern.tools.bench.cases import Workload
 
 _UNROLLED_TEXTS, _UNROLLED_LENGTH = 2, 32  # eager autograd keeps over 10 MB for each token
 
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _workloads(args: argparse.Namespace) -> list["Workload"]:
-    from imkern.bench.cases import Workload, standard_workloads
+    from imkern.tools.bench.cases import Workload, standard_workloads
 
     if not (args.batch_sizes or args.lengths):
         workloads = standard_workloads(full=args.full)
@@ -56,13 +56,13 @@ def _workloads(args: argparse.Namespace) -> list["Workload"]:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from imkern.bench import cases, report
-    from imkern.bench.contenders import BenchOptions
-    from imkern.bench.run import run_cases
-    from imkern.hf import loading
-    from imkern.hf.families import position_limit
-    from imkern.kernels import backends
-    from imkern.kernels.backends import find_device
+    from imkern.on_transformers import loading
+    from imkern.runtime import backends
+    from imkern.runtime.backends import find_device
+    from imkern.runtime.folders.families import position_limit
+    from imkern.tools.bench import cases, report
+    from imkern.tools.bench.contenders import BenchOptions
+    from imkern.tools.bench.run import run_cases
 
     if args.text_column and not args.text:
         raise ImkernError("--text-column names a column of --text, which is missing.")

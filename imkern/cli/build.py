@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
 
-from imkern import extensions
 from imkern.cli import options
 from imkern.errors import ImkernError
+from imkern.runtime.compiled import extensions
 
 _NO_LAUNCHERS = (
     "Triton's first launch will still need a C compiler and a writable cache. To avoid that, set "
@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _targets(given: str | None) -> list[str]:
     import torch
 
-    from imkern.kernels.processor import own_target
-    from imkern.native import OLDEST_GPU
+    from imkern.runtime.compiled.native import OLDEST_GPU
+    from imkern.runtime.compiled.processor import own_target
 
     if given is None:
         gpus = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
@@ -55,13 +55,18 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
     import torch
     import triton
 
-    from imkern.autograd import first_use
-    from imkern.folders.kinds import has_no_head
-    from imkern.folders.sentences import read_sentence_folder
-    from imkern.hf.dry_run import meta_spec, trace_inference, trace_layers, trace_repair
-    from imkern.hf.families import UnfusableError
-    from imkern.hf.folders import read_config
-    from imkern.kernels.triton.ahead import build_launchers, compiling_for
+    from imkern.on_torch.autograd import first_use
+    from imkern.on_torch.kernels.triton.ahead import build_launchers, compiling_for
+    from imkern.on_transformers.dry_run import (
+        meta_spec,
+        trace_inference,
+        trace_layers,
+        trace_repair,
+    )
+    from imkern.on_transformers.folders import read_config
+    from imkern.runtime.folders.families import UnfusableError
+    from imkern.runtime.folders.kinds import has_no_head
+    from imkern.runtime.folders.sentences import read_sentence_folder
 
     model_config, saved = read_config(folder := options.folder(args))
     settings = None, options.connection_config(args, saved)
@@ -92,7 +97,7 @@ def _build(target: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
     if not target.startswith("sm_"):
         yield "cpu", str(extensions.kernels(target).build())
         return
-    from imkern.kernels.cuda import compiled as cuda
+    from imkern.on_torch.kernels.cuda import compiled as cuda
 
     architecture = int(target.removeprefix("sm_"))
     if args.backend == "cuda":

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from imkern.errors import ImkernError
-from imkern.evidence import evidence_of
-from imkern.folders.folder import Folder
+from imkern.runtime.folders.folder import Folder
+from imkern.runtime.storage.evidence import evidence_of
 
 if TYPE_CHECKING:
-    from imkern.warp.certify.certificate import Certificate
+    from imkern.runtime.certificates.certificate import Certificate
 
 
 def add_evidence_option(parser: Any) -> None:
@@ -41,7 +41,7 @@ def add_guard_options(parser: argparse.ArgumentParser) -> None:
 
 def evidence_places(args: argparse.Namespace, model: Folder) -> tuple[Path | None, Path]:
     """The input model's, if it is named, and the one for --out. What is in each tells which."""
-    from imkern.warp.certify.stored import published, read_evidence
+    from imkern.runtime.certificates.stored import published, read_evidence
 
     certificate = published(model) if args.evidence else None
     holding = (path for path in args.evidence if certificate and read_evidence(path, certificate))
@@ -52,7 +52,7 @@ def evidence_places(args: argparse.Namespace, model: Folder) -> tuple[Path | Non
 
 
 def certificate_to_check(args: argparse.Namespace, folder: Folder) -> "Certificate | None":
-    from imkern.warp.certify.stored import certificate_of
+    from imkern.runtime.certificates.stored import certificate_of
 
     if args.verify is False:
         return None

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from imkern import plots
 from imkern.cli import options, reports
 from imkern.cli.outputs import check_not_input
-from imkern.data.rows import built_in_rows, first_texts
+from imkern.runtime.data.rows import built_in_rows, first_texts
+from imkern.tools import plots
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,9 +29,9 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from imkern.diagnosis import diagnose, report
-    from imkern.hf import loading, patch
-    from imkern.kernels.backends import find_device
+    from imkern.on_transformers import loading, patch
+    from imkern.runtime.backends import find_device
+    from imkern.tools.diagnosis import diagnose, report
 
     diagnose.check_rows(args.rows)
     texts = first_texts(args.data or built_in_rows(), options.columns(args), args.rows)

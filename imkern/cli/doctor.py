@@ -30,14 +30,14 @@ def _try(name: str, device: "torch.device") -> str:
     """Builds the back end if need be, and runs a small connection forward and backward."""
     import torch
 
-    from imkern.autograd import first_use
-    from imkern.autograd.layer import Layer
-    from imkern.blocks.block import LayerSettings
-    from imkern.blocks.post_norm import PostNorm
-    from imkern.engine.checks import inference
-    from imkern.kernels import backends
-    from imkern.solvers import solver_for
-    from imkern.solvers.config import IMConfig
+    from imkern.on_torch.autograd import first_use
+    from imkern.on_torch.autograd.layer import Layer
+    from imkern.on_torch.engine.checks import inference
+    from imkern.runtime import backends
+    from imkern.runtime.blocks.block import LayerSettings
+    from imkern.runtime.blocks.post_norm import PostNorm
+    from imkern.runtime.solvers import solver_for
+    from imkern.runtime.solvers.config import IMConfig
 
     shapes = [(64, 64), (64,)] * 6 + [(64,)] * 4
     tensors = [torch.empty(shape, device="meta") for shape in shapes]
@@ -61,8 +61,8 @@ def _should_work(name: str, device: "torch.device") -> bool:
     """True for `torch`, the device's own back end, and `cuda` given nvcc and a recent card."""
     import torch
 
-    from imkern import native
     from imkern.errors import UnavailableError
+    from imkern.runtime.compiled import native
 
     if device.type == "cpu":
         return name in ("torch", "cpu")
@@ -79,9 +79,9 @@ def _should_work(name: str, device: "torch.device") -> bool:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from imkern import native
-    from imkern.kernels import backends, processor
-    from imkern.training.machine import hardware
+    from imkern.runtime import backends
+    from imkern.runtime.compiled import native, processor
+    from imkern.tools.training.machine import hardware
 
     versions = {"imkern": imkern.__version__, "python": platform.python_version()}
     versions |= {package: _version(package) for package in _PACKAGES}

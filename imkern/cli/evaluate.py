@@ -8,19 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from imkern import plots
 from imkern.cli import options, processes, reports
 from imkern.cli.outputs import check_not_input
-from imkern.data.columns import Columns
-from imkern.data.rows import Row, stream_rows
 from imkern.errors import ImkernError
-from imkern.evaluation.limits import FALSE_POSITIVES, check_limits
-from imkern.files import staged_text
-from imkern.folders.folder import Folder
+from imkern.runtime.data.columns import Columns
+from imkern.runtime.data.rows import Row, stream_rows
+from imkern.runtime.folders.folder import Folder
+from imkern.runtime.storage.files import staged_text
+from imkern.tools import plots
+from imkern.tools.evaluation.limits import FALSE_POSITIVES, check_limits
 
 if TYPE_CHECKING:
-    from imkern.predict.classifier import Classifier
-    from imkern.predict.shards import Shard
+    from imkern.runtime.predict.classifier import Classifier
+    from imkern.runtime.predict.shards import Shard
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -90,9 +90,9 @@ def _models(args: argparse.Namespace) -> list[tuple[str, Folder]]:
 
 def _frozen(folder: Folder, args: argparse.Namespace, shard: "Shard") -> "Classifier":
     """Measuring another setting is no fault, so a certificate that lacks it gets a notice."""
-    from imkern.predict.reading import read_classifier
-    from imkern.warp.certify.served import mismatches, uncovered
-    from imkern.warp.certify.stored import published
+    from imkern.runtime.certificates.served import mismatches, uncovered
+    from imkern.runtime.certificates.stored import published
+    from imkern.runtime.reading import read_classifier
 
     classifier = options.model(read_classifier, folder, args, shard)
     frozen = classifier.frozen(args.precision, args.backend)
@@ -114,12 +114,12 @@ def _clean(source: str, columns: Columns) -> Iterator[Row]:
 
 
 def _evaluate(args: argparse.Namespace, shard: "Shard") -> None:
-    from imkern.data.synonyms import Thesaurus
-    from imkern.evaluation import report
-    from imkern.evaluation.attack import Threat
-    from imkern.evaluation.lines import Lines
-    from imkern.evaluation.scoring import Evaluation, count_rows
-    from imkern.evaluation.thresholds import at_rate, flagged_class
+    from imkern.runtime.data.synonyms import Thesaurus
+    from imkern.tools.evaluation import report
+    from imkern.tools.evaluation.attack import Threat
+    from imkern.tools.evaluation.lines import Lines
+    from imkern.tools.evaluation.scoring import Evaluation, count_rows
+    from imkern.tools.evaluation.thresholds import at_rate, flagged_class
 
     threat = Threat(Thesaurus(args.synonyms), queries=args.queries, seed=args.seed)
     names, folders = zip(*_models(args), strict=True)

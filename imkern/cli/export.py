@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from imkern import display
 from imkern.cli import certificates, options, outputs
-from imkern.data.rows import built_in_rows, first_texts
+from imkern.runtime import display
+from imkern.runtime.data.rows import built_in_rows, first_texts
 
 _WAIVABLE = "spelling", "windows", "prompt"
 
@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     outputs.check_new_folder(args.out, Path(args.model))
 
-    from imkern.export.export import GRAPH, TEXTS, export
-    from imkern.warp.certify.served import WITHOUT_EVIDENCE
+    from imkern.runtime.certificates.served import WITHOUT_EVIDENCE
+    from imkern.tools.export.export import GRAPH, TEXTS, export
 
     folder = options.folder(args)
     certificate = certificates.certificate_to_check(args, folder)

@@ -5,11 +5,11 @@ from dataclasses import fields
 from pathlib import Path
 
 from imkern.cli import certificates, options, outputs, processes
-from imkern.costs import COSTS
-from imkern.evaluation.limits import FALSE_POSITIVES
-from imkern.hardening.settings import CERTIFIED, TRAINING_ROWS, Hardening
-from imkern.reports import terminal
-from imkern.solvers.config import IMConfig
+from imkern.runtime.solvers.config import IMConfig
+from imkern.tools.costs import COSTS
+from imkern.tools.evaluation.limits import FALSE_POSITIVES
+from imkern.tools.hardening.settings import CERTIFIED, TRAINING_ROWS, Hardening
+from imkern.tools.reports import terminal
 
 UNREPAIRED = 3  # the exit status
 
@@ -46,14 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from imkern.data.synonyms import read_words
-    from imkern.hardening import report
-    from imkern.hardening.harden import harden_into
-    from imkern.hardening.run import FORMAT, HardeningRun
-    from imkern.predict.reading import read_live_classifier
-    from imkern.training.resuming import recorded_identity, resumed_length
-    from imkern.warp.cover import kinds_of
-    from imkern.warp.history import history_of
+    from imkern.runtime.certificates.cover import kinds_of
+    from imkern.runtime.data.synonyms import read_words
+    from imkern.runtime.reading import read_live_classifier
+    from imkern.tools.hardening import report
+    from imkern.tools.hardening.harden import harden_into
+    from imkern.tools.hardening.run import FORMAT, HardeningRun
+    from imkern.tools.training.resuming import recorded_identity, resumed_length
+    from imkern.tools.warp.history import history_of
 
     options.check_flag_options(args)
     args.connections = IMConfig.recipe() if args.im else None

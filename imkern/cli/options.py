@@ -7,20 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from imkern.data.attack_logs import tasks_for
-from imkern.data.columns import Columns
-from imkern.data.labels import Classes
-from imkern.display import as_json, printable
-from imkern.engine import PRECISIONS
 from imkern.errors import ImkernError
-from imkern.evaluation.limits import QUERIES, ROWS, check_rate
-from imkern.folders.folder import Folder
-from imkern.solvers.config import CHOICES, PRESETS, IMConfig
+from imkern.runtime.data.attack_logs import tasks_for
+from imkern.runtime.data.columns import Columns
+from imkern.runtime.data.labels import Classes
+from imkern.runtime.display import as_json, printable
+from imkern.runtime.engine import PRECISIONS
+from imkern.runtime.folders.folder import Folder
+from imkern.runtime.solvers.config import CHOICES, PRESETS, IMConfig
+from imkern.tools.evaluation.limits import QUERIES, ROWS, check_rate
 
 if TYPE_CHECKING:
-    from imkern.predict.shards import Shard
-    from imkern.predict.text_model import AnyModel
-    from imkern.training.machine import Machine
+    from imkern.runtime.predict.shards import Shard
+    from imkern.runtime.predict.text_model import AnyModel
+    from imkern.tools.training.machine import Machine
 
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -244,8 +244,8 @@ def add_training_machine_options(parser: argparse.ArgumentParser) -> Any:
 
 
 def training_machine(args: argparse.Namespace, tries_bf16: bool = False) -> "Machine":
-    from imkern.kernels.backends import find_device
-    from imkern.training.machine import Machine
+    from imkern.runtime.backends import find_device
+    from imkern.tools.training.machine import Machine
 
     device = find_device(args.device)
     return Machine(device, args.backend, args.recompute, args.save_every, tries_bf16)
@@ -259,7 +259,7 @@ def model(
     length: int | None = None,
 ) -> "AnyModel":
     """By a function of `predict.reading`. It cuts texts at --max-length, `length`, or its own."""
-    from imkern.kernels.backends import default_device
+    from imkern.runtime.backends import default_device
 
     device, length = default_device(args.device), args.max_length or length
     return read(folder, device, args.backend, length, args.label_map).changed(shard=shard)

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from imkern.data.sources import file_of
 from imkern.errors import ImkernError
-from imkern.evidence import evidence_of
-from imkern.files import check_free
+from imkern.runtime.data.sources import file_of
+from imkern.runtime.storage.evidence import evidence_of
+from imkern.runtime.storage.files import check_free
 
 _EVIDENCE = "certificate.json", "report.json", "gaps.png", "hardening.json", "earlier", "unfinished"
 

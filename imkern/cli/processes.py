@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from imkern.errors import ImkernError
 
 if TYPE_CHECKING:
-    from imkern.predict.shards import Shard
+    from imkern.runtime.predict.shards import Shard
 
 
 @contextmanager
 def joined(args: argparse.Namespace) -> Iterator["Shard"]:
     """Joins the other processes, and sets `args.device` to this one's own GPU."""
-    from imkern.predict.shards import ALONE
+    from imkern.runtime.predict.shards import ALONE
 
     if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ["WORLD_SIZE"]) == 1:
         yield ALONE
@@ -23,8 +23,8 @@ def joined(args: argparse.Namespace) -> Iterator["Shard"]:
     import torch
     from torch import distributed
 
-    from imkern.kernels.backends import find_device
-    from imkern.predict.torchrun import JoinedShard
+    from imkern.on_torch.torchrun import JoinedShard
+    from imkern.runtime.backends import find_device
 
     if (device := find_device(args.device)).type != "cpu":
         if device.index is not None:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from imkern.cli import certificates, options, outputs, processes
-from imkern.costs import COSTS
-from imkern.engine import PRECISIONS
 from imkern.errors import ImkernError
+from imkern.runtime.engine import PRECISIONS
+from imkern.tools.costs import COSTS
 
 if TYPE_CHECKING:
-    from imkern.predict.shards import Shard
+    from imkern.runtime.predict.shards import Shard
 
 PARTIAL = 3  # the exit status
 _OLDER_COPIES = "Other folders' evidence may still hold those rows. Delete it, or forget there too."
@@ -74,11 +74,11 @@ def _forget(args: argparse.Namespace) -> int:
     if args.out:
         outputs.check_new_folder(args.out, Path(args.model))
 
-    from imkern import display
-    from imkern.forgetting import forget
-    from imkern.predict.reading import read_classifier
-    from imkern.predict.shards import ALONE
-    from imkern.warp.forgotten import Forgotten
+    from imkern.runtime import display
+    from imkern.runtime.predict.shards import ALONE
+    from imkern.runtime.reading import read_classifier
+    from imkern.tools.forgetting import forget
+    from imkern.tools.warp.forgotten import Forgotten
 
     classifier = options.model(read_classifier, folder := options.folder(args), args, ALONE)
     rows = Forgotten(
@@ -98,15 +98,17 @@ def _forget(args: argparse.Namespace) -> int:
 
 
 def _repair(args: argparse.Namespace, shard: "Shard") -> int:
-    from imkern.predict.reading import read_live_classifier
-    from imkern.private_folders import check_both_free
-    from imkern.warp import cover, job, repair
-    from imkern.warp.forgotten import Forgotten
-    from imkern.warp.history import history_of
-    from imkern.warp.reports.document import PAGE
-    from imkern.warp.solve import ranking
+    from imkern.runtime.certificates import cover
+    from imkern.runtime.reading import read_live_classifier
+    from imkern.tools.private_folders import check_both_free
+    from imkern.tools.warp import repair
+    from imkern.tools.warp.forgotten import Forgotten
+    from imkern.tools.warp.history import history_of
+    from imkern.tools.warp.options import Options, read_requirements
+    from imkern.tools.warp.reports.document import PAGE
+    from imkern.tools.warp.solve import ranking
 
-    chosen = job.Options(**{field.name: getattr(args, field.name) for field in fields(job.Options)})
+    chosen = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
     rule = cover.rule_of(args.cover, args.synonyms)
     earlier, evidence = certificates.evidence_places(args, folder := options.folder(args))
     if not (args.rank_layers or shard.rank):
@@ -114,7 +116,7 @@ def _repair(args: argparse.Namespace, shard: "Shard") -> int:
     classifier = options.model(read_live_classifier, folder, args, shard)
     columns = options.columns(args, classifier.classes)
     if args.rank_layers:
-        given = job.read_requirements(classifier, args.repair, args.remain, chosen, columns)
+        given = read_requirements(classifier, args.repair, args.remain, chosen, columns)
         scores = ranking.rank_layers(classifier, given, chosen)
         options.show(args, {"format": 1, "layers": scores}, ranking.table(scores))
         return 0

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from imkern.cli import options
-from imkern.reports import html, terminal
-from imkern.reports.document import Document
+from imkern.tools.reports import html, terminal
+from imkern.tools.reports.document import Document
 
 
 def _page(text: str) -> Path:

@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     if args.out:
         outputs.check_new_folder(args.out, Path(args.model))
 
-    from imkern.warp.folder import revert, saved_listing, table
+    from imkern.tools.warp.folder import revert, saved_listing, table
 
     folder = options.folder(args)
     if args.list:

@@ -9,14 +9,14 @@ from contextlib import closing, contextmanager
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
-from imkern import display
 from imkern.cli import certificates, options
 from imkern.errors import ImkernError, advising_installs
-from imkern.serving.limits import Limits
+from imkern.runtime import display
+from imkern.runtime.serving.limits import Limits
 
 if TYPE_CHECKING:
-    from imkern.serving.metrics import Metrics
-    from imkern.serving.site import Loaded
+    from imkern.runtime.serving.metrics import Metrics
+    from imkern.runtime.serving.site import Loaded
 
 _KEYS = "IMKERN_API_KEY", "API_KEY"  # the second is that of text-embeddings-inference
 _COUNTS = {
@@ -117,11 +117,11 @@ def run(args: argparse.Namespace) -> int:
 def _serve(args: argparse.Namespace, key: str | None, hangups: list[int]) -> None:
     limits = Limits(**{field.name: getattr(args, field.name) for field in fields(Limits)})
     with _without_collections():
-        from imkern.kernels.backends import default_device
-        from imkern.serving import server
-        from imkern.serving.app import make_app
-        from imkern.serving.site import Site
-        from imkern.warp.certify.served import FINGERPRINT_ONLY, WITHOUT_EVIDENCE
+        from imkern.runtime.backends import default_device
+        from imkern.runtime.certificates.served import FINGERPRINT_ONLY, WITHOUT_EVIDENCE
+        from imkern.runtime.serving import server
+        from imkern.runtime.serving.app import make_app
+        from imkern.runtime.serving.site import Site
 
     @advising_installs()  # for the log of a reload
     def load(metrics: "Metrics") -> "Loaded":

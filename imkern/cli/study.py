@@ -5,8 +5,8 @@ from pathlib import Path
 
 from imkern.cli import options
 from imkern.errors import ImkernError
-from imkern.reports import terminal
-from imkern.study.grid import SUPPLIED, read_grid
+from imkern.tools.reports import terminal
+from imkern.tools.study.grid import SUPPLIED, read_grid
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     if not (args.data or args.report_only):
         raise ImkernError("--data is needed: the folder that holds each task's files.")
 
-    from imkern.study import report, runner
+    from imkern.tools.study import report, runner
 
     if not args.report_only:
         cells = sorted(

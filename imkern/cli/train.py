@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from imkern import display
 from imkern.cli import options
-from imkern.data.rows import read_rows
-from imkern.data.set_aside import default_share
 from imkern.errors import ImkernError
-from imkern.reports import terminal
-from imkern.training.settings import ADVERSARIES, MAX_ROWS, PLACEMENTS, Training
+from imkern.runtime import display
+from imkern.runtime.data.rows import read_rows
+from imkern.runtime.data.set_aside import default_share
+from imkern.tools.reports import terminal
+from imkern.tools.training.settings import ADVERSARIES, MAX_ROWS, PLACEMENTS, Training
 
 _NUMBERS = ("rows", "epochs", "batch_size", "micro_batches", "learning_rate", "dropout")
 
@@ -106,9 +106,9 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from imkern.training.resuming import recorded_identity
-    from imkern.training.run import FORMAT, RECORD, TrainingRun, train_into
-    from imkern.warp.certify import certificate
+    from imkern.runtime.certificates import certificate
+    from imkern.tools.training.resuming import recorded_identity
+    from imkern.tools.training.run import FORMAT, RECORD, TrainingRun, train_into
 
     base = options.folder(args)
     if base.file(certificate.FILE) and not args.drop_guards:

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from imkern import display
 from imkern.cli import certificates, options, processes
+from imkern.runtime import display
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +25,8 @@ def _precisions(found: dict[str, Any]) -> Iterator[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from imkern.warp.certify.served import WITHOUT_EVIDENCE, failure
-    from imkern.warp.certify.verify import verify
+    from imkern.runtime.certificates.served import WITHOUT_EVIDENCE, failure
+    from imkern.tools.warp.certify.verify import verify
 
     with processes.joined(args) as shard:
         found = verify(options.folder(args), args.device, args.precision, shard, args.evidence)

@@ -6,9 +6,9 @@ from functools import cache
 
 import torch
 
-from imkern.predict.flag import Flag
-from imkern.predict.heads import Flagged
-from imkern.predict.saved import classes_of
+from imkern.runtime.predict.flag import Flag
+from imkern.runtime.predict.heads import Flagged
+from imkern.runtime.predict.saved import classes_of
 from tests.support import WORDS, clone, sentences, tiny_classifier, tiny_tokenizer
 
 HONEST, BAIT = WORDS[9:-2], WORDS[-2:]

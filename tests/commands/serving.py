@@ -14,11 +14,11 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import imkern
-from imkern.folders.folder import Folder
-from imkern.serving import server
-from imkern.serving.app import make_app
-from imkern.serving.limits import Limits
-from imkern.serving.site import Site
+from imkern.runtime.folders.folder import Folder
+from imkern.runtime.serving import server
+from imkern.runtime.serving.app import make_app
+from imkern.runtime.serving.limits import Limits
+from imkern.runtime.serving.site import Site
 from tests.support import save, tiny_model
 
 CPU = "cpu"

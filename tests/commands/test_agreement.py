@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from imkern import IMConfig
-from imkern.arrays import DType
-from imkern.bench.agreement import DisagreementError, judge_correction
-from imkern.bench.cases import Case, Workload
-from imkern.bench.contenders import BenchOptions
-from imkern.engine import program
-from imkern.engine.operations import Kernel
-from imkern.engine.planner import Planner
-from imkern.solvers.descent import Descent
+from imkern.runtime.arrays import DType
+from imkern.runtime.engine import program
+from imkern.runtime.engine.operations import Kernel
+from imkern.runtime.engine.planner import Planner
+from imkern.runtime.solvers.descent import Descent
+from imkern.tools.bench.agreement import DisagreementError, judge_correction
+from imkern.tools.bench.cases import Case, Workload
+from imkern.tools.bench.contenders import BenchOptions
 from tests.support import BLOCK_FAMILIES, batch_of, tiny_model
 
 

@@ -4,16 +4,22 @@ import json
 
 import pytest
 
-from imkern.data.synonyms import Thesaurus
-from imkern.evaluation import certify, characters, filler, queries
-from imkern.evaluation.attack import BUT_FILLER, CHARACTERS, WORST, Attack, Threat
-from imkern.evaluation.limits import MAX_CHANGES
-from imkern.hf.spelling import with_spelling
-from imkern.predict.live import LiveClassifier
-from imkern.text.candidates import RESERVED, WORD_KINDS, Candidates, character_edits, runs_of
-from imkern.text.disguises import DISGUISES
-from imkern.text.edits import Rule, changed, typos
-from imkern.text.lexicon import Lexicon
+from imkern.on_transformers.live import LiveClassifier
+from imkern.on_transformers.spelling import with_spelling
+from imkern.runtime.data.synonyms import Thesaurus
+from imkern.runtime.text.candidates import (
+    RESERVED,
+    WORD_KINDS,
+    Candidates,
+    character_edits,
+    runs_of,
+)
+from imkern.runtime.text.disguises import DISGUISES
+from imkern.runtime.text.edits import Rule, changed, typos
+from imkern.runtime.text.lexicon import Lexicon
+from imkern.tools.evaluation import certify, characters, filler, queries
+from imkern.tools.evaluation.attack import BUT_FILLER, CHARACTERS, WORST, Attack, Threat
+from imkern.tools.evaluation.limits import MAX_CHANGES
 from tests.commands.cases import reviews, write_csv
 from tests.support import WORDS, clone, command, save, tiny_classifier
 from tests.warp.cases import TOKENIZER, logits_of

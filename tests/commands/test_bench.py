@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import imkern
-from imkern.bench import contenders, meters, run
-from imkern.bench.contenders import Contender
 from imkern.cli import main
-from imkern.hf.families import position_limit
-from imkern.kernels import cpu
+from imkern.on_torch.kernels import cpu
+from imkern.runtime.folders.families import position_limit
+from imkern.tools.bench import contenders, meters, run
+from imkern.tools.bench.contenders import Contender
 from tests.judging import run_python
 from tests.support import save, tiny_model
 

@@ -8,8 +8,8 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.diagnosis.report import recommend
-from imkern.reference.connection import connection
+from imkern.on_torch.reference.connection import connection
+from imkern.tools.diagnosis.report import recommend
 from tests.support import clone, command, save, tiny_model, tiny_tokenizer
 
 TEXT = [{"text": "a good film"}]

@@ -9,13 +9,13 @@ import torch
 from hypothesis import given, settings, strategies
 
 import imkern
-from imkern.predict.encoder import window_starts
-from imkern.predict.flag import KEY, Flag, threshold_for
-from imkern.predict.live import LiveClassifier
-from imkern.serving.limits import Limits
-from imkern.serving.metrics import Metrics
-from imkern.serving.protocol import Predict
-from imkern.serving.service import Service
+from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.predict.encoder import window_starts
+from imkern.runtime.predict.flag import KEY, Flag, threshold_for
+from imkern.runtime.serving.limits import Limits
+from imkern.runtime.serving.metrics import Metrics
+from imkern.runtime.serving.protocol import Predict
+from imkern.runtime.serving.service import Service
 from tests.commands.cases import HONEST, messages, spam_filter, with_flag, write_csv
 from tests.support import command, save, tiny_classifier, write_rows
 from tests.warp.cases import TOKENIZER

@@ -9,20 +9,20 @@ import torch
 from safetensors.torch import load_file
 
 import imkern
-from imkern.data.synonyms import Thesaurus
-from imkern.evidence import evidence_of
-from imkern.hardening import report as reports
-from imkern.hardening import run, stages, training_set
-from imkern.hardening.anchors import anchors
-from imkern.hardening.tying import tie_embeddings
-from imkern.hf.spelling import spelling_of
-from imkern.predict.live import LiveClassifier
-from imkern.statistics import paired_change
-from imkern.text import english
-from imkern.training import checkpoint, resuming
-from imkern.training import run as training
-from imkern.training.schedule import MicroBatch
-from imkern.training.words import WordSearch
+from imkern.on_transformers.live import LiveClassifier
+from imkern.on_transformers.spelling import spelling_of
+from imkern.runtime.data.synonyms import Thesaurus
+from imkern.runtime.storage.evidence import evidence_of
+from imkern.runtime.text import english
+from imkern.tools.hardening import report as reports
+from imkern.tools.hardening import run, stages, training_set
+from imkern.tools.hardening.anchors import anchors
+from imkern.tools.hardening.tying import tie_embeddings
+from imkern.tools.statistics import paired_change
+from imkern.tools.training import checkpoint, resuming
+from imkern.tools.training import run as training
+from imkern.tools.training.schedule import MicroBatch
+from imkern.tools.training.words import WordSearch
 from tests.commands import cases
 from tests.commands.cases import write_csv
 from tests.support import clone, command, save, tiny_classifier, tiny_model, write_rows

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import imkern
-from imkern.warp.certify.verify import verify
+from imkern.tools.warp.certify.verify import verify
 from tests.commands.cases import write_csv
 from tests.support import command, save, sentences, tiny_classifier
 from tests.warp.cases import TOKENIZER, changed, logits_of

@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 import pytest
 import torch
 
-from imkern.predict import flag
-from imkern.serving import encoding, limits, protocol
-from imkern.serving.limits import Limits
+from imkern.runtime.predict import flag
+from imkern.runtime.serving import encoding, limits, protocol
+from imkern.runtime.serving.limits import Limits
 from tests.commands.serving import embedder, serving
 from tests.support import save, tiny_classifier, tiny_model
 

@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 
 import imkern
 from imkern import IMConfig
-from imkern.export import export
-from imkern.hf.spelling import spelling_of, with_spelling
-from imkern.predict.flag import Flag
-from imkern.text.lexicon import Lexicon
+from imkern.on_transformers.spelling import spelling_of, with_spelling
+from imkern.runtime.predict.flag import Flag
+from imkern.runtime.text.lexicon import Lexicon
+from imkern.tools.export import export
 from tests.judging import MODEL, assert_as_accurate
 from tests.support import batch_of, clone, command, save, sentences, tiny_classifier, tiny_model
 from tests.test_docs import save_embedder

@@ -7,11 +7,11 @@ import pytest
 import torch
 import transformers
 
-from imkern.data.synonyms import Thesaurus
-from imkern.hardening.pieces import fit_pieces
-from imkern.hardening.tying import tie_embeddings, token_counts
-from imkern.predict.live import LiveClassifier
-from imkern.text.edits import typos
+from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.data.synonyms import Thesaurus
+from imkern.runtime.text.edits import typos
+from imkern.tools.hardening.pieces import fit_pieces
+from imkern.tools.hardening.tying import tie_embeddings, token_counts
 from tests.support import tiny_classifier
 from tests.warp.cases import TOKENIZER as WHOLE_WORDS
 from tests.warp.cases import classifier_of

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import imkern
-from imkern.engine.frozen import Engine
+from imkern.runtime.engine.frozen import Engine
 from tests.support import command, save, sentences, tiny_classifier, tiny_tokenizer, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:imkern has no .* instructions")

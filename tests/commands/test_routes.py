@@ -20,8 +20,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import imkern
-from imkern.predict.encoder import window_starts
-from imkern.warp.fingerprint import fingerprints
+from imkern.runtime.certificates.fingerprint import fingerprints
+from imkern.runtime.predict.encoder import window_starts
 from tests.commands.serving import Caller, edit_json, embedder, near, serving
 from tests.judging import ROOT
 from tests.support import save, sentences, tiny_classifier, tiny_model
@@ -182,7 +182,7 @@ def test_sighup_swaps_in_a_model_that_verifies_and_loses_no_request(tmp_path):
     link.symlink_to("old")
     hung_up_while_starting = """if True:
         import signal, sys, imkern.cli
-        from imkern.serving import server
+        from imkern.runtime.serving import server
         reserve = server.reserve
         server.reserve = lambda *place: signal.raise_signal(signal.SIGHUP) or reserve(*place)
         sys.exit(imkern.cli.main())

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import imkern
-from imkern.predict.live import LiveClassifier
-from imkern.solvers.config import TRAITS
+from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.solvers.config import TRAITS
 from tests.judging import run_python
 from tests.support import command, save, sentences, tiny_classifier, write_rows
 from tests.warp.cases import TOKENIZER, logits_of

@@ -20,14 +20,14 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import imkern
-from imkern.folders.folder import Folder
-from imkern.hardening import stages
-from imkern.predict.live import LiveClassifier
-from imkern.predict.reading import read_model
-from imkern.predict.runner import PlanRunner
-from imkern.serving import protocol
-from imkern.serving.limits import Limits
-from imkern.warp.certify.stored import certificate_of
+from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.certificates.stored import certificate_of
+from imkern.runtime.folders.folder import Folder
+from imkern.runtime.predict.runner import PlanRunner
+from imkern.runtime.reading import read_model
+from imkern.runtime.serving import protocol
+from imkern.runtime.serving.limits import Limits
+from imkern.tools.hardening import stages
 from tests.commands.serving import CPU, Caller, edit_json, embedder, near, serving
 from tests.judging import ROOT
 from tests.support import command, save, sentences, tiny_classifier, tiny_model, tiny_tokenizer
@@ -314,7 +314,7 @@ def test_a_certificate_is_checked_in_the_precision_that_is_served(tmp_path, caps
 def test_sigterm_finishes_what_was_accepted_and_drops_half_a_body(folder):
     slowly = """if True:
         import sys, imkern.cli
-        from imkern.predict.text_model import TextModel
+        from imkern.runtime.predict.text_model import TextModel
         run = TextModel.run
         TextModel.run = lambda *given, **more: sys.stdin.readline() and run(*given, **more)
         sys.exit(imkern.cli.main())

@@ -7,9 +7,9 @@ from itertools import product
 import pytest
 import torch
 
-from imkern.study import report
-from imkern.study.grid import read_grid
-from imkern.text.decoder import Decoder
+from imkern.runtime.text.decoder import Decoder
+from imkern.tools.study import report
+from imkern.tools.study.grid import read_grid
 from tests.commands.cases import reviews, write_csv
 from tests.support import command, save, tiny_model
 

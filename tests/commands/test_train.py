@@ -10,13 +10,13 @@ from accelerate import PartialState
 from safetensors.torch import load_file
 
 import imkern
-from imkern.data.rows import read_rows
-from imkern.training import checkpoint, objectives, precision
-from imkern.training.machine import Machine
-from imkern.training.processes import launched
-from imkern.training.run import TrainingRun
-from imkern.training.schedule import Schedule, subset
-from imkern.training.settings import Training
+from imkern.runtime.data.rows import read_rows
+from imkern.tools.training import checkpoint, objectives, precision
+from imkern.tools.training.machine import Machine
+from imkern.tools.training.processes import launched
+from imkern.tools.training.run import TrainingRun
+from imkern.tools.training.schedule import Schedule, subset
+from imkern.tools.training.settings import Training
 from tests.commands.cases import reviews, write_csv
 from tests.judging import error, run_python
 from tests.support import command, save, tiny_classifier, tiny_model, tiny_tokenizer, write_rows
@@ -77,7 +77,7 @@ def test_a_resumed_run_ends_at_the_same_weights(words, tmp_path, capsys, monkeyp
 
 def test_it_resumes_after_a_kill(words, tmp_path, capsys):
     script = (
-        "import os, sys, imkern.cli, imkern.training.checkpoint as c\n"
+        "import os, sys, imkern.cli, imkern.tools.training.checkpoint as c\n"
         "save = c.save_file\n"
         "c.save_file = lambda *a: (save(*a), os.path.exists(f'{sys.argv[-3]}/{a[1].name}')"
         " and os.kill(os.getpid(), 9))\n"

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
 from imkern.cli import main
-from imkern.folders.folder import Folder
-from imkern.training import base_model
+from imkern.runtime.folders.folder import Folder
+from imkern.tools.training import base_model
 from tests.commands.cases import reviews, write_csv
 from tests.support import command, save, tiny_model
 

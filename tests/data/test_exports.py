@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from imkern.data.columns import Columns
-from imkern.data.rows import read_rows
+from imkern.runtime.data.columns import Columns
+from imkern.runtime.data.rows import read_rows
 from tests.data.cases import OPTIONS
 
 STORED = Path(__file__).parents[1] / "stored" / "format1"

@@ -6,9 +6,9 @@ import shlex
 import pytest
 
 from imkern.cli.options import label_map
-from imkern.data.columns import Columns
-from imkern.data.labels import Classes, Label, class_names
-from imkern.data.rows import read_rows
+from imkern.runtime.data.columns import Columns
+from imkern.runtime.data.labels import Classes, Label, class_names
+from imkern.runtime.data.rows import read_rows
 
 STARS = ["1 star", "2 stars", "3 stars", "4 stars", "5 stars"]
 

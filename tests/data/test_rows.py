@@ -13,10 +13,10 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from imkern.data import sources
-from imkern.data.columns import Columns
-from imkern.data.labels import Classes
-from imkern.data.rows import read_rows
+from imkern.runtime.data import sources
+from imkern.runtime.data.columns import Columns
+from imkern.runtime.data.labels import Classes
+from imkern.runtime.data.rows import read_rows
 from tests.data.cases import OPTIONS
 
 TEXTS = ['He said "no", twice; loudly', "NA", "null", "café"]

@@ -7,9 +7,9 @@ import re
 
 import pytest
 
-from imkern.data.columns import Columns
-from imkern.data.other_heads import MULTI_LABEL, RERANKER, TAGGER, fields_of
-from imkern.data.rows import read_rows
+from imkern.runtime.data.columns import Columns
+from imkern.runtime.data.other_heads import MULTI_LABEL, RERANKER, TAGGER, fields_of
+from imkern.runtime.data.rows import read_rows
 from tests.data.cases import OPTIONS
 from tests.judging import run_python
 
@@ -265,7 +265,7 @@ def test_plain_files_import_nothing_heavy(tmp_path):
     code = f"""
 import sys
 sys.modules |= dict.fromkeys("chardet datasets numpy openpyxl pandas pyarrow torch".split())
-from imkern.data.rows import first_texts
+from imkern.runtime.data.rows import first_texts
 print(sum(len(first_texts({str(tmp_path)!r} + "/" + name, None, 9)) for name in {[*forms]}))
 """
     assert run_python("-c", code).strip() == "8"

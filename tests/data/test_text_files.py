@@ -9,10 +9,10 @@ import zipfile
 import pandas
 import pytest
 
-from imkern.data.columns import Columns
-from imkern.data.labels import class_names
-from imkern.data.other_heads import MULTI_LABEL, TAGGER
-from imkern.data.rows import read_rows
+from imkern.runtime.data.columns import Columns
+from imkern.runtime.data.labels import class_names
+from imkern.runtime.data.other_heads import MULTI_LABEL, TAGGER
+from imkern.runtime.data.rows import read_rows
 
 ROWS = [("Win £5 today", "spam"), ("It’s at the café", "ham")]
 TABLE = "text\tlabel\r\n" + "".join(f"{text}\t{label}\r\n" for text, label in ROWS)

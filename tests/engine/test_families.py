@@ -8,12 +8,12 @@ from torch import nn
 
 import imkern
 from imkern import IMConfig
-from imkern.engine.frozen import Engine
-from imkern.folders.checkpoint import read_checkpoint
-from imkern.hf.calls import read_batch
-from imkern.hf.families import encoder_layers
-from imkern.reference import eager_connections
-from imkern.warp.fingerprint import fingerprints
+from imkern.on_torch.reference import eager_connections
+from imkern.on_transformers.calls import read_batch
+from imkern.runtime.certificates.fingerprint import fingerprints
+from imkern.runtime.engine.frozen import Engine
+from imkern.runtime.folders.checkpoint import read_checkpoint
+from imkern.runtime.folders.families import encoder_layers
 from tests.judging import MODEL, SLOW, assert_as_accurate, error
 from tests.portable import plain_products
 from tests.support import SERVED_FAMILIES, batch_of, clone, tiny_model

@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import imkern
 from imkern import IMConfig
-from imkern.engine import program
-from imkern.hf.optimized import Optimized
+from imkern.on_transformers.optimized import Optimized
+from imkern.runtime.engine import program
 from tests.judging import MODEL, assert_as_accurate, error
 from tests.portable import plain_products
 from tests.support import (

@@ -12,13 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import imkern
 from imkern import IMConfig
-from imkern.engine import graphs
-from imkern.engine.interpreter import Interpreter
-from imkern.engine.request import Request
-from imkern.engine.spec import outline
-from imkern.hf.modules import read_spec
-from imkern.kernels import backends, blas
-from imkern.kernels import torch as formulas
+from imkern.on_torch.engine import graphs
+from imkern.on_torch.engine.interpreter import Interpreter
+from imkern.on_torch.kernels import blas
+from imkern.on_torch.kernels import torch as formulas
+from imkern.on_transformers.modules import read_spec
+from imkern.runtime import backends
+from imkern.runtime.engine.request import Request
+from imkern.runtime.engine.spec import outline
 from tests.judging import GPU, assert_exact, run_python
 from tests.support import SERVED_FAMILIES, batch_of, tiny_model
 

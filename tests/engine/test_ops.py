@@ -10,15 +10,15 @@ from torch.autograd import forward_ad
 
 import imkern
 from imkern import IMConfig
-from imkern.autograd import memory, ops
-from imkern.autograd.layer import Layer
-from imkern.bench.floor import count_passes
-from imkern.blocks.block import Packing
-from imkern.hf.families import FAMILIES, encoder_layers
-from imkern.hf.parts import read_layer
-from imkern.kernels.blas import BlasProduct
-from imkern.kernels.contract import Rotary, Sequences
-from imkern.solvers import solver_for
+from imkern.on_torch.autograd import memory, ops
+from imkern.on_torch.autograd.layer import Layer
+from imkern.on_torch.kernels.blas import BlasProduct
+from imkern.on_transformers.parts import read_layer
+from imkern.runtime.blocks.block import Packing
+from imkern.runtime.contract import Rotary, Sequences
+from imkern.runtime.folders.families import FAMILIES, encoder_layers
+from imkern.runtime.solvers import solver_for
+from imkern.tools.bench.floor import count_passes
 from tests.judging import SLOW, assert_exact
 from tests.support import (
     BLOCK_FAMILIES,

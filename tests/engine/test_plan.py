@@ -11,18 +11,18 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.arrays import DType, as_tensor
-from imkern.engine.forward import plan_of
-from imkern.engine.frozen import Engine
-from imkern.engine.fusion import for_gpu
-from imkern.engine.operations import TEXTS, Buffer, Kernel, PlanError
-from imkern.engine.plan import BAND, chains, places
-from imkern.engine.planner import Target
-from imkern.engine.request import Request
-from imkern.engine.spec import Dense, HeadSpec, Normalize, leaves, outline
-from imkern.hf.modules import read_spec
-from imkern.kernels.contract import ACTIVATIONS, POOLINGS
-from imkern.kernels.processor import library
+from imkern.on_transformers.modules import read_spec
+from imkern.runtime.arrays import DType, as_tensor
+from imkern.runtime.compiled.processor import library
+from imkern.runtime.contract import ACTIVATIONS, POOLINGS
+from imkern.runtime.engine.forward import plan_of
+from imkern.runtime.engine.frozen import Engine
+from imkern.runtime.engine.fusion import for_gpu
+from imkern.runtime.engine.operations import TEXTS, Buffer, Kernel, PlanError
+from imkern.runtime.engine.plan import BAND, chains, places
+from imkern.runtime.engine.planner import Target
+from imkern.runtime.engine.request import Request
+from imkern.runtime.engine.spec import Dense, HeadSpec, Normalize, leaves, outline
 from tests.judging import MODEL, assert_as_accurate
 from tests.support import BLOCK_FAMILIES, batch_of, clone, tiny_classifier, tiny_model
 

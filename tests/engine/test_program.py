@@ -9,11 +9,11 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.arrays import DType
-from imkern.engine import fusion, packing, program
-from imkern.engine.operations import Kernel
-from imkern.engine.program import parts_and_teams
-from imkern.kernels.cpu import packed
+from imkern.on_torch.kernels.cpu import packed
+from imkern.runtime.arrays import DType
+from imkern.runtime.engine import fusion, packing, program
+from imkern.runtime.engine.operations import Kernel
+from imkern.runtime.engine.program import parts_and_teams
 from tests.judging import error
 from tests.support import batch_of, tiny_model
 

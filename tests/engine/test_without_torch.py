@@ -13,15 +13,15 @@ from transformers.models.mpnet.modeling_mpnet import MPNetEncoder
 
 import imkern
 from imkern import IMConfig
-from imkern.arrays import DType, as_numpy, as_tensor, cast
-from imkern.caching import cached_property
-from imkern.engine.frozen import Engine
-from imkern.engine.request import Request
-from imkern.engine.spec import mapped
-from imkern.hf import positions
-from imkern.hf.families import SERVED
-from imkern.hf.modules import read_spec
-from imkern.kernels import snapshots
+from imkern.on_transformers.modules import read_spec
+from imkern.runtime.arrays import DType, as_numpy, as_tensor, cast
+from imkern.runtime.caching import cached_property
+from imkern.runtime.compiled import snapshots
+from imkern.runtime.engine.frozen import Engine
+from imkern.runtime.engine.request import Request
+from imkern.runtime.engine.spec import mapped
+from imkern.runtime.folders import positions
+from imkern.runtime.folders.families import SERVED
 from tests.judging import run_python
 from tests.support import tiny_classifier
 
@@ -44,9 +44,9 @@ def test_every_family_gives_the_same_bits_with_torch_blocked(tmp_path):
     script = f"""if True:
         import pickle, sys
         sys.modules["torch"] = sys.modules["transformers"] = None
-        import imkern.hf.specs
-        from imkern.engine.frozen import Engine, instructions
-        from imkern.kernels.backends import default_device
+        import imkern.runtime.folders.specs
+        from imkern.runtime.engine.frozen import Engine, instructions
+        from imkern.runtime.backends import default_device
         request, cases = pickle.load(open({str(tmp_path / "cases")!r}, "rb"))
         for spec, precision, expected in cases:
             assert (Engine(spec, default_device(), precision)(request)[0] == expected).all()
@@ -123,8 +123,8 @@ def test_children_answer_that_are_forked_while_another_thread_predicts(tmp_path)
     (tmp_path / "spec").write_bytes(pickle.dumps(mapped(spec, torch.Tensor, as_numpy)))
     script = f"""if True:
         import numpy, os, pickle, signal, threading
-        from imkern.engine.frozen import Engine
-        from imkern.engine.request import Request
+        from imkern.runtime.engine.frozen import Engine
+        from imkern.runtime.engine.request import Request
         engine = Engine(pickle.load(open({str(tmp_path / "spec")!r}, "rb")), "cpu")
         request = Request(numpy.array([0, 150, 300]), numpy.arange(300) % 50)
         expected, finished = engine(request)[0], threading.Event()

@@ -7,10 +7,10 @@ import pytest
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from imkern import ImkernError
-from imkern.folders.config import read_config
-from imkern.folders.defaults import ALIASES, DEFAULTS
-from imkern.folders.folder import Folder
-from imkern.hf.families import SERVED
+from imkern.runtime.folders.config import read_config
+from imkern.runtime.folders.defaults import ALIASES, DEFAULTS
+from imkern.runtime.folders.families import SERVED
+from imkern.runtime.folders.folder import Folder
 from tests.support import SERVED_FAMILIES
 
 # Fields of the classes that change nothing that a classifier, a tagger or an encoder answers.

@@ -19,9 +19,9 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 import imkern
 from imkern import ImkernError
-from imkern.folders.folder import Folder
-from imkern.hf.loading import load_embedder
-from imkern.warp.certify.stored import folder_of
+from imkern.on_transformers.loading import load_embedder
+from imkern.runtime.certificates.stored import folder_of
+from imkern.runtime.folders.folder import Folder
 from tests.folders.hub import NAME, Hub
 from tests.support import command, save, sentences, tiny_classifier, tiny_model, write_rows
 from tests.warp.cases import TOKENIZER, problem

@@ -11,11 +11,11 @@ import transformers
 from tokenizers import normalizers
 
 from imkern import ImkernError
-from imkern.folders import tokenizers as reader
-from imkern.folders.folder import Folder
-from imkern.folders.tokenizer_classes import DEFAULT_CLASSES
-from imkern.hf.families import SERVED
-from imkern.hf.spelling import load_tokenizer, with_spelling
+from imkern.on_transformers.spelling import load_tokenizer, with_spelling
+from imkern.runtime.folders import tokenizers as reader
+from imkern.runtime.folders.families import SERVED
+from imkern.runtime.folders.folder import Folder
+from imkern.runtime.folders.tokenizer_classes import DEFAULT_CLASSES
 from tests.judging import ROOT
 from tests.text.test_tokenizer import DECODER, with_added_tokens
 from tests.text.tiny_tokenizers import CORPUS, KINDS, assert_alike, hard_texts, tiny, tokens_by
@@ -211,8 +211,8 @@ def test_a_folder_is_read_with_only_the_libraries_that_it_needs(tmp_path):
     hardened = saved(with_spelling(tiny("bert"), DECODER), "bert", tmp_path / "hardened")
     program = """
 import sys
-from imkern.folders.folder import Folder
-from imkern.folders.tokenizers import read_tokenizer
+from imkern.runtime.folders.folder import Folder
+from imkern.runtime.folders.tokenizers import read_tokenizer
 for path in sys.argv[1:]:
     read_tokenizer(Folder.open(path)).whole([("g00d café",)])[0].words
     print(*sorted({"torch", "transformers", "symspellpy", "regex"} & sys.modules.keys()))

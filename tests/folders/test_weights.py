@@ -13,15 +13,16 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModelForSequenceClassification
 
 import imkern
-from imkern import ImkernError, checksums
-from imkern.data.rows import read_rows
-from imkern.folders.folder import Folder
-from imkern.folders.sentences import read_sentence_folder
-from imkern.folders.weights import read_weights, renamed
-from imkern.hf.loading import load_classifier, load_embedder, load_encoder
-from imkern.training.machine import Machine
-from imkern.training.run import TrainingRun
-from imkern.training.settings import Training
+from imkern import ImkernError
+from imkern.on_transformers.loading import load_classifier, load_embedder, load_encoder
+from imkern.runtime.data.rows import read_rows
+from imkern.runtime.folders.folder import Folder
+from imkern.runtime.folders.sentences import read_sentence_folder
+from imkern.runtime.folders.weights import read_weights, renamed
+from imkern.runtime.storage import checksums
+from imkern.tools.training.machine import Machine
+from imkern.tools.training.run import TrainingRun
+from imkern.tools.training.settings import Training
 from tests.support import (
     SERVED_FAMILIES,
     save,

@@ -16,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from imkern.engine import capture
+from imkern.on_torch.engine import capture
 
 # They wait for the device, or copy from the host.
 _FORBIDDEN = "_local_scalar_dense", "equal", "lift_fresh", "masked_select", "nonzero"

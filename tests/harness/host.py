@@ -8,8 +8,8 @@ import os
 import shutil
 from pathlib import Path
 
-from imkern.kernels.cuda.compiled import BINDINGS, KERNELS
-from imkern.native import CSRC, HOST_FLAGS, Command, Extension, cxx
+from imkern.on_torch.kernels.cuda.compiled import BINDINGS, KERNELS
+from imkern.runtime.compiled.native import CSRC, HOST_FLAGS, Command, Extension, cxx
 from tests.harness.sanitized import SANITIZE, included, preloaded
 
 FAULTS = {
@@ -42,7 +42,7 @@ def environment(folder):
 
 
 def pytest_collection():
-    from imkern.kernels import cuda
+    from imkern.on_torch.kernels import cuda
 
     module = extension(os.environ["IMKERN_HARNESS"]).load()
     cuda.library = lambda device: module

@@ -9,9 +9,8 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-from imkern import extensions
-from imkern.kernels import processor
-from imkern.native import Command, cxx
+from imkern.runtime.compiled import extensions, processor
+from imkern.runtime.compiled.native import Command, cxx
 
 SANITIZE = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 AMX = '-DIMKERN_EMULATED_AMX="emulated_amx.h"'

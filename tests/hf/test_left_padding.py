@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import imkern
-from imkern.hf.patch import fuse_stock_layers
+from imkern.on_transformers.patch import fuse_stock_layers
 from tests.judging import SLOW
 from tests.support import batch_of, clone, tiny_classifier, tiny_model
 

@@ -4,8 +4,8 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.hf.families import encoder_layers
-from imkern.reference import eager_connections
+from imkern.on_torch.reference import eager_connections
+from imkern.runtime.folders.families import encoder_layers
 from tests.judging import assert_exact
 from tests.support import batch_of, clone, outputs_and_gradients, save, tiny_model
 

@@ -9,9 +9,9 @@ import transformers
 
 import imkern
 from imkern import IMConfig
-from imkern.hf.families import encoder_layers
-from imkern.hf.sync import running_settings
-from imkern.reference import eager_connections
+from imkern.on_torch.reference import eager_connections
+from imkern.on_transformers.sync import running_settings
+from imkern.runtime.folders.families import encoder_layers
 from tests.judging import assert_exact
 from tests.support import (
     FUSED_FAMILIES,

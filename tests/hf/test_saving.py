@@ -60,7 +60,7 @@ print(type(peft.PeftConfig.from_pretrained(sys.argv[1] + "/adapter")).__module__
     printed = run_python("-c", script, tmp_path)
     # With no imkern.auto, the Auto classes refuse at first, and peft reads the settings.
     assert "im-bert" in printed
-    assert "imkern.hf.lora" in printed
+    assert "imkern.on_transformers.lora" in printed
     assert_exact(load_file(tmp_path / "logits"), expected)
 
 

@@ -10,10 +10,10 @@ import torch
 import transformers
 
 import imkern.auto  # noqa: F401
-from imkern.hf.spelling import spelling_of, with_spelling, without_spelling
-from imkern.hf.tokenizer import tokenizer_of
-from imkern.text.decoder import Decoder
-from imkern.text.lexicon import Lexicon
+from imkern.on_transformers.spelling import spelling_of, with_spelling, without_spelling
+from imkern.on_transformers.tokenizer import tokenizer_of
+from imkern.runtime.text.decoder import Decoder
+from imkern.runtime.text.lexicon import Lexicon
 from tests.judging import run_python
 from tests.support import WORDS, command, tiny_classifier, tiny_tokenizer, write_rows
 

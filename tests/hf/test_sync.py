@@ -8,8 +8,8 @@ import transformers
 
 import imkern
 from imkern import IMConfig
-from imkern.hf import hooks, sync
-from imkern.hf.families import encoder_layers
+from imkern.on_transformers import hooks, sync
+from imkern.runtime.folders.families import encoder_layers
 from tests.judging import assert_exact
 from tests.support import batch_of, clone, tiny_classifier, tiny_model
 

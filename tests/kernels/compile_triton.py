@@ -17,14 +17,14 @@ from transformers import AutoConfig, BertConfig, ModernBertConfig
 
 from benches.targets import DEBERTA_V3
 from imkern import IMConfig
-from imkern.autograd.first_use import backward
-from imkern.engine.checks import inference
-from imkern.engine.choices import nth_candidate
-from imkern.engine.spec import HeadSpec, Normalize
-from imkern.hf.dry_run import meta_spec, trace_inference, trace_layers, trace_repair
-from imkern.kernels.contract import POOLINGS
-from imkern.kernels.triton import attention_kernels, fused_product
-from imkern.kernels.triton.ahead import compiling_for, resources
+from imkern.on_torch.autograd.first_use import backward
+from imkern.on_torch.engine.checks import inference
+from imkern.on_torch.engine.choices import nth_candidate
+from imkern.on_torch.kernels.triton import attention_kernels, fused_product
+from imkern.on_torch.kernels.triton.ahead import compiling_for, resources
+from imkern.on_transformers.dry_run import meta_spec, trace_inference, trace_layers, trace_repair
+from imkern.runtime.contract import POOLINGS
+from imkern.runtime.engine.spec import HeadSpec, Normalize
 from tests.kernels import launch_triton
 
 FEATURES = {

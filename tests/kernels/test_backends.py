@@ -7,10 +7,10 @@ import torch
 
 import imkern
 from imkern.errors import UnavailableError
-from imkern.kernels import backends
-from imkern.kernels.contract import Dropout
-from imkern.kernels.processor import library
-from imkern.kernels.torch.dropout import mask
+from imkern.on_torch.kernels.torch.dropout import mask
+from imkern.runtime import backends
+from imkern.runtime.compiled.processor import library
+from imkern.runtime.contract import Dropout
 from tests.judging import run_python
 from tests.support import batch_of, tiny_model
 
@@ -58,7 +58,7 @@ def test_triton_on_the_cpu_needs_the_interpreter():
     pytest.importorskip("triton")
     script = """
 import torch
-from imkern.kernels import backends
+from imkern.runtime import backends
 try:
     backends.load("triton", torch.device("cpu"))
 except RuntimeError as error:

@@ -9,8 +9,10 @@ from torch.nn import functional as nnf
 from torch.utils._pytree import tree_map_only
 
 from imkern import IMConfig
-from imkern.kernels import backends
-from imkern.kernels.contract import (
+from imkern.on_torch.kernels.torch.dropout import mask as dropout_mask
+from imkern.on_torch.reference.anderson import accelerate
+from imkern.runtime import backends
+from imkern.runtime.contract import (
     ACTIVATIONS,
     POOLINGS,
     Branches,
@@ -26,8 +28,6 @@ from imkern.kernels.contract import (
     Window,
     state_dtype,
 )
-from imkern.kernels.torch.dropout import mask as dropout_mask
-from imkern.reference.anderson import accelerate
 from tests.judging import DTYPES, OPERATION, assert_as_accurate
 from tests.portable import PlainProducts
 

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import imkern
-from imkern import extensions, native
-from imkern.extensions import FLAGS, TARGETS
-from imkern.kernels import cpu
-from imkern.kernels.contract import Heads, Sequences
-from imkern.kernels.cpu import products
-from imkern.kernels.processor import library
+from imkern.on_torch.kernels import cpu
+from imkern.on_torch.kernels.cpu import products
+from imkern.runtime.compiled import extensions, native
+from imkern.runtime.compiled.extensions import FLAGS, TARGETS
+from imkern.runtime.compiled.processor import library
+from imkern.runtime.contract import Heads, Sequences
 from tests.judging import ROOT, run_python
 from tests.support import batch_of, outputs_and_gradients, tiny_model
 

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from imkern.errors import UnavailableError
-from imkern.kernels import backends
+from imkern.runtime import backends
 from tests.judging import ROOT
 
 triton = pytest.importorskip("triton")
 
-from imkern.kernels.cuda.compiled import extension  # noqa: E402
+from imkern.on_torch.kernels.cuda.compiled import extension  # noqa: E402
 from tests.harness import host  # noqa: E402
 
 

@@ -9,13 +9,14 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.autograd import first_use
-from imkern.blocks.block import Packing
-from imkern.engine import capture, checks, choices
 from imkern.errors import UnavailableError
-from imkern.hf.modules import read_layers
-from imkern.kernels import backends, device_cache
-from imkern.kernels.contract import (
+from imkern.on_torch.autograd import first_use
+from imkern.on_torch.engine import capture, checks, choices
+from imkern.on_torch.kernels import device_cache
+from imkern.on_transformers.modules import read_layers
+from imkern.runtime import backends
+from imkern.runtime.blocks.block import Packing
+from imkern.runtime.contract import (
     DualPrecision,
     Field,
     Heads,
@@ -25,7 +26,7 @@ from imkern.kernels.contract import (
     Window,
     state_dtype,
 )
-from imkern.solvers import SOLVERS, solver_for
+from imkern.runtime.solvers import SOLVERS, solver_for
 from tests.judging import (
     BACKENDS,
     GPU,
@@ -41,7 +42,7 @@ from tests.support import batch_of, clone, outputs_and_gradients, tiny_layer, ti
 
 pytest.importorskip("triton")
 
-from imkern.kernels.triton import (
+from imkern.on_torch.kernels.triton import (
     fused_product,
     inference,
     inference_attention,

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn.functional import gelu
 
-from imkern.kernels import processor
-from imkern.kernels.cpu.packed import PackedProduct
-from imkern.kernels.processor import INSTRUCTIONS
+from imkern.on_torch.kernels.cpu.packed import PackedProduct
+from imkern.runtime.compiled import processor
+from imkern.runtime.compiled.processor import INSTRUCTIONS
 from tests.judging import OPERATION, assert_as_accurate, error
 from tests.portable import running_sum
 

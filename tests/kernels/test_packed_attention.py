@@ -4,10 +4,11 @@ import numpy
 import pytest
 import torch
 
-from imkern.engine.spec import mapped
-from imkern.kernels import cpu, processor, snapshots
-from imkern.kernels import torch as plain
-from imkern.kernels.contract import Heads, Relative, Sequences, Window
+from imkern.on_torch.kernels import cpu
+from imkern.on_torch.kernels import torch as plain
+from imkern.runtime.compiled import processor, snapshots
+from imkern.runtime.contract import Heads, Relative, Sequences, Window
+from imkern.runtime.engine.spec import mapped
 from tests.judging import OPERATION, assert_as_accurate
 from tests.portable import PlainProducts
 

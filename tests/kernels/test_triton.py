@@ -8,8 +8,8 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.kernels import backends
-from imkern.kernels.contract import DualPrecision, Field, Heads, Sequences
+from imkern.runtime import backends
+from imkern.runtime.contract import DualPrecision, Field, Heads, Sequences
 from tests.judging import GPU, SLOW, assert_exact, error, run_python
 from tests.support import batch_of, clone, outputs_and_gradients, tiny_model
 
@@ -118,7 +118,7 @@ def _read_twice(A, B, Out, count):  # noqa: N803
 def test_a_tile_that_registers_read_too_is_found_to_lack_a_buffer():
     script = """
 import torch
-from imkern.kernels.triton import ahead
+from imkern.on_torch.kernels.triton import ahead
 from tests.kernels import compile_triton, test_triton
 x = torch.empty(64, 64, device="meta", dtype=torch.bfloat16)
 with ahead.compiling_for(90) as compiled:
@@ -131,8 +131,8 @@ print(*map(compile_triton.lacks_a_buffer, compiled.kernels.values()))
 def test_a_kernels_key_in_tritons_cache_does_not_depend_on_what_ran_before():
     script = """
 import sys, torch
-from imkern.kernels import triton as kernels
-from imkern.kernels.triton import activation, ahead, norm
+from imkern.on_torch.kernels import triton as kernels
+from imkern.on_torch.kernels.triton import activation, ahead, norm
 with ahead.compiling_for(90):
     x = torch.empty(1, 8, device="meta")
     kernels.gelu(x) if sys.argv[1] == "gelu" else kernels.column_sums(x[0], x, None, 1.0)
@@ -215,7 +215,7 @@ def test_a_planted_fault_is_caught_in_the_interpreter(in_place, read, write, sym
 
 
 def test_a_launch_happens_on_the_device_of_its_tensors(monkeypatch):
-    from imkern.kernels.triton import launch
+    from imkern.on_torch.kernels.triton import launch
 
     class OnSecondGpu:
         device = None

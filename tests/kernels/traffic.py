@@ -14,11 +14,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import BertConfig
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from imkern.engine.checks import layer_call
-from imkern.engine.choices import nth_candidate
-from imkern.hf import dry_run
-from imkern.kernels import backends
-from imkern.kernels.triton import (
+from imkern.on_torch.engine.checks import layer_call
+from imkern.on_torch.engine.choices import nth_candidate
+from imkern.on_torch.kernels.triton import (
     anderson,
     fused_product,
     inference_attention,
@@ -26,7 +24,9 @@ from imkern.kernels.triton import (
     launch,
     self_attention,
 )
-from imkern.solvers import solver_for
+from imkern.on_transformers import dry_run
+from imkern.runtime import backends
+from imkern.runtime.solvers import solver_for
 
 SHAPE, MODEL = (32, 128), BertConfig(num_hidden_layers=1)
 _ONCE_FOR_A_MODEL = "empty", "view", "arange", "searchsorted"  # or they launch nothing

@@ -18,9 +18,9 @@ from sentence_transformers.sentence_transformer import modules
 
 import imkern
 from imkern import ImkernError
-from imkern.folders.checkpoint import Checkpoint
-from imkern.hf.spelling import with_spelling
-from imkern.text.lexicon import Lexicon
+from imkern.on_transformers.spelling import with_spelling
+from imkern.runtime.folders.checkpoint import Checkpoint
+from imkern.runtime.text.lexicon import Lexicon
 from tests.judging import run_python
 from tests.support import (
     WORDS,
@@ -239,7 +239,7 @@ kinds = transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase
 before, names = [dict(vars(kind)) for kind in kinds], set(ACT2FN)
 imkern.optimize(stock := imkern.from_pretrained({stock!r})), imkern.optimize(stock, frozen=True)
 imkern.load({str(spelt)!r}), imkern.repair, imkern.harden, imkern.diagnose, imkern.apply
-import imkern.serving.server
+import imkern.runtime.serving.server
 print(before == [dict(vars(kind)) for kind in kinds], names == set(ACT2FN))
 imkern.apply(stock)
 print(sorted(name for name, one in vars(kinds[0]).items() if before[0][name] is not one))

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import imkern
-from imkern import loading
-from imkern.folders.folder import Folder
-from imkern.predict import sixteen_bits
-from imkern.predict.text_model import Input
-from imkern.serving import server
-from imkern.serving.limits import Limits
-from imkern.serving.metrics import Metrics
+from imkern.runtime import loading
+from imkern.runtime.folders.folder import Folder
+from imkern.runtime.predict import sixteen_bits
+from imkern.runtime.predict.text_model import Input
+from imkern.runtime.serving import server
+from imkern.runtime.serving.limits import Limits
+from imkern.runtime.serving.metrics import Metrics
 from tests.judging import GPU
 from tests.support import save, sentences, tiny_classifier, tiny_model, tiny_tokenizer
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import imkern
-from imkern.folders.tokenizer_classes import DEFAULT_CLASSES
-from imkern.hf.spelling import with_spelling
+from imkern.on_transformers.spelling import with_spelling
+from imkern.runtime.folders.tokenizer_classes import DEFAULT_CLASSES
 from tests.judging import run_python
 from tests.support import SERVED_FAMILIES, command, tiny_model, write_rows
 from tests.text.test_tokenizer import DECODER
@@ -21,7 +21,7 @@ SCRIPT = """
 import contextlib, io, json, sys, threading, urllib.request
 sys.modules.update(dict.fromkeys(("torch", "transformers", "sentence_transformers")))
 import imkern, imkern.cli
-from imkern.serving import server
+from imkern.runtime.serving import server
 
 def ask(app, site, reserved, ready, hangups):  # in the place of the wait for a signal
     running = server.uvicorn.Server(server.configured(app))

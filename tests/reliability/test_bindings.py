@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import imkern
 from imkern import IMConfig
-from imkern.kernels import cpu, processor
-from imkern.kernels.contract import Sequences
-from imkern.kernels.cpu.packed import PackedProduct
+from imkern.on_torch.kernels import cpu
+from imkern.on_torch.kernels.cpu.packed import PackedProduct
+from imkern.runtime.compiled import processor
+from imkern.runtime.contract import Sequences
 from tests.support import batch_of, outputs_and_gradients, tiny_layer
 
 

@@ -12,8 +12,8 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.bench.meters import watch_memory
-from imkern.kernels import cpu
+from imkern.on_torch.kernels import cpu
+from imkern.tools.bench.meters import watch_memory
 from tests.judging import run_python
 from tests.support import batch_of, clone, outputs_and_gradients, tiny_model
 

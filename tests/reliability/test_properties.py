@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import imkern
 from imkern import IMConfig
-from imkern.hf.families import encoder_layers
-from imkern.solvers import SOLVERS
+from imkern.runtime.folders.families import encoder_layers
+from imkern.runtime.solvers import SOLVERS
 from tests.judging import BACKENDS, DTYPES, MODEL, assert_as_accurate
 from tests.support import BLOCK_FAMILIES, clone, outputs_and_gradients, reference, tiny_layer
 

@@ -12,7 +12,7 @@ import torch
 
 import imkern
 from benches import first_answer
-from imkern import extensions, native
+from imkern.runtime.compiled import extensions, native
 from tests.commands.serving import Caller
 from tests.judging import ROOT, run_python
 from tests.support import save, tiny_classifier, tiny_model, write_rows
@@ -67,8 +67,8 @@ def test_an_older_processor_gets_its_own_kernels(installed, tmp_path, capability
     script = """if True:
         import torch
         from imkern.cli.doctor import _try
-        from imkern.kernels.processor import library
-        from imkern.text.learning import learn
+        from imkern.runtime.compiled.processor import library
+        from imkern.runtime.text.learning import learn
         spelling = learn([("a fine film",)], [])
         print(library().__name__, _try("cpu", torch.device("cpu")), spelling.correct("t3rr1ble"))
     """

@@ -7,7 +7,7 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.blocks import PostNorm
+from imkern.runtime.blocks import PostNorm
 from tests.engine.test_ops import arguments
 from tests.judging import assert_exact
 from tests.support import batch_of, clone, outputs_and_gradients, reference, tiny_model

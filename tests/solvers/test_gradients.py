@@ -8,12 +8,12 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.blocks.block import ATTENTION_SITE, FEED_FORWARD_SITE, PROBABILITY_SITE
-from imkern.hf.families import encoder_layers
-from imkern.hf.patch import fuse_stock_layers
-from imkern.kernels.contract import Dropout
-from imkern.kernels.torch.dropout import mask as dropout_mask
-from imkern.reference import eager_connections
+from imkern.on_torch.kernels.torch.dropout import mask as dropout_mask
+from imkern.on_torch.reference import eager_connections
+from imkern.on_transformers.patch import fuse_stock_layers
+from imkern.runtime.blocks.block import ATTENTION_SITE, FEED_FORWARD_SITE, PROBABILITY_SITE
+from imkern.runtime.contract import Dropout
+from imkern.runtime.folders.families import encoder_layers
 from tests.judging import MODEL, SLOW, assert_as_accurate, assert_exact
 from tests.support import (
     BLOCK_FAMILIES,

@@ -8,16 +8,16 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.autograd import ops
-from imkern.data.rows import read_rows
-from imkern.folders import record
-from imkern.formats import added
-from imkern.study import report
-from imkern.study.grid import Cell, read_grid
-from imkern.training.machine import Machine
-from imkern.training.run import TrainingRun, train_into
-from imkern.training.settings import Training
-from imkern.warp.fingerprint import fingerprints
+from imkern.on_torch.autograd import ops
+from imkern.runtime.certificates.fingerprint import fingerprints
+from imkern.runtime.data.rows import read_rows
+from imkern.runtime.folders import record
+from imkern.runtime.storage.formats import added
+from imkern.tools.study import report
+from imkern.tools.study.grid import Cell, read_grid
+from imkern.tools.training.machine import Machine
+from imkern.tools.training.run import TrainingRun, train_into
+from imkern.tools.training.settings import Training
 from tests.commands.cases import reviews
 from tests.judging import ROOT
 from tests.support import clone, save, tiny_classifier

@@ -10,10 +10,10 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import imkern
-from imkern.hf.loading import load_classifier
-from imkern.predict.live import LiveClassifier
-from imkern.training.loop import Loop
-from imkern.warp.fingerprint import fingerprints
+from imkern.on_transformers.live import LiveClassifier
+from imkern.on_transformers.loading import load_classifier
+from imkern.runtime.certificates.fingerprint import fingerprints
+from imkern.tools.training.loop import Loop
 from tests.support import command
 
 FORMAT_1, FORMAT_2 = (Path(__file__).with_name(f"format{number}") for number in (1, 2))

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer, BertForSequenceClassification
 
 import imkern
 import imkern.auto
-from imkern.hf.spelling import spelling_of
-from imkern.study.grid import read_grid
+from imkern.on_transformers.spelling import spelling_of
+from imkern.tools.study.grid import read_grid
 from tests.support import command
 
 FORMAT_1, FORMAT_4 = (Path(__file__).with_name(f"format{number}") for number in (1, 4))

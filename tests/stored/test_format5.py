@@ -10,10 +10,10 @@ from transformers import AutoConfig, AutoTokenizer
 
 import imkern
 import imkern.auto
-from imkern.data.set_aside import is_set_aside, recorded_share
-from imkern.hardening import report
-from imkern.hf.tokenizer import tokenizer_of
-from imkern.reports import terminal
+from imkern.on_transformers.tokenizer import tokenizer_of
+from imkern.runtime.data.set_aside import is_set_aside, recorded_share
+from imkern.tools.hardening import report
+from imkern.tools.reports import terminal
 from tests.support import command, write_rows
 
 FORMAT_5 = Path(__file__).with_name("format5")

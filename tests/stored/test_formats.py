@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
 import imkern
-from imkern.study import report
-from imkern.study.grid import read_grid
+from imkern.tools.study import report
+from imkern.tools.study.grid import read_grid
 from tests.support import command
 
 

@@ -9,8 +9,8 @@ import pytest
 
 import imkern
 from imkern import ImkernError
-from imkern.predict.live import LiveClassifier
-from imkern.warp.certify.conditions import conditions_of, differences, unrecorded
+from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.certificates.conditions import conditions_of, differences, unrecorded
 from tests.support import command, tiny_classifier
 from tests.warp.cases import TOKENIZER
 

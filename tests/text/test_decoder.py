@@ -10,14 +10,14 @@ from html.entities import html5
 
 import pytest
 
-from imkern import extensions
-from imkern.data.rows import built_in_rows
-from imkern.native import Command, cxx
-from imkern.text import english, look_alikes
-from imkern.text.disguises import DISGUISES, LOSSY, UNFORESEEN, disguised
-from imkern.text.edits import typos
-from imkern.text.learning import learn
-from imkern.text.spelling import spelling_from
+from imkern.runtime.compiled import extensions
+from imkern.runtime.compiled.native import Command, cxx
+from imkern.runtime.data.rows import built_in_rows
+from imkern.runtime.text import english, look_alikes
+from imkern.runtime.text.disguises import DISGUISES, LOSSY, UNFORESEEN, disguised
+from imkern.runtime.text.edits import typos
+from imkern.runtime.text.learning import learn
+from imkern.runtime.text.spelling import spelling_from
 from tests.harness import sanitized
 from tests.judging import ROOT
 
@@ -201,7 +201,7 @@ def test_it_runs_clean_under_the_sanitizers(tmp_path):
     words = {"40": "a the 's n't", "90": "terrible late tell all café"}
     texts = random_texts(400) + [disguised(SENTENCES[1], kind, 0)[0] for kind in DISGUISES]
     script = (
-        "import json, sys, importlib.util as u; from imkern.text import decoder as d\n"
+        "import json, sys, importlib.util as u; from imkern.runtime.text import decoder as d\n"
         "spec = u.spec_from_file_location('imkern_text', sys.argv[1])\n"
         "built = u.module_from_spec(spec); spec.loader.exec_module(built)\n"
         "d._library = lambda: built\n"

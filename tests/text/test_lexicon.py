@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from imkern.data import synonyms
-from imkern.text import english, look_alikes
-from imkern.text.edits import typos
-from imkern.text.lexicon import Lexicon
-from imkern.text.spelling import spelling_from
+from imkern.runtime.data import synonyms
+from imkern.runtime.text import english, look_alikes
+from imkern.runtime.text.edits import typos
+from imkern.runtime.text.lexicon import Lexicon
+from imkern.runtime.text.spelling import spelling_from
 
 WORDS = "food mood terrible big sth cop a film good is and café firm or see the"
 LEXICON = Lexicon(WORDS.split(), spared=["zzzz"])

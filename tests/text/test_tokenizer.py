@@ -12,10 +12,10 @@ import transformers
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from imkern import ImkernError
-from imkern.hf.spelling import with_spelling
-from imkern.hf.tokenizer import tokenizer_of
-from imkern.text.decoder import Decoder
-from imkern.text.lexicon import Lexicon
+from imkern.on_transformers.spelling import with_spelling
+from imkern.on_transformers.tokenizer import tokenizer_of
+from imkern.runtime.text.decoder import Decoder
+from imkern.runtime.text.lexicon import Lexicon
 from tests.text.tiny_tokenizers import KINDS, assert_alike, hard_text, hard_texts, tiny, tokens_by
 
 SIDES = "right", "left"

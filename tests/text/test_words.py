@@ -2,9 +2,9 @@
 
 import pytest
 
-from imkern.hf.spelling import with_spelling
-from imkern.hf.tokenizer import tokenizer_of
-from imkern.predict.entities import entities_of, spans_of
+from imkern.on_transformers.spelling import with_spelling
+from imkern.on_transformers.tokenizer import tokenizer_of
+from imkern.runtime.predict.entities import entities_of, spans_of
 from tests.text.test_tokenizer import DECODER
 from tests.text.tiny_tokenizers import KINDS, hard_texts, tiny
 

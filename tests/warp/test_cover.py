@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import imkern
-from imkern.data.synonyms import read_synonyms
-from imkern.evidence import evidence_of
-from imkern.kernels.processor import best
-from imkern.predict.decisions import gaps
-from imkern.predict.live import LiveClassifier
-from imkern.text import edits
-from imkern.text.edits import Rule
-from imkern.warp.certify.verify import verify
+from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.compiled.processor import best
+from imkern.runtime.data.synonyms import read_synonyms
+from imkern.runtime.predict.decisions import gaps
+from imkern.runtime.storage.evidence import evidence_of
+from imkern.runtime.text import edits
+from imkern.runtime.text.edits import Rule
+from imkern.tools.warp.certify.verify import verify
 from tests.support import clone, command, save, tiny_classifier, write_rows
 from tests.warp.cases import INNER, TOKENIZER, changed, gaps_of, problem
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import imkern
-from imkern import evidence, files
+from imkern.runtime.storage import evidence, files
 from tests.support import command, save, sentences, tiny_classifier, write_rows
 from tests.warp.cases import TOKENIZER, problem
 

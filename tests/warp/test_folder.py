@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import imkern
-from imkern.evidence import evidence_of
-from imkern.warp.reports import findings
+from imkern.runtime.storage.evidence import evidence_of
+from imkern.tools.warp.reports import findings
 from tests.judging import ROOT
 from tests.support import clone, command, save, tiny_classifier
 from tests.warp.cases import TOKENIZER, problem

@@ -13,11 +13,11 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 import imkern
-from imkern import forgetting
-from imkern.folders.folder import Folder
-from imkern.hardening import run
-from imkern.warp.certify.verify import verify
-from imkern.warp.forgotten import Forgotten
+from imkern.runtime.folders.folder import Folder
+from imkern.tools import forgetting
+from imkern.tools.hardening import run
+from imkern.tools.warp.certify.verify import verify
+from imkern.tools.warp.forgotten import Forgotten
 from tests.commands.cases import reviews, write_csv
 from tests.support import command, save, tiny_classifier, write_rows
 from tests.warp.cases import TOKENIZER, problem

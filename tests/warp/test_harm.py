@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import imkern
-from imkern.predict.decisions import gaps
-from imkern.warp import outcome
-from imkern.warp.certify.cost import too_costly
-from imkern.warp.certify.verify import verify
-from imkern.warp.requirements import KEPT_SHARE
-from imkern.warp.solve import sequential_qp
+from imkern.runtime.certificates.requirements import KEPT_SHARE
+from imkern.runtime.predict.decisions import gaps
+from imkern.tools.warp import outcome
+from imkern.tools.warp.certify.cost import too_costly
+from imkern.tools.warp.certify.verify import verify
+from imkern.tools.warp.solve import sequential_qp
 from tests.commands.cases import HONEST, messages, spam_filter, with_flag
 from tests.support import clone, command, save, sentences, tiny_classifier, write_rows
 from tests.warp.cases import INNER, TOKENIZER, changed, gaps_of, impossible, problem

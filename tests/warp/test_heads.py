@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import imkern
-from imkern.data.columns import Columns
-from imkern.data.labels import Classes
-from imkern.data.rows import Row, read_rows
-from imkern.predict.heads import MultiLabel, Reranker
-from imkern.predict.live import LiveClassifier
-from imkern.predict.tagger import Tagger
-from imkern.warp.job import Options, read_requirements
-from imkern.warp.problem import build_problem
+from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.data.columns import Columns
+from imkern.runtime.data.labels import Classes
+from imkern.runtime.data.rows import Row, read_rows
+from imkern.runtime.predict.heads import MultiLabel, Reranker
+from imkern.runtime.predict.tagger import Tagger
+from imkern.tools.warp.options import Options, read_requirements
+from imkern.tools.warp.problem import build_problem
 from tests.judging import error
 from tests.support import clone, command, save, sentences, tiny_classifier, tiny_model, write_rows
 from tests.warp.cases import INNER, TOKENIZER, encoded

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForSequenceClassification as Auto
 
 import imkern
-from imkern.evidence import evidence_of
+from imkern.runtime.storage.evidence import evidence_of
 from tests.support import clone, command, tiny_classifier, write_rows
 from tests.warp.cases import TOKENIZER, gaps_of, problem
 

@@ -8,18 +8,18 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.hf.families import encoder_layers
-from imkern.kernels import backends
-from imkern.predict.decisions import Decision, rival_gaps
-from imkern.predict.live import LiveClassifier
-from imkern.reference import eager_connections
-from imkern.reference.warp import gap_of, solve_primal
-from imkern.warp.linearise import factors as factors_module
-from imkern.warp.linearise.factors import Factors
-from imkern.warp.linearise.submodel import Submodel
-from imkern.warp.solve import qp
-from imkern.warp.solve.metric import Metric
-from imkern.warp.structure import matrix, trace
+from imkern.on_torch.reference import eager_connections
+from imkern.on_torch.reference.warp import gap_of, solve_primal
+from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime import backends
+from imkern.runtime.folders.families import encoder_layers
+from imkern.runtime.predict.decisions import Decision, rival_gaps
+from imkern.tools.warp.linearise import factors as factors_module
+from imkern.tools.warp.linearise.factors import Factors
+from imkern.tools.warp.linearise.submodel import Submodel
+from imkern.tools.warp.solve import qp
+from imkern.tools.warp.solve.metric import Metric
+from imkern.tools.warp.structure import matrix, trace
 from tests.judging import CPU, assert_exact, error
 from tests.support import clone, sentences, tiny_classifier
 from tests.warp.cases import INNER, TOKENIZER, classifier_of, encoded, gaps_of

@@ -1,4 +1,4 @@
-from imkern.warp.solve.patience import Patience
+from imkern.tools.warp.solve.patience import Patience
 
 
 def turns(factor):

@@ -5,14 +5,14 @@ import os
 import subprocess
 import sys
 
-from imkern.predict import text_model
+from imkern.runtime.predict import text_model
 from tests.support import command, save, tiny_classifier, tiny_model, write_rows
 from tests.warp.cases import INNER, problem
 
 SCRIPT = """
 import os, sys, torch
 from imkern import cli
-from imkern.predict import text_model
+from imkern.runtime.predict import text_model
 text_model._CPU_BATCH_TOKENS, request_of, rows = 64, text_model.request_of, []
 text_model.request_of = lambda tokens: rows.extend(tokens) or request_of(tokens)
 torch.distributed.init_process_group("gloo")  # once for all the commands

@@ -5,14 +5,14 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.engine.frozen import Engine
-from imkern.predict.live import LiveClassifier
-from imkern.warp import job
-from imkern.warp.certify import check
-from imkern.warp.certify.radius import spectral_bound
-from imkern.warp.linearise import submodel
-from imkern.warp.solve import qp, sequential_qp
-from imkern.warp.structure import trace
+from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.engine.frozen import Engine
+from imkern.tools.warp import options
+from imkern.tools.warp.certify import check
+from imkern.tools.warp.certify.radius import spectral_bound
+from imkern.tools.warp.linearise import submodel
+from imkern.tools.warp.solve import qp, sequential_qp
+from imkern.tools.warp.structure import trace
 from tests.support import clone, tiny_classifier
 from tests.warp.cases import (
     INNER,
@@ -299,7 +299,7 @@ ROW = {"text": "a film", "label": 0}
         ({"repair": [ROW | {"label": "good"}]}, "row 1 has the label 'good'"),
         ({"remain": [ROW, ROW | {"label": 7}]}, "remain, row 2 has the label '7'"),
         ({"holdout": [{"text": ""}]}, "holdout, row 1"),
-        ({"repair": [ROW] * (job.MAX_REPAIR_ROWS + 1)}, "past the limit"),
+        ({"repair": [ROW] * (options.MAX_REPAIR_ROWS + 1)}, "past the limit"),
         ({"layer": "bert.pooler"}, "nearest are bert.pooler.dense"),
         ({"margin": float("nan")}, "margin=nan"),
         ({"remain_margin": -1}, "remain_margin=-1"),

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import imkern
-from imkern.evidence import evidence_of
-from imkern.warp.certify.verify import verify
-from imkern.warp.solve.sequential_qp import SequentialQP
+from imkern.runtime.storage.evidence import evidence_of
+from imkern.tools.warp.certify.verify import verify
+from imkern.tools.warp.solve.sequential_qp import SequentialQP
 from tests.support import clone, tiny_classifier
 from tests.warp.cases import INNER, TOKENIZER, changed, gaps_of, impossible, problem
 

@@ -11,13 +11,13 @@ import torch
 from transformers import AutoTokenizer
 
 import imkern
-from imkern.evidence import evidence_of
-from imkern.hf.spelling import with_spelling
-from imkern.predict.decisions import gaps
-from imkern.predict.live import LiveClassifier
-from imkern.predict.runner import PlanRunner
-from imkern.text.lexicon import Lexicon
-from imkern.warp.certify.stored import published
+from imkern.on_transformers.live import LiveClassifier
+from imkern.on_transformers.spelling import with_spelling
+from imkern.runtime.certificates.stored import published
+from imkern.runtime.predict.decisions import gaps
+from imkern.runtime.predict.runner import PlanRunner
+from imkern.runtime.storage.evidence import evidence_of
+from imkern.runtime.text.lexicon import Lexicon
 from tests.support import WORDS, command, sentences, tiny_classifier, tiny_tokenizer, write_rows
 from tests.warp.cases import TOKENIZER, logits_of, problem
 

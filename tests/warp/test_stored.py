@@ -15,8 +15,8 @@ from transformers import AutoModelForSequenceClassification as Auto
 
 import imkern
 from imkern import IMConfig
-from imkern.evidence import evidence_of
-from imkern.warp.reports import plot
+from imkern.runtime.storage.evidence import evidence_of
+from imkern.tools.warp.reports import plot
 from tests.support import clone, command, save, tiny_classifier, write_rows
 from tests.warp.cases import INNER, TOKENIZER, assert_holds, changed, gaps_of, impossible, problem
 
@@ -268,7 +268,7 @@ def test_a_kill_while_saving_leaves_no_model_and_the_next_run_works(tmp_path, ca
     words = *arguments(tmp_path, model, *problem(model)), "--out", str(tmp_path / "out")
     before = contents(tmp_path / "model")
     script = (
-        "import os, sys, imkern.cli, imkern.warp.reports.plot as plot\n"
+        "import os, sys, imkern.cli, imkern.tools.warp.reports.plot as plot\n"
         "plot.plot_gaps = lambda *_: os.kill(os.getpid(), 9)\n"
         "imkern.cli.main(sys.argv[1:])"
     )

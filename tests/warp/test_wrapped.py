@@ -10,8 +10,8 @@ from accelerate.state import AcceleratorState
 
 import imkern
 from imkern import IMConfig
-from imkern.hf.copies import left_out, shared_copy
-from imkern.warp.certify.verify import verify
+from imkern.on_transformers.copies import left_out, shared_copy
+from imkern.tools.warp.certify.verify import verify
 from tests.support import clone, tiny_classifier
 from tests.warp.cases import INNER, TOKENIZER, changed, logits_of, problem
 

@@ -1,1 +1,0 @@
-"""IM connections in transformers models."""

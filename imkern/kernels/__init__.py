@@ -1,1 +1,0 @@
-"""The contract of operations, and one folder for each back end."""

@@ -1,0 +1,1 @@
+"""The back ends, autograd and CUDA graphs. Nothing here knows transformers."""

@@ -1,0 +1,1 @@
+"""One folder for each back end. Each meets `runtime.contract`."""

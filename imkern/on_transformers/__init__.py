@@ -1,0 +1,1 @@
+"""All that knows transformers and peft: `apply`, `optimize`, loading and saving."""

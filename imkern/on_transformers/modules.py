@@ -1,0 +1,207 @@
+"""Reading a live model, and noticing whatever in it the kernels would pass over."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from imkern.on_torch.autograd.layer import Layer
+from imkern.on_transformers.copies import is_built_in, only_compiled, only_placed, replaced_methods
+from imkern.on_transformers.layer import FusedLayer
+from imkern.on_transformers.left_padding import reads_first_token_only
+from imkern.on_transformers.parts import (
+    attention_type,
+    check_unhooked,
+    product_dtype,
+    read_layer,
+    unwrapped,
+)
+from imkern.runtime.arrays import as_dtype
+from imkern.runtime.contract import Norm
+from imkern.runtime.engine.spec import FIRST_TOKEN, ModelSpec
+from imkern.runtime.folders.families import ALBERT, UnfusableError, encoder_layers, served_family
+from imkern.runtime.folders.specs import encoder_spec, head_spec
+from imkern.runtime.solvers.config import IMConfig
+from imkern.runtime.solvers.solver import STOCK, Solver
+
+_ACTIVATIONS = {
+    **{"GELUActivation": "gelu", "NewGELUActivation": "gelu_new", "GELUTanh": "gelu_new"},
+    **{"FastGELUActivation": "gelu_fast", "AccurateGELUActivation": "gelu_accurate"},
+    **{"SiLUActivation": "silu", "SiLU": "silu", "ReLU": "relu", "Tanh": "tanh"},
+}
+_LIBRARIES = ("transformers.", "torch.nn.")
+
+
+def named_backend(model: nn.Module) -> str:
+    """The back end that the model's fused layers were given, or "auto"."""
+    fused = (module for module in model.modules() if isinstance(module, FusedLayer))
+    return next((layer.im_setup.backend for layer in fused), "auto")
+
+
+def _solver(module: nn.Module) -> Solver:
+    return module.im_setup.solver if isinstance(module, FusedLayer) else STOCK
+
+
+def read_layers(model: PreTrainedModel, backend: str | None = None) -> list[Layer]:
+    """The model's layers, on its own weights and with derivatives. Raises `UnfusableError`."""
+    if (family := served_family(model.config)) is ALBERT:
+        raise UnfusableError("its shared layers have kernels for inference alone")
+    layers, backend, heads = [], backend or named_backend(model), model.config.num_attention_heads
+    for number, module in enumerate(encoder_layers(model)):
+        check_unhooked(f"layer {number}", module)
+        if not family.has_class_of(module):
+            raise UnfusableError(f"its layer {number} is not transformers' {family.layer_class}")
+        layer = read_layer(module, family.paths, heads, _solver(module), backend)
+        tensors = [t if t is None else t.detach() for t in layer.tensors]
+        layers.append(replace(layer, tensors=tensors))
+    return layers
+
+
+class _Modules:
+    """The `specs.Parts` of a live model. It keeps track of those that were read."""
+
+    def __init__(self, model: Any) -> None:
+        self.config, self.family, self.dtype = (
+            model.config,
+            served_family(model.config),
+            as_dtype(model.dtype),
+        )
+        base, pooler = model.base_model, self.family.pooler
+        self._found: dict[str, Any] = dict(base.named_modules(remove_duplicate=False))
+        del self._found[""]
+        # What comes after the last hidden states belongs to the head.
+        self.encoder = [path for path in self._found if not (pooler and path.startswith("pooler"))]
+        for name, child in () if base is model else model._modules.items():
+            if child is not base and child is not None:
+                self._found |= child.named_modules(prefix=name, remove_duplicate=False)
+        self.head = self._found.keys() - self.encoder
+        self._read: set[str] = set()
+        self.depth = len(self._found.get(self.family.stack, ()))
+
+    def _take(self, path: str, kind: Any) -> tuple[Any, Tensor]:
+        module: Any = self._found.get(path)
+        if type(module).__name__ == "DebertaLayerNorm" or path == "encoder.conv.conv":
+            kind = type(module) if type(module).__module__.startswith(_LIBRARIES) else kind
+        if kind is nn.Embedding and (type(module) is not kind or module.max_norm is not None):
+            raise UnfusableError(f"its {path} is not a plain Embedding")
+        plain = (module, module.weight) if kind is nn.Embedding else unwrapped(module, path, kind)
+        for inner, part in (
+            module.named_modules(prefix=path) if module._modules else [(path, module)]
+        ):
+            # A device_map's hook on a head only moves tensors, unless it offloads the weights.
+            placed = "_hf_hook" in vars(part) and only_placed(part) and not part._hf_hook.offload
+            if not (placed and inner in self.head) or _has_hooks(part):
+                check_unhooked(inner, part)
+            self._read.add(inner)
+        return plain
+
+    def linear(self, path: str) -> tuple[Tensor, Tensor | None]:
+        base, weight = self._take(path, nn.Linear)
+        return weight, base.bias
+
+    def table(self, path: str) -> Tensor:
+        return self._take(path, nn.Embedding)[1]
+
+    def words(self) -> Tensor | None:
+        try:
+            return self.table(path := self.family.words)
+        except UnfusableError:
+            if path not in self._found:
+                raise
+        self._read.update(name for name, _ in self._found[path].named_modules(prefix=path))
+        return None
+
+    def norm(self, path: str) -> Norm:
+        base, weight = self._take(path, nn.LayerNorm)
+        eps = base.eps if type(base) is nn.LayerNorm else base.variance_epsilon
+        return Norm(weight, base.bias, eps, None)
+
+    def tensor(self, path: str) -> Tensor | None:
+        owner, _, name = path.rpartition(".")
+        return getattr(self._found.get(owner), name, None)
+
+    def activation(self, path: str | None, configured: Any) -> Any:
+        if path is None:
+            return configured
+        kind = type(module := self._found.get(path))
+        if module is None or not kind.__module__.startswith(_LIBRARIES):
+            return f"{kind.__module__}.{kind.__name__}"
+        check_unhooked(path, module)
+        self._read.add(path)
+        return _ACTIVATIONS.get(kind.__name__, kind.__name__)
+
+    def layer(self, path: str, number: int) -> tuple[IMConfig | None, str | None, bool]:
+        module, family = self._found.get(path), self.family
+        if module is None or not family.has_class_of(module):
+            raise UnfusableError(f"its layer {number} is not transformers' {family.layer_class}")
+        optional = (f"{path}.{family.paths.modules[name]}" for name in family.paths.block.OPTIONAL)
+        bare = any(type(self._found.get(own)) is nn.Identity for own in optional)
+        return _solver(module).config, attention_type(module, family.paths), bare
+
+    def check_the_rest(self, paths: Any) -> None:
+        """The kernels call no module, so each one that was not read must make no difference."""
+        for path in paths:
+            if path in self._read:
+                continue
+            check_unhooked(path, module := self._found[path])
+            kind = getattr(module, "stock_class", type(module))
+            holds = module._modules and kind is not nn.Sequential
+            inert = kind in (nn.Dropout, nn.Identity) or path == "rotary_emb"
+            if not (kind.__module__.startswith(_LIBRARIES) and (holds or inert)):
+                raise UnfusableError(
+                    f"its {path} is a {kind.__name__}, which the kernels would skip"
+                )
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return not all(map(is_built_in, hooks))
+
+
+def warn_of_autocast() -> None:
+    message = "optimize leaves out the autocast that accelerate put on this model."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _check_wrappers(model: PreTrainedModel) -> None:
+    """torch.compile's changes nothing. accelerate's autocast outlasts the training it was for."""
+    for name, module in ("top module", model), ("base model", model.base_model):
+        if "forward" in vars(module) and "forward" in replaced_methods(module):
+            if "_original_forward" in vars(module):
+                warn_of_autocast()
+            elif not only_compiled(module, "forward"):
+                raise UnfusableError(f"its {name} has its forward method replaced")
+    base = model.base_model
+    if _has_hooks(base) or not type(base).forward.__module__.startswith("transformers."):
+        raise UnfusableError("its base model has a hook, or a forward method of its own")
+
+
+@torch.no_grad()
+def read_spec(model: Any) -> tuple[ModelSpec, bool]:
+    """The model as it is now, and whether that has all of it. If not, its head must run on top.
+
+    It copies no weight, but adds any LoRA adapter to its base. Raises `UnfusableError`.
+    """
+    parts = _Modules(model)
+    _check_wrappers(model)
+    spec = encoder_spec(parts)
+    parts.check_the_rest(parts.encoder)
+    products = as_dtype(product_dtype(spec.layers[0].dtype.in_torch, model.device))
+    if products != spec.layers[0].dtype:  # under autocast
+        spec = spec._replace(layers=tuple(layer._replace(dtype=products) for layer in spec.layers))
+    kind, is_base = type(model), model.base_model is model
+    if is_base and getattr(model, "pooler", None) is None:
+        return spec, True
+    try:
+        if not is_base and (_has_hooks(model) or not kind.__module__.startswith("transformers.")):
+            raise UnfusableError("its head is its own")
+        head = head_spec(
+            parts, "Model" if is_base else kind.__name__.removeprefix(parts.family.name)
+        )
+        parts.check_the_rest(parts.head)
+    except UnfusableError:
+        return spec.with_head(FIRST_TOKEN) if reads_first_token_only(model) else spec, False
+    return spec._replace(head=head, hidden=is_base), True

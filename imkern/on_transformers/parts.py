@@ -1,0 +1,102 @@
+"""Reading a stock layer's parts, and noticing a layer that the kernels would not reproduce."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import GELUActivation
+
+from imkern.on_torch.autograd.layer import Layer
+from imkern.on_transformers import lora
+from imkern.runtime.blocks.block import Differentiable, LayerSettings
+from imkern.runtime.folders.families import LOCAL, Paths, UnfusableError
+from imkern.runtime.solvers.solver import Solver
+
+
+def _plain(module: Any, path: str, kind: type[nn.Module]) -> Any:
+    if type(module) is not kind:
+        found = f"{type(module).__module__}.{type(module).__name__}"
+        raise UnfusableError(f"its {path} is a {found} and not a plain {kind.__name__}")
+    return module
+
+
+def check_unhooked(path: str, module: nn.Module) -> None:
+    if "forward" in module.__dict__:
+        raise UnfusableError(f"its {path} has its forward method replaced")
+    for hooks in (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    ):
+        for hook in hooks.values():
+            # transformers hooks modules to record hidden states and attentions.
+            if getattr(hook, "__name__", "") != "output_capturing_hook":
+                raise UnfusableError(f"its {path} has a hook")
+
+
+def unwrapped(module: Any, path: str, kind: type[nn.Module]) -> tuple[Any, Tensor]:
+    """The plain module, and its weight with any LoRA adapter added."""
+    adapted = lora.is_lora(module)
+    if adapted and (obstacle := lora.obstacle(module)):
+        raise UnfusableError(f"its {path} {obstacle}")
+    base = _plain(module.base_layer if adapted else module, path, kind)
+    for name, tensor in (("weight", base.weight), ("bias", base.bias)):
+        if name == "weight" if tensor is None else not tensor.is_floating_point():
+            raise UnfusableError(f"its {path} has no floating-point {name}")
+    return base, lora.adapted_weight(module) if adapted else base.weight
+
+
+def _dropout(found: dict[str, nn.Module], path: str | None) -> float:
+    if path is None or type(found.get(path)) is nn.Identity:
+        return 0.0
+    owner, _, name = path.rpartition(".")
+    if path not in found and isinstance(p := getattr(found.get(owner), name, None), int | float):
+        return float(p) if found[owner].training else 0.0
+    dropout = _plain(found.get(path), path, nn.Dropout)
+    return float(dropout.p) if dropout.training else 0.0
+
+
+def attention_type(layer: nn.Module, paths: Paths) -> str | None:
+    return getattr(layer, paths.attention_type) if paths.attention_type else None
+
+
+def window(layer: Any, paths: Paths) -> int | None:
+    """The radius of the layer's attention, if that is local."""
+    return layer.config.sliding_window if attention_type(layer, paths) == LOCAL else None
+
+
+def read_layer(layer: nn.Module, paths: Paths, heads: int, solver: Solver, backend: str) -> Layer:
+    """Reads a layer for one forward pass, since modules can be swapped or hooked at any time.
+
+    It copies no weight, but adds any LoRA adapter to its base. The products follow autocast.
+    """
+    if not issubclass(paths.block, Differentiable):
+        raise UnfusableError("its rotary or relative positions have kernels for inference alone")
+    found, block = dict(layer.named_modules(remove_duplicate=False)), paths.block
+    for path, module in found.items():
+        if path:
+            check_unhooked(path, module)
+    _plain(found.get(paths.activation), paths.activation, GELUActivation)
+    tensors: list[Tensor | None] = []
+    bases = {}
+    for name in block.MODULES:
+        path, kind = paths.modules[name], nn.LayerNorm if name in block.NORMS else nn.Linear
+        if name in block.OPTIONAL and type(found.get(path)) is nn.Identity:
+            tensors += [None, None]
+        else:
+            bases[name], weight = unwrapped(found.get(path), path, kind)
+            tensors += [weight, bases[name].bias]
+    eps = tuple(bases[name].eps if name in bases else 0.0 for name in block.NORMS)
+    dropouts = tuple(_dropout(found, path) for path in paths.dropouts)
+    settings = LayerSettings(
+        heads, eps, dropouts, window(layer, paths), attention_type(layer, paths)
+    )
+    down = bases["down"].weight
+    return Layer(block, settings, tensors, solver, backend, product_dtype(down.dtype, down.device))
+
+
+def product_dtype(own: torch.dtype, device: torch.device) -> torch.dtype:
+    if device.type != "meta" and torch.is_autocast_enabled(device.type) and own != torch.float64:
+        return torch.get_autocast_dtype(device.type)
+    return own

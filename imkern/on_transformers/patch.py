@@ -1,0 +1,196 @@
+"""Putting IM connections into a model, and taking them out."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib import import_module
+from typing import Any, TypeVar
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from imkern.errors import ImkernError
+from imkern.on_transformers import auto_classes, hooks, left_padding, lora, record, sync
+from imkern.on_transformers.layer import FusedLayer, Setup
+from imkern.on_transformers.masks import pass_layout
+from imkern.on_transformers.modules import read_layers
+from imkern.on_transformers.variants import variant_of
+from imkern.runtime import backends
+from imkern.runtime.folders.families import (
+    IM_PREFIX,
+    UnfusableError,
+    encoder_layers,
+    family_name,
+    family_of,
+    obstacle,
+    placed,
+)
+from imkern.runtime.solvers import solver_for
+from imkern.runtime.solvers.config import IMConfig, config_or_default
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def apply(
+    model: Model,
+    config: IMConfig | None = None,
+    backend: str = "auto",
+    *,
+    recompute: bool | None = None,
+) -> Model:
+    """Turn the model's layers into IM connections, in place, and return it.
+
+    This changes what the model computes: fine-tune it afterwards. It replaces any earlier
+    `apply`. If it raises, the model is as it was.
+
+    Args:
+        model: An encoder of a family in `hf.families.FAMILIES`, under any head or peft wrapper.
+        config: The settings. None means `IMConfig.recipe()`.
+        backend: "cpu", "triton", "cuda" or "torch" runs or raises. "auto" takes the fastest for the
+            device that the model is on when it is called, and warns once if that is "torch",
+            or if a layer cannot be fused and runs by eager autograd.
+        recompute: True keeps only h for each step, and recomputes the rest in the backward pass.
+            False keeps everything: a quarter less arithmetic, and several times the memory. By
+            default, layers keep everything as far as a quarter of the device's memory goes.
+    """
+    config, target = config_or_default(config, IMConfig.recipe()), lora.unwrapped(model)
+    backends.check_name(backend)
+    family = family_name(target)
+    config = placed(config, target)
+    layers, setup = _choose_layers(target, config), _setup(target, config, backend, recompute)
+    for layer in layers:
+        setup.read_or_warn(layer)
+    model_config = record.im_config(target.config, config)
+    # sentence-transformers' trainer reads its checkpoints by the Auto classes. If that fails for
+    # the best one, it logs the error and keeps the last weights.
+    install(family)
+    hooks.when_peft_is_used(_teach_peft)
+
+    remove(target)
+    for earlier, layer in enumerate(layers):
+        _connect(layer, replace(setup, earlier=earlier))
+    _replace_config(target, model_config)
+    _hook(target)
+    return model
+
+
+def remove(model: Model) -> Model:
+    """Make the model a stock one again, in place and with its present weights, and return it."""
+    target = lora.unwrapped(model)
+    for layer in encoder_layers(target):
+        if isinstance(layer, FusedLayer):
+            _disconnect(layer)
+    _unhook(target)
+    if hasattr(target.config, record.KEY) or hasattr(target.base_model.config, record.KEY):
+        _replace_config(target, record.stock_config(target.config))
+    return model
+
+
+def fuse_stock_layers(model: PreTrainedModel, backend: str = "auto") -> ExitStack:
+    """Run stock layers on the kernels too, where those cover them. Leaving the result undoes it.
+
+    They compute what they did, without the padding, and the model's config does not change.
+    """
+    undo = ExitStack()
+    try:
+        read_layers(model, backend)
+    except UnfusableError:
+        return undo
+    for layer in encoder_layers(model):
+        if not isinstance(layer, FusedLayer):
+            _connect(layer, _setup(model, None, backend, recompute=False))
+            undo.callback(_disconnect, layer)
+    if not hasattr(model.base_model, "im_hooks"):
+        _hook(model)
+        undo.callback(_unhook, model)
+    return undo
+
+
+def overriding(modules: Iterable[nn.Module], **changes: Any) -> ExitStack:
+    """Change fields of the `Setup` of those that are fused layers. Leaving the result undoes it."""
+    undo = ExitStack()
+    for layer in modules:
+        if isinstance(layer, FusedLayer):
+            undo.callback(setattr, layer, "im_setup", layer.im_setup)
+            layer.im_setup = replace(layer.im_setup, **changes)
+    return undo
+
+
+def _setup(
+    model: PreTrainedModel, config: IMConfig | None, backend: str, recompute: bool | None
+) -> Setup:
+    paths, heads = family_of(model).paths, model.config.num_attention_heads
+    return Setup(solver_for(config), backend, recompute, paths, heads)
+
+
+def _teach_peft() -> None:
+    """Hooks peft, which would otherwise refuse a connected model's own adapters."""
+    import_module("imkern.on_transformers.adapters").install()
+
+
+def _hook(model: PreTrainedModel) -> None:
+    base: Any = model.base_model
+    layout = base.register_forward_pre_hook(pass_layout, with_kwargs=True)
+    base.im_hooks = [layout, *left_padding.register(model)]
+
+
+def _unhook(model: PreTrainedModel) -> None:
+    for hook in vars(model.base_model).pop("im_hooks", []):
+        hook.remove()
+
+
+def _connect(layer: nn.Module, setup: Setup) -> None:
+    layer.__class__ = variant_of(FusedLayer, type(layer))
+    vars(layer)["im_setup"] = setup
+
+
+def _disconnect(layer: Any) -> None:
+    del layer.im_setup
+    layer.__class__ = layer.stock_class
+
+
+def _choose_layers(model: PreTrainedModel, config: IMConfig) -> list[nn.Module]:
+    """The layers to change, once it is certain that all of them can be."""
+    if problem := obstacle(model.config):
+        raise ImkernError(f"This {type(model).__name__} takes no IM connections: {problem}.")
+    family, stack = family_of(model), encoder_layers(model)
+    layers = list(dict.fromkeys(stack[number] for number in config.numbers(len(stack))))
+    for layer in layers:
+        if not family.has_class_of(layer):
+            raise ImkernError(
+                f"imkern fuses transformers' own {family.layer_class}. This model has a "
+                f"{type(layer).__module__}.{type(layer).__name__}, which may differ from it."
+            )
+        hooks.check_not_dispatched(layer)
+    return layers
+
+
+def _replace_config(model: PreTrainedModel, config: PreTrainedConfig) -> None:
+    base: Any = model.base_model
+    for old in (model.config, base.config):
+        record.replace_config(model, old, config)
+
+
+def _connect_as_recorded(post_init: hooks.Call, model: PreTrainedModel) -> None:
+    """Every transformers model ends its constructor here, whichever way it is built or loaded."""
+    post_init(model)
+    config = model.config
+    if not config.model_type.startswith(IM_PREFIX):
+        if hasattr(config, record.KEY):
+            record.warn_of_ambiguity(config.name_or_path or "The config", "a stock model")
+    elif sync.has_layers(model):
+        apply(model, record.read_settings(getattr(config, record.KEY, None)))
+    elif not sync.connections(model):
+        raise ImkernError(
+            f"The config is an IM model's ({config.model_type}), and a {type(model).__name__} has "
+            "no encoder of that family to connect. Load it with imkern.from_pretrained."
+        )
+
+
+def install(family: str) -> None:
+    """Teaches transformers to build and save this family's IM models. It is done only once."""
+    hooks.wrap(PreTrainedModel, "post_init", _connect_as_recorded)
+    record.install()
+    sync.install()
+    auto_classes.register(family)
+    hooks.FAMILIES_TAUGHT.add(family)

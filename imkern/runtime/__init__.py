@@ -1,0 +1,1 @@
+"""From a folder to an answer, with neither torch nor transformers."""

@@ -1,0 +1,1 @@
+"""What a repair guarantees, and checking that in the model that answers."""

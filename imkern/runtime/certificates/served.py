@@ -1,0 +1,131 @@
+"""Whether a certificate holds in the model that is about to answer."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from imkern.errors import ImkernError
+from imkern.runtime import display
+from imkern.runtime.arrays import as_dtype
+from imkern.runtime.certificates.certificate import (
+    Certificate,
+    dtype_name,
+    misfit,
+    renamed,
+    unrecorded,
+)
+from imkern.runtime.certificates.conditions import conditions_of, differences
+from imkern.runtime.certificates.fingerprint import fingerprints
+from imkern.runtime.certificates.margins import Margins
+from imkern.runtime.engine.frozen import instructions, own_precision
+from imkern.runtime.folders import record
+from imkern.runtime.folders.checkpoint import Checkpoint
+from imkern.runtime.predict.classifier import Classifier
+
+VERIFIED, FINGERPRINT_ONLY, NOT_CHECKED = "verified", "fingerprint only", "not checked"
+OTHER_WEIGHTS = "The weights or the IM settings are not those that were certified."
+WITHOUT_EVIDENCE = (
+    "The evidence is not at hand, so only the fingerprint was checked: the weights, and the "
+    "settings that the certificate records. No row was run. --evidence names its folder."
+)
+
+
+def failure(problems: list[str]) -> str:
+    return "The certificate does not hold:\n  " + display.some(
+        [*map(display.printable, problems)], 20, "\n  "
+    )
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        raise ImkernError(
+            f"{failure(problems)}\nTo go on without its guarantees, add --no-verify "
+            "(in Python, verify=False)."
+        )
+
+
+def mismatches(certificate: Certificate, classifier: Classifier) -> Iterator[str]:
+    """How a model, as it was loaded, differs from the certified one. No row is run."""
+    if (dtype := dtype_name(classifier.model)) != certificate["dtype"]:
+        yield f"The model is in {dtype}, not {certificate['dtype']}."
+    if fingerprints(classifier.model) != [certificate["fingerprint"]]:
+        yield OTHER_WEIGHTS
+    if classifier.max_length != (length := certificate["max_length"]):
+        yield f"The certificate is for --max-length {length}, not {classifier.max_length}."
+    if problem := misfit(certificate, classifier.head) or renamed(certificate, classifier.head):
+        yield problem
+    if "conditions" in certificate:
+        yield from differences(certificate["conditions"], conditions_of(classifier))
+
+
+def is_fusable(model: Any) -> bool:
+    if isinstance(model, Checkpoint):
+        return True
+    from imkern.on_transformers import optimized  # slow to import, and a checkpoint does without
+
+    return optimized.is_fusable(model)
+
+
+def default_precision(model: Any, backend: str) -> str | None:
+    """That in which it is served, if that has a name."""
+    return own_precision(model.dtype, backend, model.device)
+
+
+def cushion_covers_fp32(classifier: Classifier) -> bool:
+    """Whether any other fp32 road stays within the cushion. IM connections may amplify rounding."""
+    model = classifier.model
+    return as_dtype(model.dtype).in_numpy.itemsize >= 4 and not hasattr(model.config, record.KEY)
+
+
+def uncovered(
+    certificate: Certificate, classifier: Classifier, precision: str | None, backend: str
+) -> str | None:
+    """Why only its rows can tell whether it holds in `classifier.frozen(precision, backend)`."""
+    model = classifier.model
+    if "conditions" not in certificate:
+        return "It is from an earlier release, which recorded no tokenizer."
+    if not is_fusable(model) or (precision is None and as_dtype(model.dtype).in_numpy.itemsize > 4):
+        return None
+    name = precision or default_precision(model, backend)
+    made = certificate["precisions"].get(name)
+    if name == "fp32" and (made or cushion_covers_fp32(classifier)):
+        return None
+    if name is None or made is None:
+        return f"It was not made for {name or dtype_name(model)} products."
+    here = instructions(name, backend, model.device, model.config.model_type)
+    return None if here == made else f"It was made for {name} with {made}, and this is {here}."
+
+
+def without_rows(reason: str | None) -> list[str]:
+    return (
+        [f"{reason} Only the evidence can show that it holds: give --evidence."] if reason else []
+    )
+
+
+def frozen_and_checked(
+    certificate: Certificate,
+    classifier: Classifier,
+    precision: str | None,
+    backend: str,
+    *,
+    graphs: bool = False,
+    always_rows: bool,
+) -> tuple[Classifier, str]:
+    """`classifier.frozen`, and how far it was checked. Raises unless the certificate holds in it.
+
+    The rows run if they are at hand, and `always_rows` or the setting calls for it.
+    """
+    refuse([*mismatches(certificate, classifier)])
+    frozen = classifier.frozen(precision, backend, graphs)
+    reason = uncovered(certificate, classifier, precision, backend)
+    doubt = unrecorded(certificate, classifier)
+    if "rows" not in certificate:
+        refuse(without_rows(reason))
+        if doubt:
+            warnings.warn(without_rows(doubt)[0], stacklevel=1)
+    elif reason or doubt or always_rows:
+        margins = Margins(certificate, frozen)
+        margins.run(frozen, f" in the served {precision or 'model'}")
+        refuse(margins.problems)
+        return frozen, VERIFIED
+    return frozen, FINGERPRINT_ONLY

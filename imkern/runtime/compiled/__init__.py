@@ -1,0 +1,1 @@
+"""Building, finding and calling the C++ modules."""

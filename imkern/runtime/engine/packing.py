@@ -1,0 +1,88 @@
+"""Rewriting a plan for the CPU's packed weights, whose products read rows of 32-bit words."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from imkern.runtime.arrays import DType
+from imkern.runtime.compiled.processor import INSTRUCTIONS, best, for_attention, library
+from imkern.runtime.compiled.snapshots import LINE
+from imkern.runtime.contract import Attended
+from imkern.runtime.engine.operations import Buffer, Kernel, Operation
+from imkern.runtime.engine.plan import Plan
+from imkern.runtime.engine.spec import mapped
+
+PRECISION_OF = {DType.FLOAT32: "fp32", DType.BFLOAT16: "bf16", DType.INT8: "int8"}
+_NATIVE_BF16 = INSTRUCTIONS["bf16"][:-1]
+
+
+def _instructions(operation: Operation) -> str:
+    if operation.kernel is Kernel.ATTENTION:
+        return for_attention(PRECISION_OF[operation["heads"].dtype])
+    return best(PRECISION_OF[operation["matrix"].dtype])
+
+
+def packed(plan: Plan) -> Plan:
+    """Products and attention name their instructions, and a product's rows are converted."""
+    narrow = dict(_narrowed(plan))
+
+    def lowered(operation: Operation) -> Iterator[Operation]:
+        values = mapped(operation.values, Buffer, lambda buffer: narrow.get(buffer, buffer))
+        if "matrix" in values:
+            yield from _product(_instructions(operation), **values)
+        elif operation.kernel is Kernel.ATTENTION:  # whose VJP makes its own softmax
+            values["out"] = values["out"]._replace(lse=None)
+            yield Operation(Kernel.ATTENTION, _instructions(operation), **values)
+        elif operation.kernel is Kernel.ATTENTION_VJP:
+            yield operation.changed(out=Attended._make((None, None)))
+        else:
+            yield operation
+
+    return plan.with_operations(new for old in plan.operations for new in lowered(old))
+
+
+def _product(instructions: str, **given: Any) -> Iterator[Operation]:
+    matrix = given["matrix"]
+    if "dy" in given:
+        matrix = replace(matrix, biases=(), transposed=True)
+        given = {"x": given["dy"], "bias": False, "skip": given["into"], "y": given["dx"]}
+    approximate = "m" in given and not given["z"] and matrix.dtype is not DType.FLOAT32
+    if "m" in given:
+        exact = None if approximate else given["m"]
+        given = {"x": given["x"], "bias": True, "y": given["z"] or given["m"], "activated": exact}
+    x, dtype = given["x"], matrix.dtype
+    if dtype is not DType.FLOAT32 and not (x.words and instructions in _NATIVE_BF16):
+        kernel = getattr(library().packed, instructions)
+        layout = not dtype.is_float, kernel.converted_width(x.width), kernel.group
+        given["x"] = Buffer(f"{x.name}c", x.rows, x.width, dtype, 1, *layout)
+        yield Operation(Kernel.CONVERT, instructions, x=x, y=given["x"])
+    given |= {"matrix": matrix, "approximate_gelu": approximate}
+    yield Operation(Kernel.PRODUCT, instructions, **given)
+
+
+def _narrowed(plan: Plan) -> Iterator[tuple[Buffer, Buffer]]:
+    """The results that are written in bf16, since their only reader would round them anyway."""
+    readers = defaultdict(list)
+    for operation in plan.operations:
+        for buffer in operation.reads:
+            readers[buffer].append(operation)
+    apply, gelu, attention = Kernel.APPLY, Kernel.APPLY_GELU, Kernel.ATTENTION
+    pairs = (attention, apply), (gelu, apply), (apply, attention)
+    for writer in plan.operations:
+        buffer, *others = writer.writes
+        if others or len(readers[buffer]) != 1 or buffer.width % (2 * LINE):
+            continue
+        reader = readers[buffer][0]
+        if (writer.kernel, reader.kernel) not in pairs or buffer is reader.operands.get("skip"):
+            continue
+        instructions = _instructions(reader)
+        if instructions == "fp32" or (writer.kernel is gelu and _instructions(writer) == "fp32"):
+            continue
+        attentions = [own for own in (writer, reader) if own.kernel is attention]
+        if any(own["out"].context.width // own["heads"].number % LINE for own in attentions):
+            continue
+        as_it_is = reader.kernel is apply and instructions in _NATIVE_BF16
+        group = getattr(library().packed, instructions).group if as_it_is else 1
+        lines = buffer.width // (2 * LINE) | 1  # odd, so that rows meet every set of a cache
+        yield buffer, replace(buffer, dtype=DType.BFLOAT16, words=lines * LINE, group=group)

@@ -1,0 +1,139 @@
+"""`imkern.load`, and the same way from a model as it was read to one that may answer."""
+
+import os
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+from imkern.errors import ImkernError, advising_installs
+from imkern.runtime import backends
+from imkern.runtime.certificates.certificate import Certificate
+from imkern.runtime.certificates.served import NOT_CHECKED, frozen_and_checked, refuse, uncovered
+from imkern.runtime.certificates.stored import certificate_of
+from imkern.runtime.engine import PRECISIONS
+from imkern.runtime.folders.folder import Folder
+from imkern.runtime.predict.classifier import Classifier
+from imkern.runtime.predict.model import Model
+from imkern.runtime.predict.sixteen_bits import candidates, in_16_bits
+from imkern.runtime.predict.text_model import TextModel
+from imkern.runtime.reading import read_model
+from imkern.runtime.storage.evidence import Place
+
+
+def ready(
+    model: TextModel,
+    precision: str | None,
+    backend: str,
+    certificate: Certificate | None,
+    *,
+    graphs: bool = False,
+    always_rows: bool = False,
+) -> tuple[TextModel, str]:
+    """Freezes the model and checks `certificate` in it. Also returns how far that check went."""
+    if certificate is None:
+        return model.frozen(precision, backend, graphs), NOT_CHECKED
+    if not isinstance(model, Classifier):
+        refuse(["The model has no classification head."])
+    assert isinstance(model, Classifier)
+    return frozen_and_checked(
+        certificate, model, precision, backend, graphs=graphs, always_rows=always_rows
+    )
+
+
+def ready_to_serve(
+    model: TextModel,
+    precision: str | None,
+    backend: str,
+    certificate: Certificate | None,
+    *,
+    always_rows: bool = False,
+) -> tuple[TextModel, str]:
+    """`ready`, with graphs. On a GPU, the default precision has 16 bits where that is safe.
+
+    A repaired model takes them only if its certificate was made for them on this kind of device.
+    """
+    if precision is None and not model.encoder.certified and (fast := in_16_bits(model, backend)):
+        return fast, NOT_CHECKED
+    if precision is None and certificate and isinstance(model, Classifier):
+        named = "bf16" in {*certificate.get("precisions", ())} & {*candidates(model.device)}
+        precision = "bf16" if named and not uncovered(certificate, model, "bf16", backend) else None
+    return ready(model, precision, backend, certificate, graphs=True, always_rows=always_rows)
+
+
+@advising_installs()
+def load(
+    path: str | os.PathLike[str],
+    precision: str | None = None,
+    device: "backends.Device | None" = None,
+    *,
+    revision: str | None = None,
+    max_length: int | None = None,
+    backend: str = "auto",
+    verify: bool = True,
+    evidence: Place = None,
+) -> Model:
+    """Load a classifier, a reranker, a tagger or an embedder, to answer texts as fast as it can.
+
+    Its saved spelling correction, thresholds, prompts and length limit are applied to every call.
+
+    Args:
+        path: A folder or a hub name.
+        precision: Of the layers' products: "fp32", "bf16" or, on a CPU, "int8". By default, the
+            model's own. On a GPU that becomes 16 bits, if a check against fp32 passes.
+        device: By default a GPU, if there is one.
+        revision: Of a hub name: a branch, a tag or a commit.
+        max_length: In tokens. By default, the saved limit. A tagger reads in windows of it.
+        backend: As in `apply`.
+        verify: Refuse a repaired model in a setting that its certificate does not cover.
+        evidence: The folder with that certificate's rows, if it is not beside the model's.
+    """
+    if precision not in (None, *PRECISIONS):
+        raise ImkernError(f"precision={precision!r} must be one of {PRECISIONS}.")
+    backends.check_name(backend)
+    name = os.path.abspath(path) if os.path.isdir(path) else os.fspath(path)
+    folder = Folder.open(name, revision)
+    place, stamp = backends.default_device(device), _stamp(folder)
+    model = read_model(folder, place, backend, max_length)
+    certificate = certificate_of(folder, evidence) if verify else None
+    again = partial(
+        load,
+        name,
+        precision,
+        place,
+        revision=folder.commit,
+        max_length=max_length,
+        backend=backend,
+        verify=verify,
+        evidence=evidence and os.path.abspath(evidence),
+    )
+    served = ready_to_serve(model, precision, backend, certificate)[0]
+    return Model(served, partial(_load_again, again, stamp))
+
+
+def _stamp(folder: Folder) -> object:
+    """It changes when the model's files do."""
+    files = () if folder.commit else sorted(filter(Path.is_file, folder.path.glob("*")))
+    return folder.commit or [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+
+
+class _Forked:
+    """Stands for a model where CUDA cannot run. A pool would hang on an error in unpickling."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise ImkernError(
+            "This model is on a GPU, which a forked process cannot use. Call it in one process, "
+            'start the others with "spawn", or load it with device="cpu".'
+        )
+
+
+def _load_again(again: partial[Model], stamp: object) -> Model | _Forked:
+    """A pickle holds no weights. With the stamp, a cache of results sees a model that changed."""
+    name, _, device = again.args
+    if device.startswith("cuda") and import_module("torch").cuda._is_in_bad_fork():
+        return _Forked()
+    if _stamp(Folder.open(name, again.keywords["revision"])) != stamp:
+        raise ImkernError(f"The files of {name} have changed since it was loaded. Load it again.")
+    return again()

@@ -1,0 +1,42 @@
+"""An embedder's heads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy
+
+from imkern.errors import ImkernError
+from imkern.runtime.data.rows import Text
+from imkern.runtime.predict.decisions import Floats
+from imkern.runtime.predict.encoder import Encoded, Encoder
+from imkern.runtime.predict.heads import Answer, Head
+
+EMBEDDING = "embedding"
+
+
+def unit(vectors: Floats) -> Floats:
+    scaled: Floats = vectors / numpy.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
+    return scaled
+
+
+@dataclass(frozen=True)
+class Vectors(Head):
+    """A vector for each text, or with `per_token` the last hidden state of each token."""
+
+    pooling: Sequence[str] = ()  # as sentence-transformers names the modes
+    normalizes: bool = False  # whether its last module is `Normalize`
+    kept_width: int | None = None  # the library's `truncate_dim`, which it applies last
+    per_token: bool = False
+    dtype = numpy.float32
+
+    def encode(self, encoder: Encoder, texts: Sequence[Text]) -> list[Encoded]:
+        if any(len(text) > 1 for text in texts):
+            raise ImkernError("An embedder takes single texts. Name one column with --text-column.")
+        return encoder.cut(texts)
+
+    def join(self, encoded: Encoded, outputs: Sequence[Floats]) -> Floats:
+        vector = unit(outputs[0]) if self.normalizes else outputs[0]
+        return vector[..., : self.kept_width]
+
+    def answers(self, encoded: Sequence[Encoded], values: Sequence[Floats]) -> list[Answer]:
+        return [{EMBEDDING: vector} for vector in values]

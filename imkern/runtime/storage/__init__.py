@@ -1,0 +1,1 @@
+"""Writing files safely, and the versions and checksums of what is stored."""

@@ -1,0 +1,134 @@
+"""The changes that an attack tries, and the random ones that training draws."""
+
+import random
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from string import ascii_lowercase, digits
+
+from imkern.runtime.text import look_alikes
+from imkern.runtime.text.edits import Change, Place, Text, changed, in_case_of, typos
+from imkern.runtime.text.lexicon import Lexicon
+
+SEEN = ("synonyms", "typos")  # the kinds of changed word that training draws too
+RESERVED = "unseen synonyms"
+WORD_KINDS = (*SEEN, RESERVED, "insertions", "look-alikes", "real words")
+CANDIDATES = 8  # for each word
+_EDITED = 64  # letters at the start of a word; the rest of a longer one stays as it is
+# A random draw changes this share of a text's words, and at most this many.
+_CHANGED, _MOST_CHANGED = 0.4, 5
+_SYNONYM = 0.5  # the chance that a word with synonyms gets one instead of a slip
+_CHARACTERS = f"{ascii_lowercase}{digits} .,-'*!"  # that an edit may add
+_SLIPS = 10  # that are drawn, until one is found that spelling correction does not undo
+_RUN = re.compile(r"\w+")
+
+SynonymsOf = Callable[[str], list[str]]
+
+
+def _insertions(word: str) -> Iterator[str]:
+    """One letter added. Doubled letters are left out, since they are typos."""
+    for i in range(len(word) + 1):
+        beside = word[max(i - 1, 0) : i + 1].lower()
+        yield from (word[:i] + new + word[i:] for new in ascii_lowercase if new not in beside)
+
+
+def _look_alikes(word: str) -> Iterator[str]:
+    for i, letter in enumerate(word):
+        yield from (word[:i] + other + word[i + 1 :] for other in look_alikes.disguises(letter))
+
+
+_EDITS = {"typos": typos, "insertions": _insertions, "look-alikes": _look_alikes}
+
+
+class Candidates:
+    """Replacements for a word, by kind of change. They depend only on the seed and the word."""
+
+    def __init__(
+        self, vocabulary: Callable[[], Iterable[str]], synonyms: Mapping[str, SynonymsOf], seed: int
+    ) -> None:
+        """`synonyms` has a list for each kind of change that is one."""
+        self._vocabulary, self._synonyms, self._seed = vocabulary, synonyms, seed
+
+    @cached_property
+    def _real_words(self) -> Lexicon:
+        return Lexicon(word for word in self._vocabulary() if len(word) > 2)
+
+    def __call__(self, kind: str, word: str) -> list[str]:
+        if kind in self._synonyms:
+            return self._synonyms[kind](word)
+        if kind == "real words":
+            near = self._real_words.near(word.lower())
+            return [in_case_of(word, other) for other in near[:CANDIDATES]]
+        every = sorted(set(_EDITS[kind](word[:_EDITED])) - {word[:_EDITED]})
+        chosen = random.Random(f"{self._seed} {word}").sample(every, min(CANDIDATES, len(every)))
+        return [start + word[_EDITED:] for start in chosen]
+
+
+def random_typo(word: str, chooser: random.Random) -> str:
+    return chooser.choice([*typos(word[:_EDITED])]) + word[_EDITED:]
+
+
+def runs_of(text: Text) -> dict[Place, str]:
+    """As `words_of`, with short words and numbers too."""
+    found = ((number, run) for number, part in enumerate(text) for run in _RUN.finditer(part))
+    return {(number, *run.span()): run[0] for number, run in found}
+
+
+def _edit(text: Text, place: Place, at: int, removed: int, added: str) -> Change:
+    part = text[place[0]]
+    added = added.upper() if part[place[1] : place[2]].isupper() else added
+    return Change((place[0], at, min(at + removed, len(part))), added)
+
+
+def _around(place: Place) -> range:
+    return range(max(place[1] - 1, 0), min(place[2], place[1] + _EDITED) + 1)
+
+
+def character_edits(text: Text, place: Place) -> Iterator[Change]:
+    """Each character dropped, added or replaced, in a word and on either side of it."""
+    for at in _around(place):
+        yield _edit(text, place, at, 1, "")
+        yield from (_edit(text, place, at, old, new) for old in (0, 1) for new in _CHARACTERS)
+
+
+def random_edit(text: Text, place: Place, chooser: random.Random) -> Change:
+    """One of `character_edits`. Drops and spaces are few, so they are drawn more often."""
+    at, added = chooser.choice(_around(place)), chooser.choice([*_CHARACTERS, *["", " "] * 3])
+    return _edit(text, place, at, chooser.randint(0, 1) if added else 1, added)
+
+
+class RandomChanges:
+    """Draws changes for training. A slip that `correct` undoes teaches nothing, and is redrawn."""
+
+    def __init__(self, synonyms: SynonymsOf, correct: Callable[[str], str] | None) -> None:
+        self._synonyms, self._correct = synonyms, correct
+
+    def _synonym(self, word: str, chooser: random.Random) -> str:
+        return chooser.choice(self._synonyms(word))
+
+    def _replacement(self, word: str, chooser: random.Random) -> str:
+        if self._synonyms(word) and chooser.random() < _SYNONYM:
+            return self._synonym(word, chooser)
+        for _ in range(_SLIPS):
+            if chooser.random() < 0.5:
+                slip = random_typo(word, chooser)
+            else:
+                (slip,) = changed((word,), random_edit((word,), (0, 0, len(word)), chooser))
+            if not self._correct or self._correct(slip).strip(" .,!") != word:
+                break
+        return slip
+
+    def __call__(
+        self,
+        words: Mapping[Place, str],
+        earlier: Mapping[Place, str],
+        chooser: random.Random,
+        synonyms_only: bool = False,
+    ) -> dict[Place, str]:
+        """Keeps about half of the `earlier` changes to a text's `words`, and draws new ones."""
+        kept = {place: word for place, word in earlier.items() if chooser.random() < 0.5}
+        count, replace = min(max(1, round(_CHANGED * len(words))), _MOST_CHANGED), self._replacement
+        if synonyms_only and (listed := {at: w for at, w in words.items() if self._synonyms(w)}):
+            words, replace = listed, self._synonym
+        places = chooser.sample([*words], min(len(words), max(count - len(kept), 1)))
+        return kept | {place: replace(words[place], chooser) for place in places}

@@ -1,0 +1,48 @@
+"""Words that a model's own embeddings hold to be alike. They stand in for a large thesaurus."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.functional import normalize
+
+from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.data.rows import Text
+from imkern.runtime.text.edits import WORD, Synonyms
+from imkern.tools.hardening.tying import token_counts
+
+_WORDS, _CANDIDATES, _NEIGHBOURS = 8000, 16_000, 16  # the commonest words, and the nearest to each
+_LEAST_LIKE = 0.17  # a cosine
+_DIRECTIONS = 3  # the largest tell how common a word is, and not what it means
+
+
+@torch.no_grad()
+def neighbours(
+    classifier: LiveClassifier, frozen: LiveClassifier, texts: Sequence[Text]
+) -> Synonyms:
+    """Opposites lie close too, so two words that get sure and different answers are not paired."""
+    counts = token_counts(classifier, texts)
+    known = {
+        w: t
+        for w, t in classifier.encoder.tokenizer.whole_words().items()
+        if WORD.fullmatch(w) and w.islower()
+    }
+    words = sorted(known, key=lambda word: -float(counts[known[word]]))[:_CANDIDATES]
+    if len(words) <= _NEIGHBOURS:
+        return {}
+    table = classifier.model.get_input_embeddings().get_parameter("weight")
+    vectors = table[[known[word] for word in words]].to("cpu", torch.float32)
+    vectors = vectors - vectors.mean(0)
+    common = torch.linalg.eigh(vectors.T @ vectors).eigenvectors[:, -_DIRECTIONS:]
+    vectors = normalize(vectors - vectors @ common @ common.T)
+    top = torch.from_numpy(frozen.text_logits([(word,) for word in words])).topk(2)
+    answers, gaps = top.indices[:, 0], top.values[:, 0] - top.values[:, 1]
+    sure, found = gaps > gaps.median(), {}
+    for rows in torch.arange(min(_WORDS, len(words))).split(512):
+        like = (vectors[rows] @ vectors.T).scatter_(1, rows[:, None], -1).topk(_NEIGHBOURS)
+        opposed = (
+            (answers[like.indices] != answers[rows, None]) & sure[like.indices] & sure[rows, None]
+        )
+        kept = (like.values > _LEAST_LIKE) & ~opposed
+        for row, others, keep in zip(rows.tolist(), like.indices, kept, strict=True):
+            found[words[row]] = [words[other] for other in others[keep].tolist()]
+    return found

@@ -1,0 +1,76 @@
+"""Moving each token's embedding towards those of the words that it may stand for.
+
+With n a token's count and e its embedding less the mean word's, e_t becomes n_t e_t + Σ n_w p e_w,
+at its former length. p is the chance that word w was replaced by a synonym or a typo that holds
+token t. So a common token hardly moves, and a rare one takes on the meaning of common words.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.data.rows import Text
+from imkern.runtime.text.candidates import SynonymsOf
+from imkern.runtime.text.edits import WORD, distinct_typos
+from imkern.runtime.text.lexicon import usual_count
+
+_REPLACED = 0.15  # the chance that a word is replaced by a synonym, and also by a typo
+_MISTYPED = 3  # the typos of a word with a lower count are too rare to move anything
+
+
+def token_counts(classifier: LiveClassifier, texts: Sequence[Text]) -> Tensor:
+    """Each token's count in the texts, plus a little for its rank in the vocabulary."""
+    size = len(classifier.model.get_input_embeddings().get_parameter("weight"))
+    used = torch.tensor(
+        [token for tokens in classifier.encoder.tokens(texts) for token in tokens.ids]
+    )
+    return torch.as_tensor(used.bincount(minlength=size) + usual_count(torch.arange(size)))
+
+
+def _swaps(
+    words: Mapping[str, int], counts: Sequence[float], synonyms: SynonymsOf, with_typos: bool
+) -> Iterator[tuple[int, str, float]]:
+    """A word's token, what may replace it, and the chance of that."""
+    for word, token in words.items():
+        likely = with_typos and counts[token] >= _MISTYPED
+        mistyped = sorted(distinct_typos(word)) if likely else []
+        for others in synonyms(word), mistyped:
+            yield from ((token, f" {other}", _REPLACED / len(others)) for other in others)
+
+
+@torch.no_grad()
+def tie_embeddings(
+    classifier: LiveClassifier, texts: Sequence[Text], synonyms: SynonymsOf, with_typos: bool = True
+) -> None:
+    """Changes the classifier's word embeddings in place."""
+    tokenizer = classifier.tokenizer
+    table = classifier.model.get_input_embeddings().get_parameter("weight")
+    words = {
+        word: token
+        for word, token in classifier.encoder.tokenizer.whole_words().items()
+        if WORD.fullmatch(word)
+    }
+    counts = token_counts(classifier, texts)
+    swaps = list(_swaps(words, counts.tolist(), synonyms, with_typos))
+    split = tokenizer([other for _, other, _ in swaps] or [""], add_special_tokens=False)
+    special = set(tokenizer.all_special_ids)
+    links = [
+        (piece, token, chance / len(pieces))
+        for (token, _, chance), pieces in zip(swaps, split["input_ids"], strict=False)
+        for piece in pieces
+        if piece not in special
+    ]
+    if not links:
+        return
+    pieces, tokens, chances = map(torch.tensor, zip(*links, strict=True))
+    before = table.to("cpu", torch.float32)
+    mean = before[[*words.values()]].mean(0)
+    centred = before - mean
+    weighted, places = counts[:, None] * centred, torch.stack([pieces, tokens])
+    p = torch.sparse_coo_tensor(places, chances, [len(table)] * 2, check_invariants=True)
+    after = mean + normalize(weighted + p @ weighted) * centred.norm(dim=1, keepdim=True)
+    moved = pieces.unique()
+    table[moved] = after[moved].to(table)

@@ -1,0 +1,108 @@
+"""Which guarantees hold on the repaired model."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from imkern.runtime.certificates.certificate import Record, cover_record, text_record
+from imkern.runtime.certificates.requirements import Cover, Requirement
+from imkern.runtime.predict.decisions import gaps, spots_of
+from imkern.tools.warp.certify.check import Check
+from imkern.tools.warp.certify.radius import gap_slopes, radii
+from imkern.tools.warp.problem import Problem
+from imkern.tools.warp.solve.search import Solution
+
+
+class Status:
+    """`name` is "repaired", "partial" or "failed"."""
+
+    def __init__(self, problem: Problem, solution: Solution, checked: Check) -> None:
+        self._problem, self._solution, self._checked = problem, solution, checked
+        labels, margins = problem.targets.labels, problem.targets.margins
+        self._least = checked.least_gaps(labels)
+        # A solve lifts each row a cushion above its margin. If nothing had to change, a remain row
+        # that is closer than that is certified at its gap less the cushion.
+        if not solution.changed:
+            sure = gaps(checked.logits, labels) - problem.cushion
+            margins = margins.minimum(sure).where(problem.satisfied(), margins)
+        holds = self._least - problem.cushion >= margins
+        holds[solution.dropped] = False
+        unmet = int((~holds).sum())
+        partial = solution.solved and unmet == len(solution.dropped)
+        self.name = "repaired" if not unmet else "partial" if partial else "failed"
+        self.failed_only_in_check = solution.solved and self.name == "failed"
+        self._margins, self._holds = margins.tolist(), holds.tolist()
+
+    def rows(self) -> list[Record]:
+        """A record for each decision that was given: to repair, to remain, then inherited."""
+        head, covers = self._problem.classifier.head, self._covers()
+        measured = self._measured()
+        return [
+            {
+                **text_record(row, head),
+                "label": head.name(row.place, row.label or 0),
+                "label_id": row.label,
+                "role": row.role,
+                "where": row.where,
+                "status": "overridden" if row.overridden else self._status([i]),
+                "margin": row.margin if row.overridden else min(row.margin, self._margins[i]),
+                "floor": row.floor,
+                **{name: values[n] for name, values in measured.items()},
+                "opposed_by": self._opponents(i),
+                "covers": [] if row.overridden else [covers[one] for one in row.covers],
+            }
+            for n, (row, i) in enumerate(self._problem.given)
+        ]
+
+    def _status(self, rows: list[int]) -> str:
+        return "holds" if all(self._holds[i] for i in rows) else "unmet"
+
+    def _opponents(self, row: int) -> list[str]:
+        against = [] if self._holds[row] else self._solution.opponents.get(row, [])
+        return [str(self._problem.groups[i][0]) for i in against]
+
+    def _measured(self) -> dict[str, list[Any]]:
+        problem, layers = self._problem, self._problem.structure.head
+        index = torch.tensor([i for _, i in problem.given])
+        labels = torch.tensor([row.label for row, _ in problem.given])
+        spots, measured = spots_of(problem.decisions)[index.numpy()], dict[str, list[Any]]()
+        for when, model, logits in (
+            ("before", problem.classifier, problem.logits[index]),
+            ("after", self._checked.repaired, self._checked.logits[index]),
+        ):
+            measured[f"gap_{when}"] = gaps(logits, labels).tolist()
+            measured[f"radius_{when}"] = [None] * len(index)
+            if layers:
+                slopes = gap_slopes(model, layers, spots, labels)
+                measured[f"radius_{when}"] = radii(slopes, logits, labels, problem.cushion).tolist()
+        for name, served in self._checked.served.items():
+            pairs = zip(problem.given, served[index].tolist(), strict=True)
+            measured[f"gap_{name}"] = [None if row.overridden else gap for (row, _), gap in pairs]
+        return measured
+
+    def _covers(self) -> dict[Cover, Record]:
+        problem = self._problem
+        variants: dict[Cover, list[tuple[int, Requirement]]] = defaultdict(list)
+        for i, same in enumerate(problem.groups):
+            for one in same:
+                if one.from_cover:
+                    variants[one.from_cover].append((i, one))
+        before, after = gaps(problem.logits, problem.targets.labels).tolist(), self._least.tolist()
+        found = {}
+        for cover in (cover for row, _ in problem.given for cover in row.covers):
+            held = [(i, one) for i, one in variants[cover] if not one.overridden]
+            kept = dict(held)  # variants with the same tokens share a row
+            lost = [one.text for _, one in variants[cover] if one.overridden]
+            worst = min(kept, key=after.__getitem__, default=None)
+            found[cover] = cover_record(cover, lost) | {
+                "margin": min([cover.margin, *(self._margins[i] for i in kept)]),
+                "variants": len(held),
+                "status": self._status(list(kept)),
+                "wrong_before": sum(before[i] <= 0 for i, _ in held),
+                "gap_before": min((before[i] for i in kept), default=None),
+                "gap_after": None if worst is None else after[worst],
+                "worst": None if worst is None else str(kept[worst]),
+                "opposed_by": list(dict.fromkeys(o for i in kept for o in self._opponents(i))),
+            }
+        return found

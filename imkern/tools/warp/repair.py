@@ -1,0 +1,267 @@
+"""`imkern.repair`: build the problem, solve it, check it on the real model, and report."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules import module as torch_module
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from imkern.errors import ImkernError
+from imkern.on_transformers.copies import left_out, shared_copy, uncompiled
+from imkern.on_transformers.live import LiveClassifier, live_head
+from imkern.runtime import display
+from imkern.runtime.certificates import requirements
+from imkern.runtime.certificates.certificate import dtype_name, make_certificate
+from imkern.runtime.certificates.cover import cover_rows, rule_of
+from imkern.runtime.certificates.fingerprint import fingerprints
+from imkern.runtime.certificates.requirements import Requirement
+from imkern.runtime.certificates.served import cushion_covers_fp32, default_precision, is_fusable
+from imkern.runtime.data.columns import Columns
+from imkern.runtime.engine import PRECISIONS
+from imkern.runtime.engine.frozen import instructions
+from imkern.runtime.predict.shards import ALONE, Shard
+from imkern.runtime.storage.evidence import Place
+from imkern.runtime.text.edits import Rule
+from imkern.tools.warp.forgotten import Forgotten
+from imkern.tools.warp.history import History, history_of
+from imkern.tools.warp.options import Options, read_requirements, read_role
+from imkern.tools.warp.outcome import solve
+from imkern.tools.warp.patch import forgetting, leading_to, make_patch, write_patch
+from imkern.tools.warp.problem import Problem, build_problem, held_back_rows, holdout_rows
+from imkern.tools.warp.progress import Progress
+from imkern.tools.warp.reports import findings, record
+from imkern.tools.warp.result import RepairResult
+
+
+class Sources(NamedTuple):
+    """A repair's rows, as `repair` takes them."""
+
+    repair: object
+    remain: object
+    holdout: object
+    forgotten: Forgotten | None = None
+    columns: Columns | None = None
+
+
+def repair(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    repair: object,
+    remain: object = None,
+    *,
+    layer: str | None = None,
+    margin: float = 1.0,
+    remain_margin: float | None = None,
+    holdout: object = None,
+    rank: int | None = None,
+    metric: str = "whitened",
+    preprocess: str = "auto",
+    allow_partial: bool = False,
+    max_length: int | None = None,
+    label_map: Mapping[Any, Any] | None = None,
+    backend: str = "auto",
+    cover: str | Iterable[str] = (),
+    synonyms: object = None,
+    precision: str | None = None,
+    evidence: Place = None,
+    drop_guards: bool = False,
+    max_cost: float | None = None,
+    forget: object = None,
+) -> RepairResult:
+    """Change one Linear so that the `repair` rows come out right and the `remain` rows stay so.
+
+    The model changes only if every margin holds on it, or if `allow_partial` repaired some rows,
+    and only within `max_cost`.
+    Rows are dicts of text, label and maybe text_pair; or a Dataset, a DataFrame or a path. A
+    multi-label row has a list of labels, a reranker's has query, positive and negative, and a
+    tagger's has tokens and ner_tags.
+
+    Args:
+        model: A sequence classifier, reranker or tagger. It is judged as it would be saved, without
+            any wrappers, hooks or compilation. An earlier repair's rows are guarded again,
+            also if the weights or their dtype have changed since.
+        tokenizer: Its tokenizer.
+        repair: Rows whose label's logit must lead every other by `margin`.
+        remain: Rows that must lead by `remain_margin`, or by as much as they do now if that is
+            less. One with no label keeps its present prediction.
+        layer: A Linear's dotted name. By default the one before the classifier, or a tagger's
+            classifier.
+        margin: See `repair`.
+        remain_margin: See `remain`. By default it is 0.3, and each row also keeps most of its
+            present lead, unless the rows cannot be repaired otherwise.
+        holdout: Rows on which to measure side effects. By default they are estimated by a trial
+            repair without a fifth of `remain`. False skips that.
+        rank: Confine the change to this many of the weight's top left singular vectors.
+        metric: "whitened" keeps the change small in its effect on rows like `remain`, and "plain"
+            in the Frobenius norm.
+        preprocess: When to raise the layer's sensitivity first: "always", "never", or for "auto"
+            if the repair stalls without it.
+        allow_partial: Leave out the rows that cannot be repaired or cost too much, and certify
+            the rest.
+        max_length: In tokens. By default an earlier repair's, or else the model's.
+        label_map: From labels in the rows to the model's, as in {"negative": "LABEL_0"}.
+        backend: As in `apply`.
+        cover: "typos", "synonyms" or both. Every text that is one such change away from a row to
+            repair gets the margin too.
+        synonyms: Your own: a file with a group on each line, or lists of words.
+        precision: "fp32", "bf16" or "int8". The margins also hold in that frozen encoder. They
+            always hold in the one that the commands use by default.
+        evidence: The folder with an earlier repair's rows, if it is not beside the model's.
+        drop_guards: Go on without those rows if they are not at hand, or the model has changed.
+        max_cost: The points of accuracy that any class may lose on those side effects: by default
+            1, or 3 if they have no labels, and always two rows.
+        forget: Rows to take out of the certificate and of the earlier repairs' records.
+    """
+    options = Options(
+        layer,
+        margin,
+        remain_margin,
+        rank,
+        metric,
+        preprocess,
+        allow_partial,
+        backend,
+        precision,
+        max_cost,
+    )
+    rule, columns = rule_of(cover or (), synonyms), live_head(uncompiled(model)).reading(None)
+    if any(weight.is_meta for weight in model.parameters()):
+        raise ImkernError(
+            "Some of this model's weights are offloaded, or on the meta device. A repair needs "
+            "them all in memory: load the model without offloading."
+        )
+    forgotten = None if forget is None else Forgotten(forget, columns)
+    history = history_of(uncompiled(model), evidence, drop_guards)
+    sources = Sources(repair, remain, holdout, forgotten)
+    return run(model, tokenizer, sources, options, history, rule, max_length, label_map)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def run(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    sources: Sources,
+    options: Options,
+    history: History,
+    rule: Rule | None = None,
+    max_length: int | None = None,
+    label_map: Mapping[Any, Any] | None = None,
+    shard: Shard = ALONE,
+) -> RepairResult:
+    head, (repair, remain, holdout, forgotten, columns) = live_head(uncompiled(model)), sources
+    wrappers, model = _wrapper_notices(model), uncompiled(model)
+    # The model is saved in its own dtype, so the caller's autocast must not apply.
+    with torch.autocast(model.device.type, enabled=False), Progress() as progress:
+        earlier = history.certificate
+        patches = history.patches and leading_to(fingerprints(model)[0], history.patches)
+        patches = [forgetting(patch, forgotten) for patch in patches]
+        if earlier and forgotten is not None:
+            earlier = forgotten.from_certificate(earlier)
+        if earlier and max_length is None:
+            max_length = earlier["max_length"]
+        classifier = LiveClassifier(shared_copy(model), tokenizer, max_length, label_map, shard)
+        classifier = classifier.changed(encoder=replace(classifier.encoder, certified=True))
+        given = read_requirements(classifier, repair, remain, options, columns, earlier)
+        unseen = []
+        if holdout is not None and holdout is not False:
+            unseen = read_role(classifier, holdout, "holdout", 0, columns)
+        if forgotten is not None:
+            given, unseen = _without(forgotten, given), _without(forgotten, unseen)
+        if rule and repair is not None:
+            count = cover_rows([row for row in given if row.role == "repair"], rule)
+            print(f"Variants to cover: {count:,}.", file=sys.stderr)
+        wanted = {options.precision, *(earlier or {}).get("precisions", ())}
+        if not cushion_covers_fp32(classifier) and is_fusable(classifier.model):
+            wanted.add(default_precision(model, options.backend))
+        served = [name for name in PRECISIONS if name in wanted]
+        problem = build_problem(classifier, given, options, served, progress)
+        measured = holdout_rows(problem, unseen, progress) if unseen else None
+        if holdout is None:
+            labels = [row.label is not None for row in given if row.role == "remain"]
+            measured = held_back_rows(problem, labelled=2 * sum(labels) > len(labels))
+        outcome = solve(problem, measured, patches, progress)
+        progress.stage("certify")
+        rows, solution = outcome.status.rows(), outcome.solution
+        written = outcome.name in ("repaired", "partial")
+        patch = make_patch(model, problem.submodel.weights) if written else None
+
+    precisions = {
+        name: instructions(name, options.backend, model.device, model.config.model_type)
+        for name in served
+    }
+    notices = history.notices + wrappers + _problem_notices(problem)
+    report = {
+        "format": record.FORMAT,
+        "status": outcome.name,
+        "model": model.name_or_path,
+        "head": head.kind,
+        "unit": head.unit,
+        "date": datetime.now(UTC).strftime("%Y-%m-%d"),
+        "fingerprint": patch and patch.repaired_fingerprint,
+        "dtype": dtype_name(model),
+        "precisions": precisions,
+        "max_length": classifier.max_length,
+        "options": asdict(problem.options)
+        | {"remain_margin": options.least_remain_gap, "cover": list(rule.kinds if rule else ())},
+        "kept_share": requirements.KEPT_SHARE if options.remain_margin is None else None,
+        "relaxed": solution.relaxed,
+        "cushion": problem.cushion,
+        "rounds": solution.rounds,
+        "descent_steps": solution.descent_steps,
+        "rerun": outcome.checked.rerun,
+        "preprocessing": solution.preprocessing,
+        "truncated": problem.truncated + (measured.truncated if measured else 0),
+        "radius_around": problem.structure.head and problem.structure.head.entry,
+        "notices": (findings.shrunk_radii(rows) if patch else []) + notices,
+        "side_effects": outcome.effects,
+        "cost": outcome.cost,
+        "seconds": progress.seconds,
+        "rows": rows,
+    }
+    if patch:
+        fingerprint = patch.repaired_fingerprint
+        certificate = make_certificate(classifier, fingerprint, problem.cushion, precisions, rows)
+        patch = replace(patch, _certificate=certificate, _report=report, _forgotten=forgotten)
+    success = outcome.name == "repaired"
+    result = RepairResult(success, rows, patch, report, classifier.on(model), patches)
+    if patch:
+        write_patch(patch, model)
+    return result
+
+
+def _without(forgotten: Forgotten, rows: list[Requirement]) -> list[Requirement]:
+    for row in (row for row in rows if row.role == "repair" and row.text in forgotten):
+        raise ImkernError(f"{row.where} is both to be repaired and to be forgotten.")
+    return [row for row in rows if row.text not in forgotten]
+
+
+def _wrapper_notices(model: PreTrainedModel) -> list[str]:
+    found = []
+    if extras := left_out(model):
+        found.append(
+            "The guarantees are for the model as it is saved. This object also has "
+            f"{display.some(extras)}. That was left out, and may change its outputs."
+        )
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        found.append(
+            "Global forward hooks were in force. If they change any output, the guarantees do not "
+            "hold for the saved model: run `imkern verify` on it."
+        )
+    return found
+
+
+def _problem_notices(problem: Problem) -> list[str]:
+    found = requirements.notices(problem.groups, problem.classifier.head)
+    if problem.targets.repair.all():
+        found.append("There are no remain rows, so nothing holds other predictions in place.")
+    if (layer := problem.options.layer) in problem.structure.shared_input:
+        found.append(
+            f"{layer} also takes inputs that a batch's rows share, so its Jacobians were taken "
+            "a row at a time, which is slower."
+        )
+    return found

@@ -1,0 +1,145 @@
+"""The outer loop: linearise the gaps, solve the QP, search along its step, and repeat."""
+
+import torch
+from torch import Tensor
+
+from imkern.runtime.contract import state_dtype
+from imkern.tools.warp.linearise.submodel import Submodel
+from imkern.tools.warp.problem import Targets, sufficient_gaps
+from imkern.tools.warp.progress import Progress
+from imkern.tools.warp.solve import qp
+from imkern.tools.warp.solve.descent import descend
+from imkern.tools.warp.solve.metric import Metric
+from imkern.tools.warp.solve.patience import Patience
+
+MAX_ROUNDS = 300
+_CAP = 25.0  # the largest α of a row to repair in one round: WARP's λ / ρ
+_REMAIN_CAPS = 1e4  # a remain row's cap is this many times higher, but finite, so the QP is bounded
+AIM = 0.02  # how far above its margin and the cushion each gap is aimed
+_EARLY = 1  # all rows are measured again after this many rounds, since the first step is largest
+_JOINING = 256  # the most constraints that one round adds, for an edit below the head
+_MANY = 128  # with more unmet rows than this, an edit in the head starts by descent
+_LARGE = 768  # active constraints. With more, a round takes long, and must gain much to go on.
+_HALVINGS = 8
+
+
+class SequentialQP:
+    """Changes `submodel.weight`. Each constraint is a cell of a [rows, rivals] table of gaps."""
+
+    def __init__(
+        self, submodel: Submodel, targets: Targets, metric: Metric, gaps: Tensor, cushion: float
+    ) -> None:
+        """`gaps` are those of the targets' rows, at the submodel's present weights."""
+        self._submodel, self._targets, self._metric = submodel, targets, metric
+        wide = state_dtype(submodel.weight.dtype)
+        self._exact = submodel.weight.to(wide, copy=True)  # before rounding
+        self._cushion, self._cap = cushion, _CAP
+        self._needed = sufficient_gaps(targets.margins, cushion)[:, None]
+        self._aim = targets.margins[:, None] + cushion + max(cushion, AIM)
+        self._current = torch.ones(len(gaps), dtype=torch.bool)  # rows whose gaps are up to date
+        self._working = torch.zeros(gaps.shape, dtype=torch.bool)  # constraints in the QP
+        self.gaps = gaps.clone()
+        self.alpha = torch.zeros_like(self.gaps)
+        self.rounds = self.descent_steps = 0
+
+    @property
+    def missing(self) -> Tensor:
+        """How far each row's gap is below its margin plus the cushion."""
+        return self._targets.margins + self._cushion - self.gaps.amin(1)
+
+    @property
+    def unmet(self) -> Tensor:
+        """Which rows are unmet. A gap that is NaN counts as unmet."""
+        return ~(self.missing <= 0)
+
+    def run(self, progress: Progress) -> None:
+        """Runs until every gap is sufficient, or progress stalls."""
+        if self._submodel.in_head and int(self.unmet.sum()) > _MANY:
+            self._exact, self.descent_steps, cap = descend(
+                self._submodel, self._metric, self._targets, self._aim, progress.unmet
+            )
+            self._current[:], self._cap = False, max(_CAP, cap)
+            self._refresh()
+            if (left := int(self.unmet.sum())) > _MANY:
+                progress.note(
+                    f"The solve is likely to stall: {left:,} rows are unmet after its first stage. "
+                    "One layer can tell only so many rows apart. Give fewer, or --allow-partial."
+                )
+        patience, while_large = Patience(12, 0.95), Patience(2, 0.7)
+        while self.rounds < MAX_ROUNDS and not (patience.stalled or while_large.stalled):
+            if self._submodel.in_head or self.rounds <= _EARLY or not self._short().any():
+                self._refresh()
+                if not self._short().any():
+                    return
+            if self._grow_working_set():
+                patience.reset()
+                while_large.reset()
+            moved = self._round()
+            self.rounds += 1
+            progress.unmet(int(self.unmet.sum()))
+            if not moved:
+                break
+            patience.record(shortfall := self._shortfall(self.gaps, self._aim))
+            if int(self.alpha.count_nonzero()) > _LARGE:
+                while_large.record(shortfall)
+        self._refresh()
+
+    def _short(self) -> Tensor:
+        return self.gaps < self._needed
+
+    def _shortfall(self, gaps: Tensor, target: Tensor) -> float:
+        return float((target - gaps).clamp(0).square().sum())
+
+    def _measure(self, rows: Tensor) -> Tensor:
+        return self._submodel.gaps(self._targets.rows[rows], self._targets.labels[rows])
+
+    def _refresh(self) -> None:
+        stale = (~self._current).nonzero()[:, 0]
+        self.gaps[stale], self._current[:] = self._measure(stale), True
+
+    def _grow_working_set(self) -> bool:
+        """Adds constraints against rows' strongest rivals. Returns whether a short row is new."""
+        slack, rival = (self.gaps - self._aim).min(1)
+        rows = torch.arange(len(slack))
+        if not self._submodel.in_head:
+            joining = (slack < 0) & ~self._working[rows, rival]
+            rows = slack.where(joining, torch.inf).argsort()[: min(_JOINING, int(joining.sum()))]
+        new = ~self._working[rows].any(1) & (slack[rows] < 0)
+        self._working[rows, rival[rows]] = True
+        return bool(new.any())
+
+    def _round(self) -> bool:
+        targets, (rows, rivals) = self._targets, self._working.nonzero().T
+        factors = self._submodel.factors(targets.rows[rows], targets.labels[rows], rivals)
+        shortfall, warm = (self._aim - self.gaps)[rows, rivals], self.alpha[rows, rivals]
+        cap = self._cap * torch.where(targets.repair[rows], 1.0, _REMAIN_CAPS).double()
+        step, self.alpha[rows, rivals] = qp.solve(
+            factors, self._metric, shortfall, cap, warm, self._cushion / 2
+        )
+        del factors
+        return self._step(step)
+
+    def _step(self, step: Tensor) -> bool:
+        """Halves the step until the real shortfall of the working set falls."""
+        rows = self._working.any(1).nonzero()[:, 0]
+        target = self._aim[rows].where(self._working[rows], -torch.inf)
+        before = self._shortfall(self.gaps[rows], target)
+        for size in (0.5**n for n in range(_HALVINGS)):
+            self._submodel.weight.copy_(moved := self._exact + size * step)
+            gaps = self._measure(rows)
+            if self._shortfall(gaps, target) < before * (1 - 0.1 * size):
+                self._exact, self.gaps[rows], self._current = moved, gaps, self._working.any(1)
+                return True
+        self._submodel.weight.copy_(self._exact)
+        return False
+
+    def opponents(self, row: int, most: int = 3) -> list[int]:
+        """The rows whose constraints pushed hardest against this one's in the last QP."""
+        targets, (rows, rivals) = self._targets, self.alpha.nonzero().T
+        weights = self.alpha[rows, rivals] * (rows != row)
+        rows = torch.cat([torch.tensor([row]), rows])
+        rivals = torch.cat([self.gaps[row].argmin()[None], rivals])
+        factors = self._submodel.factors(targets.rows[rows], targets.labels[rows], rivals)
+        factors = self._metric.into(factors)
+        push = factors.take(torch.tensor([0])).gram(factors)[0, 1:].cpu() * weights
+        return list(dict.fromkeys(int(rows[1 + i]) for i in push.argsort()[:most] if push[i] < 0))
