@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 import sys
-from enum import Enum
+from enum import StrEnum
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
@@ -24,12 +24,11 @@ BF16 = numpy.dtype([("bf16", "<u2")])
 """numpy has no bf16, so an array of this dtype holds its bits."""
 
 
-class DType(Enum):
+class DType(StrEnum):
     """Each has torch's name for a value."""
 
     INT8, INT64 = "int8", "int64"
     FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = "float16", "bfloat16", "float32", "float64"
-    __hash__ = object.__hash__  # an enum's own is in Python, and a live call takes hundreds
 
     @cached_property
     def in_numpy(self) -> numpy.dtype[Any]:
