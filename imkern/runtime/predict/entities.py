@@ -1,7 +1,7 @@
 """A tagger's entities, from the tags of its words."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from math import fsum
 from typing import Any
 
 from imkern.runtime.text.pieces import Word
@@ -32,7 +32,8 @@ def entities_of(
     """With the fields of transformers' pipeline. A score is the mean of its words' scores."""
     entities = []
     for first, last, kind in spans_of(tags):
-        start, end, score = words[first].start, words[last].end, fmean(scores[first : last + 1])
+        start, end = words[first].start, words[last].end
+        score = fsum(scores[first : last + 1]) / (last + 1 - first)
         word = text[start:end]
         entities.append(
             {"entity_group": kind, "score": score, "word": word, "start": start, "end": end}
