@@ -12,7 +12,7 @@ from tests.judging import ROOT
 # A layer, and a part of one, imports only from those before it.
 LAYERS = {
     "errors": "",
-    "runtime": """arrays caching container display progress storage compiled contract backends
+    "runtime": """caching arrays container display progress storage compiled contract backends
         blocks solvers engine text data folders predict certificates reading loading serving""",
     "on_torch": "kernels reference autograd engine torchrun",
     "on_transformers": "",

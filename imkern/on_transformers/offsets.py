@@ -1,10 +1,11 @@
 """Offsets into the caller's text, for tokens that were made from a corrected one."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Self
 
 from imkern.errors import ImkernError
+from imkern.runtime.caching import cached_property
 from imkern.runtime.text.spelling import NO_OFFSETS, Span
 
 Origins = Callable[[str], Callable[[Span], Span]]  # as `Correction.origins`

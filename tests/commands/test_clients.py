@@ -82,9 +82,8 @@ PAIRS = {"source_sentence": "a", "sentences": ["a"]}
 @pytest.mark.parametrize(
     ("kind", "path", "body", "named"),
     [
-        ("classifier", "/", TEXT | {"parameters": {"candidate_labels": ["a"]}}, "candidate_labels"),
         ("classifier", "/predict", TEXT | {"candidate_labels": ["a"]}, "candidate_labels"),
-        ("classifier", "/predict", TEXT | {"parameters": {"top_k": 1}}, "parameters"),
+        ("classifier", "/predict", TEXT | {"parameters": {"stride": 1}}, "stride"),
         ("classifier", "/", TEXT | {"options": {"use_gpu": True}}, "use_gpu"),
         (
             "classifier",

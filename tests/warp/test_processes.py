@@ -53,7 +53,8 @@ def test_two_processes_give_what_one_does(tmp_path, capsys, monkeypatch):
 
     monkeypatch.setattr(text_model, "_CPU_BATCH_TOKENS", 64)
     one = [command(capsys, *line.format("one").split())[1] for line in lines]
-    assert two.stdout.startswith("".join(one[:3]))
+    printed = "".join(one[:3]).replace("one/head", "two/head")  # it names the report's path
+    assert two.stdout.startswith(printed)
     stages = [
         json.loads((tmp_path / n / "hard.evidence/hardening.json").read_text())
         for n in ("one", "two")

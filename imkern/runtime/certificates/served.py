@@ -16,7 +16,6 @@ from imkern.runtime.certificates.certificate import (
 )
 from imkern.runtime.certificates.conditions import conditions_of, differences
 from imkern.runtime.certificates.fingerprint import fingerprints
-from imkern.runtime.certificates.margins import Margins
 from imkern.runtime.engine.frozen import instructions, own_precision
 from imkern.runtime.folders import record
 from imkern.runtime.folders.checkpoint import Checkpoint
@@ -124,6 +123,8 @@ def frozen_and_checked(
         if doubt:
             warnings.warn(without_rows(doubt)[0], stacklevel=1)
     elif reason or doubt or always_rows:
+        from imkern.runtime.certificates.margins import Margins  # slow to import
+
         margins = Margins(certificate, frozen)
         margins.run(frozen, f" in the served {precision or 'model'}")
         refuse(margins.problems)

@@ -3,9 +3,9 @@
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
 from string import ascii_lowercase, digits
 
+from imkern.runtime.caching import cached_property
 from imkern.runtime.text import look_alikes
 from imkern.runtime.text.edits import Change, Place, Text, changed, in_case_of, typos
 from imkern.runtime.text.lexicon import Lexicon
