@@ -15,8 +15,7 @@ from imkern.runtime.folders.weights import COMPILED, saved_name
 Model = TypeVar("Model", bound=nn.Module)
 
 _ACCELERATE_STATE = ("_original_forward", "_old_forward", "_hf_hook")
-_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_HOOKS = (*_FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def uncompiled(model: Model) -> Model:
@@ -53,7 +52,7 @@ def shared_copy(model: Model, own: Collection[str] = ()) -> Model:
         for name in (*replaced_methods(module), *_ACCELERATE_STATE):
             vars(other).pop(name, None)
         for kind in _HOOKS:
-            kept = {key: hook for key, hook in vars(module)[kind].items() if is_built_in(hook)}
+            kept = {key: hook for key, hook in vars(module)[kind].items() if _is_built_in(hook)}
             vars(other)[kind].update({key: copy.deepcopy(hook, memo) for key, hook in kept.items()})
         if placing := _placing_hook(module):
             from accelerate.hooks import add_hook_to_module
@@ -83,8 +82,7 @@ def left_out(model: nn.Module) -> list[str]:
             for method in sorted(set(replaced_methods(module)) - placed):
                 what = "torch.compile" if only_compiled(module, method) else "a wrapper"
                 found.append(f"{what} on {where}'s {method}")
-        hooks = [hook for kind in _FORWARD_HOOKS for hook in vars(module)[kind].values()]
-        if not all(map(is_built_in, hooks)):
+        if has_forward_hooks(module):
             found.append(f"a forward hook on {where}")
     return found
 
@@ -120,6 +118,12 @@ def only_compiled(module: nn.Module, method: str) -> bool:
     return bool(getattr(vars(module)[method], "_torchdynamo_orig_callable", None) == own)
 
 
-def is_built_in(hook: object) -> bool:
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether it has any that may change its outputs."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return not all(map(_is_built_in, hooks))
+
+
+def _is_built_in(hook: object) -> bool:
     """imkern's hooks come back on loading, and those of transformers change no output."""
     return str(getattr(hook, "__module__", "")).partition(".")[0] in ("imkern", "transformers")

@@ -16,13 +16,13 @@ from imkern.on_torch.autograd.first_use import Use, backward, layer_trial
 from imkern.on_torch.autograd.layer import Layer
 from imkern.on_torch.engine import checks, choices
 from imkern.on_torch.engine.interpreter import Interpreter
-from imkern.on_transformers.folders import is_tagger
 from imkern.on_transformers.modules import read_layers, read_spec
 from imkern.runtime import backends
 from imkern.runtime.blocks.block import Packing
 from imkern.runtime.contract import Candidate, Sequences, Tunable
 from imkern.runtime.engine.spec import ModelSpec, outline
 from imkern.runtime.folders.families import served_family
+from imkern.runtime.folders.kinds import is_tagger
 from imkern.runtime.folders.specs import check_derivatives
 from imkern.runtime.solvers import solver_for
 from imkern.runtime.solvers.config import IMConfig
@@ -34,7 +34,7 @@ def meta_layers(
     model_config: PreTrainedConfig, dtype: torch.dtype, *, training: bool
 ) -> list[Layer]:
     """One of each kind of layer that the model has."""
-    with torch.device("meta"):
+    with _META:
         model = AutoModel.from_config(model_config, dtype=dtype).train(training)
     layers = read_layers(model, "triton")
     return [*{(own.settings, *(t is None for t in own.tensors)): own for own in layers}.values()]
@@ -42,7 +42,7 @@ def meta_layers(
 
 def meta_input(layer: Layer, hidden: int, shape: tuple[int, int]) -> tuple[Tensor, Packing]:
     count, length = shape
-    x = torch.empty(count * length, hidden, dtype=layer.dtype, device="meta")
+    x = torch.empty(count * length, hidden, dtype=layer.dtype, device=_META)
     return x, layer.empty_packing(x, count, length)
 
 
@@ -58,14 +58,11 @@ def trace_layers(
 
     The default shapes take the kernels for short texts and for long ones.
     """
+    kernels = backends.module("triton")
     for layer in meta_layers(model_config, dtype, training=use == backward):
         layer = replace(layer, solver=solver_for(config))
         for shape in shapes:
-            use(
-                layer,
-                backends.module("triton"),
-                *meta_input(layer, model_config.hidden_size, shape),
-            )
+            use(layer, kernels, *meta_input(layer, model_config.hidden_size, shape))
 
 
 def meta_spec(
@@ -97,9 +94,8 @@ def trace_inference(spec: ModelSpec, dtype: torch.dtype, every_candidate: bool) 
     checks.outer_trial(checks.without_layers(spec), dtype, _META)(kernels, False)
     number = 0
 
-    def choose(
-        tunable: Tunable,
-    ) -> Candidate:  # a candidate decides the shapes that later kernels get
+    def choose(tunable: Tunable) -> Candidate:
+        """A candidate decides the shapes that later kernels get."""
         counts.append(len(tunable.candidates))
         return choices.nth_candidate(number)(tunable)
 
@@ -116,7 +112,7 @@ def trace_inference(spec: ModelSpec, dtype: torch.dtype, every_candidate: bool) 
 def trace_repair(model_config: PreTrainedConfig, shape: tuple[int, int] = (8, 128)) -> None:
     """WARP's kernels, for a Linear as wide as the model."""
     (count, length), kernels = shape, backends.module("triton")
-    with torch.device("meta"):
+    with _META:
         e, alpha = torch.empty(count * length, model_config.hidden_size), torch.empty(count)
         segments = Sequences(torch.empty(count + 1, dtype=torch.int64), len(e), length)
         few = Sequences(segments.offsets[:2], e.shape[1], e.shape[1])

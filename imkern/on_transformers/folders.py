@@ -8,7 +8,6 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from imkern.errors import ImkernError
 from imkern.runtime.folders.config import config_fields, stock_fields
 from imkern.runtime.folders.folder import Folder
-from imkern.runtime.folders.kinds import is_tagger as is_tagger
 from imkern.runtime.solvers.config import IMConfig
 from imkern.runtime.storage.files import reading
 

@@ -19,7 +19,7 @@ from imkern.on_transformers.masks import stock_mask
 from imkern.on_transformers.parts import attention_type, read_layer, window
 from imkern.on_transformers.variants import Variant
 from imkern.runtime.folders.families import Paths, UnfusableError
-from imkern.runtime.solvers.solver import Solver
+from imkern.runtime.solvers.solver import STOCK, Solver
 
 
 @dataclass(frozen=True)
@@ -89,3 +89,7 @@ class FusedLayer(Variant, nn.Module):
         if (config := self.im_setup.solver.config) is None:
             return "fused"
         return f"IM connection: {config.solver}, steps={config.steps}, phi={config.phi}"
+
+
+def solver_of(module: nn.Module) -> Solver:
+    return module.im_setup.solver if isinstance(module, FusedLayer) else STOCK

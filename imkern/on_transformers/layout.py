@@ -84,7 +84,7 @@ def layout_for_layer(
 ) -> Layout:
     """Finds the layout in a layer's arguments. `known` is what the base model's hook found."""
     check_keywords(keywords)
-    if any(isinstance(one, Cache) for one in positional):
+    if any(isinstance(argument, Cache) for argument in positional):
         _refuse("cache")
     layout = read_mask(padded.shape[0], mask, window) if known is None else known
     if layout.real is not None and layout.real.shape != padded.shape[:2]:

@@ -93,7 +93,7 @@ def _restore(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: A
     last = _gathered(output[0], places.where(columns > 0, 0))
 
     def each(states: Any) -> Any:
-        return tuple(one if one is None else _gathered(one, places) for one in states)
+        return tuple(state if state is None else _gathered(state, places) for state in states)
 
     if isinstance(output, tuple):
         return last, *(each(part) if isinstance(part, tuple) else part for part in output[1:])

@@ -14,13 +14,7 @@ from transformers import (
 from imkern.errors import ImkernError
 from imkern.on_transformers import patch, record
 from imkern.on_transformers.folders import read_config
-from imkern.on_transformers.pretrained import (
-    check_encoder,
-    lacking,
-    load_pretrained,
-    loading,
-    named,
-)
+from imkern.on_transformers.pretrained import lacking, load_pretrained, loading, named
 from imkern.on_transformers.saving import base_of, from_pretrained
 from imkern.on_transformers.spelling import load_tokenizer
 from imkern.runtime import backends
@@ -45,9 +39,8 @@ def load_encoder(
     """The stock encoder without its head, its tokenizer, and any IM settings saved with it."""
     config, settings = read_config(folder)
     with loading(folder):
-        model, report = load_pretrained(AutoModel, folder, config=config, dtype=dtype)
-    check_encoder(folder, model, report)
-    return _placed(model, device), load_tokenizer(folder, config), settings
+        model, _ = load_pretrained(AutoModel, folder, config=config, dtype=dtype)
+    return _placed(model, device), load_tokenizer(folder), settings
 
 
 def _refuse_head(folder: Folder, head: str | None) -> None:
@@ -78,7 +71,6 @@ def load_classifier(
             model, report = load_pretrained(
                 auto, folder, config=config, ignore_mismatched_sizes=True
             )
-            check_encoder(folder, model, report)
     kind = type(model).__name__
     if task := (adapter or {}).get("task_type"):  # it brings a head of its own
         _refuse_head(folder, None if task == "SEQ_CLS" else f"a {task} adapter")
@@ -110,8 +102,8 @@ def load_embedder(
         options = {"use_safetensors": True}
         whole: Any = SentenceTransformer(str(folder.path), device=str(device), model_kwargs=options)
         first, *after = whole.eval()
-        # The library keeps no report of its loading. This copy's weights are only mapped.
-        check_encoder(folder, *load_pretrained(type(first.auto_model), encoder, config=config))
+        # The library keeps no report of its loading, so a copy is checked. It is only mapped.
+        load_pretrained(type(first.auto_model), encoder, config=config)
     modes = [modes] if isinstance(modes := after[0].pooling_mode, str) else modes
     settings = EmbedderSettings(
         saved_length(vars(first)) or whole.max_seq_length,

@@ -1,6 +1,7 @@
 """Reading a live model, and noticing whatever in it the kernels would pass over."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from imkern.on_torch.autograd.layer import Layer
-from imkern.on_transformers.copies import is_built_in, only_compiled, only_placed, replaced_methods
-from imkern.on_transformers.layer import FusedLayer
+from imkern.on_transformers import copies
+from imkern.on_transformers.layer import FusedLayer, solver_of
 from imkern.on_transformers.left_padding import reads_first_token_only
 from imkern.on_transformers.parts import (
     attention_type,
@@ -25,7 +26,6 @@ from imkern.runtime.engine.spec import FIRST_TOKEN, ModelSpec
 from imkern.runtime.folders.families import ALBERT, UnfusableError, encoder_layers, served_family
 from imkern.runtime.folders.specs import encoder_spec, head_spec
 from imkern.runtime.solvers.config import IMConfig
-from imkern.runtime.solvers.solver import STOCK, Solver
 
 _ACTIVATIONS = {
     **{"GELUActivation": "gelu", "NewGELUActivation": "gelu_new", "GELUTanh": "gelu_new"},
@@ -41,10 +41,6 @@ def named_backend(model: nn.Module) -> str:
     return next((layer.im_setup.backend for layer in fused), "auto")
 
 
-def _solver(module: nn.Module) -> Solver:
-    return module.im_setup.solver if isinstance(module, FusedLayer) else STOCK
-
-
 def read_layers(model: PreTrainedModel, backend: str | None = None) -> list[Layer]:
     """The model's layers, on its own weights and with derivatives. Raises `UnfusableError`."""
     if (family := served_family(model.config)) is ALBERT:
@@ -54,7 +50,7 @@ def read_layers(model: PreTrainedModel, backend: str | None = None) -> list[Laye
         check_unhooked(f"layer {number}", module)
         if not family.has_class_of(module):
             raise UnfusableError(f"its layer {number} is not transformers' {family.layer_class}")
-        layer = read_layer(module, family.paths, heads, _solver(module), backend)
+        layer = read_layer(module, family.paths, heads, solver_of(module), backend)
         tensors = [t if t is None else t.detach() for t in layer.tensors]
         layers.append(replace(layer, tensors=tensors))
     return layers
@@ -64,11 +60,8 @@ class _Modules:
     """The `specs.Parts` of a live model. It keeps track of those that were read."""
 
     def __init__(self, model: Any) -> None:
-        self.config, self.family, self.dtype = (
-            model.config,
-            served_family(model.config),
-            as_dtype(model.dtype),
-        )
+        self.config, self.family = model.config, served_family(model.config)
+        self.dtype = as_dtype(model.dtype)
         base, pooler = model.base_model, self.family.pooler
         self._found: dict[str, Any] = dict(base.named_modules(remove_duplicate=False))
         del self._found[""]
@@ -81,19 +74,18 @@ class _Modules:
         self._read: set[str] = set()
         self.depth = len(self._found.get(self.family.stack, ()))
 
-    def _take(self, path: str, kind: Any) -> tuple[Any, Tensor]:
+    def _take(self, path: str, kind: type[nn.Module]) -> tuple[Any, Tensor]:
         module: Any = self._found.get(path)
         if type(module).__name__ == "DebertaLayerNorm" or path == "encoder.conv.conv":
             kind = type(module) if type(module).__module__.startswith(_LIBRARIES) else kind
         if kind is nn.Embedding and (type(module) is not kind or module.max_norm is not None):
             raise UnfusableError(f"its {path} is not a plain Embedding")
         plain = (module, module.weight) if kind is nn.Embedding else unwrapped(module, path, kind)
-        for inner, part in (
-            module.named_modules(prefix=path) if module._modules else [(path, module)]
-        ):
+        parts = module.named_modules(prefix=path) if module._modules else [(path, module)]
+        for inner, part in parts:
             # A device_map's hook on a head only moves tensors, unless it offloads the weights.
-            placed = "_hf_hook" in vars(part) and only_placed(part) and not part._hf_hook.offload
-            if not (placed and inner in self.head) or _has_hooks(part):
+            placed = "_hf_hook" in vars(part) and inner in self.head and copies.only_placed(part)
+            if not placed or part._hf_hook.offload or copies.has_forward_hooks(part):
                 check_unhooked(inner, part)
             self._read.add(inner)
         return plain
@@ -139,9 +131,9 @@ class _Modules:
             raise UnfusableError(f"its layer {number} is not transformers' {family.layer_class}")
         optional = (f"{path}.{family.paths.modules[name]}" for name in family.paths.block.OPTIONAL)
         bare = any(type(self._found.get(own)) is nn.Identity for own in optional)
-        return _solver(module).config, attention_type(module, family.paths), bare
+        return solver_of(module).config, attention_type(module, family.paths), bare
 
-    def check_the_rest(self, paths: Any) -> None:
+    def check_the_rest(self, paths: Iterable[str]) -> None:
         """The kernels call no module, so each one that was not read must make no difference."""
         for path in paths:
             if path in self._read:
@@ -156,11 +148,6 @@ class _Modules:
                 )
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return not all(map(is_built_in, hooks))
-
-
 def warn_of_autocast() -> None:
     message = "optimize leaves out the autocast that accelerate put on this model."
     warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -169,13 +156,15 @@ def warn_of_autocast() -> None:
 def _check_wrappers(model: PreTrainedModel) -> None:
     """torch.compile's changes nothing. accelerate's autocast outlasts the training it was for."""
     for name, module in ("top module", model), ("base model", model.base_model):
-        if "forward" in vars(module) and "forward" in replaced_methods(module):
+        if "forward" in vars(module) and "forward" in copies.replaced_methods(module):
             if "_original_forward" in vars(module):
                 warn_of_autocast()
-            elif not only_compiled(module, "forward"):
+            elif not copies.only_compiled(module, "forward"):
                 raise UnfusableError(f"its {name} has its forward method replaced")
     base = model.base_model
-    if _has_hooks(base) or not type(base).forward.__module__.startswith("transformers."):
+    if copies.has_forward_hooks(base) or not type(base).forward.__module__.startswith(
+        "transformers."
+    ):
         raise UnfusableError("its base model has a hook, or a forward method of its own")
 
 
@@ -196,7 +185,8 @@ def read_spec(model: Any) -> tuple[ModelSpec, bool]:
     if is_base and getattr(model, "pooler", None) is None:
         return spec, True
     try:
-        if not is_base and (_has_hooks(model) or not kind.__module__.startswith("transformers.")):
+        own = not kind.__module__.startswith("transformers.")
+        if not is_base and (own or copies.has_forward_hooks(model)):
             raise UnfusableError("its head is its own")
         head = head_spec(
             parts, "Model" if is_base else kind.__name__.removeprefix(parts.family.name)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, Self
 
+from tokenizers import Encoding
+
 from imkern.errors import ImkernError
 from imkern.runtime.caching import cached_property
 from imkern.runtime.text.spelling import NO_OFFSETS, Span
@@ -17,7 +19,7 @@ class CorrectedEncoding:
     Without `origins`, asking for an offset is an error.
     """
 
-    def __init__(self, encoding: Any, parts: Sequence[Any], origins: Origins | None) -> None:
+    def __init__(self, encoding: Encoding, parts: Sequence[Any], origins: Origins | None) -> None:
         self._encoding, self._parts, self._origins = encoding, parts, origins
 
     def __getattr__(self, name: str) -> Any:

@@ -25,6 +25,7 @@ from imkern.runtime.folders.families import (
     obstacle,
     placed,
 )
+from imkern.runtime.folders.record import KEY, read_settings, warn_of_ambiguity
 from imkern.runtime.solvers import solver_for
 from imkern.runtime.solvers.config import IMConfig, config_or_default
 
@@ -44,7 +45,7 @@ def apply(
     `apply`. If it raises, the model is as it was.
 
     Args:
-        model: An encoder of a family in `hf.families.FAMILIES`, under any head or peft wrapper.
+        model: An encoder of a family that takes connections, under any head or peft wrapper.
         config: The settings. None means `IMConfig.recipe()`.
         backend: "cpu", "triton", "cuda" or "torch" runs or raises. "auto" takes the fastest for the
             device that the model is on when it is called, and warns once if that is "torch",
@@ -81,7 +82,7 @@ def remove(model: Model) -> Model:
         if isinstance(layer, FusedLayer):
             _disconnect(layer)
     _unhook(target)
-    if hasattr(target.config, record.KEY) or hasattr(target.base_model.config, record.KEY):
+    if hasattr(target.config, KEY) or hasattr(target.base_model.config, KEY):
         _replace_config(target, record.stock_config(target.config))
     return model
 
@@ -176,10 +177,10 @@ def _connect_as_recorded(post_init: hooks.Call, model: PreTrainedModel) -> None:
     post_init(model)
     config = model.config
     if not config.model_type.startswith(IM_PREFIX):
-        if hasattr(config, record.KEY):
-            record.warn_of_ambiguity(config.name_or_path or "The config", "a stock model")
+        if hasattr(config, KEY):
+            warn_of_ambiguity(config.name_or_path or "The config", "a stock model")
     elif sync.has_layers(model):
-        apply(model, record.read_settings(getattr(config, record.KEY, None)))
+        apply(model, read_settings(getattr(config, KEY, None)))
     elif not sync.connections(model):
         raise ImkernError(
             f"The config is an IM model's ({config.model_type}), and a {type(model).__name__} has "

@@ -1,6 +1,6 @@
 """transformers' loader, with each of the encoder's weights used or refused."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,14 +25,20 @@ def loading(folder: Folder, kind: str = "a model") -> Iterator[None]:
             raise ImkernError(f"The weights of {folder} are damaged: {error}") from error
 
 
-def load_pretrained(kind: Any, folder: Folder, **options: Any) -> tuple[PreTrainedModel, Report]:
-    """`kind` is a model's class, or an Auto class. Nothing here checks the report."""
+def load_pretrained(
+    kind: Any, folder: Folder, excused: Iterable[str] = (), **options: Any
+) -> tuple[PreTrainedModel, Report]:
+    """`kind` is a model's class, or an Auto class. `excused` has keys of the report to pass over.
+
+    The head and the pooler may be new, and another head may be left behind.
+    """
     if variant := options.get("variant"):
         folder.file(f"model.{variant}.safetensors")
     else:
         weight_files(folder)
     options |= {"use_safetensors": True, "output_loading_info": True}
     model, report = kind.from_pretrained(str(folder.path), **options)
+    _check_encoder(folder, model, report | dict.fromkeys(excused, ()))
     return named(model, folder), report
 
 
@@ -49,8 +55,7 @@ def lacking(report: Report) -> set[str]:
     return {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
 
 
-def check_encoder(folder: Folder, model: PreTrainedModel, report: Report) -> None:
-    """Its head and its pooler may be new, and another head may be left behind."""
+def _check_encoder(folder: Folder, model: PreTrainedModel, report: Report) -> None:
     base, encoder, unread = model.base_model_prefix, model.base_model, report["unexpected_keys"]
     inside = "" if encoder is model else f"{base}."
     missing = {name for name in lacking(report) if name.startswith(inside)}

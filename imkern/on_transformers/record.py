@@ -8,11 +8,7 @@ from transformers import PreTrainedConfig
 
 from imkern.on_transformers.variants import Variant, variant_of
 from imkern.runtime.folders.families import IM_PREFIX
-from imkern.runtime.folders.record import FORMAT as FORMAT
-from imkern.runtime.folders.record import KEY as KEY
-from imkern.runtime.folders.record import REFUSAL, activations_in, entry
-from imkern.runtime.folders.record import read_settings as read_settings
-from imkern.runtime.folders.record import warn_of_ambiguity as warn_of_ambiguity
+from imkern.runtime.folders.record import KEY, REFUSAL, activations_in, entry
 from imkern.runtime.solvers.config import IMConfig
 
 

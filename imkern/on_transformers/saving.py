@@ -12,7 +12,7 @@ from imkern.on_transformers import lora
 from imkern.on_transformers.folders import HUB_OPTIONS, parse_config
 from imkern.on_transformers.modules import read_layers
 from imkern.on_transformers.patch import apply, fuse_stock_layers
-from imkern.on_transformers.pretrained import check_encoder, load_pretrained
+from imkern.on_transformers.pretrained import load_pretrained
 from imkern.runtime import backends
 from imkern.runtime.folders.config import config_fields
 from imkern.runtime.folders.families import UnfusableError
@@ -79,10 +79,9 @@ def from_pretrained(
     resized = kwargs.keys() & {"num_hidden_layers", "n_layers"}
     config, kwargs = config.from_dict(config.to_dict(), return_unused_kwargs=True, **kwargs)
     kind = _model_class(path, config, adapter)
-    model, report = load_pretrained(kind, base, config=config, **options | kwargs)
     # A caller who changes the number of layers, or lets sizes differ, has asked for that.
-    excused = dict.fromkeys(("missing_keys", "unexpected_keys") if resized else (), ())
-    check_encoder(base, model, report | excused | {"mismatched_keys": ()})
+    excused = ["mismatched_keys", *(("missing_keys", "unexpected_keys") if resized else ())]
+    model, report = load_pretrained(kind, base, excused, config=config, **options | kwargs)
     if adapter is not None:
         from peft import PeftModel
 
@@ -109,9 +108,7 @@ def base_of(path: Folder, adapter: dict[str, Any], hub: dict[str, Any]) -> Folde
             f"The adapter {path} names no base model. Save that model, and give its folder as "
             "base_model_name_or_path in adapter_config.json."
         )
-    shared = {
-        option: value for option, value in hub.items() if option not in ("subfolder", "revision")
-    }
+    shared = {key: hub[key] for key in hub.keys() - {"subfolder", "revision"}}
     revision = None if os.path.isdir(name) else adapter.get("revision")
     return Folder.open(name, revision, **shared)
 

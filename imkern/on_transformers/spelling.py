@@ -10,9 +10,11 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 
 from imkern.errors import ImkernError
 from imkern.on_transformers import hooks
+from imkern.on_transformers.folders import read_config
 from imkern.on_transformers.offsets import put_back
 from imkern.on_transformers.variants import Variant, variant_of
 from imkern.runtime.folders import tokenizer_guards as guards
+from imkern.runtime.folders.folder import CONFIG as MODEL_CONFIG
 from imkern.runtime.folders.folder import Folder
 from imkern.runtime.folders.tokenizer_guards import CONFIG, KEY, SIDE, STANDALONE
 from imkern.runtime.storage.files import reading
@@ -29,8 +31,8 @@ class _Correcting(Variant):
         return Correction(self.imkern_spelling, self._is_unknown, self.imkern_unreadable)
 
     def _is_unknown(self, word: str) -> bool:
-        ids: list[int] = stock_encode(self, [word], add_special_tokens=False)["input_ids"][0]
-        return ids == [getattr(self, "unk_token_id", None)]
+        stock = super()._encode_plus([word], add_special_tokens=False, verbose=False)  # type: ignore[misc]
+        return bool(stock["input_ids"][0] == [getattr(self, "unk_token_id", None)])
 
     def _corrected(self, given: Any) -> Any:
         if isinstance(given, list | tuple):
@@ -82,9 +84,8 @@ def _guard(path: Path) -> None:
 
 
 def _unguarded(path: str | Path, folder: Path) -> str:
-    (folder / STANDALONE).write_text(
-        json.dumps(guards.unguarded(json.loads(Path(path).read_bytes())))
-    )
+    fields = guards.unguarded(json.loads(Path(path).read_bytes()))
+    (folder / STANDALONE).write_text(json.dumps(fields))
     return str(folder / STANDALONE)
 
 
@@ -109,12 +110,6 @@ def with_spelling(tokenizer: Any, spelling: Spelling) -> Any:
     return other
 
 
-def stock_encode(tokenizer: Any, texts: list[Any], **options: Any) -> Any:
-    """Whole, and with no correction."""
-    kind = getattr(type(tokenizer), "stock_class", type(tokenizer))
-    return kind._encode_plus(tokenizer, texts, verbose=False, **options)
-
-
 def _load(load: hooks.Call, kind: type, files: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     path = files.get("tokenizer_config_file")
     config = json.loads(Path(path).read_bytes()) if path else {}
@@ -134,9 +129,13 @@ def install() -> None:
     hooks.wrap(PreTrainedTokenizerBase, "_from_pretrained", _load)
 
 
-def load_tokenizer(folder: Folder | str, config: PreTrainedConfig | None = None) -> Any:
-    """Loads a tokenizer with any spelling correction that it has, and hooks nothing."""
-    folder = Folder.open(folder)
+def load_tokenizer(folder: Folder, config: PreTrainedConfig | None = None) -> Any:
+    """Loads a tokenizer with any spelling correction that it has, and hooks nothing.
+
+    `config` is the model's stock one. By default it is read from the folder, if that has one.
+    """
+    if config is None and folder.file(MODEL_CONFIG):
+        config = read_config(folder)[0]
     with reading(folder, "a tokenizer"):
         tokenizer = _load_tokenizer(folder, config)
     tokenizer.name_or_path = folder.name

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from imkern.errors import ImkernError
 from imkern.on_transformers import hooks, lora, record
-from imkern.on_transformers.layer import FusedLayer
+from imkern.on_transformers.layer import solver_of
 from imkern.runtime.folders.families import FAMILIES, IM_PREFIX, encoder_layers, family_of
+from imkern.runtime.folders.record import KEY
 from imkern.runtime.solvers.config import IMConfig
 
 
@@ -19,7 +20,7 @@ def family_in(config: PreTrainedConfig) -> str:
     return config.model_type.removeprefix(IM_PREFIX)
 
 
-def has_layers(model: nn.Module) -> bool:
+def has_layers(model: nn.Module) -> TypeGuard[PreTrainedModel]:
     """Whether it is of a supported family, with its layers where that family keeps them."""
     if not isinstance(model, PreTrainedModel) or family_in(model.config) not in FAMILIES:
         return False
@@ -32,21 +33,20 @@ def has_layers(model: nn.Module) -> bool:
 
 def encoders(model: PreTrainedModel) -> list[PreTrainedModel]:
     """The base models of its own family that it holds. A head of one's own may name them freely."""
-    inside: Iterator[Any] = filter(has_layers, model.modules())
-    family = family_in(model.config)
-    return [one for one in inside if one.base_model is one and family_in(one.config) == family]
+    parts, family = model.modules(), family_in(model.config)
+    bases = (part for part in parts if has_layers(part) and part.base_model is part)
+    return [base for base in bases if family_in(base.config) == family]
 
 
 def connections(module: nn.Module) -> dict[nn.Module, IMConfig]:
-    fused = (one for one in module.modules() if isinstance(one, FusedLayer))
-    return {one: config for one in fused if (config := one.im_setup.solver.config)}
+    return {layer: config for layer in module.modules() if (config := solver_of(layer).config)}
 
 
 def running_settings(model: PreTrainedModel) -> IMConfig | None:
     """The settings that would put connections where the model has them now."""
     stack = encoder_layers(model)
     # A layer may be inside a wrapper, as under FSDP.
-    found = {n: one for n, layer in enumerate(stack) for one in connections(layer).values()}
+    found = {n: own for n, layer in enumerate(stack) for own in connections(layer).values()}
     if not found:
         return None
     first, *others = found
@@ -72,9 +72,11 @@ class _Stack:
         layers, paths = encoder_layers(model), family_of(model).paths
         fields: dict[str, Any] = {"num_hidden_layers": len(layers)}
         if paths.attention_type:
-            fields["layer_types"] = [getattr(one, paths.attention_type) for one in layers]
+            fields["layer_types"] = [getattr(layer, paths.attention_type) for layer in layers]
             norm = paths.modules["attention_norm"]
-            bare = [n for n, one in enumerate(layers) if type(getattr(one, norm)) is nn.Identity]
+            bare = [
+                n for n, layer in enumerate(layers) if type(getattr(layer, norm)) is nn.Identity
+            ]
             if bare != [0]:
                 raise ImkernError(
                     f"The layers without an {norm} are {bare}. transformers builds layer 0 without "
@@ -93,26 +95,26 @@ class _Stack:
 
 
 def _is_involved(model: PreTrainedModel) -> bool:
-    return bool(connections(model)) or (hasattr(model.config, record.KEY) and bool(encoders(model)))
+    return bool(connections(model)) or (hasattr(model.config, KEY) and bool(encoders(model)))
 
 
 def _is_recorded_in_parts(model: PreTrainedModel) -> bool:
     """Whether a composite model, such as an encoder-decoder, saves each encoder's config."""
     parts = [getattr(model.config, name, None) for name in model.config.sub_configs]
     recorded: set[nn.Module] = set()
-    for one in model.modules():
-        if isinstance(one, PreTrainedModel) and has_layers(one):
-            true = _Stack.of(one).config(one.config)
-            if any(part is true for part in parts):
-                recorded.update(connections(one))
+    for encoder in filter(has_layers, model.modules()):
+        true = _Stack.of(encoder).config(encoder.config)
+        if any(part is true for part in parts):
+            recorded.update(connections(encoder))
     return recorded == connections(model).keys()
 
 
 def _read_stack(model: PreTrainedModel) -> _Stack:
     inside = encoders(model)
-    stacks = [_Stack.of(one) for one in inside]
-    held = {layer for one in inside for slot in encoder_layers(one) for layer in connections(slot)}
-    if held != connections(model).keys() or any(one != stacks[0] for one in stacks):
+    stacks = [_Stack.of(encoder) for encoder in inside]
+    slots = (slot for encoder in inside for slot in encoder_layers(encoder))
+    held = {layer for slot in slots for layer in connections(slot)}
+    if held != connections(model).keys() or any(stack != stacks[0] for stack in stacks):
         raise ImkernError(
             f"The config of this {type(model).__name__} cannot record the IM connections inside "
             "it, so it would load without them. Save each encoder with its own save_pretrained, "
@@ -127,8 +129,8 @@ def _save_model(save: hooks.Call, model: PreTrainedModel, /, *args: Any, **kwarg
             return save(model, *args, **kwargs)
     if _is_involved(model) and not (model.config.sub_configs and _is_recorded_in_parts(model)):
         stack = _read_stack(model)
-        for one in (*encoders(model), model):
-            record.replace_config(model, one.config, stack.config(one.config))
+        for part in (*encoders(model), model):
+            record.replace_config(model, part.config, stack.config(part.config))
     return save(model, *args, **kwargs)
 
 
@@ -169,7 +171,7 @@ def _names_an_im_model(name: str | None) -> bool:
     if not name:
         return False
     try:
-        return record.KEY in PreTrainedConfig.get_config_dict(name, local_files_only=True)[0]
+        return KEY in PreTrainedConfig.get_config_dict(name, local_files_only=True)[0]
     except OSError:
         return False
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from imkern.on_transformers.folders import read_config
 from imkern.on_transformers.spelling import load_tokenizer, spelling_of, without_spelling
 from imkern.runtime.folders.folder import Folder
 from imkern.runtime.text.edits import Text
@@ -76,12 +75,8 @@ def tokenizer_of(live: Any) -> Tokenizer:
 
 def read_with_transformers(folder: Folder, lower_case: bool) -> Tokenizer:
     """For a folder that `read_tokenizer` cannot build by itself."""
-    live = load_tokenizer(folder, read_config(folder)[0] if folder.file("config.json") else None)
+    live = load_tokenizer(folder)
     if lower_case and not live.is_fast:
         getattr(live, "basic_tokenizer", live).do_lower_case = True
-    tokenizer = tokenizer_of(live)
-    return (
-        tokenizer.lower_cased()
-        if lower_case and isinstance(tokenizer, FastTokenizer)
-        else tokenizer
-    )
+    own = tokenizer_of(live)
+    return own.lower_cased() if lower_case and isinstance(own, FastTokenizer) else own

@@ -18,11 +18,8 @@ class Variant:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # Pickle finds classes by name, and these have none that can be imported.
-        return (
-            _blank,
-            (self.mixin, self.stock_class, tuple(hooks.FAMILIES_TAUGHT)),
-            self.__getstate__(),
-        )
+        made_from = self.mixin, self.stock_class, tuple(hooks.FAMILIES_TAUGHT)
+        return _blank, made_from, self.__getstate__()
 
 
 _VARIANTS: dict[tuple[type, type], type] = {}

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import imkern
 from imkern.runtime.data.rows import read_rows
+from imkern.runtime.folders.folder import Folder
 from imkern.tools.training import checkpoint, objectives, precision
 from imkern.tools.training.machine import Machine
 from imkern.tools.training.processes import launched
@@ -133,9 +134,8 @@ def test_the_model_goes_to_the_gpu_that_was_named(words, monkeypatch):
     def stop(device):
         raise LookupError(device)
 
-    run = TrainingRun(
-        words[1], read_rows(words[2], most=99), Training(), Machine(torch.device("cuda:1"))
-    )
+    base, rows = Folder.open(words[1]), read_rows(words[2], most=99)
+    run = TrainingRun(base, rows, Training(), Machine(torch.device("cuda:1")))
     monkeypatch.setattr(run.classifier.model, "to", stop)
     with pytest.raises(LookupError, match="cuda:1"):
         run.train()

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from imkern.cli import main
 from imkern.runtime.folders.folder import Folder
-from imkern.tools.training import base_model
+from imkern.tools.training.run import base_checksum
 from tests.commands.cases import reviews, write_csv
 from tests.support import command, save, tiny_model
 
@@ -112,9 +112,9 @@ def test_a_changed_base_model_is_refused(out, change, capsys):
 def test_each_shard_of_a_base_model_counts():
     os.remove("base/model.safetensors")
     tiny_model(dtype=torch.float32, layers=1).save_pretrained("base", max_shard_size="10KB")
-    before = base_model.checksum(Folder.open("base"))
+    before = base_checksum(Folder.open("base"))
     zero_bytes(max(Path("base").glob("model-*")))
-    assert base_model.checksum(Folder.open("base")) != before
+    assert base_checksum(Folder.open("base")) != before
 
 
 @pytest.mark.parametrize(
@@ -140,5 +140,5 @@ def test_a_damaged_checkpoint_does_not_resume(change, capsys):
 def test_a_checkpoint_knows_its_base_model(capsys):
     """A study has no other record of an unfinished run."""
     zero_bytes("base/model.safetensors")
-    edit_json("cut/training.json", base=base_model.checksum(Folder.open("base")))
+    edit_json("cut/training.json", base=base_checksum(Folder.open("base")))
     assert "from another base model" in refusal(capsys, "cut")

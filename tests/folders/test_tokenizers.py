@@ -167,7 +167,8 @@ def test_a_published_tokenizer_is_read(name):
 def test_every_stored_tokenizer_is_read():
     texts, formats = [("the fiml was goood",), ("the f o o d", "bad")], set()
     for path in (ROOT / "tests/stored").rglob(CONFIG):
-        ours, theirs = reader.read_tokenizer(Folder.open(path.parent)), load_tokenizer(path.parent)
+        folder = Folder.open(path.parent)
+        ours, theirs = reader.read_tokenizer(folder), load_tokenizer(folder)
         assert ours.cut(texts, 6)[0] == tokens_by(theirs, texts, truncation=True, max_length=6)
         formats.add(ours.spelling and ours.spelling.record()["format"])
     assert formats >= {None, 3, 4}

@@ -66,7 +66,7 @@ def drop(ending):
 
 def train(name):
     rows = write_rows(Path("a.jsonl"), [{"text": "a", "label": 0}, {"text": "the", "label": 1}])
-    return TrainingRun(name, read_rows(rows, most=2), Training(None), Machine(CPU))
+    return TrainingRun(Folder.open(name), read_rows(rows, most=2), Training(None), Machine(CPU))
 
 
 def roads(classifier):

@@ -12,6 +12,7 @@ from imkern.on_torch.autograd import ops
 from imkern.runtime.certificates.fingerprint import fingerprints
 from imkern.runtime.data.rows import read_rows
 from imkern.runtime.folders import record
+from imkern.runtime.folders.folder import Folder
 from imkern.runtime.storage.formats import added
 from imkern.tools.study import report
 from imkern.tools.study.grid import Cell, read_grid
@@ -109,9 +110,8 @@ def test_a_training_runs_identity(later, tmp_path, monkeypatch):
     base, rows = save(tiny_classifier(layers=1), tmp_path / "base"), read_rows(reviews(4), most=4)
 
     def train(settings, out):
-        return train_into(
-            tmp_path / out, TrainingRun(base, rows, settings, Machine(torch.device("cpu")))
-        )
+        run = TrainingRun(Folder.open(base), rows, settings, Machine(torch.device("cpu")))
+        return train_into(tmp_path / out, run)
 
     results = train(Training(IMConfig(solver="polyak", steps=1), epochs=1), "old")
     assert train(later(EARLIER), "old") == results  # with its seconds, so nothing ran again

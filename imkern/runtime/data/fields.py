@@ -109,9 +109,8 @@ class Reader:
     def _texts(self, fields: Fields, record: Record) -> tuple[str, ...]:
         """The names of the columns that hold the record's texts."""
         names = self._find(self._text_names, tuple(fields), record)
-        return (
-            names[:1] if names[-1] == "text_pair" and fields["text_pair"] in (None, "") else names
-        )
+        single = names[-1] == "text_pair" and fields["text_pair"] in (None, "")
+        return names[:1] if single else names
 
     def _label_cell(self, fields: Fields, record: Record) -> Any:
         if self._labels == "ignored":
@@ -187,11 +186,8 @@ class Reader:
 
     def _ordinary(self, fields: Fields, record: Record) -> list[Row]:
         ranked = "query" in fields and len(other_heads.gathered_passages(fields)) == 2
-        if (
-            ranked
-            and self._labels == "needed"
-            and not self._find(self._label_name, (*fields,), record)
-        ):
+        needed = self._labels == "needed"
+        if ranked and needed and not self._find(self._label_name, (*fields,), record):
             raise ImkernError(f"{record.where} ranks passages, which only a reranker does.")
         where, names = record.where, self._texts(fields, record)
         text = _text([fields[name] for name in names], names, where)

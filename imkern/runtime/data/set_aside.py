@@ -41,6 +41,5 @@ def recorded_share(config: Any) -> float | None:
 def record_share(config: Any, share: float) -> None:
     """A row stays unseen only if every training of this model has set it aside."""
     earlier = recorded_share(config)
-    setattr(
-        config, KEY, {"format": FORMAT, "share": share if earlier is None else min(share, earlier)}
-    )
+    share = share if earlier is None else min(share, earlier)
+    setattr(config, KEY, {"format": FORMAT, "share": share})

@@ -9,13 +9,13 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import chain, islice, repeat
 from pathlib import Path, PurePath
 from typing import IO, Any
 from zipfile import BadZipFile, ZipFile
 
 from imkern.errors import ImkernError
+from imkern.runtime.caching import cached_property
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.records import undecodable
 

@@ -88,10 +88,8 @@ def _built(folder: Folder, kind: TokenizerClass, given: dict[str, Any]) -> FastT
     if kind.build is None:
         if not (backend := _as_saved(folder, KEY in settings)):
             return None
-        added, side = (
-            backend.get_added_tokens_decoder(),
-            (backend.truncation or {}).get("direction"),
-        )
+        added = backend.get_added_tokens_decoder()
+        side = (backend.truncation or {}).get("direction")
         if backend.padding:
             settings.setdefault("pad_token", backend.padding["pad_token"])
         backend.no_truncation()
@@ -105,10 +103,8 @@ def _built(folder: Folder, kind: TokenizerClass, given: dict[str, Any]) -> FastT
     special = _add_tokens(backend, folder, kind, settings, added)
     if kind.finish:
         backend.post_processor = kind.finish(backend, settings | names)
-    if (side := settings.get("truncation_side", (side or "right").lower())) not in (
-        "left",
-        "right",
-    ):
+    side = settings.get("truncation_side", (side or "right").lower())
+    if side not in ("left", "right"):
         raise ImkernError(f"{folder} has truncation_side={side!r}. It must be left or right.")
     inputs = settings.get("model_input_names", ["token_type_ids"] * kind.typed)
     return FastTokenizer(
@@ -167,10 +163,8 @@ def _add_tokens(
     for token in tokens:
         token.special |= token.content in names
     backend.add_tokens(tokens)
-    special = [
-        *named.values(),
-        *(extra if isinstance(extra, list) else settings.get(_OLD_EXTRA) or ()),
-    ]
+    others = extra if isinstance(extra, list) else settings.get(_OLD_EXTRA) or ()
+    special = [*named.values(), *others]
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     backend.add_tokens(
         [_token(token, special=True) for token in special if _text(token) not in known]
@@ -188,9 +182,7 @@ def _token(token: str | Mapping[str, Any], **flags: bool) -> AddedToken:
 
 
 def _spelling(folder: Folder, record: object) -> "Spelling":
-    from imkern.runtime.text.spelling import (
-        spelling_from,  # slow to import, and most models do without
-    )
+    from imkern.runtime.text.spelling import spelling_from  # slow, and most models do without
 
     spelling = spelling_from(record, f"The spelling in {folder}")
     spelling.correct("")  # loads the compiled decoder, so that no later call imports or builds

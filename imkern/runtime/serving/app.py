@@ -151,12 +151,8 @@ def make_app(site: Site, key: str | None = None, origins: Sequence[str] = ()) ->
     posts["/tokenize"] = partial(_convert, protocol.Tokenize)
     posts["/decode"] = partial(_convert, protocol.Decode)
     guarded: dict[str, Handler] = {"/info": _info, "/v1/models": _models}
-    free: dict[str, Handler] = {
-        "/": _health,
-        "/health": _health,
-        "/ping": _health,
-        "/metrics": _metrics,
-    }
+    free: dict[str, Handler] = dict.fromkeys(("/", "/health", "/ping"), _health)
+    free["/metrics"] = _metrics
     routes = [
         Route(path, partial(_respond, site, handler, needed), methods=[method])
         for method, handlers, needed in (

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from imkern.errors import ImkernError
 from imkern.runtime import display
@@ -108,7 +108,7 @@ def check_free(folder: Path) -> None:
         drafts.sweep(folder)
     if folder.exists() and (not folder.is_dir() or entries(folder)):
         raise FileExistsError(f"{folder} exists and is not empty. Choose a new folder.")
-    nearest = next(one for one in (folder.resolve(), *folder.resolve().parents) if one.exists())
+    nearest = next(filter(Path.exists, (folder.resolve(), *folder.resolve().parents)))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise PermissionError(
             f"{folder} cannot be written: {nearest} is not a folder open to writing."
@@ -124,6 +124,6 @@ def staged_text(path: Path) -> Iterator[TextIO]:
         yield file
 
 
-def write_json(path: Path, record: Any) -> None:
+def write_json(path: Path, record: object) -> None:
     with staged_text(path) as file:
         file.write(display.as_json(record, indent=1) + "\n")

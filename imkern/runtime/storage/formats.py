@@ -43,10 +43,10 @@ def stored(settings: Any) -> dict[str, Any]:
     That way a new field changes no file, fingerprint or run name that does not use it.
     """
     record = {}
-    for one in fields(settings):
-        value = getattr(settings, one.name)
-        if _BEFORE not in one.metadata or value != one.metadata[_BEFORE]:
-            record[one.name] = stored(value) if is_dataclass(value) else value
+    for setting in fields(settings):
+        value = getattr(settings, setting.name)
+        if _BEFORE not in setting.metadata or value != setting.metadata[_BEFORE]:
+            record[setting.name] = stored(value) if is_dataclass(value) else value
     return dict(json.loads(json.dumps(record)))
 
 
@@ -54,7 +54,7 @@ def restored(kind: type[Settings], record: Mapping[str, Any], what: object) -> S
     """Undoes `stored`, for a dataclass that holds no other."""
     known = fields(kind)  # type: ignore[arg-type]
     values = {f.name: f.metadata[_BEFORE] for f in known if _BEFORE in f.metadata} | dict(record)
-    if odd := sorted(values.keys() ^ {one.name for one in known}):
+    if odd := sorted(values.keys() ^ {setting.name for setting in known}):
         raise ImkernError(
             f"{what} has missing or unknown settings: {odd}. "
             "If a later release wrote it, upgrade imkern."

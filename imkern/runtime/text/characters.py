@@ -79,13 +79,9 @@ def _kind(character: str) -> Kind:
     if category[0] == "M":
         return Kind.MARK if _ACCENT.match(character) else Kind.DECORATION
     if character.isascii():
-        return (
-            Kind.LETTER
-            if character.isalpha()
-            else Kind.DIGIT
-            if character.isdigit()
-            else Kind.SYMBOL
-        )
+        if character.isalpha():
+            return Kind.LETTER
+        return Kind.DIGIT if character.isdigit() else Kind.SYMBOL
     if category[0] == "L" or category == "Nd":
         return Kind.ACCENTED if look_alikes.LATIN.match(character) else Kind.OTHER_SCRIPT
     return Kind.SYMBOL if category[0] == "P" or category in ("Sc", "Cc") else Kind.PICTURE

@@ -60,10 +60,6 @@ class FastTokenizer(Tokenizer):
         return dict(self.backend.get_vocab())
 
     @cached_property
-    def size(self) -> int:
-        return int(self.backend.get_vocab_size())
-
-    @cached_property
     def _truncation(self) -> Truncation:
         return Truncation(self.backend)
 

@@ -110,9 +110,8 @@ class Lexicon:
 
     def _likeliest(self, word: str) -> str:
         def chance(other: str) -> float:
-            return float(usual_count(self._ranks[other])) / (
-                1 if word in typos(other) else _PER_EDIT
-            )
+            count = float(usual_count(self._ranks[other]))
+            return count if word in typos(other) else count / _PER_EDIT
 
         if self.version == 1:
             return next(iter(self.near(word)), word) if len(word) > 2 else word

@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 from imkern.errors import ImkernError
 from imkern.runtime.caching import cached_property
 from imkern.runtime.text.edits import Text
-from imkern.runtime.text.pieces import Pieces, Tokens, Word
+from imkern.runtime.text.pieces import Pieces, Tokens
 
 if TYPE_CHECKING:
     from imkern.runtime.text.spelling import Correction, Spelling
-
-__all__ = ["Pieces", "Tokenizer", "Tokens", "Word"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -95,9 +93,7 @@ class Tokenizer(ABC):
     def _correction(self) -> "Correction | None":
         if self.spelling is None:
             return None
-        from imkern.runtime.text.spelling import (
-            Correction,  # slow to import, and most models do without
-        )
+        from imkern.runtime.text.spelling import Correction  # slow, and most models do without
 
         return Correction(self.spelling, self._is_unknown)
 

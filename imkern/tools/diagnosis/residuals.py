@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from imkern.on_torch.autograd.layer import Layer
-from imkern.on_transformers.layer import FusedLayer
+from imkern.on_transformers.sync import connections
 from imkern.runtime.solvers import SOLVERS
 from imkern.runtime.solvers.config import IMConfig
 from imkern.tools.diagnosis.probe import Activations, embed, inputs, read_layers
@@ -26,9 +26,7 @@ def residual_curve(layer: Layer, at: Activations, config: IMConfig) -> list[floa
 @torch.no_grad()
 def residual_ratio(model: PreTrainedModel, batch: dict[str, Tensor]) -> float | None:
     """The share of the residual that the model's own steps leave, in its median IM layer."""
-    fused = (layer for layer in model.modules() if isinstance(layer, FusedLayer))
-    configs = [layer.im_setup.solver.config for layer in fused]
-    if not any(config and config.steps for config in configs):
+    if not any(config.steps for config in connections(model).values()):
         return None
     walk = inputs(read_layers(model), embed(model, batch))
     return statistics.median(

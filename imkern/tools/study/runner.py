@@ -30,10 +30,9 @@ from imkern.tools.evaluation.tally import Outcome
 from imkern.tools.hardening.stages import spell
 from imkern.tools.study.flops import flops_per_token
 from imkern.tools.study.grid import Cell
-from imkern.tools.training import base_model
 from imkern.tools.training.loop import DivergedError
 from imkern.tools.training.machine import Machine, hardware, versions
-from imkern.tools.training.run import TrainingRun
+from imkern.tools.training.run import TrainingRun, base_checksum
 from imkern.tools.training.schedule import subset
 from imkern.tools.training.settings import MAX_ROWS
 
@@ -74,10 +73,9 @@ def run_cells(
     cells: Iterable[Cell], data: Path, folder: Path, machine: Machine, columns: Columns
 ) -> None:
     cells = list(dict.fromkeys(cells))
-    tasks = {
-        name: read_task(data, name, columns) for name in dict.fromkeys(cell.task for cell in cells)
-    }
-    folder_of, checksum_of = cache(Folder.open), cache(base_model.checksum)
+    names = dict.fromkeys(cell.task for cell in cells)
+    tasks = {name: read_task(data, name, columns) for name in names}
+    folder_of, checksum_of = cache(Folder.open), cache(base_checksum)
     for cell in cells:
         if (done := result_of(folder, cell)) is None:
             continue
@@ -85,9 +83,8 @@ def run_cells(
             raise ImkernError(
                 f"{folder} holds runs of {cell.task} on other data. Choose a new --out."
             )
-        if "base" in done and done["base"] != checksum_of(
-            folder_of(cell.model)
-        ):  # early releases stored none
+        # Early releases stored no checksum.
+        if "base" in done and done["base"] != checksum_of(folder_of(cell.model)):
             raise ImkernError(
                 f"{folder} holds runs from {cell.model}, whose files have changed since. Choose a "
                 "new --out, or tabulate those runs with --report-only."

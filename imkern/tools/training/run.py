@@ -1,6 +1,5 @@
 """One run: from a pretrained model and rows to a trained classifier."""
 
-import copy
 import hashlib
 import json
 import math
@@ -16,20 +15,20 @@ from imkern.errors import ImkernError
 from imkern.on_transformers.folders import read_config
 from imkern.on_transformers.live import LiveClassifier, cutting_at
 from imkern.on_transformers.patch import apply, fuse_stock_layers
-from imkern.on_transformers.pretrained import check_encoder, load_pretrained, loading
+from imkern.on_transformers.pretrained import load_pretrained, loading
 from imkern.on_transformers.spelling import load_tokenizer
 from imkern.runtime.data.labels import Classes, class_names
 from imkern.runtime.data.rows import Row
 from imkern.runtime.data.set_aside import is_set_aside, record_share
 from imkern.runtime.data.synonyms import Thesaurus
 from imkern.runtime.folders.families import family_of
-from imkern.runtime.folders.folder import Folder, Source
+from imkern.runtime.folders.folder import CONFIG, Folder
 from imkern.runtime.predict import flag
 from imkern.runtime.predict.heads import Labels
 from imkern.runtime.predict.saved import classes_of
 from imkern.runtime.solvers.config import IMConfig
+from imkern.runtime.storage import checksums
 from imkern.runtime.storage.formats import stored
-from imkern.tools.training import base_model
 from imkern.tools.training.loop import Examples, Loop
 from imkern.tools.training.machine import Machine
 from imkern.tools.training.processes import Processes, launched
@@ -50,6 +49,13 @@ def digest(rows: Iterable[Row], classes: Classes) -> str:
         label = row.label and classes.index(row.label, row.where)
         total.update(json.dumps([row.text, label]).encode())
     return total.hexdigest()
+
+
+def base_checksum(folder: Folder) -> str:
+    """A checksum of the model's weights, config and tokenizer, which may change under one name."""
+    vocabulary = load_tokenizer(folder).get_vocab()
+    paths = [folder.file(CONFIG), folder.file("tokenizer_config.json"), *folder.weight_files()]
+    return checksums.of_json([vocabulary, *(path and checksums.of_file(path) for path in paths)])
 
 
 def choose_classes(
@@ -79,7 +85,7 @@ class TrainingRun:
 
     def __init__(
         self,
-        source: Source,
+        folder: Folder,
         rows: Sequence[Row],
         settings: Training,
         machine: Machine,
@@ -87,13 +93,10 @@ class TrainingRun:
         synonyms: Path | None = None,
         begun: Mapping[str, Any] | None = None,  # the identity of a run to resume
     ) -> None:
-        config = read_config(folder := Folder.open(source))[0]
+        config = read_config(folder)[0]
         classes, own_head = choose_classes(config, rows, label_map)
-        free = (
-            [row for row in rows if not is_set_aside(row.text, settings.set_aside)]
-            if settings.set_aside
-            else rows
-        )
+        share = settings.set_aside
+        free = [row for row in rows if not is_set_aside(row.text, share)] if share else rows
         if not free:
             raise ImkernError("Every row is set aside. Give more rows, or --set-aside 0.")
         self._rows = [free[i] for i in subset(len(free), settings.rows, settings.seed)]
@@ -101,12 +104,11 @@ class TrainingRun:
         self.processes = launched(machine.device)
         torch.manual_seed(settings.seed)
         model = _load(folder, config, classes, own_head, settings.dropout)
-        record_share(model.config, float(settings.set_aside))
+        record_share(model.config, float(share))
         if connection := _connection(settings, model, begun or {}):
             apply(model, connection, machine.backend, recompute=machine.recompute)
-        tokenizer = load_tokenizer(folder, config)
         length = settings.max_length or resumed_length(begun or {})
-        self.classifier = LiveClassifier(model, tokenizer, length)
+        self.classifier = LiveClassifier(model, load_tokenizer(folder), length)
         self.classifier.head = Labels(classes)
         self._machine = machine
         texts, search, words = [row.text for row in self._rows], None, {}
@@ -117,28 +119,28 @@ class TrainingRun:
             )
             words = {"synonyms": thesaurus.name}
         encoded = self.classifier.encode(texts)
-        tokens, truncated = (
-            [text.windows[0] for text in encoded],
-            [text.truncated for text in encoded],
-        )
+        tokens = [text.windows[0] for text in encoded]
+        truncated = sum(text.truncated for text in encoded)
         self._examples = Examples(tokens, torch.tensor(labels), search=search)
         placed = replace(settings, connection=connection)
         self.settings = with_defaults(placed, self.classifier, self.processes)
-        self.base = base_model.checksum(folder)
+        self.base = base_checksum(folder)
         self.identity = {
             "model": folder.name,
             "data": digest(rows, classes),
             **stored(self.settings),
             **words,
         }
-        self.facts = {"labels": classes.names, "rows": len(self._rows), "truncated": sum(truncated)}
-        self.facts |= {"set_aside": len(rows) - len(free)} if settings.set_aside else {}
+        self.facts = {"labels": classes.names, "rows": len(self._rows), "truncated": truncated}
+        self.facts |= {"set_aside": len(rows) - len(free)} if share else {}
 
     def train(self, checkpoint: Path | None = None) -> dict[str, Any]:
         """Raises `DivergedError` if the run blows up."""
-        how = self.settings, self._machine, self.processes
-        with fuse_stock_layers(self.classifier.model, self._machine.backend):
-            loop = Loop(self.classifier, self._examples, *how, self.base, checkpoint)
+        settings, machine, processes = self.settings, self._machine, self.processes
+        with fuse_stock_layers(self.classifier.model, machine.backend):
+            loop = Loop(
+                self.classifier, self._examples, settings, machine, processes, self.base, checkpoint
+            )
             resumed = len((progress := loop.progress).losses)
             loop.run()
         last_epoch = progress.losses[-loop.schedule.steps_per_epoch :]
@@ -208,17 +210,17 @@ def _load(
     own_head: bool,
     dropout: float | None,
 ) -> PreTrainedModel:
-    config = copy.deepcopy(config)
     config.id2label = dict(enumerate(classes.names))
     config.label2id = {name: i for i, name in enumerate(classes.names)}
     if not own_head or config.problem_type == "multi_label_classification":
         for key in "thresholds", flag.KEY:  # they belonged to the old head
             vars(config).pop(key, None)
     config.problem_type = "single_label_classification"
-    options = {"config": config, "dtype": torch.float32, "ignore_mismatched_sizes": True}
+    auto = AutoModelForSequenceClassification
     with loading(folder, "a model that can classify texts"):
-        model, report = load_pretrained(AutoModelForSequenceClassification, folder, **options)
-    check_encoder(folder, model, report)
+        model, _ = load_pretrained(
+            auto, folder, config=config, dtype=torch.float32, ignore_mismatched_sizes=True
+        )
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout) and dropout is not None:
             module.p = dropout
