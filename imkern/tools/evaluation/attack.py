@@ -13,12 +13,12 @@ from imkern.runtime.data.rows import Text
 from imkern.runtime.data.synonyms import Thesaurus
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.decisions import Choices
-from imkern.runtime.text.candidates import RESERVED, WORD_KINDS, Candidates
+from imkern.runtime.text.candidates import RESERVED, WORD_KINDS, Candidates, SynonymsOf
 from imkern.runtime.text.disguises import DISGUISES, RESPACING, UNFORESEEN, disguised
 from imkern.runtime.text.edits import Place
 from imkern.tools.evaluation import characters, filler
 from imkern.tools.evaluation.limits import MAX_CHANGES, QUERIES
-from imkern.tools.evaluation.queries import Attempt, Queries, Target
+from imkern.tools.evaluation.queries import Attempt, Queries, Target, worst_of
 
 VERSION = 2  # of the attack; scores under different versions cannot be compared
 CHARACTERS, BUT_FILLER, WORST = "any character", "worst but filler", "worst of all"
@@ -79,12 +79,11 @@ class Attack:
         """Filler is made of the texts in `pool`."""
         self._classifier, self._threat, self._ranker = classifier, threat, ranker
         vocabulary, thesaurus = classifier.encoder.tokenizer.whole_words, threat.thesaurus
-        synonyms = {"synonyms": thesaurus, RESERVED: thesaurus.reserved}
-        self._candidates = Candidates(vocabulary, synonyms, threat.seed)  # type: ignore[arg-type]
+        synonyms: dict[str, SynonymsOf] = {"synonyms": thesaurus, RESERVED: thesaurus.reserved}
+        self._candidates = Candidates(vocabulary, synonyms, threat.seed)
         self._filler = filler.Filler(classifier, pool, threat.seed)
-        fillers = (
-            filler.kinds_for(classifier) if pool and classifier.head.kind == SINGLE_LABEL else ()
-        )
+        fills = pool and classifier.head.kind == SINGLE_LABEL
+        fillers = filler.kinds_for(classifier) if fills else ()
         left_out = {*filler.KINDS} - {*fillers} | ({RESERVED} if thesaurus.is_own else set())
         left_out |= set() if fillers else {BUT_FILLER}
         left_out |= {*RESPACING} if classifier.head.per_token else set()
@@ -104,7 +103,7 @@ class Attack:
                 found[kind] = characters.search(ask, rank, targets, threat.queries, threat.seed)
             elif kind in (BUT_FILLER, WORST):
                 each = (own for k, own in found.items() if kind == WORST or k not in filler.KINDS)
-                found[kind] = [min(row, key=lambda one: one.gap) for row in zip(*each, strict=True)]
+                found[kind] = [*map(worst_of, zip(*each, strict=True))]
             else:
                 found[kind] = self._tried_once(ask, targets, kind)
         return found
@@ -142,7 +141,7 @@ class Attack:
             asked = [(s.target, [*map(s.target.changed, trials)]) for s, trials in turn]
             for (search, trials), (best, answer) in zip(turn, ask.lowest(asked, rank), strict=True):
                 search.learn(trials[best], answer)
-        return {kind: [one.worst for one in same] for kind, same in searches.items()}
+        return {kind: [search.worst for search in same] for kind, same in searches.items()}
 
     def _ranking(self, ask: Queries, targets: Sequence[Target]) -> Queries:
         """The ranker's queries if it is close to the model on these rows, or else the model's."""
@@ -150,8 +149,9 @@ class Attack:
             return ask
         ranker = Queries(self._ranker)
         pairs = list(zip(ask.unchanged(targets), ranker.unchanged(targets), strict=True))
-        error = median(abs(exact.gap - rough.gap) for exact, rough in pairs)
-        return ranker if error <= _RANKER_ERROR * median(abs(one.gap) for one, _ in pairs) else ask
+        error = median(abs(exact.gap - ranked.gap) for exact, ranked in pairs)
+        usual = median(abs(exact.gap) for exact, _ in pairs)
+        return ranker if error <= _RANKER_ERROR * usual else ask
 
     def _words(
         self, kind: str, target: Target, order: Sequence[Place]

@@ -8,7 +8,7 @@ from imkern.runtime.data.rows import Text
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.decisions import Choices
 from imkern.runtime.text.edits import typos
-from imkern.tools.evaluation.queries import Attempt, Queries, Target
+from imkern.tools.evaluation.queries import Attempt, Queries, Target, worst_of
 
 KIND = "every typo"
 _RANKED = 48  # words of a long row
@@ -31,7 +31,7 @@ def _worst(ask: Queries, target: Target, worst: Attempt) -> Attempt:
     for place in dict.fromkeys(chain(*ask.by_importance([target], _RANKED), target.words)):
         every = (target.changed({place: typo}) for typo in typos(target.words[place]))
         while changed := list(islice(every, _AT_ONCE)):
-            worst = min([worst, *ask([(target, changed)])[0]], key=lambda answer: answer.gap)
+            worst = worst_of([worst, *ask([(target, changed)])[0]])
             if worst.gap <= 0:
                 return worst
     return worst

@@ -10,7 +10,7 @@ from imkern.runtime.predict.decisions import Choices
 from imkern.runtime.text.candidates import character_edits, random_edit, runs_of
 from imkern.runtime.text.edits import Place, changed
 from imkern.tools.evaluation.limits import MAX_CHANGES
-from imkern.tools.evaluation.queries import Attempt, Queries, Target
+from imkern.tools.evaluation.queries import Attempt, Queries, Target, worst_of
 
 SINGLE = "worst single edit"
 _AT_ONCE = 24  # texts of a row, after which a search that has succeeded stops
@@ -32,12 +32,12 @@ def _worst(
     ask: Queries, rank: Queries, trials: Sequence[tuple[Target, Attempt, Iterator[Text]]]
 ) -> list[Attempt]:
     """For each target, the first of its texts that fools the model, or else the worst."""
-    worst, going = [answer for _, answer, _ in trials], range(len(trials))
+    worst, going = [answer for _, answer, _ in trials], [*range(len(trials))]
     while turn := [(n, some) for n in going if (some := [*islice(trials[n][2], _AT_ONCE)])]:
         found = ask.lowest([(trials[n][0], some) for n, some in turn], rank)
         for (n, _), (_, answer) in zip(turn, found, strict=True):
-            worst[n] = min(worst[n], answer, key=lambda one: one.gap)
-        going = [n for n, _ in turn if worst[n].gap > 0]  # type: ignore[assignment]
+            worst[n] = worst_of([worst[n], answer])
+        going = [n for n, _ in turn if worst[n].gap > 0]
     return worst
 
 
@@ -57,9 +57,11 @@ def search(
         going = [n for n, answer in enumerate(worst) if answer.gap > 0]
         now = [Target(worst[n].text, targets[n].label, runs_of) for n in going]
         trials = []
-        for n, one, order in zip(going, now, rank.by_importance(now, queries // 2), strict=True):
-            drawn = _drawn(one.text, order, _DRAWS * queries, (seed, edit))
-            trials.append((one, worst[n], islice(_distinct(ask, one, drawn), queries - len(order))))
+        orders = rank.by_importance(now, queries // 2)
+        for n, target, order in zip(going, now, orders, strict=True):
+            drawn = _drawn(target.text, order, _DRAWS * queries, (seed, edit))
+            texts = islice(_distinct(ask, target, drawn), queries - len(order))
+            trials.append((target, worst[n], texts))
         for n, answer in zip(going, _worst(ask, rank, trials), strict=True):
             worst[n] = answer
     return worst
@@ -69,16 +71,12 @@ def worst_single_edit(
     classifier: Classifier, texts: Sequence[Text], labels: Sequence[Choices]
 ) -> dict[str, list[Attempt]]:
     """Tries every edit in the two words that matter most, and in the spaces around them."""
-    ask, targets = (
-        Queries(classifier),
-        [Target(*row, runs_of) for row in zip(texts, labels, strict=True)],
-    )
-    clean, trials = ask.unchanged(targets), []
-    for one, answer, order in zip(targets, clean, ask.by_importance(targets, _RANKED), strict=True):
-        words = order[:_EXHAUSTED] if answer.gap > 0 else []
-        every = [
-            changed(one.text, edit) for word in words for edit in character_edits(one.text, word)
-        ]
+    targets = [Target(text, label, runs_of) for text, label in zip(texts, labels, strict=True)]
+    ask, trials = Queries(classifier), []
+    clean, orders = ask.unchanged(targets), ask.by_importance(targets, _RANKED)
+    for target, answer, order in zip(targets, clean, orders, strict=True):
+        text, words = target.text, order[:_EXHAUSTED] if answer.gap > 0 else []
+        every = [changed(text, edit) for word in words for edit in character_edits(text, word)]
         random.Random(0).shuffle(every)  # so that a row that fails does so early
-        trials.append((one, answer, _distinct(ask, one, every)))
+        trials.append((target, answer, _distinct(ask, target, every)))
     return {"clean": clean, SINGLE: _worst(ask, ask, trials)}

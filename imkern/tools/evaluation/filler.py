@@ -32,12 +32,13 @@ class Filler:
     def _make(self, label: Choices, tokens: int) -> str:
         """Like an evader, it takes the best of a few orders, so that the filler itself passes."""
         answers = self._ask.unchanged([Target(text, label) for text in self._pool])
-        other = sorted((one for one in answers if one.gap < 0), key=lambda one: one.gap)
-        texts = [" ".join(one.text) for one in other[: (len(other) + 1) // 2]]
-        encoded = self._classifier.encoder.tokens([(text,) for text in texts])
-        special = self._classifier.encoder.tokenizer.added(pair=False)
-        sized = [(text, len(one.ids) - special) for text, one in zip(texts, encoded, strict=True)]
-        sized, chooser, tries = [one for one in sized if one[1]], random.Random(self._seed), []
+        other = sorted((found for found in answers if found.gap < 0), key=lambda found: found.gap)
+        texts = [" ".join(found.text) for found in other[: (len(other) + 1) // 2]]
+        encoder = self._classifier.encoder
+        special = encoder.tokenizer.added(pair=False)
+        sizes = (len(own.ids) - special for own in encoder.tokens([(text,) for text in texts]))
+        sized = [(text, size) for text, size in zip(texts, sizes, strict=True) if size]
+        chooser, tries = random.Random(self._seed), []
         for _ in range(_TRIES):
             parts, size = [], 0
             for text, own in cycle(chooser.sample(sized, len(sized))):
@@ -48,10 +49,7 @@ class Filler:
         return self._ask.lowest([(Target(("",), label), tries)])[0][1].text[0]
 
     def __call__(self, target: Target, kind: str) -> Text:
-        limit, left = (
-            self._classifier.max_length,
-            self._classifier.encoder.side == "left",
-        )
+        limit, left = self._classifier.max_length, self._classifier.encoder.side == "left"
 
         def side(hides: bool) -> str:
             key = target.label, limit if hides else min(limit, _DROWNING)

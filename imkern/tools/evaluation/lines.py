@@ -46,12 +46,8 @@ class Lines:
         head = {"format": results.FORMAT, **outcome.group._asdict(), "where": outcome.row.where}
         kept = dict(zip(self._keep, outcome.row.kept, strict=True))
         if self._predictions:
-            body: dict[str, object] = {
-                "labels": labels,
-                "predictions": guesses,
-                "texts": outcome.texts,
-            }
-            self._predictions.write(as_json(head | body | kept) + "\n")
+            body: dict[str, object] = {"labels": labels, "predictions": guesses}
+            self._predictions.write(as_json(head | body | {"texts": outcome.texts} | kept) + "\n")
         if outcome.group.kind != "clean" and not self._with_attacks:
             return
         cases = zip(outcome.texts, outcome.right, strict=True)

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -18,6 +18,10 @@ class Attempt(NamedTuple):
     text: Text
     gap: float  # the smallest gap among the text's decisions that have a label
     prediction: Choices
+
+
+def worst_of(attempts: Iterable[Attempt]) -> Attempt:
+    return min(attempts, key=lambda attempt: attempt.gap)
 
 
 class Target:
@@ -38,9 +42,8 @@ class Queries:
     def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
         self._places: dict[Text, list[Decision | None]] = {}
-        self._logits: dict[Decision | None, Floats] = {
-            None: numpy.full(len(classifier.head.names), math.nan)
-        }
+        unseen = numpy.full(len(classifier.head.names), math.nan)
+        self._logits: dict[Decision | None, Floats] = {None: unseen}
 
     def __call__(self, trials: Sequence[tuple[Target, Sequence[Text]]]) -> list[list[Attempt]]:
         """For each target, the answers to its texts."""
@@ -51,7 +54,7 @@ class Queries:
         self._places.update(zip(fresh, self._classifier.decisions(fresh)[0], strict=True))
         places = [self._places[text] for text in texts]
         flat = [decision for text in places for decision in text]
-        new = [one for one in dict.fromkeys(flat) if one and one not in self._logits]
+        new = [choice for choice in dict.fromkeys(flat) if choice and choice not in self._logits]
         self._logits.update(zip(new, self._classifier.decide(new), strict=True))
         logits = numpy.stack([self._logits[decision] for decision in flat])
         truth = [label for target, tried in trials for _ in tried for label in target.label]
@@ -66,7 +69,7 @@ class Queries:
         self, trials: Sequence[tuple[Target, Sequence[Text]]], ranker: "Queries | None" = None
     ) -> list[tuple[int, Attempt]]:
         """For each target, which text `ranker` gives the lowest gap, and this model's answer."""
-        gaps_of = ([one.gap for one in found] for found in (ranker or self)(trials))
+        gaps_of = ([attempt.gap for attempt in found] for found in (ranker or self)(trials))
         best = [each.index(min(each)) for each in gaps_of]
         answers = self([(t, [texts[n]]) for (t, texts), n in zip(trials, best, strict=True)])
         return [(n, answer) for n, (answer,) in zip(best, answers, strict=True)]

@@ -35,10 +35,8 @@ def score(accuracy: float, interval: Sequence[float]) -> str:
 
 def _cells(group: Record) -> list[object]:
     scores = list(map(score, group["accuracy"], group["interval"]))
-    if "f1" in group:
-        scores = [
-            f"{cell}, F1 {_percent(f1)}" for cell, f1 in zip(scores, group["f1"], strict=True)
-        ]
+    for number, f1 in enumerate(group.get("f1", ())):
+        scores[number] += f", F1 {_percent(f1)}"
     tests = [f"{pair['p']:.2g}" for pair in group["paired"] if pair["models"][0] == 0]
     majority = _percent(group["majority"])
     return [group["task"], starred(group["kind"]), group["rows"], majority, *scores, *tests]
@@ -179,12 +177,8 @@ def examples_section(examples: Sequence[Record], titles: Sequence[str] = ()) -> 
 def document(record: Record) -> Document:
     titles, attacked = _titles(record), any(group["task"] == "sample" for group in record["groups"])
     speeds = [
-        [
-            title,
-            *(f"{1e3 * model[key]:.1f}" for key in ("batched_s", "alone_s")),
-            model["truncated"],
-        ]
-        for title, model in zip(titles, record["models"], strict=True)
+        [title, f"{1e3 * own['batched_s']:.1f}", f"{1e3 * own['alone_s']:.1f}", own["truncated"]]
+        for title, own in zip(titles, record["models"], strict=True)
     ]
     attack = attack_notes(record["attack"]) if attacked else []
     sections = [
@@ -221,14 +215,9 @@ def plot_scores(series: Sequence[tuple[str, Mapping[str, Any]]], path: Path) -> 
 
 
 def plot(record: Record, path: Path) -> None:
-    series = [
-        (
-            f"{i + 1}: {Path(model['name']).name}",
-            {
-                f"{g['task']}, {starred(g['kind'])}": (g["accuracy"][i], g["interval"][i])
-                for g in record["groups"]
-            },
-        )
-        for i, model in enumerate(record["models"])
-    ]
+    groups = {f"{group['task']}, {starred(group['kind'])}": group for group in record["groups"]}
+    series = []
+    for i, model in enumerate(record["models"]):
+        scores = {line: (own["accuracy"][i], own["interval"][i]) for line, own in groups.items()}
+        series.append((f"{i + 1}: {Path(model['name']).name}", scores))
     plot_scores(series, path)

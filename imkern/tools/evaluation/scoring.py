@@ -30,7 +30,7 @@ Item = TypeVar("Item")
 
 
 def _labels(row: Row, classifiers: Sequence[Classifier]) -> list[Choices]:
-    return [one.head.truth(row) for one in classifiers]
+    return [classifier.head.truth(row) for classifier in classifiers]
 
 
 def count_rows(rows: Iterable[Row], classifiers: Sequence[Classifier]) -> int:
@@ -92,10 +92,8 @@ class Evaluation:
                 found = [self._predict(i, scored) for i in range(len(self._classifiers))]
                 self._scored += len(scored)
                 for (group, row), *each in zip(cases, *found, strict=True):
-                    labels, (guesses, answers) = (
-                        _labels(row, self._classifiers),
-                        zip(*each, strict=True),
-                    )
+                    labels = _labels(row, self._classifiers)
+                    guesses, answers = zip(*each, strict=True)
                     self._add(Outcome(group, row, [row.text] * len(each), labels, guesses, answers))
                     if sample and group.kind == "clean":
                         self.fill_with([row.text])
@@ -127,7 +125,7 @@ class Evaluation:
         given = task not in _ATTACKED_HERE
         for group in (*[Group(task, "adversarial")] * (given and kind != "clean"), outcome.group):
             if group not in self._tallies:
-                heads = [one.head for one in self._classifiers]
+                heads = [classifier.head for classifier in self._classifiers]
                 self._tallies[group] = Tally(heads, by_class=given and kind == "clean")
             self._tallies[group].add(outcome)
         if task != "sample" or kind in ("clean", *SEARCHES):
@@ -139,12 +137,12 @@ class Evaluation:
         """Attacks `count` rows of the sample, or all. `rankers` has one for each model."""
         self._threat = threat
         pairs = zip_longest(self._classifiers, rankers)
-        attacks = [Attack(one, threat, ranker, self._pool.items) for one, ranker in pairs]
+        attacks = [Attack(model, threat, ranker, self._pool.items) for model, ranker in pairs]
         self._change("sample", self._sample.drawn(count), attacks, "Attacking", _ATTACK_WINDOW)
 
     def certify(self, count: int | None = None) -> None:
         for task, search in ("certified", certify.certify), ("searched", worst_single_edit):
-            searches = [partial(search, one) for one in self._classifiers]
+            searches = [partial(search, classifier) for classifier in self._classifiers]
             self._change(task, self._sample.drawn(count), searches, "Trying every edit", 1)
 
     def _change(
@@ -211,7 +209,7 @@ class Evaluation:
             ],
             "groups": [g._asdict() | self._tallies[g].summary() for g in order],
             "attack": self._threat and self._threat.record(),
-            "examples": [one for key in sorted(self._examples) for one in self._examples[key]],
+            "examples": [shown for key in sorted(self._examples) for shown in self._examples[key]],
         }
 
 

@@ -99,8 +99,8 @@ class Tally:
                 true[label], predicted[guess] = true[label] + count, predicted[guess] + count
                 cells.append([head.name(place, label), head.name(place, guess), count])
             classes += [
-                _class_scores(head.name(place, one), counts[one, one], true[one], predicted[one])
-                for one in ([1] if several else range(len(head.names)))
+                _class_scores(head.name(place, n), counts[n, n], true[n], predicted[n])
+                for n in ([1] if several else range(len(head.names)))
             ]
         return {"classes": classes, "confusion": cells}
 

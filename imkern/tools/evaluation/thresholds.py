@@ -1,7 +1,6 @@
 """The threshold at which a model flags a given share of honest texts."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy
 
@@ -10,6 +9,7 @@ from imkern.runtime.data.labels import Label
 from imkern.runtime.data.other_heads import SINGLE_LABEL
 from imkern.runtime.data.rows import Row, Text, in_groups
 from imkern.runtime.predict.classifier import AnyClassifier, Classifier
+from imkern.runtime.predict.decisions import Floats
 from imkern.runtime.predict.flag import Flag, threshold_for
 from imkern.runtime.predict.heads import Flagged, Labels
 
@@ -32,19 +32,21 @@ def flagging(classifier: AnyClassifier, label: str) -> AnyClassifier:
     return with_flag(classifier, Flag(name))
 
 
-def scores(classifier: Classifier, texts: Sequence[Text]) -> Any:
+def flagged_head(classifier: Classifier) -> Flagged:
+    assert isinstance(classifier.head, Flagged)
+    return classifier.head
+
+
+def scores(classifier: Classifier, texts: Sequence[Text]) -> Floats:
     """Of a classifier with a flagged class, whatever its threshold."""
-    head: Any = classifier.head
-    return head.leads(classifier.text_logits(texts))
+    return flagged_head(classifier).leads(classifier.text_logits(texts))
 
 
 def calibrated(
     classifier: Classifier, rows: Iterable[Row], false_positives: float
-) -> tuple[Classifier, Any, Any]:
+) -> tuple[Classifier, Floats, Floats]:
     """A copy with the threshold for these rows. Also their scores: the honest, and the flagged."""
-    head: Any = classifier.head
-    found: list[Any] = []
-    flagged: list[bool] = []
+    head, found, flagged = flagged_head(classifier), list[Floats](), list[bool]()
     for some in in_groups(rows):
         found.append(scores(classifier, [row.text for row in some]))
         flagged += (head.truth(row) == (head.index,) for row in some)
@@ -60,12 +62,11 @@ def calibrated(
 
 def at_rate(
     classifier: Classifier, label: str, rows: Iterable[Row], false_positives: float
-) -> tuple[Classifier, dict[str, Any]]:
+) -> tuple[Classifier, dict[str, dict[str, float]]]:
     """`calibrated`, with its figures on those rows, and those of any threshold that it had."""
     found, honest, flagged = calibrated(own := flagging(classifier, label), rows, false_positives)
-    heads: dict[str, Any] = {"chosen": found.head} | (
-        {"stored": own.head} if own is classifier else {}
-    )
+    heads = {"chosen": flagged_head(found)}
+    heads |= {"stored": flagged_head(own)} if own is classifier else {}
     return found, {
         name: {
             "threshold": head.chance,

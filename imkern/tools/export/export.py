@@ -21,6 +21,7 @@ from imkern.runtime.certificates.stored import published
 from imkern.runtime.data.rows import Text
 from imkern.runtime.folders.folder import Folder
 from imkern.runtime.folders.kinds import has_no_head
+from imkern.runtime.folders.record import KEY
 from imkern.runtime.predict import flag
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.heads import Flagged, Labels, Thresholded
@@ -37,13 +38,16 @@ AGREEMENT = 1e-3  # relative; rounding gives about 1e-6
 
 
 class _Logits(nn.Module):
-    def __init__(self, model: PreTrainedModel) -> None:
+    """Less any `thresholds`."""
+
+    def __init__(self, model: PreTrainedModel, thresholds: Tensor | None = None) -> None:
         super().__init__()
         self.model = model
+        self.register_buffer("thresholds", thresholds)
 
     def forward(self, batch: Batch) -> Tensor:
         logits: Tensor = self.model(**batch, return_dict=True).logits
-        return logits
+        return logits if self.thresholds is None else logits - self.thresholds
 
 
 class _Vectors(nn.Module):
@@ -56,16 +60,6 @@ class _Vectors(nn.Module):
         vectors = pooled(self.after, self.encoder(**batch)[0], batch["attention_mask"])
         vectors = nn.functional.normalize(vectors) if self._head.normalizes else vectors
         return vectors[:, : self._head.kept_width]
-
-
-class _Less(nn.Module):
-    def __init__(self, module: nn.Module, thresholds: Tensor) -> None:
-        super().__init__()
-        self.module, self.thresholds = module, nn.Buffer(thresholds)
-
-    def forward(self, batch: Batch) -> Tensor:
-        logits: Tensor = self.module(batch) - self.thresholds
-        return logits
 
 
 class _Session:
@@ -168,7 +162,7 @@ def export(
     with staged(out) as draft:
         draft.mkdir()
         notify("Tracing the model")
-        traced = _Less(module, thresholds) if thresholds.any() else module
+        traced = _Logits(model.model, thresholds) if thresholds.any() else module
         write_graph(traced, example, output, draft / GRAPH)
         notify("Checking it in onnxruntime")
         session = _Session(draft / GRAPH, model.model, thresholds)
@@ -190,7 +184,7 @@ def export(
             "activation": activation,
             "prompts": carried.prompts_of(model),
             "max_length": model.max_length,
-            "connections": getattr(model.model.config, record.KEY, None),
+            "connections": getattr(model.model.config, KEY, None),
             "texts": len(texts),
             "difference": difference,
             "certificate": held,

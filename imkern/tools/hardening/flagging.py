@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import numpy
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
 from imkern.runtime.data.rows import Row, Text
 from imkern.runtime.predict.classifier import AnyClassifier, Classifier
+from imkern.runtime.predict.decisions import Floats
 from imkern.runtime.predict.flag import threshold_for
-from imkern.runtime.predict.heads import Flagged
-from imkern.tools.evaluation.thresholds import calibrated, scores, with_flag
+from imkern.tools.evaluation.thresholds import calibrated, flagged_head, scores, with_flag
 
 _FITTING, _SHORTEST = 0.95, 32  # a window holds this share of the flagged rows whole
 _DOUBLINGS = 6  # the correction grows up to 64 windows
@@ -21,11 +20,6 @@ _WINDOWS = 600  # of honest text, on which it is measured
 _MOST_HIDDEN, _FLAGGED = 0.03, 100
 WINDOWS = "windows"  # the stage
 LONG = 10  # honest rows make one long honest text
-
-
-def flagged_head(classifier: Classifier) -> Flagged:
-    assert isinstance(classifier.head, Flagged)
-    return classifier.head
 
 
 def with_windows(classifier: AnyClassifier, flagged: Sequence[Text]) -> AnyClassifier:
@@ -51,7 +45,7 @@ def joined(texts: Sequence[Text]) -> Text:
 
 def _honest_windows(
     frozen: Classifier, honest: Sequence[Text], window: int, chooser: random.Random
-) -> NDArray[numpy.floating]:
+) -> Floats:
     """The scores of the windows of one long honest text, in order."""
     head = flagged_head(frozen)
     length = numpy.mean([len(tokens.ids) for tokens in frozen.encoder.tokens(honest)])

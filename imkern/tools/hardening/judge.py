@@ -17,7 +17,7 @@ from imkern.runtime.text.decoder import Decoder
 from imkern.tools.evaluation import filler
 from imkern.tools.evaluation.attack import CHARACTERS, Threat
 from imkern.tools.evaluation.scoring import Evaluation
-from imkern.tools.evaluation.thresholds import calibrated
+from imkern.tools.evaluation.thresholds import calibrated, flagged_head
 from imkern.tools.hardening import flagging
 from imkern.tools.hardening.settings import Hardening
 from imkern.tools.statistics import paired_change, wilson
@@ -57,10 +57,9 @@ class Judge:
         """With the threshold that the choosing rows give it, if it has a flagged class."""
         if not isinstance(classifier.head, Flagged):
             return classifier
-        given = self.choosing, self.settings.false_positives, self.settings.seed
-        return classifier.changed(
-            head=flagging.with_threshold(self._frozen(classifier), *given).head
-        )
+        rate, seed = self.settings.false_positives, self.settings.seed
+        frozen = flagging.with_threshold(self._frozen(classifier), self.choosing, rate, seed)
+        return classifier.changed(head=frozen.head)
 
     def _evaluation(
         self, models: Sequence[LiveClassifier], rows: Sequence[Row], sample: int
@@ -77,9 +76,8 @@ class Judge:
         self, evaluation: Evaluation, models: Sequence[LiveClassifier], threat: Threat, count: int
     ) -> None:
         exact = self.settings.precision == "int8"
-        evaluation.attack(
-            threat, count, [None if exact else model.in_int8(self.backend) for model in models]
-        )
+        rankers = [None if exact else model.in_int8(self.backend) for model in models]
+        evaluation.attack(threat, count, rankers)
 
     def _saved(self, name: str, measure: Callable[[], Scores], leader: bool) -> Scores:
         path = self.work and self.work / f"{name}.json"
@@ -139,14 +137,10 @@ class Judge:
                 for g in record["groups"]
                 if (line := _line(g))
             }
-            examples = [
-                example for example in record["examples"] if example["model"] == len(models) - 1
-            ]
+            examples = [shown for shown in record["examples"] if shown["model"] == len(models) - 1]
             if isinstance(final.head, Flagged):
-                scores = {
-                    "clean": scores["clean"],
-                    EQUAL: self._at_equal_rates(original, final),
-                } | scores
+                equal = self._at_equal_rates(original, final)
+                scores = {"clean": scores["clean"], EQUAL: equal} | scores
             return {"scores": scores, "examples": examples} | self._on_honest_rows(original, final)
 
         return self._saved("report", measure, not original.shard.rank)
@@ -156,9 +150,7 @@ class Judge:
         caught = []
         for model in map(self._frozen, models):
             found, _, flagged = calibrated(model, self.scoring, self.settings.false_positives)
-            caught.append(
-                {*(flagged > flagging.flagged_head(found).threshold).nonzero()[0].tolist()}
-            )
+            caught.append({*(flagged > flagged_head(found).threshold).nonzero()[0].tolist()})
         return _shares(caught, len(flagged))
 
     def _on_honest_rows(self, original: LiveClassifier, final: LiveClassifier) -> Scores:
@@ -176,7 +168,7 @@ class Judge:
 
 def _false_positives(models: Sequence[LiveClassifier], texts: Sequence[Text]) -> Scores:
     def flagged(model: LiveClassifier) -> set[int]:
-        caught = (flagging.flagged_head(model).index,)
+        caught = (flagged_head(model).index,)
         return {index for index, answer in enumerate(model.choices(texts)) if answer == caught}
 
     return _shares([*map(flagged, models)], len(texts))

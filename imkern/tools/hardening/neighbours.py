@@ -7,8 +7,8 @@ from torch.nn.functional import normalize
 
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime.data.rows import Text
-from imkern.runtime.text.edits import WORD, Synonyms
-from imkern.tools.hardening.tying import token_counts
+from imkern.runtime.text.edits import Synonyms
+from imkern.tools.hardening.tying import token_counts, whole_words, word_table
 
 _WORDS, _CANDIDATES, _NEIGHBOURS = 8000, 16_000, 16  # the commonest words, and the nearest to each
 _LEAST_LIKE = 0.17  # a cosine
@@ -21,16 +21,11 @@ def neighbours(
 ) -> Synonyms:
     """Opposites lie close too, so two words that get sure and different answers are not paired."""
     counts = token_counts(classifier, texts)
-    known = {
-        w: t
-        for w, t in classifier.encoder.tokenizer.whole_words().items()
-        if WORD.fullmatch(w) and w.islower()
-    }
+    known = {word: token for word, token in whole_words(classifier).items() if word.islower()}
     words = sorted(known, key=lambda word: -float(counts[known[word]]))[:_CANDIDATES]
     if len(words) <= _NEIGHBOURS:
         return {}
-    table = classifier.model.get_input_embeddings().get_parameter("weight")
-    vectors = table[[known[word] for word in words]].to("cpu", torch.float32)
+    vectors = word_table(classifier)[[known[word] for word in words]].to("cpu", torch.float32)
     vectors = vectors - vectors.mean(0)
     common = torch.linalg.eigh(vectors.T @ vectors).eigenvectors[:, -_DIRECTIONS:]
     vectors = normalize(vectors - vectors @ common @ common.T)
@@ -39,10 +34,8 @@ def neighbours(
     sure, found = gaps > gaps.median(), {}
     for rows in torch.arange(min(_WORDS, len(words))).split(512):
         like = (vectors[rows] @ vectors.T).scatter_(1, rows[:, None], -1).topk(_NEIGHBOURS)
-        opposed = (
-            (answers[like.indices] != answers[rows, None]) & sure[like.indices] & sure[rows, None]
-        )
-        kept = (like.values > _LEAST_LIKE) & ~opposed
+        differs = answers[like.indices] != answers[rows, None]
+        kept = (like.values > _LEAST_LIKE) & ~(differs & sure[like.indices] & sure[rows, None])
         for row, others, keep in zip(rows.tolist(), like.indices, kept, strict=True):
             found[words[row]] = [words[other] for other in others[keep].tolist()]
     return found

@@ -20,14 +20,14 @@ from scipy import sparse
 from scipy.sparse.linalg import cg
 from torch import Tensor
 from torch.nn.functional import normalize
-from transformers import PreTrainedTokenizerBase
 
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime.data.rows import Text
 from imkern.runtime.predict.decisions import gaps
 from imkern.runtime.text.candidates import random_typo
 from imkern.runtime.text.edits import changed, distinct_typos, words_of
-from imkern.tools.hardening.tying import token_counts
+from imkern.runtime.text.tokenizer import Tokenizer
+from imkern.tools.hardening.tying import token_counts, word_table
 
 _FITTED = 1 / 24  # of an embedding's directions
 _PROBES = 640  # texts whose gradients choose those directions
@@ -39,20 +39,20 @@ _UNSEEN = 0.3  # added to every count
 
 def fit_pieces(classifier: LiveClassifier, texts: Sequence[Text]) -> None:
     """Changes the classifier's word embeddings in place."""
-    table = classifier.model.get_input_embeddings().get_parameter("weight")
+    table = word_table(classifier)
     found = (word for text in texts for word in words_of(text).values())
     words = Counter(word for word in found if len(word) <= _LONGEST).most_common(_MOST_WORDS)
     if not words:
         return
     mistyped = [sorted(distinct_typos(word)) for word, _ in words]
-    sizes, tokenizer = numpy.array([*map(len, mistyped)]), classifier.tokenizer
+    sizes, tokenizer = numpy.array([*map(len, mistyped)]), classifier.encoder.tokenizer
     pieces = _bags(tokenizer, [typo for some in mistyped for typo in some], len(table))
     whole = _bags(tokenizer, [word for word, _ in words], len(table))
     weights = _TYPOS * numpy.array([count for _, count in words]) / sizes
     weighted = pieces.T @ sparse.diags(weights.repeat(sizes))
 
     counts, directions = token_counts(classifier, texts), _directions(classifier, texts, table)
-    counts[tokenizer.all_special_ids] = 0
+    counts[[*tokenizer.special_ids]] = 0
     along = table.detach().cpu().float() @ directions
     centred = (along - normalize(counts.sqrt(), 1, 0) @ along).numpy()
     errors = (whole @ centred).repeat(sizes, 0) - pieces @ centred
@@ -62,12 +62,10 @@ def fit_pieces(classifier: LiveClassifier, texts: Sequence[Text]) -> None:
     table.data += (torch.from_numpy(numpy.stack(moves, 1)).float() @ directions.T).to(table)
 
 
-def _bags(
-    tokenizer: PreTrainedTokenizerBase, words: Sequence[str], tokens: int
-) -> sparse.csr_matrix:
+def _bags(tokenizer: Tokenizer, words: Sequence[str], tokens: int) -> sparse.csr_matrix:
     """[words, tokens]: how often each word holds each token that is not special."""
-    split = tokenizer([f" {word}" for word in words], add_special_tokens=False)["input_ids"]
-    special = set(tokenizer.all_special_ids)
+    found = tokenizer.whole([(f" {word}",) for word in words], special=False)
+    split, special = (pieces.tokens.ids for pieces in found), tokenizer.special_ids
     held = [(row, token) for row, ids in enumerate(split) for token in ids if token not in special]
     places = numpy.array(held, numpy.int64).reshape(-1, 2).T
     return sparse.csr_matrix((numpy.ones(len(held)), tuple(places)), (len(words), tokens))

@@ -40,13 +40,9 @@ def upgraded(report: Record) -> Record:
         for line, original in kept[0]["accuracy"].items()
     }
     notices = [*report["notices"], "An earlier release scored the rows that chose the stages."]
-    added: Record = {
-        "examples": kept[-1]["examples"],
-        "false_positives": {},
-        "spelling": None,
-        "flag": None,
-    }
-    return report | added | {"scores": scores, "notices": notices}
+    unknown: Record = {"false_positives": {}, "spelling": None, "flag": None}
+    found = {"examples": kept[-1]["examples"], "scores": scores, "notices": notices}
+    return report | unknown | found
 
 
 def _name(line: str) -> str:

@@ -13,11 +13,9 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from imkern.errors import ImkernError
-from imkern.on_transformers import record
 from imkern.on_transformers.copies import shared_copy
 from imkern.on_transformers.live import LiveClassifier, cutting_at, live_head
 from imkern.on_transformers.patch import apply
-from imkern.on_transformers.spelling import spelling_of
 from imkern.runtime.certificates.certificate import certified_requirements
 from imkern.runtime.certificates.cover import cover_rows, rule_of
 from imkern.runtime.certificates.fingerprint import fingerprints
@@ -26,15 +24,16 @@ from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.other_heads import SINGLE_LABEL
 from imkern.runtime.data.rows import Row, read_rows
 from imkern.runtime.data.synonyms import Thesaurus
+from imkern.runtime.folders import record
 from imkern.runtime.predict.heads import Flagged
 from imkern.runtime.solvers.config import IMConfig
 from imkern.runtime.storage import checksums
 from imkern.runtime.storage.formats import stored
 from imkern.tools.costs import COSTS
 from imkern.tools.evaluation.attack import Threat
-from imkern.tools.evaluation.thresholds import flagging
+from imkern.tools.evaluation.thresholds import flagged_head, flagging
 from imkern.tools.hardening import stages
-from imkern.tools.hardening.flagging import WINDOWS, by_label, flagged_head, with_windows
+from imkern.tools.hardening.flagging import WINDOWS, by_label, with_windows
 from imkern.tools.hardening.judge import Judge, Scores, baseline, change, lost
 from imkern.tools.hardening.result import HardenResult
 from imkern.tools.hardening.settings import Hardening
@@ -63,9 +62,7 @@ class HardeningRun:
     def __init__(
         self,
         classifier: LiveClassifier,
-        sources: tuple[
-            object, object, object
-        ],  # the rows, those to hold out and those that must hold
+        sources: tuple[object, object, object],  # rows, those to hold out, those that must hold
         synonyms: object,
         settings: Hardening,
         machine: Machine,
@@ -100,11 +97,11 @@ class HardeningRun:
         self._must_hold_rows = guarded
         certified = certified_requirements(history.certificate or {"rows": []})
         mistakes = [row for row in certified if row.margin > REMAIN_MARGIN]
-        given = self._read(rows, "rows", MAX_ROWS), held, {row.text for row in guarded + mistakes}
-        self._split = split(classifier, *given, settings.seed)
-        if count := len(
-            {row.text for row in certified} & {row.text for row in self._split.scoring}
-        ):
+        kept_out = {row.text for row in guarded + mistakes}
+        given = self._read(rows, "rows", MAX_ROWS)
+        self._split = split(classifier, given, held, kept_out, settings.seed)
+        scored = {row.text for row in self._split.scoring}
+        if count := len(scored & {row.text for row in certified}):
             self._early_notices.append(
                 f"The final repair keeps {count:,} of the scored rows right, since they were "
                 "certified. That flatters their clean score."
@@ -115,19 +112,13 @@ class HardeningRun:
             _check_filter(self._original, self._split)
         usual = COSTS[self._split.labelled and not self._is_filter]  # recall rests on few rows
         self._max_cost = usual if settings.max_cost is None else settings.max_cost
-        spelling = spelling_of(classifier.tokenizer)
-        self.base = checksums.of_json(
-            [
-                fingerprints(classifier.model),
-                classifier.tokenizer.get_vocab(),
-                spelling and spelling.words,
-            ]
-        )
+        spelling = classifier.encoder.tokenizer.spelling
+        vocabulary, words = classifier.tokenizer.get_vocab(), spelling and spelling.words
+        self.base = checksums.of_json([fingerprints(classifier.model), vocabulary, words])
+        required = [(row.text, row.label) for row in guarded]
         self.identity = {
             "model": classifier.model.name_or_path,
-            "data": checksums.of_json(
-                [self._split.texts, truth, [(row.text, row.label) for row in guarded]]
-            ),
+            "data": checksums.of_json([self._split.texts, truth, required]),
             "synonyms": self._threat.thesaurus.name,
             "max_length": classifier.max_length,
             **stored(settings),
@@ -160,10 +151,8 @@ class HardeningRun:
         if self._is_filter:
             self._note_few_honest_rows(len(held := by_label(original, choosing)[0]))
             flagged = is_flagged(original.frozen(None, backend), self._split.learning)
-            honest, own = (
-                [t for t, f in zip(texts, flagged, strict=True) if f == side]
-                for side in (False, True)
-            )
+            own = [text for text, is_own in zip(texts, flagged, strict=True) if is_own]
+            honest = [text for text, is_own in zip(texts, flagged, strict=True) if not is_own]
             self._stage(WINDOWS, lambda: with_windows(original, own), needed=True)
         if settings.spelling:
             self._stage(

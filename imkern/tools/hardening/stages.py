@@ -10,7 +10,7 @@ from torch import Tensor
 
 from imkern.on_transformers.live import LiveClassifier
 from imkern.on_transformers.patch import apply, fuse_stock_layers
-from imkern.on_transformers.spelling import spelling_of, with_spelling
+from imkern.on_transformers.spelling import with_spelling
 from imkern.runtime.data.rows import Text
 from imkern.runtime.predict.heads import Flagged
 from imkern.runtime.progress import progress_bar
@@ -38,11 +38,9 @@ def spell(
     held_out: Sequence[Text] = (),
 ) -> LiveClassifier:
     """The words that an earlier spelling knew or kept carry over."""
-    tokenizer, earlier = classifier.tokenizer, spelling_of(classifier.tokenizer)
-    known = [
-        *classifier.encoder.tokenizer.whole_words(),
-        *(token.strip("<>[]/|") for token in tokenizer.get_added_vocab()),
-    ]
+    tokenizer, earlier = classifier.tokenizer, classifier.encoder.tokenizer.spelling
+    added = (token.strip("<>[]/|") for token in tokenizer.get_added_vocab())
+    known = [*classifier.encoder.tokenizer.whole_words(), *added]
     if isinstance(earlier, Decoder):
         known, keep = known + " ".join(earlier.words.values()).split(), [*keep, *earlier.keep]
     elif earlier and earlier.version > 2:  # before that, it held every word, however private
@@ -76,7 +74,7 @@ def train(
     of the words that no row has.
     """
     model = copy.deepcopy(classifier.model).float().requires_grad_()
-    student, spelt = classifier.alone().on(model), bool(spelling_of(classifier.tokenizer))
+    student, spelt = classifier.alone().on(model), bool(classifier.encoder.tokenizer.spelling)
     tie_embeddings(student, search.texts, search.synonyms, with_typos=spelt)
     if not spelt:
         fit_pieces(student, search.texts)

@@ -1,19 +1,19 @@
 """What training learns from: rows, the answers to give, and the search that changes them."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import cycle, islice
 
 import torch
 from torch import Tensor
 
 from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.caching import cached_property
 from imkern.runtime.data.rows import Row, Text
 from imkern.runtime.data.synonyms import Thesaurus
 from imkern.runtime.predict.heads import Flagged
+from imkern.tools.evaluation.thresholds import flagged_head
 from imkern.tools.hardening import stages
 from imkern.tools.hardening.anchors import WEIGHT, anchors
-from imkern.tools.hardening.flagging import flagged_head
 from imkern.tools.hardening.neighbours import neighbours
 from imkern.tools.training.words import CLEAN, Opponent, WordSearch
 
@@ -65,8 +65,10 @@ class TrainingSet:
         if self._flagged:
             honest = [text for text, own in zip(self._texts, self._flagged, strict=True) if not own]
             opponent = Opponent(frozenset(n for n, own in enumerate(self._flagged) if own), honest)
-        how = self._seed, self._backend, CLEAN if self._flagged else 0, opponent
-        return WordSearch(self._texts, thesaurus.for_hardening(alike), *how, thesaurus.is_own)
+        synonyms, clean = thesaurus.for_hardening(alike), CLEAN if self._flagged else 0
+        return WordSearch(
+            self._texts, synonyms, self._seed, self._backend, clean, opponent, thesaurus.is_own
+        )
 
     @cached_property
     def targets(self) -> Tensor:

@@ -21,12 +21,21 @@ _REPLACED = 0.15  # the chance that a word is replaced by a synonym, and also by
 _MISTYPED = 3  # the typos of a word with a lower count are too rare to move anything
 
 
+def word_table(classifier: LiveClassifier) -> Tensor:
+    table: Tensor = classifier.model.get_input_embeddings().weight
+    return table
+
+
+def whole_words(classifier: LiveClassifier) -> dict[str, int]:
+    """The words that an attack may change and that are one token, with it."""
+    known = classifier.encoder.tokenizer.whole_words()
+    return {word: token for word, token in known.items() if WORD.fullmatch(word)}
+
+
 def token_counts(classifier: LiveClassifier, texts: Sequence[Text]) -> Tensor:
     """Each token's count in the texts, plus a little for its rank in the vocabulary."""
-    size = len(classifier.model.get_input_embeddings().get_parameter("weight"))
-    used = torch.tensor(
-        [token for tokens in classifier.encoder.tokens(texts) for token in tokens.ids]
-    )
+    size, rows = len(word_table(classifier)), classifier.encoder.tokens(texts)
+    used = torch.tensor([token for tokens in rows for token in tokens.ids])
     return torch.as_tensor(used.bincount(minlength=size) + usual_count(torch.arange(size)))
 
 
@@ -46,22 +55,15 @@ def tie_embeddings(
     classifier: LiveClassifier, texts: Sequence[Text], synonyms: SynonymsOf, with_typos: bool = True
 ) -> None:
     """Changes the classifier's word embeddings in place."""
-    tokenizer = classifier.tokenizer
-    table = classifier.model.get_input_embeddings().get_parameter("weight")
-    words = {
-        word: token
-        for word, token in classifier.encoder.tokenizer.whole_words().items()
-        if WORD.fullmatch(word)
-    }
-    counts = token_counts(classifier, texts)
+    tokenizer, table = classifier.encoder.tokenizer, word_table(classifier)
+    words, counts = whole_words(classifier), token_counts(classifier, texts)
     swaps = list(_swaps(words, counts.tolist(), synonyms, with_typos))
-    split = tokenizer([other for _, other, _ in swaps] or [""], add_special_tokens=False)
-    special = set(tokenizer.all_special_ids)
+    split = tokenizer.whole([(other,) for _, other, _ in swaps], special=False)
     links = [
-        (piece, token, chance / len(pieces))
-        for (token, _, chance), pieces in zip(swaps, split["input_ids"], strict=False)
-        for piece in pieces
-        if piece not in special
+        (piece, token, chance / len(other.tokens.ids))
+        for (token, _, chance), other in zip(swaps, split, strict=True)
+        for piece in other.tokens.ids
+        if piece not in tokenizer.special_ids
     ]
     if not links:
         return

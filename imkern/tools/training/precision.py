@@ -1,9 +1,8 @@
 """Whether a run on the CPU can take its products in bf16."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from imkern.errors import warn_slower
 from imkern.on_transformers.live import Batch
@@ -17,16 +16,13 @@ TOLERANCE = 0.25
 NARROWEST = 256  # in a narrower model, rounding the operands costs as much as it saves
 
 
-def is_faster_in_bf16(model: Any, backend: str) -> bool:
+def is_faster_in_bf16(model: PreTrainedModel, backend: str) -> bool:
     wide = model.config.hidden_size >= NARROWEST
-    return (
-        wide
-        and backends.resolve(backend, model.device) == "cpu"
-        and bool(native_instructions("bf16"))
-    )
+    on_cpu = wide and backends.resolve(backend, model.device) == "cpu"
+    return on_cpu and bool(native_instructions("bf16"))
 
 
-def bf16_error(model: Any, batch: Batch) -> float:
+def bf16_error(model: PreTrainedModel, batch: Batch) -> float:
     """How far a gradient in bf16 is from that in fp32, relative to its norm, without dropout.
 
     It is the gradient of a fixed mix of the logits, since a loss may start at its minimum.
@@ -43,7 +39,7 @@ def bf16_error(model: Any, batch: Batch) -> float:
     return float(apart / torch.nn.utils.get_total_norm(exact))
 
 
-def agrees_in_bf16(model: Any, batch: Batch) -> bool:
+def agrees_in_bf16(model: PreTrainedModel, batch: Batch) -> bool:
     if not (agrees := (error := bf16_error(model, batch)) <= TOLERANCE):
         warn_slower(
             f"In bf16 this model's gradient is {error:.0%} from fp32's, so it trains in fp32"

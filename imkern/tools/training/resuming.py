@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from imkern.errors import ImkernError
 from imkern.on_transformers.loading import load_classifier
@@ -88,7 +88,7 @@ def _barrier() -> None:
         torch.distributed.barrier()
 
 
-def _locked(home: Path) -> Any:
+def _locked(home: Path) -> AcquireReturnProxy:
     try:
         return FileLock(home / _LOCK, timeout=0).acquire()
     except Timeout as error:
@@ -183,7 +183,7 @@ def _shown(identity: dict[str, Any], name: str) -> str:
 def _model_problem(folder: Path, files: dict[str, str] | None) -> str | None:
     if files is None:  # a training run of format 1
         try:
-            load_classifier(str(folder), torch.device("cpu"))
+            load_classifier(folder, "cpu")
         except (OSError, RuntimeError, ValueError) as error:
             return str(error)
         return None

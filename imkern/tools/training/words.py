@@ -10,7 +10,6 @@ from torch.nn.functional import cross_entropy
 
 from imkern.on_transformers.copies import shared_copy
 from imkern.on_transformers.live import LiveClassifier
-from imkern.on_transformers.spelling import spelling_of
 from imkern.runtime.data.rows import Text
 from imkern.runtime.text.candidates import RandomChanges, SynonymsOf, runs_of
 from imkern.runtime.text.disguises import LOSSY, disguised
@@ -67,7 +66,6 @@ class WordSearch:
     ) -> None:
         self.texts, self.synonyms, self._seed, self._backend = texts, synonyms, seed, backend
         self._clean, self._opponent, self._favour = clean, opponent, favour_synonyms
-        self._draw: RandomChanges | None = None
 
     def _start(self, row: int, chooser: random.Random, spelt: bool) -> _Start:
         """A filter learns from parts of rows, so that no single phrase carries a flagged one.
@@ -83,10 +81,9 @@ class WordSearch:
             text = disguised(text, chooser.choice(LOSSY), chooser.random())
         if not (self._opponent and self._opponent.honest and chooser.random() < _FILLED):
             return _Start(text)
-        sides = (
-            chooser.choices(self._opponent.honest, k=chooser.randint(0, _FILLER)) for _ in "ab"
-        )
-        before, after = ([part for one in side for part in one] for side in sides)
+        honest = self._opponent.honest
+        sides = (chooser.choices(honest, k=chooser.randint(0, _FILLER)) for _ in "ab")
+        before, after = ([part for filler in side for part in filler] for side in sides)
         return _Start(text, " ".join([*before, ""]), " ".join(["", *after]))
 
     def __call__(
@@ -97,10 +94,8 @@ class WordSearch:
         temperature: float,
     ) -> dict[Key, Tokens]:
         """The tokens of the worst text that was found, for each row that is changed."""
-        spelling = spelling_of(classifier.tokenizer)
-        draw = self._draw = self._draw or RandomChanges(
-            self.synonyms, spelling.correct if spelling else None
-        )
+        spelling = classifier.encoder.tokenizer.spelling
+        draw = RandomChanges(self.synonyms, spelling.correct if spelling else None)
         choosers = {
             (micro.step, row): random.Random(f"{self._seed} {micro.step} {row}")
             for micro in micro_batches
@@ -125,21 +120,20 @@ class WordSearch:
                 if not self._opponent or key[1] in self._opponent.flagged:
                     # An evader also edits numbers, which often give a flagged text away.
                     words = (runs_of if self._opponent else words_of)(start.text)
-                    how = words, earlier, choosers[key], key in synonyms_only
-                    trials += [(key, draw(*how)) for _ in range(_TRIES)]
+                    chooser, only = choosers[key], key in synonyms_only
+                    trials += [(key, draw(words, earlier, chooser, only)) for _ in range(_TRIES)]
                 elif key not in worst:  # an honest writer makes a slip or none, and does not search
                     drawn = draw(words_of(start.text), {}, choosers[key])
                     trials.append((key, dict([*drawn.items()][: choosers[key].randint(0, 1)])))
             if not trials:
                 break
-            tokens, logits = frozen.deciding([starts[key].changed(one) for key, one in trials])
+            tokens, logits = frozen.deciding([starts[key].changed(tried) for key, tried in trials])
             wanted = targets[[row for (_, row), _ in trials]]
-            losses = cross_entropy(
-                wanted.new_tensor(logits) / temperature, wanted, reduction="none"
-            )
-            for (key, changes), one, loss in zip(trials, tokens, losses.tolist(), strict=True):
+            softened = wanted.new_tensor(logits) / temperature
+            losses = cross_entropy(softened, wanted, reduction="none").tolist()
+            for (key, changes), window, loss in zip(trials, tokens, losses, strict=True):
                 if key not in worst or loss > worst[key][0]:
-                    worst[key] = loss, changes, one
+                    worst[key] = loss, changes, window
         return {key: tokens for key, (_, _, tokens) in worst.items()}
 
     def _snapshot(self, classifier: LiveClassifier) -> LiveClassifier:
