@@ -5,44 +5,18 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 import imkern
-from imkern.cli import (
-    bench,
-    build,
-    diagnose,
-    doctor,
-    evaluate,
-    export,
-    harden,
-    options,
-    predict,
-    repair,
-    revert,
-    serve,
-    study,
-    train,
-    verify,
-)
+from imkern.cli import options
 from imkern.errors import ImkernError, advising_installs
 from imkern.runtime import container, display
 
-_COMMANDS = {
-    "bench": bench,
-    "harden": harden,
-    "train": train,
-    "eval": evaluate,
-    "predict": predict,
-    "diagnose": diagnose,
-    "study": study,
-    "repair": repair,
-    "verify": verify,
-    "revert": revert,
-    "serve": serve,
-    "export": export,
-    "build": build,
-    "doctor": doctor,
-}
+# Each is a module here, whose docstring is its summary.
+_NAMES = (
+    "bench harden train eval predict diagnose study repair verify revert serve export build doctor"
+)
+_COMMANDS = {name: import_module(f"imkern.cli.{name}") for name in _NAMES.split()}
 _MOST_THREADS = 4096
 
 

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 from imkern.cli import options
 from imkern.errors import ImkernError
+from imkern.runtime import backends
 from imkern.runtime.data.rows import built_in_rows, first_texts
+from imkern.runtime.folders.families import position_limit
 from imkern.runtime.solvers.config import PRESETS
 from imkern.tools.reports import terminal
 
@@ -54,12 +56,7 @@ def _workloads(args: argparse.Namespace) -> list["Workload"]:
 
 
 def run(args: argparse.Namespace) -> int:
-    import torch
-
     from imkern.on_transformers import loading
-    from imkern.runtime import backends
-    from imkern.runtime.backends import find_device
-    from imkern.runtime.folders.families import position_limit
     from imkern.tools.bench import cases, report
     from imkern.tools.bench.contenders import BenchOptions
     from imkern.tools.bench.run import run_cases
@@ -75,10 +72,9 @@ def run(args: argparse.Namespace) -> int:
     needed = max(w.batch_size * (w.length or 1) for w in workloads)
     texts = first_texts(args.text or built_in_rows(), columns, min(needed, cases.MAX_TOKENS))
     backends.check_name(args.backend)
-    device = find_device(args.device)
-    model, tokenizer, saved = loading.load_encoder(
-        options.folder(args), getattr(torch, options.DTYPES[args.dtype]), device
-    )
+    device = backends.find_device(args.device)
+    dtype = options.DTYPES[args.dtype].in_torch
+    model, tokenizer, saved = loading.load_encoder(options.folder(args), dtype, device)
     config = options.connection_config(args, saved)
     limit = position_limit(model)
     batches = [cases.make_case(w, tokenizer, texts, limit, device) for w in workloads]

@@ -10,6 +10,11 @@ from itertools import product
 from imkern.cli import options
 from imkern.errors import ImkernError
 from imkern.runtime.compiled import extensions
+from imkern.runtime.compiled.native import OLDEST_GPU
+from imkern.runtime.compiled.processor import own_target
+from imkern.runtime.folders.families import UnfusableError
+from imkern.runtime.folders.kinds import has_no_head
+from imkern.runtime.folders.sentences import read_sentence_folder
 
 _NO_LAUNCHERS = (
     "Triton's first launch will still need a C compiler and a writable cache. To avoid that, set "
@@ -34,9 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _targets(given: str | None) -> list[str]:
     import torch
 
-    from imkern.runtime.compiled.native import OLDEST_GPU
-    from imkern.runtime.compiled.processor import own_target
-
     if given is None:
         gpus = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
         return [own_target(), *sorted({f"sm_{major}{minor}" for major, minor in gpus})]
@@ -57,20 +59,12 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
 
     from imkern.on_torch.autograd import first_use
     from imkern.on_torch.kernels.triton.ahead import build_launchers, compiling_for
-    from imkern.on_transformers.dry_run import (
-        meta_spec,
-        trace_inference,
-        trace_layers,
-        trace_repair,
-    )
+    from imkern.on_transformers import dry_run
     from imkern.on_transformers.folders import read_config
-    from imkern.runtime.folders.families import UnfusableError
-    from imkern.runtime.folders.kinds import has_no_head
-    from imkern.runtime.folders.sentences import read_sentence_folder
 
     model_config, saved = read_config(folder := options.folder(args))
     settings = None, options.connection_config(args, saved)
-    dtype, heads = getattr(torch, options.DTYPES[args.dtype]), []
+    dtype, heads = options.DTYPES[args.dtype].in_torch, []
     if has_no_head(folder):
         with suppress(UnfusableError):  # sentence-transformers then pools, in torch
             heads.append(read_sentence_folder(folder)[1])
@@ -78,13 +72,13 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
     hidden = {dtype, model_config.dtype or torch.float32}
     with compiling_for(architecture) as compiled:
         for setting, own in product(settings, hidden):
-            spec = meta_spec(model_config, setting, own)
+            spec = dry_run.meta_spec(model_config, setting, own)
             for whole in spec, *map(spec.with_head, heads):
-                trace_inference(whole, dtype, architecture >= 80 and dtype.itemsize == 2)
+                dry_run.trace_inference(whole, dtype, architecture >= 80 and dtype.itemsize == 2)
         with suppress(UnfusableError):  # a family whose kernels are for inference alone
             for setting, use in product(settings, (first_use.forward, first_use.backward)):
-                trace_layers(model_config, setting, dtype, use)
-        trace_repair(model_config)
+                dry_run.trace_layers(model_config, setting, dtype, use)
+        dry_run.trace_repair(model_config)
         if triton.knobs.nvidia.libcuda_path:
             build_launchers(compiled)
         else:

@@ -2,17 +2,16 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+from imkern.cli.options import Group
 from imkern.errors import ImkernError
+from imkern.runtime.certificates.certificate import Certificate
+from imkern.runtime.certificates.stored import certificate_of, published, read_evidence
 from imkern.runtime.folders.folder import Folder
 from imkern.runtime.storage.evidence import evidence_of
 
-if TYPE_CHECKING:
-    from imkern.runtime.certificates.certificate import Certificate
 
-
-def add_evidence_option(parser: Any) -> None:
+def add_evidence_option(parser: Group) -> None:
     where = "the folder with the certificate's rows (default: MODEL.evidence)"
     parser.add_argument("--evidence", type=Path, metavar="DIR", help=where)
 
@@ -41,8 +40,6 @@ def add_guard_options(parser: argparse.ArgumentParser) -> None:
 
 def evidence_places(args: argparse.Namespace, model: Folder) -> tuple[Path | None, Path]:
     """The input model's, if it is named, and the one for --out. What is in each tells which."""
-    from imkern.runtime.certificates.stored import published, read_evidence
-
     certificate = published(model) if args.evidence else None
     holding = (path for path in args.evidence if certificate and read_evidence(path, certificate))
     given = next(holding, None)
@@ -51,9 +48,7 @@ def evidence_places(args: argparse.Namespace, model: Folder) -> tuple[Path | Non
     return given, evidence_of(args.out or ".", *new)
 
 
-def certificate_to_check(args: argparse.Namespace, folder: Folder) -> "Certificate | None":
-    from imkern.runtime.certificates.stored import certificate_of
-
+def certificate_to_check(args: argparse.Namespace, folder: Folder) -> Certificate | None:
     if args.verify is False:
         return None
     if (certificate := certificate_of(folder, args.evidence)) is None and args.verify:

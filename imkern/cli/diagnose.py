@@ -5,6 +5,7 @@ from pathlib import Path
 
 from imkern.cli import options, reports
 from imkern.cli.outputs import check_not_input
+from imkern.runtime.backends import find_device
 from imkern.runtime.data.rows import built_in_rows, first_texts
 from imkern.tools import plots
 
@@ -30,7 +31,6 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from imkern.on_transformers import loading, patch
-    from imkern.runtime.backends import find_device
     from imkern.tools.diagnosis import diagnose, report
 
     diagnose.check_rows(args.rows)

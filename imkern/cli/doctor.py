@@ -8,6 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import imkern
 from imkern.cli import options
+from imkern.errors import UnavailableError
+from imkern.runtime import backends
+from imkern.runtime.blocks.block import LayerSettings
+from imkern.runtime.blocks.post_norm import PostNorm
+from imkern.runtime.compiled import native, processor
+from imkern.runtime.solvers import solver_for
+from imkern.runtime.solvers.config import IMConfig
 
 if TYPE_CHECKING:
     import torch
@@ -33,11 +40,6 @@ def _try(name: str, device: "torch.device") -> str:
     from imkern.on_torch.autograd import first_use
     from imkern.on_torch.autograd.layer import Layer
     from imkern.on_torch.engine.checks import inference
-    from imkern.runtime import backends
-    from imkern.runtime.blocks.block import LayerSettings
-    from imkern.runtime.blocks.post_norm import PostNorm
-    from imkern.runtime.solvers import solver_for
-    from imkern.runtime.solvers.config import IMConfig
 
     shapes = [(64, 64), (64,)] * 6 + [(64,)] * 4
     tensors = [torch.empty(shape, device="meta") for shape in shapes]
@@ -61,9 +63,6 @@ def _should_work(name: str, device: "torch.device") -> bool:
     """True for `torch`, the device's own back end, and `cuda` given nvcc and a recent card."""
     import torch
 
-    from imkern.errors import UnavailableError
-    from imkern.runtime.compiled import native
-
     if device.type == "cpu":
         return name in ("torch", "cpu")
     if name != "cuda":
@@ -79,8 +78,6 @@ def _should_work(name: str, device: "torch.device") -> bool:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from imkern.runtime import backends
-    from imkern.runtime.compiled import native, processor
     from imkern.tools.training.machine import hardware
 
     versions = {"imkern": imkern.__version__, "python": platform.python_version()}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from imkern.cli import certificates, options, outputs
 from imkern.runtime import display
+from imkern.runtime.certificates.served import WITHOUT_EVIDENCE
 from imkern.runtime.data.rows import built_in_rows, first_texts
 
 _WAIVABLE = "spelling", "windows", "prompt"
@@ -26,7 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     outputs.check_new_folder(args.out, Path(args.model))
 
-    from imkern.runtime.certificates.served import WITHOUT_EVIDENCE
     from imkern.tools.export.export import GRAPH, TEXTS, export
 
     folder = options.folder(args)

@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from imkern.cli import certificates, options, outputs, processes
+from imkern.runtime.reading import read_live_classifier
 from imkern.runtime.solvers.config import IMConfig
 from imkern.tools.costs import COSTS
 from imkern.tools.evaluation.limits import FALSE_POSITIVES
@@ -48,7 +49,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from imkern.runtime.certificates.cover import kinds_of
     from imkern.runtime.data.synonyms import read_words
-    from imkern.runtime.reading import read_live_classifier
     from imkern.tools.hardening import report
     from imkern.tools.hardening.harden import harden_into
     from imkern.tools.hardening.run import FORMAT, HardeningRun

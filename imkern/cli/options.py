@@ -8,22 +8,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from imkern.errors import ImkernError
+from imkern.runtime.arrays import DType
+from imkern.runtime.backends import default_device, find_device
 from imkern.runtime.data.attack_logs import tasks_for
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.labels import Classes
 from imkern.runtime.display import as_json, printable
 from imkern.runtime.engine import PRECISIONS
 from imkern.runtime.folders.folder import Folder
+from imkern.runtime.predict.shards import Shard
+from imkern.runtime.predict.text_model import AnyModel
 from imkern.runtime.solvers.config import CHOICES, PRESETS, IMConfig
 from imkern.tools.evaluation.limits import QUERIES, ROWS, check_rate
 
 if TYPE_CHECKING:
-    from imkern.runtime.predict.shards import Shard
-    from imkern.runtime.predict.text_model import AnyModel
     from imkern.tools.training.machine import Machine
 
+Group = argparse._ActionsContainer  # a parser, or a group of its options
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
-DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+DTYPES = {"fp32": DType.FLOAT32, "bf16": DType.BFLOAT16, "fp16": DType.FLOAT16}
 _NUMBERS = {"steps": int, "lr": float, "step_size": float, "tol": float}
 
 
@@ -79,7 +82,7 @@ def folder(args: argparse.Namespace) -> Folder:
     return Folder.open(args.model, args.revision)
 
 
-def add_count(group: Any, flag: str, meaning: str, default: int | None = None) -> None:
+def add_count(group: Group, flag: str, meaning: str, default: int | None = None) -> None:
     """Adds an option that takes a whole number, 1 or more. Its help gives any default."""
     meaning += f" (default: {default})" if default else ""
     group.add_argument(flag, type=count, default=default, metavar="N", help=meaning)
@@ -109,20 +112,19 @@ def connection_config(args: argparse.Namespace, saved: IMConfig | None) -> IMCon
     return replace(PRESETS[args.preset] if args.preset else saved or unsaved, **given)
 
 
-def add_column_options(parser: argparse.ArgumentParser) -> Any:
+def add_column_options(parser: argparse.ArgumentParser) -> Group:
     group = parser.add_argument_group("data", "Columns with the usual names need none of these.")
     add = group.add_argument
     for name in ("text", "pair", "label"):
         add(f"--{name}-column", action="append", default=[], metavar="NAME")
     add("--header", type=names, default=(), metavar="NAME,NAME", help="for a file that has none")
-    add(
-        "--task", type=names, default=(), help="of AdvGLUE (default: those with the model's labels)"
-    )
+    tasks = "of AdvGLUE (default: those with the model's labels)"
+    add("--task", type=names, default=(), help=tasks)
     add_reading_options(group)
     return group
 
 
-def add_reading_options(group: Any) -> None:
+def add_reading_options(group: Group) -> None:
     group.add_argument("--encoding", type=encoding, help="of text files (default: by their bytes)")
     group.add_argument(
         "--skip-bad-rows", action="store_true", help="list and count them, instead of stopping"
@@ -206,24 +208,24 @@ def check_flag_options(args: argparse.Namespace) -> None:
             raise ImkernError("--false-positives is for a flagged class. Name it with --flag.")
 
 
-def add_device_option(parser: Any) -> None:
+def add_device_option(parser: Group) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
 
 
-def add_execution_options(parser: argparse.ArgumentParser) -> Any:
+def add_execution_options(parser: argparse.ArgumentParser) -> Group:
     group = parser.add_argument_group("execution")
     add_device_option(group)
     group.add_argument("--backend", default="auto", help="auto, cpu, triton, cuda or torch")
     return group
 
 
-def add_precision_option(group: Any, default: str = "the model's own") -> None:
+def add_precision_option(group: Group, default: str = "the model's own") -> None:
     group.add_argument(
         "--precision", choices=PRECISIONS, help=f"of the encoder's products (default: {default})"
     )
 
 
-def add_recompute_option(group: Any) -> None:
+def add_recompute_option(group: Group) -> None:
     group.add_argument(
         "--recompute",
         action=argparse.BooleanOptionalAction,
@@ -231,20 +233,14 @@ def add_recompute_option(group: Any) -> None:
     )
 
 
-def add_training_machine_options(parser: argparse.ArgumentParser) -> Any:
+def add_training_machine_options(parser: argparse.ArgumentParser) -> Group:
     add_recompute_option(group := add_execution_options(parser))
-    group.add_argument(
-        "--save-every",
-        type=float,
-        default=120,
-        metavar="SECONDS",
-        help="a checkpoint (default: 120)",
-    )
+    every = "a checkpoint (default: 120)"
+    group.add_argument("--save-every", type=float, default=120, metavar="SECONDS", help=every)
     return group
 
 
 def training_machine(args: argparse.Namespace, tries_bf16: bool = False) -> "Machine":
-    from imkern.runtime.backends import find_device
     from imkern.tools.training.machine import Machine
 
     device = find_device(args.device)
@@ -252,15 +248,13 @@ def training_machine(args: argparse.Namespace, tries_bf16: bool = False) -> "Mac
 
 
 def model(
-    read: Callable[..., "AnyModel"],
+    read: Callable[..., AnyModel],
     folder: Folder,
     args: argparse.Namespace,
-    shard: "Shard",
+    shard: Shard,
     length: int | None = None,
-) -> "AnyModel":
-    """By a function of `predict.reading`. It cuts texts at --max-length, `length`, or its own."""
-    from imkern.runtime.backends import default_device
-
+) -> AnyModel:
+    """By a function of `runtime.reading`. It cuts texts at --max-length, `length`, or its own."""
     device, length = default_device(args.device), args.max_length or length
     return read(folder, device, args.backend, length, args.label_map).changed(shard=shard)
 

@@ -17,7 +17,7 @@ def _overwrites(output: Path, source: Path) -> bool:
     if not (os.path.exists(source) and (source.is_dir() or source.is_file())):
         return False
     places = (place := output.resolve()), *place.parents
-    return any(os.path.exists(one) and one.samefile(source) for one in places)
+    return any(os.path.exists(folder) and folder.samefile(source) for folder in places)
 
 
 def check_outside(out: Path, model: Path) -> None:
@@ -48,5 +48,5 @@ def check_not_input(
     read = [file_of(source)[0] for source in sources if source]
     read += [evidence_of(folder, evidence) / name for folder in folders for name in _EVIDENCE]
     read += [file for folder in folders for file in folder.iterdir()]
-    if any(_overwrites(output, one) for one in read):
+    if any(_overwrites(output, path) for path in read):
         raise ImkernError(f"{output} is an input of this command. Write to another file.")

@@ -4,19 +4,15 @@ import argparse
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from typing import TYPE_CHECKING
 
 from imkern.errors import ImkernError
-
-if TYPE_CHECKING:
-    from imkern.runtime.predict.shards import Shard
+from imkern.runtime.backends import find_device
+from imkern.runtime.predict.shards import ALONE, Shard
 
 
 @contextmanager
-def joined(args: argparse.Namespace) -> Iterator["Shard"]:
+def joined(args: argparse.Namespace) -> Iterator[Shard]:
     """Joins the other processes, and sets `args.device` to this one's own GPU."""
-    from imkern.runtime.predict.shards import ALONE
-
     if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ["WORLD_SIZE"]) == 1:
         yield ALONE
         return
@@ -24,7 +20,6 @@ def joined(args: argparse.Namespace) -> Iterator["Shard"]:
     from torch import distributed
 
     from imkern.on_torch.torchrun import JoinedShard
-    from imkern.runtime.backends import find_device
 
     if (device := find_device(args.device)).type != "cpu":
         if device.index is not None:

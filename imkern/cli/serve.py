@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 from imkern.cli import certificates, options
 from imkern.errors import ImkernError, advising_installs
 from imkern.runtime import display
+from imkern.runtime.backends import default_device
+from imkern.runtime.certificates.served import FINGERPRINT_ONLY, WITHOUT_EVIDENCE
 from imkern.runtime.serving.limits import Limits
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ _KEYS = "IMKERN_API_KEY", "API_KEY"  # the second is that of text-embeddings-inf
 _COUNTS = {
     "max_concurrent_requests": "texts at a time, beyond which a request gets 429",
     "max_client_batch_size": "texts in a request",
-    "max_batch_tokens": "in a pass of the encoder",
+    "max_batch_tokens": "in a pass of the encoder (default: by the device)",
     "payload_limit": "bytes in a request",
     "max_text_characters": "in a text that a tagger or a filter reads whole",
 }
@@ -54,18 +56,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for requests that name none (default: the model's own)",
     )
     certificates.add_verify_options(parser)
-    add = parser.add_argument_group("limits").add_argument
+    add = (group := parser.add_argument_group("limits")).add_argument
     add("--max-length", type=options.count, metavar="TOKENS", help="(default: the model's)")
     for name, meaning in _COUNTS.items():
-        default = getattr(Limits, name)
-        said = f"{meaning} (default: {default or 'by the device'})"
-        add(
-            f"--{name.replace('_', '-')}",
-            type=options.count,
-            default=default,
-            metavar="N",
-            help=said,
-        )
+        options.add_count(group, f"--{name.replace('_', '-')}", meaning, getattr(Limits, name))
     add(
         "--auto-truncate",
         action=argparse.BooleanOptionalAction,
@@ -117,8 +111,6 @@ def run(args: argparse.Namespace) -> int:
 def _serve(args: argparse.Namespace, key: str | None, hangups: list[int]) -> None:
     limits = Limits(**{field.name: getattr(args, field.name) for field in fields(Limits)})
     with _without_collections():
-        from imkern.runtime.backends import default_device
-        from imkern.runtime.certificates.served import FINGERPRINT_ONLY, WITHOUT_EVIDENCE
         from imkern.runtime.serving import server
         from imkern.runtime.serving.app import make_app
         from imkern.runtime.serving.site import Site

@@ -10,6 +10,7 @@ from imkern.errors import ImkernError
 from imkern.runtime import display
 from imkern.runtime.data.rows import read_rows
 from imkern.runtime.data.set_aside import default_share
+from imkern.runtime.folders.folder import CERTIFICATE
 from imkern.tools.reports import terminal
 from imkern.tools.training.settings import ADVERSARIES, MAX_ROWS, PLACEMENTS, Training
 
@@ -106,12 +107,11 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from imkern.runtime.certificates import certificate
     from imkern.tools.training.resuming import recorded_identity
     from imkern.tools.training.run import FORMAT, RECORD, TrainingRun, train_into
 
     base = options.folder(args)
-    if base.file(certificate.FILE) and not args.drop_guards:
+    if base.file(CERTIFICATE) and not args.drop_guards:
         raise ImkernError(
             f"Training would end the guarantees of {base}, which was repaired. Add --drop-guards, "
             "and then repair the new model with the same rows. imkern harden trains and keeps them."

@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from imkern.cli import options, processes, reports
 from imkern.cli.outputs import check_not_input
 from imkern.errors import ImkernError
+from imkern.runtime.certificates.served import mismatches, uncovered
+from imkern.runtime.certificates.stored import published
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.rows import Row, stream_rows
 from imkern.runtime.folders.folder import Folder
+from imkern.runtime.predict.classifier import Classifier
+from imkern.runtime.predict.shards import Shard
+from imkern.runtime.reading import read_classifier
 from imkern.runtime.storage.files import staged_text
 from imkern.tools import plots
 from imkern.tools.evaluation.limits import FALSE_POSITIVES, check_limits
-
-if TYPE_CHECKING:
-    from imkern.runtime.predict.classifier import Classifier
-    from imkern.runtime.predict.shards import Shard
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,29 +79,23 @@ def _models(args: argparse.Namespace) -> list[tuple[str, Folder]]:
             "names. Give it once for each of those, in their order."
         )
     revisions = dict(zip(hub, args.revision, strict=False))
-    return [
-        (
-            f"{name}@{revisions[index]}" if index in revisions else name,
-            Folder.open(name, revisions.get(index)),
-        )
-        for index, name in enumerate(args.models)
-    ]
+    found = []
+    for index, name in enumerate(args.models):
+        revision = revisions.get(index)
+        title = name if revision is None else f"{name}@{revision}"
+        found.append((title, Folder.open(name, revision)))
+    return found
 
 
-def _frozen(folder: Folder, args: argparse.Namespace, shard: "Shard") -> "Classifier":
+def _frozen(folder: Folder, args: argparse.Namespace, shard: Shard) -> Classifier:
     """Measuring another setting is no fault, so a certificate that lacks it gets a notice."""
-    from imkern.runtime.certificates.served import mismatches, uncovered
-    from imkern.runtime.certificates.stored import published
-    from imkern.runtime.reading import read_classifier
-
     classifier = options.model(read_classifier, folder, args, shard)
     frozen = classifier.frozen(args.precision, args.backend)
     if certificate := published(folder):
         reasons = [*mismatches(certificate, classifier)]
-        if args.precision:
-            reasons += filter(
-                None, [uncovered(certificate, classifier, args.precision, args.backend)]
-            )
+        precision, backend = args.precision, args.backend
+        if precision and (lacking := uncovered(certificate, classifier, precision, backend)):
+            reasons.append(lacking)
         if reasons:
             options.notify(f"The certificate of {folder} may not hold here. {' '.join(reasons)}")
     return frozen
@@ -113,7 +107,7 @@ def _clean(source: str, columns: Columns) -> Iterator[Row]:
             yield row._replace(text=row.original or row.text)
 
 
-def _evaluate(args: argparse.Namespace, shard: "Shard") -> None:
+def _evaluate(args: argparse.Namespace, shard: Shard) -> None:
     from imkern.runtime.data.synonyms import Thesaurus
     from imkern.tools.evaluation import report
     from imkern.tools.evaluation.attack import Threat
@@ -162,10 +156,8 @@ def _evaluate(args: argparse.Namespace, shard: "Shard") -> None:
             evaluation.score(given, totals[1], sample=False)
         evaluation.attack(threat, args.attack)
         evaluation.certify(args.certify)
-        record = evaluation.record(names) | {
-            "left_out": dict(sum(left_out, Counter())),
-            "flag": flag,
-        }
+        record = evaluation.record(names)
+    record |= {"left_out": dict(sum(left_out, Counter())), "flag": flag}
     if shard.rank:
         return
     if args.plot:
