@@ -9,6 +9,7 @@ from itertools import product
 
 from imkern.cli import options
 from imkern.errors import ImkernError
+from imkern.runtime.arrays import as_dtype
 from imkern.runtime.compiled import extensions
 from imkern.runtime.compiled.native import OLDEST_GPU
 from imkern.runtime.compiled.processor import own_target
@@ -54,7 +55,6 @@ def _targets(given: str | None) -> list[str]:
 
 
 def _build_triton(architecture: int, args: argparse.Namespace) -> str:
-    import torch
     import triton
 
     from imkern.on_torch.autograd import first_use
@@ -69,7 +69,7 @@ def _build_triton(architecture: int, args: argparse.Namespace) -> str:
         with suppress(UnfusableError):  # sentence-transformers then pools, in torch
             heads.append(read_sentence_folder(folder)[1])
     # Hidden states keep the dtype of a model's files, unless the model itself is cast.
-    hidden = {dtype, model_config.dtype or torch.float32}
+    hidden = {dtype, as_dtype(model_config.dtype or "float32").in_torch}
     with compiling_for(architecture) as compiled:
         for setting, own in product(settings, hidden):
             spec = dry_run.meta_spec(model_config, setting, own)

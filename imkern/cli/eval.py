@@ -128,8 +128,8 @@ def _evaluate(args: argparse.Namespace, shard: Shard) -> None:
         sources.append((args.adversarial, replace(columns, must_keep=False)))
     left_out: list[Counter[str]] = [Counter() for _ in sources]
     totals = [
-        count_rows(stream_rows(*source, left_out=counter), classifiers)
-        for source, counter in zip(sources, left_out, strict=True)
+        count_rows(stream_rows(source, own, left_out=counter), classifiers)
+        for (source, own), counter in zip(sources, left_out, strict=True)
     ]
     columns = replace(options.quietly(columns), must_keep=False)
     flag, flagged = None, None

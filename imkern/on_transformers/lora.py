@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from imkern.on_transformers.variants import Variant, variant_of
 from imkern.runtime.folders.families import IM_PREFIX
+from imkern.runtime.folders.folder import ADAPTER_CONFIG
 from imkern.runtime.folders.record import ADAPTER_KEY, REFUSAL
 
 
@@ -39,9 +40,8 @@ def adapted_weight(module: Any) -> Tensor:
     """W + s B A. Autograd takes its gradient on to A and B."""
     weight: Tensor = module.base_layer.weight
     for name in active(module):
-        weight = (
-            weight + module.lora_B[name].weight @ module.lora_A[name].weight * module.scaling[name]
-        )
+        low_rank = module.lora_B[name].weight @ module.lora_A[name].weight
+        weight = weight + low_rank * module.scaling[name]
     return weight
 
 
@@ -64,7 +64,7 @@ class IMAdapterConfig(Variant):
     def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, **kwargs)  # type: ignore[misc]
         if self.im_model_config and self.im_model_config["model_type"].startswith(IM_PREFIX):
-            path = Path(save_directory, "adapter_config.json")
+            path = Path(save_directory, ADAPTER_CONFIG)
             fields = json.loads(path.read_bytes())
             fields["peft_type"] += REFUSAL
             path.write_text(json.dumps(fields, indent=2))

@@ -253,8 +253,8 @@ class Decode(Body):
     skip_special_tokens: _Switch = True
 
     def sources(self) -> list[Source]:
-        each: Any = self.ids if all(isinstance(ids, list) for ids in self.ids) else [self.ids]
-        return [*each]
+        lists: list[Source] = [ids for ids in self.ids if isinstance(ids, list)]
+        return lists or [[number for number in self.ids if isinstance(number, int)]]
 
 
 class Rerank(Body, Cutting):

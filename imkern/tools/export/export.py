@@ -42,8 +42,7 @@ class _Logits(nn.Module):
 
     def __init__(self, model: PreTrainedModel, thresholds: Tensor | None = None) -> None:
         super().__init__()
-        self.model = model
-        self.register_buffer("thresholds", thresholds)
+        self.model, self.thresholds = model, None if thresholds is None else nn.Buffer(thresholds)
 
     def forward(self, batch: Batch) -> Tensor:
         logits: Tensor = self.model(**batch, return_dict=True).logits

@@ -97,10 +97,10 @@ def _cell(point: dict[str, Any], version: int) -> Cell:
         raise ImkernError(f"setting={setting!r} must be one of {_SETTINGS}.")
     if not str(task).replace("-", "_").isidentifier():
         raise ImkernError(f"task={task!r} must be the plain name of a folder.")
-    sizes = point["dev_rows"], point["attack_rows"]
-    if not all(isinstance(size, int) and size >= 0 for size in (sizes[0] or 0, sizes[1])):
+    dev_rows, attack_rows = point["dev_rows"], point["attack_rows"]
+    if not all(isinstance(size, int) and size >= 0 for size in (dev_rows or 0, attack_rows)):
         raise ImkernError("dev_rows and attack_rows must be whole numbers.")
-    if sizes[0] == 0:
+    if dev_rows == 0:
         raise ImkernError('dev_rows=0 leaves nothing to score. Give 1 or more, or "all".')
     if not isinstance(point["spelling"], bool):
         raise ImkernError(f"spelling={point['spelling']!r} must be true or false.")
@@ -116,4 +116,6 @@ def _cell(point: dict[str, Any], version: int) -> Cell:
         else:
             connection = replace(PRESETS[setting], **changes)
     training = Training(connection, **{k: point[k] for k in point.keys() & _TRAINING})
-    return Cell(str(point["model"]), task, setting, *sizes, training, point["spelling"])
+    return Cell(
+        str(point["model"]), task, setting, dev_rows, attack_rows, training, point["spelling"]
+    )

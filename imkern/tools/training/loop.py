@@ -58,8 +58,8 @@ class Loop:
         self._classifier, self._examples = classifier, examples
         self._settings, self._processes, self._path = settings, processes, path
         self._rate = settings.learning_rate
-        sizes = settings.epochs, settings.batch_size, settings.micro_batches
-        self.schedule = Schedule(len(examples.tokens), *sizes, settings.seed)
+        rows, parts = len(examples.tokens), settings.micro_batches
+        self.schedule = Schedule(rows, settings.epochs, settings.batch_size, parts, settings.seed)
         self._stock_steps = int(settings.warm_start * self.schedule.steps)
         self._model: Any = classifier.model
         self._optimizer = _optimizer(self._model.to(processes.device))
@@ -158,7 +158,7 @@ class Loop:
 
 def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
     weights = list(model.parameters())
-    groups: Any = [
+    groups: list[dict[str, object]] = [
         {"params": [w for w in weights if w.dim() > 1], "weight_decay": _WEIGHT_DECAY},
         {"params": [w for w in weights if w.dim() <= 1], "weight_decay": 0.0},
     ]

@@ -2,11 +2,12 @@
 
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from imkern.errors import ImkernError
 from imkern.on_transformers.loading import load_classifier
@@ -88,7 +89,7 @@ def _barrier() -> None:
         torch.distributed.barrier()
 
 
-def _locked(home: Path) -> AcquireReturnProxy:
+def _locked(home: Path) -> AbstractContextManager[object]:
     try:
         return FileLock(home / _LOCK, timeout=0).acquire()
     except Timeout as error:
