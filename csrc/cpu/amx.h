@@ -55,10 +55,10 @@ struct Amx {
 // Up to 32 rows by 32 columns. Tiles 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the
 // weight, so each product needs one load. Tiles are always whole: `a` and `out` must have memory
 // for a multiple of 16 rows, and what the spare rows hold affects no other.
-template <class Format, class SumType, class Registers>
+template <class Format, class Registers>
 class AmxTile : public Format {
  public:
-  using Sum = SumType;
+  using Sum = typename Format::Sum;
   static constexpr int kRows = 32, kWidth = 32, kStep = kLine, kGroup = 16;
   static constexpr int kColumnStep = kWidth;
   static constexpr bool kOverlaps = true;

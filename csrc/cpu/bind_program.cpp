@@ -26,6 +26,10 @@ using Floats = Matrix<float>;
 // bind_packed.cpp adds products and attention.
 void name_kernels(std::map<std::string, StepKernel>& k) {
 #define IMKERN_STEP(name) k[#name] = [](Threads t, Operand a)
+  IMKERN_STEP(cast) {  // from fp32 to fp32, so it copies
+    const Floats x = a["x"], y = a["y"];
+    parallel_rows(t, x.rows, x.cols, [&](int64_t row) { std::copy_n(x[row], x.cols, y[row]); });
+  };
   IMKERN_STEP(embed) {
     std::array<Lookup, 3> lookups{};
     for (size_t i = 0; i < a["lookups"].size(); ++i)
@@ -284,15 +288,16 @@ void bind_program(pybind11::module_& m) {
       .def(py::init([](const std::string& rows, const std::string& dtype, uint32_t width,
                        uint32_t stride, uint32_t copies, uint32_t place, bool is_array, bool scaled,
                        uint8_t group) {
-             const Buffer b{Rows(number_of(rows, {"tokens", "texts", "band"})),
-                            Type(number_of(dtype, {"float32", "bfloat16", "int8", "int64"})),
-                            width,
-                            stride,
-                            copies,
-                            place,
-                            is_array,
-                            scaled,
-                            group};
+             const Buffer b{
+                 Rows(number_of(rows, {"tokens", "texts", "band"})),
+                 Type(number_of(dtype, {"float32", "bfloat16", "int8", "int16", "int64"})),
+                 width,
+                 stride,
+                 copies,
+                 place,
+                 is_array,
+                 scaled,
+                 group};
              require(is_array ? b.rows != kBand : !b.is_index(), "indices that a call brings");
              return b;
            }),

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "contract.h"
-#include "cpu/words.h"
+#include "cpu/rotation.h"
 
 namespace imkern::cpu {
 
@@ -15,7 +15,6 @@ constexpr int kBlockColumns = 64;  // of a block of the weight, and of the buffe
 using Words = Vec<uint32_t>;
 
 struct FmaDot : Fp32Words {
-  using Sum = float;
   static constexpr int kRows = 6;
 
   static IMKERN_INLINE Vec<Sum> add(Vec<Sum> sums, Words a, Words b, int) {
@@ -24,7 +23,6 @@ struct FmaDot : Fp32Words {
 };
 
 struct WideningDot : WideBf16Words {
-  using Sum = float;
   static constexpr int kRows = kRegisters > 16 ? 6 : 4;
 
   static IMKERN_INLINE Vec<Sum> add(Vec<Sum> sums, Words a, Words b, int part) {
@@ -32,25 +30,31 @@ struct WideningDot : WideBf16Words {
   }
 };
 
-struct PortableByteDot : ByteWords<255> {
-  using Sum = int32_t;
+using UnsignedBytes = RotatedWords<int8_t, 127, 127, 128>;
+using SignedBytes = RotatedWords<int8_t, 127, 127>;
+using Shorts = RotatedWords<int16_t, 32767, 32767>;
+
+template <class Format>
+struct PortableDot : Format {
   static constexpr int kRows = 2;
 
-  static IMKERN_INLINE Vec<Sum> add(Vec<Sum> sums, Words a, Words b, int) {
+  static IMKERN_INLINE Words add(Words sums, Words a, Words b, int) {
+    constexpr int kBits = 32 / Format::kTerms;
 #pragma GCC unroll 4
-    for (int shift = 0; shift < 32; shift += 8)
-      sums += (Vec<Sum>)(a >> shift & 0xFF) * ((Vec<Sum>)(b << (24 - shift)) >> 24);
+    for (int shift = 0; shift < 32; shift += kBits) {
+      const auto term = [=](Words word) { return (Vec<int32_t>)(word << shift) >> (32 - kBits); };
+      sums += (Words)(term(a) * term(b));
+    }
     return sums;
   }
 };
 
 #if defined(__AVX2__)
 // vpmaddubsw saturates a pair's sum at 16 bits, which seven bits of the row never reach.
-struct PairsDot : ByteWords<127> {
-  using Sum = int32_t;
+struct PairsDot : RotatedWords<int8_t, 63, 127, 64> {
   static constexpr int kRows = 4;
 
-  static IMKERN_INLINE Vec<Sum> add(Vec<Sum> sums, Words a, Words b, int) {
+  static IMKERN_INLINE Words add(Words sums, Words a, Words b, int) {
     Words pairs;
     const Words ones = Words{} + 0x10001;
     asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
@@ -59,14 +63,23 @@ struct PairsDot : ByteWords<127> {
     return sums;
   }
 };
+
+struct ShortPairsDot : Shorts {
+  static constexpr int kRows = 6;
+
+  static IMKERN_INLINE Words add(Words sums, Words a, Words b, int) {
+    Words pairs;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(a), "v"(b));
+    return sums;
+  }
+};
 #endif
 
 #if defined(__aarch64__)
-struct ArmDot : ByteWords<255, true> {
-  using Sum = int32_t;
+struct ArmDot : SignedBytes {
   static constexpr int kRows = 6;
 
-  static IMKERN_INLINE Vec<Sum> add(Vec<Sum> sums, Words a, Words b, int) {
+  static IMKERN_INLINE Words add(Words sums, Words a, Words b, int) {
     asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
     return sums;
   }
@@ -74,13 +87,19 @@ struct ArmDot : ByteWords<255, true> {
 #endif
 
 #if defined(IMKERN_NEW_INSTRUCTIONS)
-struct VnniDot : ByteWords<255> {
-  using Sum = int32_t;
+template <class Format>
+struct VnniDot : Format {
   static constexpr int kRows = 6;
 
-  static IMKERN_INLINE Vec<Sum> add(Vec<Sum> sums, Words a, Words b, int) {
-    if constexpr (kVectorBytes == 64) asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-    else asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  static IMKERN_INLINE Words add(Words sums, Words a, Words b, int) {
+    if constexpr (kVectorBytes == 64) {
+      if constexpr (Format::kTerms == 4) asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+      else asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    } else if constexpr (Format::kTerms == 4) {
+      asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    } else {
+      asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    }
     return sums;
   }
 };
@@ -88,7 +107,6 @@ struct VnniDot : ByteWords<255> {
 
 #if defined(IMKERN_NEW_INSTRUCTIONS) && defined(__AVX512BW__)
 struct Bf16Dot : Bf16Words {
-  using Sum = float;
   static constexpr int kRows = 6;
 
   static IMKERN_INLINE Vec<Sum> add(Vec<Sum> sums, Words a, Words b, int) {
@@ -98,19 +116,42 @@ struct Bf16Dot : Bf16Words {
 };
 #endif
 
+// Winograd's inner product (1968) trades a multiplication for two additions:
+//
+//     a₀b₀ + a₁b₁ = (a₀ + b₁)(a₁ + b₀) - a₀a₁ - b₀b₁
+//
+// The last two terms belong to a row alone and to a column alone: they are `Scaling`'s excess. Zen
+// has two adders beside its two multipliers. One such pair and one plain word in turn keep all four
+// busy, which does three words in the time of two. An integer gives up a bit, so that sums fit.
+template <class Dot, class Term, int RowTop = 0, int WeightTop = 0, int Zero = 0>
+struct Winograd : RotatedWords<Term, RowTop, WeightTop, Zero, true> {
+  static constexpr int kRows = 8;
+
+  template <class Sums>
+  static IMKERN_INLINE Sums add(Sums sums, Words a, Words b, int part) {
+    return Dot::add(sums, a, b, part);
+  }
+  static IMKERN_INLINE Words plus(Words a, Words b) {
+    using Lane = std::conditional_t<sizeof(Term) == 1, uint8_t,
+                                    std::conditional_t<sizeof(Term) == 2, uint16_t, float>>;
+    return (Words)((Vec<Lane>)a + (Vec<Lane>)b);
+  }
+};
+
 // Asks for the next block of the weight, a little with each word, so that its way from memory
 // takes as long as all the arithmetic on the present block.
 struct Lookahead {
   uintptr_t at;
   int64_t step;  // in bytes for each word, and at most a panel's width
 
-  template <int Lines>  // in that width
+  template <int Lines, int Count>  // in that width, and of words
   IMKERN_INLINE void advance() {
-    __builtin_prefetch((const void*)at);
+#pragma GCC unroll 3
+    for (int i = 0; i < Count; ++i) __builtin_prefetch((const void*)(at + 64 * i));
     if (__builtin_expect(Lines > 1 && step > 64, 0))
-#pragma GCC unroll 4
-      for (int i = 1; i < Lines; ++i) __builtin_prefetch((const void*)(at + 64 * i));
-    at += step;
+#pragma GCC unroll 12
+      for (int i = Count; i < Count * Lines; ++i) __builtin_prefetch((const void*)(at + 64 * i));
+    at += Count * step;
   }
   // For AMX, which needs L1 for its rows, so these lines go to L2.
   IMKERN_INLINE void advance_by(int words) {
@@ -121,7 +162,7 @@ struct Lookahead {
 };
 
 struct NoLookahead {
-  template <int Lines>
+  template <int Lines, int Count>
   IMKERN_INLINE void advance() {}
   IMKERN_INLINE void advance_by(int) {}
 };
@@ -132,8 +173,9 @@ struct NoLookahead {
 template <class Dot>
 struct VectorTile : Dot {
   using Sum = typename Dot::Sum;
-  static constexpr int kVectors = kRegisters / 8, kWidth = kVectors * kLanes<float>;
-  static constexpr int kStep = 1;   // a row's words come in multiples of this
+  // Winograd's loop reads each vector of the panel for fewer cycles, so it needs taller tiles.
+  static constexpr int kVectors = Dot::kWinograd ? 2 : kRegisters / 8,
+                       kWidth = kVectors * kLanes<float>;
   static constexpr int kGroup = 1;  // of the WordRows that it reads
   static constexpr int kColumnStep = kWidth / 2;
   static constexpr bool kOverlaps = false;  // whether it calls `meanwhile` as it goes
@@ -155,26 +197,50 @@ struct VectorTile : Dot {
     Ahead ahead = shared;  // a local copy lives in registers
     Vec<Sum> sums[Rows][Vectors] = {};
     const float* column = a.data;
-#pragma GCC unroll 1
-    for (const float* const end = panel + words * kWidth; panel != end; panel += kWidth) {
-      ahead.template advance<kWidth / kLine>();
+    const float* const end = panel + words * kWidth;
+    // Word k from here on: of row i in all lanes, and of the panel's vector j.
+    const auto left = [&](int i, int k) __attribute__((always_inline)) {
+      return Words{} + read_as<uint32_t>(column + i * a.row_stride + k);
+    };
+    const auto right = [&](Words(&b)[Vectors], int k) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j)
+        b[j] = (Words)Whole{j * kLanes<float>}.load(panel + k * kWidth);
+    };
+    const auto plain = [&](int k) __attribute__((always_inline)) {
       Words b[Vectors];
-#pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) b[j] = (Words)Whole{j * kLanes<float>}.load(panel);
+      right(b, k);
 #pragma GCC unroll 2
-      for (int part = 0; part < Dot::kParts; ++part, ++column)
-#pragma GCC unroll 6
+      for (int part = 0; part < Dot::kParts; ++part)
+#pragma GCC unroll 8
         for (int i = 0; i < Rows; ++i) {
-          uint32_t word;
-          std::memcpy(&word, column + i * a.row_stride, sizeof word);
+          const Words word = left(i, k + part);
 #pragma GCC unroll 4
-          for (int j = 0; j < Vectors; ++j)
-            sums[i][j] = Dot::add(sums[i][j], Words{} + word, b[j], part);
+          for (int j = 0; j < Vectors; ++j) sums[i][j] = Dot::add(sums[i][j], word, b[j], part);
         }
-    }
+    };
+    if constexpr (Dot::kWinograd)
+      for (; end - panel >= 3 * kLine * kWidth; panel += 2 * kLine * kWidth, column += 2 * kLine)
+#pragma GCC unroll 1
+        for (int k = 0; k < kLine; ++k, panel += kWidth, ++column) {
+          ahead.template advance<kWidth / kLine, 3>();
+          Words b0[Vectors], b1[Vectors];
+          right(b0, 0), right(b1, kLine);
+#pragma GCC unroll 8
+          for (int i = 0; i < Rows; ++i) {
+            const Words a0 = left(i, 0), a1 = left(i, kLine);
+#pragma GCC unroll 4
+            for (int j = 0; j < Vectors; ++j)
+              sums[i][j] = Dot::add(sums[i][j], Dot::plus(a0, b1[j]), Dot::plus(a1, b0[j]), 0);
+          }
+          plain(2 * kLine);
+        }
+#pragma GCC unroll 1
+    for (; panel != end; panel += kWidth, column += Dot::kParts)
+      ahead.template advance<kWidth / kLine, 1>(), plain(0);
     shared = ahead;
     const Matrix<Sum> to = out;
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i)
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j) {

@@ -10,53 +10,53 @@
 
 namespace imkern::cpu {
 
-// In int8, output j is scales[j] times the sum over its bytes, which add up to totals[j] /
-// scales[j]. The three arrays have a number for each column of every block. Any may be null.
+// The next three arrays after `words` have a number for each column of every block, and `factors`
+// has one for each term. The bias may be null, and the last three are for rotated rows alone.
 struct PackedWeight {
-  const float *words, *bias, *scales, *totals;
+  float *words, *bias, *scales, *excesses, *factors;
 };
 
 // Where the sums go. A matrix without data is left out, and either may be C itself.
 struct Results {
   Activations c;
   Finish<float> finish = {};
-  bool approximate_gelu =
-      false;        // C gets only `approximate_gelu` of its value, and there is no skip
-  float scale = 1;  // not for int8
+  bool approximate_gelu = false;  // C then gets only `approximate_gelu` of its value
+  float scale = 1;                // not for rotated rows
 };
 
 namespace packed_detail {
 
-constexpr int64_t kMostRows = 288;  // of a band, and a multiple of every tile's
+constexpr int64_t kMostRows = 288;  // of a band
 
 // Ends these rows of a block of columns, whose sums lie one below the other. Most tiles are a whole
 // block wide and have no exact GELU, and Common says so, which leaves their loop with few branches.
-template <class Tile, bool Common, bool Approximate>
-void write_rows(const typename Tile::Sum* sums, WordRows a, PackedWeight w, const Results& to,
+template <class Sum, bool Rotated, bool Common, bool Approximate>
+void write_rows(const Sum* sums, WordRows a, const PackedWeight& w, const Results& to,
                 int64_t first, int64_t last, int64_t block, int64_t cols) {
-  constexpr bool kBytes = std::is_integral_v<typename Tile::Sum>;
-  static constexpr float kZeros[kBlockColumns] = {};
+  alignas(64) static constexpr float kZeros[kBlockColumns] = {};
   const int64_t col = block * kBlockColumns;
   const float* const bias = w.bias ? w.bias + col : kZeros;
-  const float *const scales = kBytes ? w.scales + col : nullptr, *const totals =
-                                                                     kBytes ? w.totals + col
-                                                                            : nullptr;
+  const float* const scales = Rotated ? w.scales + col : nullptr;
+  const float* const excesses = Rotated ? w.excesses + col : nullptr;
   const Matrix<float> skip = to.finish.skip, activated = to.finish.activated;
   to.c.visit([&](auto row_at) __attribute__((always_inline)) {
     for (int64_t row = first; row < last; ++row, sums += kBlockColumns) {
-      Affine affine{to.scale};
-      if constexpr (kBytes) std::memcpy(&affine, a.word(row, a.row_stride - kLine), sizeof affine);
+      Scaling<Sum> own{to.scale, 0};
+      if constexpr (Rotated) own = read_as<Scaling<Sum>>(a.word(row, a.row_stride - kLine));
       const auto c = row_at(row, col);
       const float* const added = skip.data ? skip[row] + col : kZeros;
       const auto end = [=](auto i) __attribute__((always_inline)) {
         const Whole all{i.at};
-        const Vec<float> sum = __builtin_convertvector(all.load(sums), Vec<float>);
         Vec<float> v = all.load(bias);
-        if constexpr (kBytes)
-          v += affine.low * all.load(totals), v += sum * (affine.scale * all.load(scales));
-        else v += sum * affine.scale;
-        v = Approximate ? approximate_gelu(v) : v + i.load(added);
-        c.store(i, v);
+        if constexpr (Rotated) {
+          const Vec<Sum> sum = all.load(sums) - own.excess - (Vec<Sum>)all.load(excesses);
+          using Signed = std::conditional_t<std::is_integral_v<Sum>, int32_t, float>;
+          v += __builtin_convertvector((Vec<Signed>)sum, Vec<float>) * own.scale * all.load(scales);
+        } else {
+          v += all.load(sums) * own.scale;
+        }
+        v += i.load(added);
+        c.store(i, Approximate ? approximate_gelu(v) : v);
         if (!Common && activated.data) i.store(activated[row] + col, math::gelu(v, normal(v)));
       };
       if constexpr (Common)
@@ -67,11 +67,12 @@ void write_rows(const typename Tile::Sum* sums, WordRows a, PackedWeight w, cons
   });
 }
 
-template <class Tile>
+template <class Sum, bool Rotated>
 auto writer(const Results& to, int64_t cols) {
-  if (cols == kBlockColumns && !to.finish.activated.data)
-    return to.approximate_gelu ? write_rows<Tile, true, true> : write_rows<Tile, true, false>;
-  return to.approximate_gelu ? write_rows<Tile, false, true> : write_rows<Tile, false, false>;
+  const bool common = cols == kBlockColumns && !to.finish.activated.data;
+  if (to.approximate_gelu)
+    return common ? write_rows<Sum, Rotated, true, true> : write_rows<Sum, Rotated, false, true>;
+  return common ? write_rows<Sum, Rotated, true, false> : write_rows<Sum, Rotated, false, false>;
 }
 
 // So that the rows arrive while their sums are made.
@@ -95,7 +96,7 @@ void multiply_block(Tile& tile, WordRows a, PackedWeight w, PackedShape shape, c
   alignas(64) Sum sums[kMostRows * kBlockColumns];
   const int64_t tiles = ceil_div(last - first, Tile::kRows), begin = block * kBlockColumns;
   const int64_t cols = std::min<int64_t>(kBlockColumns, to.c.cols - begin);
-  const auto write = writer<Tile>(to, cols);
+  const auto write = writer<Sum, Tile::kRotated>(to, cols);
   const Sum* ready = nullptr;  // the sums of the rows from `written` up to `summed`
   int64_t written = first, summed = first;
   const auto write_some = [&](int64_t most) {
@@ -140,7 +141,8 @@ void packed_gemm(Threads threads, WordRows a, int64_t terms, PackedWeight w, con
   constexpr int64_t kFewestRows = 24;
   const int64_t for_threads =
       std::min(ceil_div(2 * threads.count, shape.blocks), a.rows / kFewestRows);
-  const int64_t bands = std::max(ceil_div(a.rows, packed_detail::kMostRows), for_threads);
+  constexpr int64_t kMostRows = packed_detail::kMostRows / Tile::kRows * Tile::kRows;
+  const int64_t bands = std::max(ceil_div(a.rows, kMostRows), for_threads);
   const int64_t height = round_up(ceil_div(a.rows, bands), Tile::kRows);
   parallel_tasks(threads, ceil_div(a.rows, height) * shape.blocks, [&](int64_t task) {
     Tile tile;

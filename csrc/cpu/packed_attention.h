@@ -1,8 +1,12 @@
-// Attention for a frozen model, on the tiles of the packed products, in fp32 or in bf16.
+// Attention for a frozen model, on the tiles of the packed products, in fp32, bf16 or int16.
 //
 // A task packs one head's keys and values once, and then takes a block of queries at a time
 // against the keys within its reach. Scores, softmax and sums are fp32 whatever the tile, and
 // scratch memory grows linearly with length.
+//
+// In int16, a head of one text has one unit for its queries, one for its keys and one for its
+// values, and nothing is rotated. No sum can leave 32 bits: queries and keys have norms below 2¹⁵,
+// values lie below 2¹³, and a query's probabilities add up to at most 2¹⁸.
 #pragma once
 
 #include <limits>
@@ -17,13 +21,17 @@ namespace imkern::cpu {
 // weight that has an output for each bucket.
 template <class Tile>
 class PackedHead {
-  static_assert(Tile::kParts == 1 && std::is_same_v<typename Tile::Sum, float>);
+  using Sum = typename Tile::Sum;
+  static constexpr bool kIntegers = std::is_integral_v<Sum>;
+  static_assert(Tile::kParts == 1 && Tile::kTerms <= 2 && !Tile::kWinograd);
   static constexpr int kWidth = Tile::kWidth, kTerms = Tile::kTerms, kFloats = kLanes<float>;
 
  public:
   static constexpr int64_t kQueries = Tile::kRows == 6 ? 48 : 64;  // whole tiles and vectors
 
-  static int64_t words(int64_t terms) { return round_up(ceil_div(terms, kTerms), Tile::kStep); }
+  static int64_t words(int64_t terms) {
+    return round_up(ceil_div(terms, kTerms), kIntegers ? 1 : Tile::kStep);
+  }
 
   PackedHead(Activations qkv, const Heads& heads, const Relative<float>& relative, int64_t sequence,
              int64_t head)
@@ -46,6 +54,7 @@ class PackedHead {
     take(of_queries_, relative.keys.data ? kQueries : 0, buckets);
     take(of_keys_, relative.queries.data ? round_up(length_, kLine) : 0, buckets);
     place_scratch();
+    if constexpr (kIntegers) choose_units();
     pack_keys(), pack_values();
     for (int64_t key = 0; relative.queries.data && key < length_; key += kQueries) {
       const int64_t count = std::min(kQueries, length_ - key);
@@ -62,7 +71,8 @@ class PackedHead {
     const int64_t keys = std::min(length_, first + count + reach) - begin;
     const Matrix<float> q = q_.block(0, 0, count, 0), p = kTerms > 1 ? p_ : scores_;
     to_words(0, first, q);
-    multiply(q, keys_.block(begin / kWidth, 0, 0, 0), words(width_), keys, scores_);
+    multiply(q, keys_.block(begin / kWidth, 0, 0, 0), words(width_), keys, scores_,
+             units_[0] * units_[1]);
     if (relative_.buckets.data) add_distances(first, q);
     float inverse_totals[kQueries];
     for (int64_t i = 0; i < count; ++i) {
@@ -71,7 +81,7 @@ class PackedHead {
       inverse_totals[i] = 1 / exponentials(scores_[i], from - begin, to - begin, keys, p[i]);
     }
     multiply(p.block(0, 0, count, 0), values_.block(0, begin / kTerms * kWidth, 0, 0), words(keys),
-             width_, sums_);
+             width_, sums_, units_[2]);
     context.visit([&](auto row_at) {
       for (int64_t i = 0; i < count; ++i) {
         const auto row = row_at(start_ + first + i, head_ * width_);
@@ -112,13 +122,41 @@ class PackedHead {
     fetch(context, column(0) + width_);
   }
 
+  // The largest sum of squares in each lane bounds every row's norm, with no fold for each row.
+  void choose_units() {
+    Peak squares[2], values;
+    qkv_.visit([&](auto row_at) {
+      for (int64_t row = start_; row < start_ + length_; ++row) {
+        const auto q = row_at(row, column(0)), k = row_at(row, column(1)),
+                   v = row_at(row, column(2));
+        Vec<float> of_q{}, of_k{};
+        for_each<float>(width_, [&](auto i) {
+          of_q += q.load(i) * q.load(i), of_k += k.load(i) * k.load(i), values.add(v.load(i));
+        });
+        squares[0].add(of_q), squares[1].add(of_k);
+      }
+    });
+    for (int part : {0, 1})
+      units_[part] =
+          std::sqrt(fold_lanes<float>(squares[part].lanes(), [](auto a, auto b) { return a + b; }) +
+                    1e-28f) /
+          32700;
+    units_[2] = (values.value() + 1e-30f) / 8191;
+  }
+
   // Rows of q or k, from `first` on.
   void to_words(int part, int64_t first, Matrix<float> out) const {
     const int64_t col = column(part), used = width_ / kTerms;
     qkv_.visit([&](auto row_at) {
       for (int64_t i = 0; i < out.rows; ++i) {
         if (used < words(width_)) std::fill(out[i] + used, out[i] + words(width_), 0.f);
-        Tile::convert(row_at(start_ + first + i, col), width_, {(char*)out[i], 1});
+        const auto row = row_at(start_ + first + i, col);
+        char* const to = reinterpret_cast<char*>(out[i]);
+        if constexpr (kIntegers)
+          for_each<float>(width_, [=, inverse = 1 / units_[part]](auto at) {
+            store_narrowed<int16_t>(to + 2 * at.at, nearest_integers(row.load(at) * inverse));
+          });
+        else Tile::convert(row, width_, {to, 1});
       }
     });
   }
@@ -136,6 +174,7 @@ class PackedHead {
   void pack_values() {
     const int64_t first = column(2), width = width_, length = length_;
     const Matrix<float> panels = values_;
+    const float inverse = 1 / units_[2];
     qkv_.visit([&](auto row_at) {
       for (int64_t word = 0; word < words(length); ++word)
         for (int64_t col = 0; col < round_up(width, Tile::kColumnStep); col += kFloats) {
@@ -146,7 +185,11 @@ class PackedHead {
                                           : row.load(Tail{col, int(width - col)});
           };
           Vec<float> v = of(word * kTerms);
-          if constexpr (kTerms > 1 && decltype(row_at(0, 0))::kIsBf16)  // with nothing to round
+          if constexpr (kIntegers)
+            v = (Vec<float>)((nearest_integers(v * inverse) & 0xFFFF) |
+                             nearest_integers(of(2 * word + 1) * inverse) << 16);
+          else if constexpr (kTerms > 1 &&
+                             decltype(row_at(0, 0))::kIsBf16)  // with nothing to round
             v = (Vec<float>)((Words)v >> 16 | (Words)of(2 * word + 1));
           else if constexpr (kTerms > 1) v = paired(v, of(2 * word + 1));
           Whole{word * kWidth + col % kWidth}.store(panels[col / kWidth], v);
@@ -154,33 +197,46 @@ class PackedHead {
     });
   }
 
-  // out = a B, where row i of `panels` starts panel i of B.
+  // out = a B, where row i of `panels` starts panel i of B. Integers count in this unit.
   void multiply(Matrix<float> a, Matrix<float> panels, int64_t depth, int64_t cols,
-                Matrix<float> out) {
+                Matrix<float> out, float unit = 1) {
     NoLookahead none;
     for (int64_t col = 0; col < cols; col += kWidth)
       for (int64_t row = 0; row < a.rows; row += Tile::kRows) {
         const int64_t rows = std::min<int64_t>(Tile::kRows, a.rows - row);
-        tile_.multiply({a[row], rows, a.row_stride}, panels[col / kWidth], depth, none,
-                       out.block(row, col, rows, cols - col), false, [] {});
+        const Matrix<Sum> sums{reinterpret_cast<Sum*>(out[row] + col), rows, cols - col,
+                               out.row_stride};
+        tile_.multiply({a[row], rows, a.row_stride}, panels[col / kWidth], depth, none, sums, false,
+                       [] {});
+        for (int64_t i = 0; kIntegers && i < rows; ++i)
+          for (Whole at{col}; at.at < std::min(col + kWidth, cols); at.at += kFloats)
+            at.store(
+                out[row + i],
+                __builtin_convertvector((Vec<int32_t>)at.load(out[row + i]), Vec<float>) * unit);
       }
   }
 
   // p = exp(scale (s - its largest)) from `from` up to `to`, and 0 for all other keys. Returns Σ p.
+  // Integers get a multiple of that.
   float exponentials(float* s, int64_t from, int64_t to, int64_t keys, float* p) const {
     const int64_t all = round_up(words(keys) * kTerms, kFloats);
     constexpr float kUnseen = -std::numeric_limits<float>::infinity();
     std::fill(s, s + from, kUnseen), std::fill(s + to, s + all, kUnseen);
     const float top = largest(s, all), scale = scale_;
-    return sum<float>(all, [&](auto i) {
+    const float total = sum<float>(all, [&](auto i) {
       Vec<float> e = exp((i.load(s) - top) * scale);
-      if constexpr (kTerms == 1) i.store(p, e);
+      if constexpr (kTerms == 1 || kIntegers) i.store(kIntegers ? s : p, e);
       else {  // the total is that of the rounded values, which are the ones that are multiplied
         e = (Vec<float>)(((Vec<uint32_t>)e + 0x8000) & 0xFFFF0000);
         store_narrowed<uint16_t>(p + i.at / 2, (Vec<uint32_t>)e >> 16);
       }
       return e;
     });
+    if constexpr (!kIntegers) return total;
+    const float levels = std::min(32767.f, 0x1p17f / total);  // rounding at most doubles a value
+    for (Whole i{0}; i.at < all; i.at += kFloats)
+      store_narrowed<int16_t>(p + i.at / 2, nearest_integers(i.load(s) * levels));
+    return total * levels;
   }
 
   int64_t bucket_columns() const {
@@ -213,6 +269,7 @@ class PackedHead {
   const Activations qkv_;
   const ByDistance by_distance_;
   Tile tile_;
+  float units_[3] = {1, 1, 1};  // of q, k and v
   Matrix<float> q_, k_, keys_, values_, scores_, p_, sums_, of_queries_, of_keys_;
   Matrix<float>* matrices_[9];
   int taken_ = 0;

@@ -1,8 +1,10 @@
 // Laying out both sides of a packed product.
 //
-// The weight lies in the order in which it is read: blocks of kBlockColumns outputs by up to
-// kMaxDepth words, each as panels that are a tile wide.
+// The weight lies in the order in which it is read: blocks of kBlockColumns outputs by `depth`
+// words, each as panels that are a tile wide.
 #pragma once
+
+#include <vector>
 
 #include "cpu/dots.h"
 #include "cpu/parallel.h"
@@ -10,13 +12,14 @@
 namespace imkern::cpu {
 
 struct PackedShape {
-  static constexpr int64_t kMaxDepth = 384;  // a block stays in L2, and a tile's rows in L1
-  int64_t words, depth, blocks;              // of a column; of a block; across the outputs
+  int64_t words, depth, blocks;  // of a column; of a block; across the outputs
 
   template <class Tile>
   static PackedShape of(int64_t outputs, int64_t terms) {
     const int64_t words = round_up(ceil_div(terms, Tile::kTerms), Tile::kStep);
-    return {words, round_up(ceil_div(words, ceil_div(words, kMaxDepth)), kLine),
+    // A block stays in L2, and a tile's rows in L1. Winograd's rule takes lines in threes.
+    const int64_t most = Tile::kWinograd ? 768 : 384, step = Tile::kWinograd ? 3 * kLine : kLine;
+    return {words, round_up(ceil_div(words, ceil_div(words, most)), step),
             ceil_div(outputs, kBlockColumns)};
   }
 
@@ -27,22 +30,39 @@ struct PackedShape {
   }
 };
 
-// Of a converted row: its words, and a line for its Affine. The lines are odd in number, so that a
+// Of a converted row: its words, and a line for its Scaling. The lines are odd in number, so that a
 // walk downwards meets every set of a cache.
 template <class Tile>
 int64_t converted_width(int64_t terms) {
-  return ((ceil_div(terms, Tile::kTerms * kLine) * Tile::kParts + 1) | 1) * kLine;
+  const int64_t words = round_up(ceil_div(terms, Tile::kTerms), Tile::kStep);
+  return ((ceil_div(words, kLine) * Tile::kParts + 1) | 1) * kLine;
 }
 
+// Rotated rows need the `factors` of the weight that they will meet. They may be those of
+// x - origin, if that has data.
 template <class Tile>
-void convert_rows(Threads threads, Activations x, WordRows to) {
-  const int64_t end = ceil_div(x.cols, Tile::kTerms * kLine) * Tile::kParts * kLine;
+void convert_rows(Threads threads, Activations x, Matrix<float> origin, const float* factors,
+                  WordRows to) {
+  const int64_t n = x.cols;
   x.visit([&](auto row_at) {
-    parallel_rows(threads, to.rows, x.cols, [&](int64_t row) {
-      for (int part = 1; part <= Tile::kParts; ++part)  // words past the row's end
-        std::fill_n(to.word(row, end - part * kLine), kLine, 0.f);
-      const Affine affine = Tile::convert(row_at(row, 0), x.cols, to[row]);
-      std::memcpy(to.word(row, to.row_stride - kLine), &affine, sizeof affine);
+    parallel_rows(threads, to.rows, n, [&](int64_t row) {
+      const auto from = row_at(row, 0);
+      if constexpr (Tile::kRotated) {
+        static thread_local std::vector<float> scratch;
+        scratch.resize(std::max<size_t>(scratch.size(), n + kRotationStep + kLine));
+        float* const y = on_line(scratch.data());
+        const float *const less = origin.data ? origin[row] : nullptr, *const by = factors;
+        for_each<float>(n, [=](auto i) {
+          i.store(y, (less ? from.load(i) - i.load(less) : from.load(i)) * i.load(by));
+        });
+        const auto scaling = rotate_to_words<Tile, false>(y, n, to[row]);
+        std::memcpy(to.word(row, to.row_stride - kLine), &scaling, sizeof scaling);
+      } else {
+        const int64_t end = ceil_div(n, Tile::kTerms * kLine) * Tile::kParts * kLine;
+        for (int part = 1; part <= Tile::kParts; ++part)  // words past the row's end
+          std::fill_n(to.word(row, end - part * kLine), kLine, 0.f);
+        Tile::convert(from, n, to[row]);
+      }
     });
   });
 }
@@ -89,11 +109,10 @@ void for_squares(Threads threads, Matrix<S> m, int64_t lines, int64_t words, Sto
       Vec<float> square[n];
       if (row + height <= rows.rows && col + width <= rows.cols) {
         const int64_t next = row + 2 * height <= rows.rows ? height * rows.row_stride : 0;
-        fill(
-            square, [&](int i, int j) __attribute__((always_inline)) {
-              const S* const from = rows[row + i] + col + j;
-              return prefetch_line(from + next), load(from);
-            });
+        fill(square, [&](int i, int j) __attribute__((always_inline)) {
+          const S* const from = rows[row + i] + col + j;
+          return prefetch_line(from + next), load(from);
+        });
       } else {
         fill(square, [&](int i, int j) {
           return row + i < rows.rows ? load(rows[row + i] + col + j, rows.cols - col - j)
@@ -108,10 +127,10 @@ void for_squares(Threads threads, Matrix<S> m, int64_t lines, int64_t words, Sto
 
 }  // namespace packing_detail
 
-// `from` is [outputs, terms], in fp32 or bf16. For int8 it holds words, viewed as fp32.
+// `from` is [outputs, terms], in fp32 or bf16. Rotated rows come as words, viewed as fp32.
 template <class Tile, class S>
 void pack_weight(Threads threads, Matrix<S> from, float* to) {
-  constexpr int kTerms = std::is_integral_v<typename Tile::Sum> ? 1 : Tile::kTerms;
+  constexpr int kTerms = Tile::kRotated ? 1 : Tile::kTerms;
   const auto shape = PackedShape::of<Tile>(from.rows, from.cols * (Tile::kTerms / kTerms));
   packing_detail::for_squares<kTerms, true>(
       threads, from, shape.blocks * kBlockColumns, shape.words,

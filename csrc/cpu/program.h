@@ -23,7 +23,7 @@
 namespace imkern::cpu {
 
 enum Rows { kTokens, kTexts, kBand };
-enum class Type { kFloat32, kBFloat16, kInt8, kInt64 };
+enum class Type { kFloat32, kBFloat16, kInt8, kInt16, kInt64 };
 
 // As in imkern/runtime/engine/operations.py.
 struct Buffer {
@@ -106,11 +106,11 @@ class Operand {
   template <class Tile>
   WordRows words() const {
     const Buffer& b = a_.buffer;
-    constexpr int kTerms = Tile::kTerms;
-    check(b.type == (kTerms == 4   ? Type::kInt8
-                     : kTerms == 2 ? Type::kBFloat16
-                                   : Type::kFloat32) &&
-          b.scaled == (kTerms == 4) && b.group == Tile::kGroup);
+    constexpr Type kTwo = Tile::kRotated ? Type::kInt16 : Type::kBFloat16;
+    check(b.type == (Tile::kTerms == 4   ? Type::kInt8
+                     : Tile::kTerms == 2 ? kTwo
+                                         : Type::kFloat32) &&
+          b.scaled == Tile::kRotated && b.group == Tile::kGroup);
     return word_rows();
   }
   Activations activations() const {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cpu/packing.h"
+#include "cpu/packed.h"
 
 namespace imkern::cpu {
 
@@ -15,13 +15,6 @@ struct StoredRow {
 };
 
 namespace stored_detail {
-
-template <class To, class From>
-IMKERN_INLINE To read_as(const From* from) {
-  To value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
 
 inline float from_half(uint16_t half) {
   const uint32_t size = half & 0x7FFF, bias = size >= 0x7C00 ? 224 : 112;
@@ -43,44 +36,71 @@ inline void widen(StoredRow row, int64_t terms, float* to) {
   }
 }
 
-// Symmetric, with one scale for the row. Its bytes overwrite its start, and fill whole words.
-inline void quantize(float* row, int64_t terms, float& scale, float& total) {
-  const auto most = [](auto a, auto b) { return a > b ? a : b; };
-  const auto plus = [](auto a, auto b) { return a + b; };
-  Vec<float> sizes{}, zeros{}, sums{};  // `zeros` has a NaN unless all is finite
-  for_each<float>(terms, [&](auto i) {
-    const Vec<float> v = i.load(row);
-    sizes = most(sizes, most(v, -v)), zeros += v * 0;
+// For each term, its size in the weight: the norm of its column, once each row has the peak 1.
+// They are given as shares of the largest. A row that is 0 or not finite does not count.
+inline std::vector<float> column_sizes(Threads threads, const std::vector<StoredRow>& rows,
+                                       int64_t terms) {
+  const int64_t outputs = rows.size(), blocks = ceil_div(outputs, kBlockColumns);
+  std::vector<float> squares(blocks * terms), sizes(terms);
+  parallel_tasks(threads, blocks, [&](int64_t block) {
+    std::vector<float> room(terms);
+    float *const row = room.data(), *const own = &squares[block * terms];
+    for (int64_t j = block * kBlockColumns; j < std::min(outputs, (block + 1) * kBlockColumns);
+         ++j) {
+      widen(rows[j], terms, row);
+      Peak peak;
+      for_each<float>(terms, [&](auto i) { peak.add(i.load(row)); });
+      if (const float inverse = 1 / peak.value(); std::isnormal(inverse))
+        for_each<float>(terms, [=](auto i) {
+          const Vec<float> v = i.load(row) * inverse;
+          i.store(own, i.load(own) + v * v);
+        });
+    }
   });
-  scale = std::max(fold_lanes<float>(sizes, most), 1e-30f) / 127 + fold_lanes<float>(zeros, plus);
-  const float round = 0x1.8p23f;  // adding it leaves an integer's bits
-  for_each<float>(terms, [&](auto i) {
-    const Vec<float> q = i.load(row) / scale + round;
-    sums += q - round;
-    store_narrowed<uint8_t>(reinterpret_cast<char*>(row) + i.at, (Vec<uint32_t>)q);
-  });
-  total = scale * fold_lanes<float>(sums, plus);
+  for (int64_t block = 0; block < blocks; ++block)
+    for (int64_t k = 0; k < terms; ++k) sizes[k] += squares[block * terms + k];
+  const float most = std::max(largest(sizes.data(), terms), 1.f);
+  for (float& size : sizes) size = std::sqrt(std::max(size / most, 1e-30f));
+  return sizes;
 }
 
 }  // namespace stored_detail
 
-// Fills what `PackedWeight` reads. `scales` and `totals` are for int8 alone.
+// Fills all of `w` but its bias. Its factors start as whatever would level the rows' channels.
+//
+// A channel that the weight makes little of is often large in the rows. For floats, the factors
+// move all of that difference to the rows, so no scaling of the channels changes the error. For
+// integers they move half of it, which rounds real models best.
 template <class Tile>
-void pack_stored(Threads threads, const std::vector<StoredRow>& rows, int64_t terms, float* words,
-                 float* scales, float* totals) {
-  constexpr bool kBytes = std::is_integral_v<typename Tile::Sum>;
-  const int64_t outputs = rows.size(), stride = round_up(terms, kLine);
+void pack_stored(Threads threads, const std::vector<StoredRow>& rows, int64_t terms,
+                 PackedWeight w) {
+  const int64_t outputs = rows.size(), stride = round_up(terms, kRotationStep);
   const auto shape = PackedShape::of<Tile>(outputs, terms);
+  std::vector<float> inverses;
+  if constexpr (Tile::kRotated) {
+    inverses = stored_detail::column_sizes(threads, rows, terms);
+    for (int64_t k = 0; k < terms; ++k) {
+      w.factors[k] *= sign_at(k) * (Tile::kTerms == 1 ? inverses[k] : std::sqrt(inverses[k]));
+      inverses[k] = 1 / w.factors[k];
+    }
+  }
   parallel_tasks(threads, shape.blocks, [&](int64_t block) {
     const int64_t first = block * kBlockColumns;
-    std::vector<float> room(kBlockColumns * stride);
-    const Matrix<float> wide{room.data(), std::min<int64_t>(kBlockColumns, outputs - first),
-                             kBytes ? ceil_div(terms, 4) : terms, stride};
-    for (int64_t i = 0; i < wide.rows; ++i) {
-      stored_detail::widen(rows[first + i], terms, wide[i]);
-      if (kBytes) stored_detail::quantize(wide[i], terms, scales[first + i], totals[first + i]);
+    std::vector<float> room((kBlockColumns + 1) * stride + kLine);
+    const Matrix<float> wide{on_line(room.data()),
+                             std::min<int64_t>(kBlockColumns, outputs - first),
+                             Tile::kRotated ? shape.words : terms, stride};
+    for (int64_t j = 0; j < wide.rows; ++j) {
+      float* const row = wide[Tile::kRotated ? kBlockColumns : j];
+      stored_detail::widen(rows[first + j], terms, row);
+      if constexpr (Tile::kRotated) {
+        const float* const by = inverses.data();
+        for_each<float>(terms, [=](auto i) { i.store(row, i.load(row) * i.load(by)); });
+        const auto [scale, excess] = rotate_to_words<Tile, true>(row, terms, {(char*)wide[j], 1});
+        w.scales[first + j] = scale, std::memcpy(w.excesses + first + j, &excess, sizeof excess);
+      }
     }
-    pack_weight<Tile>({1}, wide, words + shape.offset(block, 0));
+    pack_weight<Tile>({1}, wide, w.words + shape.offset(block, 0));
   });
 }
 

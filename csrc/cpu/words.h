@@ -1,7 +1,7 @@
 // How the rows of a packed product's left side become 32-bit words, as its weight's columns are.
 //
 // A word of the weight holds kTerms neighbouring terms of a sum, and meets kParts words of a row.
-// `convert` writes whole vectors, and returns the map from the words' values back to the row's.
+// `convert` writes whole vectors. rotation.h has the forms that are more than a rounding.
 #pragma once
 
 #include <algorithm>
@@ -23,6 +23,13 @@ namespace imkern::cpu {
 constexpr int kLine = 16;  // words in a cache line, which is also a row of an AMX tile
 
 IMKERN_INLINE int64_t round_up(int64_t n, int64_t step) { return ceil_div(n, step) * step; }
+
+template <class To, class From>
+IMKERN_INLINE To read_as(const From* from) {
+  To value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
 
 // The first line that starts at or after this word.
 inline float* on_line(float* word) { return word + -uintptr_t(word) % 64 / sizeof(float); }
@@ -91,6 +98,11 @@ IMKERN_INLINE Vec<float> paired_along(Vec<float> first, Vec<float> second) {
 #endif
   constexpr auto lanes = std::make_index_sequence<kLanes<float>>{};
   return paired(every_other<0>(first, second, lanes), every_other<1>(first, second, lanes));
+}
+
+// In two's complement, for sizes below 2²². Adding the constant leaves an integer's bits.
+IMKERN_INLINE Vec<uint32_t> nearest_integers(Vec<float> x) {
+  return (Vec<uint32_t>)(x + 0x1.8p23f) - 0x4B400000;
 }
 
 // The lowest bytes of each lane. Left to itself, GCC narrows in pieces, or one lane at a time.
@@ -179,75 +191,39 @@ struct Activations {
   }
 };
 
-// x = scale * q + low.
-struct Affine {
-  float scale = 1, low = 0;
+template <int Terms, int Parts = 1>
+struct FloatWords {
+  using Sum = float;
+  static constexpr int kTerms = Terms, kParts = Parts;
+  static constexpr int kStep = 1;  // a row's words come in multiples of this
+  static constexpr bool kRotated = false, kWinograd = false;
 };
 
 // A product reads such rows where they are, so only attention converts them.
-struct Fp32Words {
-  static constexpr int kTerms = 1, kParts = 1;
-
+struct Fp32Words : FloatWords<1> {
   template <class Row>
-  static Affine convert(Row x, int64_t n, WordRow words) {
+  static void convert(Row x, int64_t n, WordRow words) {
     for_each<float>(n, [&](auto i) { Whole{0}.store((float*)words.at(4 * i.at), x.load(i)); });
-    return {};
   }
 };
 
-struct Bf16Words {
-  static constexpr int kTerms = 2, kParts = 1;
-
+struct Bf16Words : FloatWords<2> {
   template <class Row>
-  static Affine convert(Row x, int64_t n, WordRow words) {
+  static void convert(Row x, int64_t n, WordRow words) {
     for_each<float>(n, [&](auto i) {
       if constexpr (Row::kIsBf16) std::memcpy(words.at(2 * i.at), x.at(i.at), 2 * kLanes<float>);
       else Activations::Row<true>{words, 0}.store(i, x.load(i));
     });
-    return {};
   }
 };
 
 // The same values, each in a word of its own, for a processor that multiplies only fp32.
-struct WideBf16Words {
-  static constexpr int kTerms = 2, kParts = 2;
-
+struct WideBf16Words : FloatWords<2, 2> {
   template <class Row>
-  static Affine convert(Row x, int64_t n, WordRow words) {
+  static void convert(Row x, int64_t n, WordRow words) {
     for_each<float>(n, [&](auto i) {
       Whole{0}.store((uint32_t*)words.at(4 * i.at), rounded_to_bf16(x.load(i)));
     });
-    return {};
-  }
-};
-
-// Bytes from 0 to Top over each row's own range, so that no token depends on another. A range that
-// need not be centred saves most of a bit: outliers, and GELU's outputs, lie to one side.
-// With Signed, 128 is taken off each, for an instruction that multiplies only signed bytes.
-template <int Top, bool Signed = false>
-struct ByteWords {
-  static constexpr int kTerms = 4, kParts = 1;
-
-  template <class Row>
-  static Affine convert(Row x, int64_t n, WordRow words) {
-    const auto least = [](auto a, auto b) { return a < b ? a : b; };
-    const auto most = [](auto a, auto b) { return a > b ? a : b; };
-    const float any = x.load(Tail{0, 1})[0];
-    Vec<float> lows = Vec<float>{} + any, highs = lows;
-    Vec<uint32_t> zeros{};  // has the bits of a NaN unless all is finite
-    for_each<float>(n, [&](auto i) {
-      const Vec<float> v = i.pad(x.load(i), any);
-      lows = least(lows, v), highs = most(highs, v), zeros |= (Vec<uint32_t>)(v * 0);
-    });
-    const float low = fold_lanes<float>(lows, least);
-    const float scale = std::max((fold_lanes<float>(highs, most) - low) / Top, 1e-30f);
-    const float inverse = 1 / scale, round = 0x1.8p23f;  // adding it leaves an integer's bits
-    for_each<float>(n, [&](auto i) {
-      const Vec<float> q = (i.pad(x.load(i), low) - low) * inverse + round;
-      store_narrowed<uint8_t>(words.at(i.at), (Vec<uint32_t>)q ^ (Signed ? 0x80 : 0));
-    });
-    return {scale + fold_lanes<float>((Vec<float>)zeros, [](auto a, auto b) { return a + b; }),
-            Signed ? low + 128 * scale : low};
   }
 };
 

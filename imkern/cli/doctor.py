@@ -102,7 +102,7 @@ def run(args: argparse.Namespace) -> int:
         "gpus": len(gpus),
     }
     if next(iter(devices.values()))["cpu"] == "works":
-        setup |= {f"frozen {name}": processor.best(name) for name in ("bf16", "int8")}
+        setup |= {f"frozen {name}": processor.best(name) for name in processor.INSTRUCTIONS}
     record = {"format": 1, "versions": versions, **setup, "devices": devices, "broken": broken}
     sections: dict[str, Any] = {"Versions": versions, "Set-up": setup, **devices}
     lines = []

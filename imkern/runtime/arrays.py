@@ -27,7 +27,7 @@ BF16 = numpy.dtype([("bf16", "<u2")])
 class DType(StrEnum):
     """Each has torch's name for a value."""
 
-    INT8, INT64 = "int8", "int64"
+    INT8, INT16, INT64 = "int8", "int16", "int64"
     FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = "float16", "bfloat16", "float32", "float64"
 
     @cached_property

@@ -79,8 +79,8 @@ def load(
 
     Args:
         path: A folder or a hub name.
-        precision: Of the layers' products: "fp32", "bf16" or, on a CPU, "int8". By default, the
-            model's own. On a GPU that becomes 16 bits, if a check against fp32 passes.
+        precision: Of the layers' products: "fp32", "bf16" or, on a CPU, "int16" or "int8". By
+            default, the model's own. On a GPU that becomes 16 bits, if a check against fp32 passes.
         device: By default a GPU, if there is one.
         revision: Of a hub name: a branch, a tag or a commit.
         max_length: In tokens. By default, the saved limit. A tagger reads in windows of it.

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import imkern
 from imkern import IMConfig
 from imkern.on_transformers.optimized import Optimized
-from imkern.runtime.engine import program
+from imkern.runtime.engine import PRECISIONS, program
 from tests.judging import MODEL, assert_as_accurate, error
 from tests.portable import plain_products
 from tests.support import (
@@ -32,7 +32,6 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:imkern (has no .* instructions|cannot fuse a)")
-PRECISIONS = ["fp32", "bf16", "int8"]
 SETTINGS = {
     "stock": None,
     "recipe": IMConfig.recipe(),
@@ -97,7 +96,8 @@ def test_left_padding_gives_what_live_weights_give():
 
 @pytest.mark.parametrize("config", ["recipe", "polyak"])
 @pytest.mark.parametrize(
-    ("precision", "least", "most"), [("bf16", 5e-4, 0.02), ("int8", 1e-3, 0.05)]
+    ("precision", "least", "most"),
+    [("bf16", 5e-4, 0.02), ("int16", 1e-5, 0.002), ("int8", 1e-3, 0.05)],
 )
 def test_fewer_bits_are_near_fp32(config, precision, least, most):
     model, batch = connected(tiny_model(dtype=torch.float32), SETTINGS[config]), batch_of(9, 9)

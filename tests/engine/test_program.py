@@ -11,7 +11,8 @@ import imkern
 from imkern import IMConfig
 from imkern.on_torch.kernels.cpu import packed
 from imkern.runtime.arrays import DType
-from imkern.runtime.engine import fusion, packing, program
+from imkern.runtime.compiled.processor import best
+from imkern.runtime.engine import PRECISIONS, fusion, packing, program
 from imkern.runtime.engine.operations import Kernel
 from imkern.runtime.engine.program import parts_and_teams
 from tests.judging import error
@@ -46,7 +47,7 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_teams_change_no_bit(monkeypatch, family, precision):
     fast = frozen(wide_model(family, IMConfig(steps=2, layers=[1])), precision)
@@ -83,6 +84,33 @@ def test_rows_in_bf16_cost_little_accuracy(monkeypatch, family, precision):
     if precision == "bf16":  # whose products would have rounded them alike
         assert torch.equal(narrow, wide)
     assert error(narrow, truth) < 1.15 * error(wide, truth)
+
+
+def test_a_wide_model_in_each_precision():
+    """Its products take Winograd's rule where the processor gains by it."""
+    model = tiny_model(dtype=torch.float32, hidden=256, inner=328, layers=1)
+    batch, errors = batch_of(21, 21), {}
+    for precision in PRECISIONS:
+        fast = frozen(model, precision)
+        assert f"product {best(precision)}(" in str(fast.engine.plan)
+        h = fast(**batch)[0]
+        assert torch.equal(fast(batch["input_ids"][1:])[0], h[1:])
+        errors[precision] = error(h, model(**batch)[0])
+    assert errors["fp32"] < 1e-5 < errors["int16"] < errors["bf16"] / 5
+    assert errors["int8"] < 12 * errors["bf16"]
+
+
+def test_a_norms_outliers_are_levelled(monkeypatch):
+    model, batch = wide_model("bert"), batch_of(30, 30)
+    with torch.no_grad():
+        for layer in model.encoder.layer:
+            layer.attention.output.LayerNorm.bias[3] = 30
+            layer.intermediate.dense.bias -= 30 * layer.intermediate.dense.weight[:, 3]
+            layer.output.dense.bias[3] -= 30
+    levelled = frozen(model, "int8")
+    monkeypatch.setattr(program, "_gains", lambda parameters: 1.0)
+    truth, *outputs = (run(**batch)[0] for run in (model, levelled, frozen(model, "int8")))
+    assert error(outputs[0], truth) < 0.7 * error(outputs[1], truth)
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 64])

@@ -17,6 +17,7 @@ from imkern.on_transformers.modules import read_spec
 from imkern.runtime.arrays import DType, as_numpy, as_tensor, cast
 from imkern.runtime.caching import cached_property
 from imkern.runtime.compiled import snapshots
+from imkern.runtime.compiled.processor import best
 from imkern.runtime.engine.frozen import Engine
 from imkern.runtime.engine.request import Request
 from imkern.runtime.engine.spec import mapped
@@ -52,7 +53,7 @@ def test_every_family_gives_the_same_bits_with_torch_blocked(tmp_path):
             assert (Engine(spec, default_device(), precision)(request)[0] == expected).all()
         print(instructions("fp32", "auto", "cpu", "bert"))
     """
-    assert run_python("-c", script) == "fp32 (arithmetic 4)\n"
+    assert run_python("-c", script) == f"{best('fp32')} (arithmetic 6)\n"
 
 
 @pytest.mark.parametrize("writable", [True, False], ids=["", "with no temporary folder"])

@@ -30,8 +30,8 @@ def test_narrower_vectors_meet_the_contract(target):
     """`default` has the 128-bit vectors of NEON."""
     if torch.backends.cpu.get_cpu_capability() == "DEFAULT":
         pytest.skip("this processor has no AVX2")
-    tests = ("tests/kernels/test_contract.py", "tests/kernels/test_packed_attention.py")
-    tests += ("-k", "(cpu and (float32 or float64)) or test_packed_attention")
+    tests = ("tests/kernels/test_contract.py", *ROOT.glob("tests/kernels/test_packed*.py"))
+    tests += ("-k", "(cpu and (float32 or float64)) or test_packed")
     assert " passed" in run_python("-m", "pytest", "-q", *tests, ATEN_CPU_CAPABILITY=target)
 
 
@@ -98,7 +98,7 @@ def test_the_build_knows_nothing_of_torch_so_it_survives_an_upgrade():
     needed = subprocess.check_output([tool("readelf"), "-d", library().__file__], text=True)
     assert "libgomp" in needed or "libomp" in needed
     assert "torch" not in needed
-    assert "c10" not in needed
+    assert "libc10" not in needed
 
 
 def test_a_changed_source_or_target_gets_its_own_build(tmp_path):
@@ -133,12 +133,12 @@ def test_the_bindings_check_their_arguments(call, message):
         call(torch.randn(4, 6))
 
 
-def test_int8_by_arms_dot_products_under_an_emulator(tmp_path):
+def test_arms_integer_products_under_an_emulator(tmp_path):
     source, program = ROOT / "tests/harness/arm_products.cpp", tmp_path / "products"
     command = [tool("aarch64-linux-gnu-g++"), *FLAGS, "-static", f"-I{native.CSRC}"]
     subprocess.run([*command, source, "-o", program], check=True, capture_output=True)
     errors = subprocess.check_output([tool("qemu-aarch64"), program], text=True).split()
-    assert len(errors) == 6
+    assert len(errors) == 9
     assert all(float(one) < 12 * torch.finfo(torch.float32).eps for one in errors)
 
 

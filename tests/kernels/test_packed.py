@@ -1,5 +1,7 @@
 """Packed products, for each kind of instruction that this processor has."""
 
+import math
+
 import pytest
 import torch
 from torch.nn.functional import gelu
@@ -10,7 +12,7 @@ from imkern.runtime.compiled.processor import INSTRUCTIONS
 from tests.judging import OPERATION, assert_as_accurate, error
 from tests.portable import running_sum
 
-SHAPES = [(1, 3, [2]), (17, 70, [26] * 3), (2, 3100, [5]), (300, 9, [20])]
+SHAPES = [(1, 3, [2]), (17, 70, [26] * 3), (2, 3100, [5]), (300, 9, [20]), (9, 450, [270])]
 
 
 @pytest.fixture(
@@ -24,26 +26,28 @@ def kind(request):
     return request.param
 
 
-def held(precision, name, x, weight):
-    """The values that the product multiplies, in fp64."""
-    if precision == "bf16":
-        x, weight = x.bfloat16(), weight.bfloat16()
-    elif precision == "int8":
-        low, high = x.aminmax(dim=1, keepdim=True)
-        step = (high - low) / (127 if name == "avx2" else 255)
-        scale = weight.abs().amax(1, keepdim=True) / 127
-        x = low.double() + ((x - low) / step).round() * step.double()
-        weight = (weight / scale).round() * scale.double()
-    return x.double(), weight.double()
+def held(precision, *operands):
+    """The values that a product of floats multiplies, in fp64."""
+    return [(x.bfloat16() if precision == "bf16" else x).double() for x in operands]
+
+
+def rounding_error(kind, terms):
+    """Of a product of integers, on normal operands. Each side adds step / √12.
+
+    A step is about 3.5 deviations over the top, or else what keeps the norm at 46,000.
+    """
+    tops = {"winograd_int8": (63, 64), "avx2": (63, 127)}.get(kind[1], (127, 127))
+    steps = [max(terms, 64) ** 0.5 / 46000] * 2 if kind[0] == "int16" else [3.5 / t for t in tops]
+    return math.hypot(*steps) / 12**0.5
 
 
 @pytest.mark.parametrize(("tokens", "inputs", "heights"), SHAPES)
 def test_it_is_the_product_of_the_rounded_operands(kind, tokens, inputs, heights):
     outputs = sum(heights)
     weight, bias = torch.randn(outputs, inputs), torch.randn(outputs)
-    # Levels with no ties between them, at which rounding would be a matter of the last bit.
+    if kind[1] == "winograd_fp32" and inputs < 64:
+        pytest.skip("no plan takes Winograd's rule for so few terms")
     x, dy = (torch.randint(-40, 83, (tokens, width)) / 37 for width in (inputs, outputs))
-    x[:, :2] = dy[:, :2] = torch.tensor([-40, 85]) / 37 + 0.003
     skip, dx = torch.randn(tokens, outputs), torch.randn(tokens, inputs)
     product = PackedProduct(weight.split(heights), bias.split(heights), *kind)
 
@@ -59,22 +63,22 @@ def test_it_is_the_product_of_the_rounded_operands(kind, tokens, inputs, heights
         product.transpose(dy, into=dx.clone()),
     ]
     got = {"all": torch.cat([part.flatten() for part in got])}
-    pairs = held(*kind, x, weight), held(*kind, dy, weight.T)
+    pairs = held(kind[0], x, weight), held(kind[0], dy, weight.T)
     truth = results(*(a @ b.T for a, b in pairs))
-    if kind[0] == "int8":  # the sums are exact, and a dozen roundings in fp32 surround them
-        assert error(got["all"], truth["all"]) < 12 * torch.finfo(torch.float32).eps
+    if "int" in kind[0]:
+        assert error(got["all"], truth["all"]) < 1.5 * rounding_error(kind, inputs)
     else:
         assert_as_accurate(got, results(*(running_sum(a, b.T) for a, b in pairs)), truth, OPERATION)
 
 
 @pytest.mark.parametrize(("tokens", "inputs", "heights"), [*SHAPES, (0, 3, [2])])
 def test_a_weights_gradient_is_the_sum_over_the_rounded_tokens(kind, tokens, inputs, heights):
-    if kind[0] == "int8" or kind[1] == "portable_bf16":
+    if kind[1] not in ("fp32", "avx512_bf16", "amx_bf16"):
         pytest.skip("nothing trains on these")
     x, dy = torch.randn(tokens, inputs), torch.randn(tokens, 130 + heights[0])
     before = torch.randn(dy.shape[1], inputs)
     PackedProduct([before], None, *kind).accumulate(got := before.clone(), dy, x, -0.5)
-    a, b = held(*kind, dy.T, x.T)
+    a, b = held(kind[0], dy.T, x.T)
     if not tokens:
         assert torch.equal(got, before)
         return
@@ -100,16 +104,52 @@ def test_recycled_memory_is_never_that_of_a_living_weight():
     assert torch.equal(second.apply(x, bias=False), expected)
 
 
-def test_the_largest_bytes_do_not_saturate(kind):
-    x, weight = torch.ones(1, 64), torch.tensor([[1.0], [-1.0]]).expand(2, 64)
-    x[0, 0] = 0
+@pytest.mark.parametrize(("tokens", "inputs", "heights"), SHAPES)
+def test_the_sums_of_the_rounded_operands_are_exact(kind, tokens, inputs, heights):
+    """A dozen roundings in fp32 surround them."""
+    kernel = getattr(processor.library().packed, kind[1])
+    assert kernel.trial_error(min(tokens, 40), inputs, min(sum(heights), 78)) < 12 * 2**-23
+
+
+@pytest.mark.parametrize("inputs", [64, 450, 3100, 135_000])
+def test_no_sum_overflows_or_saturates(kind, inputs):
+    """A row that is parallel to a weight's gives the largest sum. Rotated, one term fills a row."""
+    weight = torch.randn(1, inputs).sign() * torch.tensor([[1.0], [-1.0]])
+    x = torch.cat([weight, torch.eye(1, inputs)])
     y = PackedProduct([weight], None, *kind).apply(x, bias=False)
-    torch.testing.assert_close(y, torch.tensor([[63.0, -63.0]]))
+    assert error(y[:2], x[:2] @ weight.T) < 0.01
+    weight = torch.eye(1, inputs) * torch.tensor([[1.0], [-1.0]])
+    y = PackedProduct([weight], None, *kind).apply(weight, bias=False)
+    assert error(y, weight @ weight.T) < 0.01
+
+
+@pytest.mark.parametrize("uneven", ["outliers", "means", "rows", "outputs", "channels"])
+def test_uneven_operands_cost_no_accuracy(kind, uneven):
+    if kind[0] == "bf16" or (uneven == "channels" and kind[0] != "fp32"):
+        pytest.skip("only rounding to these bits limits it")
+    x, weight, sizes = torch.randn(40, 768), torch.randn(70, 768), torch.ones(40, 70).double()
+    if uneven == "outliers":  # of which two would meet in one of Winograd's pairs
+        x[:, [3, 19, 300]] *= 1000
+    elif uneven == "means":
+        x += 30
+    elif uneven == "channels":
+        x, weight = x * (scale := torch.logspace(-5, 5, 768)), weight / scale
+    else:
+        side = x if uneven == "rows" else weight
+        side *= (scale := torch.logspace(-25, 25, len(side))[:, None])
+        sizes *= scale if uneven == "rows" else scale.T
+    got = PackedProduct([weight], None, *kind).apply(x, bias=False) / sizes
+    truth = x.double() @ weight.double().T / sizes
+    if kind[0] == "fp32":
+        eager = (running_sum(x, weight.T) / sizes).float()
+        assert_as_accurate({"y": got}, {"y": eager}, {"y": truth}, OPERATION)
+    else:
+        assert error(got, truth) < 1.5 * rounding_error(kind, 768)
 
 
 def test_a_row_depends_on_no_other_and_on_no_thread(kind):
-    product, x = PackedProduct([torch.randn(70, 40)], None, *kind), torch.randn(110, 40)
-    x[1], x[2], x[3, 39], x[4, 0] = 0, 5, torch.nan, torch.inf
+    product, x = PackedProduct([torch.randn(70, 200)], None, *kind), torch.randn(110, 200)
+    x[1], x[2], x[3, 199], x[4, 0] = 0, 5, torch.nan, torch.inf
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
@@ -124,7 +164,7 @@ def test_a_row_depends_on_no_other_and_on_no_thread(kind):
 
 def test_instructions_that_give_a_wrong_answer_are_not_used(monkeypatch):
     monkeypatch.setattr(processor, "usable", lambda precision: ["portable_bf16", "portable_int8"])
-    monkeypatch.setattr(processor.library().packed.portable_bf16, "multiplies_rightly", bool)
+    monkeypatch.setattr(processor.library().packed.portable_bf16, "trial_error", lambda *sizes: 1)
     monkeypatch.setattr(processor, "native_instructions", processor.native_instructions.__wrapped__)
     with pytest.warns(RuntimeWarning) as caught:
         assert processor.best.__wrapped__("bf16") == "portable_int8"

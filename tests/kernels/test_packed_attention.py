@@ -9,16 +9,16 @@ from imkern.on_torch.kernels import torch as plain
 from imkern.runtime.compiled import processor, snapshots
 from imkern.runtime.contract import Heads, Relative, Sequences, Window
 from imkern.runtime.engine.spec import mapped
-from tests.judging import OPERATION, assert_as_accurate
+from tests.judging import OPERATION, assert_as_accurate, error
 from tests.portable import PlainProducts
 
 ENDS, HEADS = torch.tensor([0, 1, 1, 20, 170]), 2
 GRADUAL = (torch.arange(-90, 91).sign() * torch.arange(-90, 91).abs().log1p().mul(1.4)).long() + 70
+KINDS = [("fp32", "fp32"), ("bf16", "avx512_bf16"), ("bf16", "amx_bf16")]
+KINDS += [("int16", name) for name in processor.INSTRUCTIONS["int16"] if "winograd" not in name]
 
 
-@pytest.fixture(
-    params=[("fp32", "fp32"), ("bf16", "avx512_bf16"), ("bf16", "amx_bf16")], ids=lambda k: k[1]
-)
+@pytest.fixture(params=KINDS, ids=lambda kind: kind[1])
 def kind(request):
     if request.param[1] not in processor.usable(request.param[0]):
         pytest.skip(f"needs {request.param[1]}")
@@ -43,6 +43,8 @@ def run_step(name, arguments, inputs, width, ends):
 @pytest.mark.parametrize("positions", ["none", "window", "bias", "gradual", "any buckets"])
 @pytest.mark.parametrize("width", [7, 80])
 def test_it_is_as_accurate_as_torch_in_its_precision(kind, width, positions, holes):
+    if kind[0] == "int16" and positions in ("gradual", "any buckets"):
+        pytest.skip("position tables are multiplied only in floats")
     tokens, hidden = int(ENDS[-1]), HEADS * width
     qkv, places = torch.randn(tokens, 3 * hidden), torch.arange(tokens)
     places += holes * 3 * (places // 11)
@@ -83,9 +85,27 @@ def test_it_is_as_accurate_as_torch_in_its_precision(kind, width, positions, hol
         )
     finally:
         torch.set_num_threads(threads)
+    if kind[0] == "int16":
+        truth = by_formula(torch.float64, torch.float64)["context"]
+        in_bf16 = by_formula(torch.float64, torch.bfloat16)["context"]
+        assert error(got, truth) < error(in_bf16, truth) / 5
+        return
     with PlainProducts():
         eager = by_formula(torch.float32, torch.bfloat16 if kind[0] == "bf16" else torch.float32)
     assert_as_accurate({"context": got}, eager, by_formula(torch.float64, torch.float64), OPERATION)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e9])
+@pytest.mark.parametrize("part", range(3))
+def test_a_value_out_of_range_stays_in_its_text(kind, part, value):
+    def arguments(offsets, qkv, context):
+        return {"qkv": qkv, "heads": Heads(offsets, HEADS, None), "out": {"context": context}}
+
+    qkv = torch.ones(int(ENDS[-1]), 3, 32)  # whose equal terms give the largest sums
+    qkv[5, part, 0] = value
+    got = run_step(f"attention {kind[1]}", arguments, [qkv.flatten(1)], 32, ENDS)
+    assert got[1:20].isfinite().all() == (value == 1e9)
+    assert (torch.cat([got[:1], got[20:]]) - 1).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("window", [None, 40])

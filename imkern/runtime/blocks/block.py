@@ -61,6 +61,7 @@ class Block(ABC, Generic[Values]):
     name: ClassVar[str]
     PRODUCTS: ClassVar[Mapping[str, tuple[str, ...]]]  # each with the modules that it joins
     NORMS: ClassVar[tuple[str, ...]]
+    NORM_BEFORE: ClassVar[Mapping[str, str]]  # for each product that takes one's output
     OPTIONAL: ClassVar[tuple[str, ...]] = ()  # modules that a layer may lack, as it may any bias
     GATED: ClassVar[bool] = (
         False  # whether `up` gives a gate beside each of the activation's inputs

@@ -75,6 +75,7 @@ class PostNormForward(Block[Values]):
         "down": ("down",),
     }
     NORMS = ("attention_norm", "output_norm")
+    NORM_BEFORE: ClassVar = {"up": "attention_norm"}
 
     def __init__(
         self, weights: Weights, settings: LayerSettings, packing: Packing, seed: Tensor | None

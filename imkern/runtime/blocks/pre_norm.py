@@ -76,6 +76,7 @@ class PreNorm(Differentiable[Values, Cotangents]):
     name, values, cotangents = "pre_norm", Values, Cotangents
     PRODUCTS: ClassVar = {name: (name,) for name in ("qkv", "project", "up", "down")}
     NORMS = ("attention_norm", "feed_forward_norm")
+    NORM_BEFORE: ClassVar = {"qkv": "attention_norm", "up": "feed_forward_norm"}
     OPTIONAL, GATED = ("attention_norm",), True
 
     def __init__(

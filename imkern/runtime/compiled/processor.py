@@ -11,12 +11,29 @@ from types import ModuleType
 
 from imkern.runtime.compiled import extensions
 
-# For each precision, best first, and named as torch names the processor's capabilities. The last
-# of each runs anywhere.
+# For each precision, best first, with the processor's capabilities that each needs, as torch names
+# them. The last of each runs anywhere. Winograd's rule needs adders that are idle while the
+# multipliers work. Zen has those, and only AMD's processors have SSE4a.
+_ZEN = "sse4a avx512_vnni"
 INSTRUCTIONS = {
-    "fp32": ("fp32",),
-    "bf16": ("amx_bf16", "avx512_bf16", "portable_bf16"),
-    "int8": ("amx_int8", "avx512_vnni", "avx_vnni", "avx2", "dot", "portable_int8"),
+    "fp32": {"winograd_fp32": _ZEN, "fp32": ""},
+    "bf16": {"amx_bf16": "amx_bf16", "avx512_bf16": "avx512_bf16", "portable_bf16": ""},
+    "int16": {
+        "winograd_int16": _ZEN,
+        "avx512_vnni_int16": "avx512_vnni",
+        "avx_vnni_int16": "avx_vnni",
+        "avx2_int16": "avx2",
+        "portable_int16": "",
+    },
+    "int8": {
+        "amx_int8": "amx_int8",
+        "winograd_int8": _ZEN,
+        "avx512_vnni": "avx512_vnni",
+        "avx_vnni": "avx_vnni",
+        "avx2": "avx2",
+        "dot": "dot",
+        "portable_int8": "",
+    },
 }
 _OMP_PAUSE_SOFT = 1
 
@@ -61,31 +78,38 @@ def library() -> ModuleType:
 
 def usable(precision: str) -> list[str]:
     """The kinds of instruction that this build has and this processor runs, best first."""
-    (*special, anywhere), built = INSTRUCTIONS[precision], library().packed
-    found = [name for name in special if hasattr(built, name) and name in capabilities()]
-    return [name for name in found if "amx" not in name or built.enable_amx()] + [anywhere]
+    kinds, built = INSTRUCTIONS[precision], library().packed
+    found = (name for name, needs in kinds.items() if capabilities().issuperset(needs.split()))
+    return [n for n in found if hasattr(built, n) and ("amx" not in n or built.enable_amx())]
 
 
 @cache
-def native_instructions(precision: str) -> str | None:
-    """The best that gives a small product's exact answer here. Being cached, it warns once."""
+def native_instructions(precision: str, winograd: bool = True) -> str | None:
+    """The best that gives a small product's right answer here. Being cached, it warns once."""
     for name in usable(precision)[:-1]:
-        if getattr(library().packed, name).multiplies_rightly():
+        if "winograd" in name and not winograd:
+            continue
+        if getattr(library().packed, name).trial_error(35, 250, 70) < 1e-5:
             return name
         _warn(f"imkern's {name} product gives a wrong answer on this processor, and is not used.")
     return None
 
 
 @cache
-def best(precision: str) -> str:
-    if (native := native_instructions(precision)) is None and precision != "fp32":
+def best(precision: str, winograd: bool = True) -> str:
+    if (native := native_instructions(precision, winograd)) is None and precision != "fp32":
         _warn(f"imkern has no {precision} instructions for this processor, and emulates them.")
     return native or usable(precision)[-1]
 
 
-def for_attention(precision: str) -> str:
-    """Attention's instructions: any native bf16, unless the products are in fp32."""
-    return (precision != "fp32" and native_instructions("bf16")) or "fp32"
+def for_attention(precision: str, position_tables: bool = False) -> str:
+    """Attention's instructions: any native 16 bits that are as exact as the products.
+
+    DeBERTa's position tables are multiplied only in floats.
+    """
+    in_bf16 = precision in ("bf16", "int8") and native_instructions("bf16")
+    in_int16 = "int" in precision and not position_tables and native_instructions("int16", False)
+    return in_bf16 or in_int16 or "fp32"
 
 
 def _warn(problem: str) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy
 
 from imkern.runtime.arrays import BF16, DType, HostArray, cast, drop_pages, mapping_of
-from imkern.runtime.compiled.processor import INSTRUCTIONS, library
+from imkern.runtime.compiled.processor import library
 from imkern.runtime.container import threads
 
 LINE = 16  # floats in a cache line
@@ -22,8 +22,9 @@ class PackedWeight(NamedTuple):
 
     words: HostArray
     bias: HostArray
-    scales: HostArray | None  # this and the next are for int8
-    totals: HostArray | None
+    scales: HostArray  # this and the next two are for rotated rows
+    excesses: HostArray
+    factors: HostArray
 
 
 def on_lines(size: int) -> HostArray:
@@ -32,27 +33,38 @@ def on_lines(size: int) -> HostArray:
     return room[-room.ctypes.data // room.itemsize % LINE :][:size]
 
 
+def rooms(products: Sequence[tuple[tuple[int, int], str]]) -> list[HostArray]:
+    """For the words of weights with these shapes and instructions.
+
+    They share one array, since numpy asks for huge pages only for a large one.
+    """
+    sizes = [getattr(library().packed, name).size(*shape) for shape, name in products]
+    return numpy.split(on_lines(sum(sizes)), [*accumulate(sizes)])[:-1]
+
+
 def pack(
-    blocks: Sequence[HostArray], biases: Sequence[HostArray | None], instructions: str
+    blocks: Sequence[HostArray],
+    biases: Sequence[HostArray | None],
+    instructions: str,
+    room: HostArray | None = None,
+    gains: HostArray | float = 1.0,
 ) -> PackedWeight:
-    """Joins the blocks of rows, and their biases. int8 is symmetric, with a scale for each row."""
+    """Joins the blocks of rows, and their biases. `gains` are the inputs' likely sizes."""
     kernel = getattr(library().packed, instructions)
     outputs, inputs = sum(map(len, blocks)), blocks[0].shape[1]
-    words, columns = (
-        on_lines(kernel.size(outputs, inputs)),
-        outputs + -outputs % kernel.block_columns,
-    )
-    offset, scales, totals = on_lines(3 * columns).reshape(3, columns)
+    words = on_lines(kernel.size(outputs, inputs)) if room is None else room
+    columns, factors = outputs + -outputs % kernel.block_columns, on_lines(inputs)
+    factors[:] = 1 / gains
+    offset, scales, excesses = on_lines(3 * columns).reshape(3, columns)
     narrow = (cast(block, DType.FLOAT32) if block.itemsize > 4 else block for block in blocks)
     given = [block.view(numpy.uint16) if block.dtype == BF16 else block for block in narrow]
-    kernel.pack_stored(given, inputs, threads(), words, scales, totals)
+    kernel.pack_stored(given, inputs, threads(), words, scales, excesses, factors)
     for start, bias in zip(accumulate(map(len, blocks), initial=0), biases, strict=False):
         if bias is not None:
             offset[start : start + len(bias)] = cast(bias, DType.FLOAT32)
     for block in blocks:
         drop_pages(block)
-    factors = (scales, totals) if instructions in INSTRUCTIONS["int8"] else (None, None)
-    return PackedWeight(words, offset, *factors)
+    return PackedWeight(words, offset, scales, excesses, factors)
 
 
 def copied(array: HostArray, dtype: DType) -> HostArray:

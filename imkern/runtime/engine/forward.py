@@ -88,11 +88,12 @@ def _layer(p: Any, layer: LayerSpec, x: Any, packing: Packing, first_only: bool 
         _check_shape("table of position queries", relative.queries, hidden, None)
     modules: dict[str, Any] = {module.name: module for module in layer.modules}
 
-    def product(names: Sequence[str]) -> Any:
+    def product(name: str, names: Sequence[str]) -> Any:
         _, weights, biases = zip(*(modules[name] for name in names), strict=True)
-        return PlannedProduct(p, Matrix(weights, biases, p.target.products))
+        norm = modules.get(block.NORM_BEFORE.get(name, ""), ())[1:]
+        return PlannedProduct(p, Matrix(weights, biases, p.target.products, (*filter(None, norm),)))
 
-    linears = {name: product(names) for name, names in block.PRODUCTS.items()}
+    linears = {name: product(name, names) for name, names in block.PRODUCTS.items()}
     norms = {
         name: LayerNorm(p, weight, bias, Gradients())
         for name, weight, bias in layer.modules

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 DTYPES = {"fp32": DType.FLOAT32, "bf16": DType.BFLOAT16}
 # Each rises whenever a frozen model comes to round otherwise.
-_ARITHMETIC, _DEBERTA_ARITHMETIC, _GPU_ARITHMETIC = 4, 5, 5
+_ARITHMETIC, _TORCH_ARITHMETIC, _GPU_ARITHMETIC = 6, 4, 5
 
 
 def own_precision(dtype: DType | torch.dtype, backend: str, device: Device) -> str | None:
@@ -32,11 +32,11 @@ def own_precision(dtype: DType | torch.dtype, backend: str, device: Device) -> s
 def instructions(precision: str, backend: str, device: Device, model_type: str) -> str:
     """What a frozen model multiplies with here, and so how it rounds. Certificates record it."""
     if (resolved := backends.resolve(backend, device)) != "cpu":
-        number = _GPU_ARITHMETIC if resolved in backends.FOR_GPUS else _ARITHMETIC
+        number = _GPU_ARITHMETIC if resolved in backends.FOR_GPUS else _TORCH_ARITHMETIC
         return f"{resolved} on {device_type(device)} (arithmetic {number})"
-    used, attention = best(precision), for_attention(precision)
-    used += "" if attention == used else f" and {attention} attention"
-    return f"{used} (arithmetic {_DEBERTA_ARITHMETIC if 'deberta' in model_type else _ARITHMETIC})"
+    used, attention = best(precision), for_attention(precision, "deberta" in model_type)
+    used += "" if attention in (used, precision) else f" and {attention} attention"
+    return f"{used} (arithmetic {_ARITHMETIC})"
 
 
 class Runner(Protocol):
@@ -84,9 +84,9 @@ class Engine:
         if resolved == "cpu" and precision:
             backends.check(resolved, device)
             self._run = Programs(self.outline, arrays, precision, copy)
-        elif precision == "int8":
+        elif precision in ("int16", "int8"):
             raise ImkernError(
-                f"precision='int8' needs the 'cpu' back end, not {resolved!r} on {device}."
+                f"precision={precision!r} needs the 'cpu' back end, not {resolved!r} on {device}."
             )
         else:
             from imkern.on_torch.engine.frozen import TorchRunner

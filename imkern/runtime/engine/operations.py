@@ -41,7 +41,7 @@ class Buffer:
     width: int
     dtype: DType
     copies: int = 1  # of that matrix, as in Anderson's history
-    scaled: bool = False  # whether each row carries a scale and an offset for its integers
+    scaled: bool = False  # whether each row is rotated, and carries its `Scaling`: see rotation.h
     words: int = 0  # of 32 bits that a row takes, if it is laid out as `WordRows` in words.h
     group: int = 1  # likewise
 
@@ -56,6 +56,7 @@ class Matrix:
     weights: tuple[Weight, ...]
     biases: tuple[Weight | None, ...]
     dtype: DType  # in which it multiplies. Two products may take one weight in two precisions
+    norm: tuple[Weight, ...] = ()  # the weight and any bias of the norm whose output it takes
     transposed: bool = False
 
     @property
@@ -239,7 +240,12 @@ class Kernel(Enum):
     )
 
     # What `packing` makes for the CPU. y gets the approximate GELU, or `activated` the exact one.
-    CONVERT = ROW_BY_ROW, {"x": _X._replace(packed=True)}, {"y": _X._replace(packed=True)}
+    # The rows that are converted are x less any `origin`.
+    CONVERT = (
+        ROW_BY_ROW,
+        {"x": _X._replace(packed=True), "origin": _MAYBE, "reader": Matrix},
+        {"y": _X._replace(packed=True)},
+    )
     PRODUCT = (
         ROW_BY_ROW,
         {"matrix": Matrix, "x": _IN._replace(packed=True)}
@@ -299,7 +305,7 @@ class Operation:
     def _fits(self, slot: Slot, buffer: Buffer) -> bool:
         dtype, width, agreed = buffer.dtype, buffer.width, self._sizes.setdefault
         if buffer.words or buffer.scaled:
-            typed = slot.packed and buffer.scaled != dtype.is_float
+            typed = slot.packed and (buffer.scaled or dtype.is_float)
         elif slot.kind in (INDEX, STATE):
             typed = dtype is (DType.INT64 if slot.kind == INDEX else dtype.state)
         else:

@@ -6,21 +6,33 @@ from dataclasses import replace
 from typing import Any
 
 from imkern.runtime.arrays import DType
-from imkern.runtime.compiled.processor import INSTRUCTIONS, best, for_attention, library
+from imkern.runtime.compiled.processor import best, for_attention, library
 from imkern.runtime.compiled.snapshots import LINE
 from imkern.runtime.contract import Attended
 from imkern.runtime.engine.operations import Buffer, Kernel, Operation
 from imkern.runtime.engine.plan import Plan
 from imkern.runtime.engine.spec import mapped
 
-PRECISION_OF = {DType.FLOAT32: "fp32", DType.BFLOAT16: "bf16", DType.INT8: "int8"}
-_NATIVE_BF16 = INSTRUCTIONS["bf16"][:-1]
+PRECISION_OF = {
+    DType.FLOAT32: "fp32",
+    DType.BFLOAT16: "bf16",
+    DType.INT16: "int16",
+    DType.INT8: "int8",
+}
+_NATIVE_BF16 = "amx_bf16", "avx512_bf16"
+_WINOGRAD_WIDTH = 256  # with fewer inputs or outputs, the rule saves less than its rows cost
 
 
 def _instructions(operation: Operation) -> str:
     if operation.kernel is Kernel.ATTENTION:
-        return for_attention(PRECISION_OF[operation["heads"].dtype])
-    return best(PRECISION_OF[operation["matrix"].dtype])
+        tables = (relative := operation["heads"].relative) and (relative.keys or relative.queries)
+        return for_attention(PRECISION_OF[operation["heads"].dtype], bool(tables))
+    matrix = operation["matrix"]
+    return best(PRECISION_OF[matrix.dtype], min(matrix.shape) >= _WINOGRAD_WIDTH)
+
+
+def _is_finer_than_bf16(operation: Operation) -> bool:
+    return _instructions(operation).endswith(("fp32", "int16"))
 
 
 def packed(plan: Plan) -> Plan:
@@ -45,18 +57,18 @@ def packed(plan: Plan) -> Plan:
 def _product(instructions: str, **given: Any) -> Iterator[Operation]:
     matrix = given["matrix"]
     if "dy" in given:
-        matrix = replace(matrix, biases=(), transposed=True)
+        matrix = replace(matrix, biases=(), norm=(), transposed=True)
         given = {"x": given["dy"], "bias": False, "skip": given["into"], "y": given["dx"]}
     approximate = "m" in given and not given["z"] and matrix.dtype is not DType.FLOAT32
     if "m" in given:
         exact = None if approximate else given["m"]
         given = {"x": given["x"], "bias": True, "y": given["z"] or given["m"], "activated": exact}
     x, dtype = given["x"], matrix.dtype
-    if dtype is not DType.FLOAT32 and not (x.words and instructions in _NATIVE_BF16):
+    if instructions != "fp32" and not (x.words and instructions in _NATIVE_BF16):
         kernel = getattr(library().packed, instructions)
-        layout = not dtype.is_float, kernel.converted_width(x.width), kernel.group
+        layout = kernel.rotated, kernel.converted_width(x.width), kernel.group
         given["x"] = Buffer(f"{x.name}c", x.rows, x.width, dtype, 1, *layout)
-        yield Operation(Kernel.CONVERT, instructions, x=x, y=given["x"])
+        yield Operation(Kernel.CONVERT, instructions, x=x, reader=matrix, y=given["x"])
     given |= {"matrix": matrix, "approximate_gelu": approximate}
     yield Operation(Kernel.PRODUCT, instructions, **given)
 
@@ -77,7 +89,7 @@ def _narrowed(plan: Plan) -> Iterator[tuple[Buffer, Buffer]]:
         if (writer.kernel, reader.kernel) not in pairs or buffer is reader.operands.get("skip"):
             continue
         instructions = _instructions(reader)
-        if instructions == "fp32" or (writer.kernel is gelu and _instructions(writer) == "fp32"):
+        if _is_finer_than_bf16(reader) or (writer.kernel is gelu and _is_finer_than_bf16(writer)):
             continue
         attentions = [own for own in (writer, reader) if own.kernel is attention]
         if any(own["out"].context.width // own["heads"].number % LINE for own in attentions):

@@ -9,7 +9,7 @@ import numpy
 
 from imkern.runtime.arrays import Array, DType, HostArray, as_numpy, cast
 from imkern.runtime.compiled.processor import best, library
-from imkern.runtime.compiled.snapshots import LINE, PackedWeight, copied, on_lines, pack
+from imkern.runtime.compiled.snapshots import LINE, PackedWeight, copied, on_lines, pack, rooms
 from imkern.runtime.container import threads
 from imkern.runtime.engine.forward import plan_of
 from imkern.runtime.engine.fusion import for_cpu
@@ -130,12 +130,30 @@ def _constants(
         else:
             shares = not copy and given.flags.c_contiguous
             yield weight, cast(given, dtype) if shares else copied(given, dtype)
-    for matrix, (first, *_) in plan.products.items():
+    kinds = {
+        matrix: plan.operations[uses[0]].instructions for matrix, uses in plan.products.items()
+    }
+    memory = rooms([(matrix.shape, instructions) for matrix, instructions in kinds.items()])
+    for (matrix, instructions), room in zip(kinds.items(), memory, strict=True):
         blocks = [*map(array, matrix.weights)]
         biases = [array(bias) if bias else None for bias in matrix.biases]
         if matrix.transposed:
             blocks = [numpy.concatenate([cast(block, DType.FLOAT32) for block in blocks]).T]
-        yield matrix, pack(blocks, biases, plan.operations[first].instructions)
+        gains = (
+            _gains([*map(array, matrix.norm)]) if matrix.norm and not matrix.dtype.is_float else 1.0
+        )
+        yield matrix, pack(blocks, biases, instructions, room, gains)
+
+
+def _gains(parameters: Sequence[HostArray]) -> HostArray:
+    """How far each channel of a norm's output stands out, to judge by its weight and bias.
+
+    BERT's outliers are where those are large, and integers round better with them levelled.
+    """
+    sizes = numpy.linalg.norm([cast(part, DType.FLOAT32) for part in parameters], axis=0)
+    middle = numpy.sort(sizes)[len(sizes) // 2]
+    gains: HostArray = numpy.clip(sizes / (middle or 1.0), 1, 16)
+    return gains
 
 
 def _projected(projection: Projection) -> HostArray:

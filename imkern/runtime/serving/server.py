@@ -31,7 +31,7 @@ from imkern.runtime.serving.site import Loaded, Site
 
 GRACE_SECONDS = 5  # for callers to finish, once the server is stopping and has no work left
 _IDLE_SECONDS = 7 * 86400  # TEI closes no idle connection, and a proxy's pool may rely on that
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "int8": "int8"}
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def load(
@@ -78,7 +78,7 @@ def _info(folder: Folder, service: Service) -> dict[str, Any]:
         "model_id": folder.name,
         "served_model_name": folder.name,
         "model_sha": folder.commit,
-        "model_dtype": _DTYPES[model.runner.precision]
+        "model_dtype": _DTYPES.get(model.runner.precision, model.runner.precision)
         if model.runner.precision
         else dtype_name(model.model),
         "model_type": {service.kind: kind},

@@ -96,8 +96,12 @@ def stock(
     found["stock, imkern"] = Contender(
         None, served=Frozen(model, precision, settings.backend, limits)
     )
-    # Its CPU provider has no bf16 products.
-    covered = model.device.type == "cpu" and model.dtype == torch.float32 and precision != "bf16"
+    # Its CPU provider has no 16-bit products.
+    covered = (
+        model.device.type == "cpu"
+        and model.dtype == torch.float32
+        and precision not in ("bf16", "int16")
+    )
     if covered and find_spec("onnx") and find_spec("onnxruntime"):
         from imkern.tools.bench import onnx_rival
 

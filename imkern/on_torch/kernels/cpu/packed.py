@@ -1,4 +1,4 @@
-"""Products on a tensor that is packed for them, in fp32, bf16 or int8."""
+"""Products on a tensor that is packed for them, in any of a frozen model's precisions."""
 
 import weakref
 from collections import defaultdict
@@ -29,14 +29,14 @@ class _PackedTensor:
         recycled: bool = True,
     ) -> None:
         """With `recycled`, its memory goes to the next of its size, which saves page faults."""
-        self._precision, instructions = precision, instructions or best(precision)
+        self._instructions = instructions = instructions or best(precision, precision != "fp32")
         self._kernel = kernel = getattr(library().packed, instructions)
         self.outputs, inputs = weight.shape
         self._converted_width = kernel.converted_width(inputs)
-        if precision == "int8":
+        if kernel.rotated:
             offset = None if bias is None else as_numpy(bias)
             packed = snapshots.pack([as_numpy(weight)], [offset], instructions)
-            self.arrays = [None if array is None else as_tensor(array) for array in packed]
+            self.arrays: list[Tensor | None] = [*map(as_tensor, packed)]
             return
         if (precision, weight.dtype) != ("bf16", torch.bfloat16):
             weight = weight.float()
@@ -51,13 +51,13 @@ class _PackedTensor:
         source = weight.T if transposed else weight
         kernel.pack(source if source.stride(1) == 1 else source.contiguous(), transposed, words)
         spare = (0, -self.outputs % kernel.block_columns)
-        self.arrays = [words, None if bias is None else pad(bias, spare), None, None]
+        self.arrays = [words, None if bias is None else pad(bias, spare), None, None, None]
 
     def multiply(
         self, x: Tensor, bias: bool, skip: Tensor | None, activated: Tensor | None, out: Tensor
     ) -> Tensor:
         words, offset, *columns = self.arrays
-        scratch = None if self._precision == "fp32" else self._scratch(out)
+        scratch = None if self._instructions == "fp32" else self._scratch(out)
         offset = offset if bias else None
         self._kernel.gemm(x, False, scratch, words, offset, *columns, 1.0, skip, activated, out)
         return out
