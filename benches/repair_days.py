@@ -16,6 +16,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy
 import torch
 
 import imkern
@@ -24,13 +25,16 @@ from benches.machine import DEVICE, show
 from benches.repair_effects import fine_tune
 from imkern.on_transformers.live import LiveClassifier
 from imkern.on_transformers.loading import load_classifier
-from imkern.runtime.certificates import requirements
 from imkern.runtime.data.rows import read_rows
+from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.decisions import gaps
 from imkern.runtime.predict.flag import threshold_for
+from imkern.runtime.predict.text_model import Input, unnoticed
 from imkern.runtime.text.candidates import random_typo
 from imkern.runtime.text.edits import changed, words_of
-from imkern.tools.warp.linearise.submodel import Submodel
+from imkern.tools.warp import groups
+from imkern.tools.warp.linearise.head_edit import HeadInputs
+from imkern.tools.warp.structure import trace
 
 MODEL, DAYS, MISTAKES, MISTYPED = "sentence-transformers/all-MiniLM-L6-v2", 10, 10, 0.3
 # The files, the last of which scores; the rows to train on, to repair from and to hold out; epochs.
@@ -41,23 +45,15 @@ TASKS = {
 }
 
 
-class Vectors:
-    """No repair changes the encoder, so its outputs are remembered. Only a first day is timed."""
-
-    def __init__(self):
-        self.known, self._compute = {}, Submodel._head_inputs
-
-    def __get__(self, submodel, _):
-        def head_inputs(runner, decisions, advance):
-            new = [one for one in dict.fromkeys(decisions) if one not in self.known]
-            found = self._compute(submodel, runner, new, advance)
-            self.known.update(zip(new, found, strict=True))
-            return torch.stack([self.known[one] for one in decisions]) if decisions else found
-
-        return head_inputs
+KNOWN = {}  # no repair changes the encoder, so its outputs are kept. Only a first day is timed.
 
 
-VECTORS = Vectors()
+def remembering(classifier, decisions, run, width, advance=unnoticed, read=Classifier.read):
+    if width == len(classifier.classes.names) or not decisions:  # the logits, which do change
+        return read(classifier, decisions, run, width, advance)
+    new = [decision for decision in dict.fromkeys(decisions) if decision not in KNOWN]
+    KNOWN.update(zip(new, read(classifier, new, run, width, advance), strict=True))
+    return numpy.stack([KNOWN[decision] for decision in decisions])
 
 
 def parts(task, data, seed):
@@ -92,20 +88,17 @@ class Scorer:
 
     def __init__(self, classifier):
         self._classifier, self._vectors = classifier, {}
+        head = trace(classifier, classifier.encoder.tokens([("a",)])[0]).head
+        self._encoder = classifier.changed(runner=HeadInputs(classifier.model, head)).frozen()
 
     def logits(self, rows):
-        model, seen = self._classifier.model, []
+        model, encoder = self._classifier.model, self._encoder
         if new := [*{row.text for row in rows} - self._vectors.keys()]:
-            frozen = self._classifier.frozen("fp32")
-            frozen = frozen.on(frozen.model.with_head_on_top())
-            decisions = [one for (one,) in frozen.decisions(new)[0]]
-            entry = frozen.model.get_submodule("bert.pooler.dense")
-            with entry.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-                like = torch.empty(model.config.hidden_size)
-                found = frozen.read(decisions, lambda t: (frozen.forward(t), seen.pop())[1], like)
+            found = encoder.run([*map(Input, encoder.encoder.tokens(new))])
             self._vectors.update(zip(new, found, strict=True))
-        vectors = torch.stack([self._vectors[row.text] for row in rows]).to(model.device)
-        return model.classifier(model.bert.pooler(vectors)).detach().cpu().double()
+        vectors = torch.from_numpy(numpy.stack([self._vectors[row.text] for row in rows]))
+        pooled = model.bert.pooler(vectors[:, None].to(model.device, model.dtype))
+        return model.classifier(pooled).detach().cpu().double()
 
     def labels(self, rows):
         return torch.tensor([self._classifier.head.truth(row)[0] for row in rows])
@@ -127,7 +120,7 @@ class Scorer:
 def by_warp(classifier, scorer, remain, stream, holdout, options, chooser):
     """Returns each day's rows, its status and its time."""
     days, left = [], [*stream]
-    with patch.object(Submodel, "_head_inputs", VECTORS):
+    with patch.object(Classifier, "read", remembering):
         for _ in range(DAYS):
             left = topped_up(left, scorer, MISTAKES, chooser)
             rows = scorer.wrong(left)[:MISTAKES]
@@ -161,7 +154,7 @@ def measure(classifier, scorer, task, data, seed, rival, options, unseen):
     stream = topped_up(stream, scorer, 1.5 * DAYS * MISTAKES, chooser)
     found = {"seed": seed, "rows": len(scored), "before": scorer.scores(scored)}
     if rival:
-        VECTORS.known.clear()
+        KNOWN.clear()
     days = by_warp(classifier, scorer, remain, stream, holdout, options, chooser)
     given = [row for rows, *_ in days for row in rows]
     found |= {"given": len(given), "mistyped": sum(bool(row.attack) for row in given)}
@@ -205,8 +198,8 @@ if __name__ == "__main__":
     args = parser.parse_args()
     classifier = trained(args.task, args.data, args.work)
     given, runs = (classifier, Scorer(classifier), args.task, args.data), []
-    for share in args.shares or [requirements.KEPT_SHARE]:
-        with patch.object(requirements, "KEPT_SHARE", share):
+    for share in args.shares or [groups.KEPT_SHARE]:
+        with patch.object(groups, "KEPT_SHARE", share):
             for number, seed in enumerate(args.seeds):
                 rival, options = (
                     (False, {"max_cost": 100}) if args.shares else (number < args.rivals, {})

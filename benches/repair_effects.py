@@ -7,7 +7,6 @@ import argparse
 import copy
 import random
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import peft
@@ -17,8 +16,8 @@ from benches.machine import show
 from benches.repair_rows import MODEL, REMAIN, Rows, labels
 from imkern.runtime.predict.decisions import gaps
 from imkern.tools.warp.options import Options
-from imkern.tools.warp.problem import build_problem
-from imkern.tools.warp.solve.search import search
+from imkern.tools.warp.problem import Problem
+from imkern.tools.warp.solve.search import Search
 
 WARPS = {
     "whitened": Options(remain_margin=0.3),
@@ -32,22 +31,22 @@ STEPS, HALF_BATCH = 200, 16
 def by_warp(rows, remain, splits):
     """One problem holds every error, so that the encoder runs once for all splits."""
     errors = [rows.attacked[i] for i in rows.wrong.nonzero()[:, 0]]
-    problem = build_problem(rows.classifier, [*errors, *remain], WARPS["whitened"])
+    problem = Problem(rows.classifier, [*errors, *remain], WARPS["whitened"])
     unseen = [*rows.requirements(rows.dev, "holdout"), *rows.attacked]
-    places = torch.arange(len(problem.submodel), len(problem.submodel) + len(unseen))
-    problem.submodel.add(rows.decisions(unseen))
+    places, _ = problem.edit.add(rows.decisions(unseen))
 
     def right():
-        return (gaps(problem.submodel.logits(places), labels(unseen)) > 0).split(len(rows.dev))
+        return (gaps(problem.edit.logits(places), labels(unseen)) > 0).split(len(rows.dev))
 
     for seed, (repair, _) in splits.items():
-        problem.submodel.reset()
+        problem.edit.reset()
         yield seed, "before", *right(), None
         wanted = set(rows.decisions(repair))
-        repaired = torch.tensor([one in wanted for one in problem.decisions])
+        repaired = torch.tensor([decision in wanted for decision in problem.decisions])
         targets = problem.targets.only(repaired | ~problem.targets.repair)
         for name, options in WARPS.items():
-            solved = search(replace(problem, options=options), targets).solved
+            problem.options = options
+            solved = Search(problem).run(targets).solved
             yield seed, name, *right(), 0 if solved else None
 
 
@@ -78,7 +77,7 @@ def by_gradients(rows, repair, remain, lora):
     model = copy.deepcopy(rows.classifier.model)
     if lora:
         peft.inject_adapter_in_model(peft.LoraConfig(r=8, target_modules="all-linear"), model)
-    pairs = ([(one.text, one.label) for one in part] for part in (repair, remain))
+    pairs = ([(row.text, row.label) for row in part] for part in (repair, remain))
     fine_tune(rows.classifier.on(model), *pairs, 5e-4 if lora else 2e-5)
     return model
 

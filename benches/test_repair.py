@@ -14,10 +14,9 @@ from benches.machine import DEVICE
 from benches.repair_rows import INNER, MODEL, REMAIN, Rows, labels
 from imkern.on_torch.reference.warp import gap_jacobian, published_repair
 from imkern.tools.bench.meters import timed
-from imkern.tools.warp.linearise.submodel import Submodel
 from imkern.tools.warp.options import Options
-from imkern.tools.warp.problem import build_problem
-from imkern.tools.warp.solve.search import search
+from imkern.tools.warp.problem import Problem, edit_of
+from imkern.tools.warp.solve.search import Search
 
 SEED, JACOBIANS = 100, 128
 
@@ -45,15 +44,10 @@ def tokens_of(problem):
 
 def test_solve(rows, repair, remain, race):
     """Both start from the head's inputs."""
-    problem = build_problem(rows.classifier, repair + remain, Options(remain_margin=0.3))
-    model, head, inputs = copy.deepcopy(rows.classifier.model), problem.structure.head, []
-    with model.get_submodule(head.entry).register_forward_pre_hook(
-        lambda _, x: inputs.extend(x[0])
-    ):
-        order = [i for batch in rows.classifier.batches(tokens_of(problem)) for i in batch]
-        rows.classifier.on(model).logits(tokens_of(problem))
-    inputs = dict(zip(order, inputs, strict=True))
-    weight, targets = model.get_submodule(problem.options.layer).weight, problem.targets
+    problem = Problem(rows.classifier, repair + remain, Options(remain_margin=0.3))
+    model, head = copy.deepcopy(rows.classifier.model), problem.structure.head
+    inputs = problem.edit.inputs(problem.targets.rows)[:, 0, 0]
+    weight, targets = model.get_submodule(problem.layer).weight, problem.targets
     given = weight, targets.labels.tolist(), int(targets.repair.sum())
     first, last = map(model.get_submodule, (head.first, head.last))
 
@@ -61,7 +55,7 @@ def test_solve(rows, repair, remain, race):
         assert published_repair(lambda i: last(head.activation(first(inputs[i]))), *given)
 
     def ours():
-        assert search(problem, targets).solved
+        assert Search(problem).run(targets).solved
 
     race(ours, {"published": published}, 1)
 
@@ -69,7 +63,7 @@ def test_solve(rows, repair, remain, race):
 def test_jacobians(rows, repair, remain, race, benchmark):
     """The rivals start from the tokens. Ours need `cache_s` once, and their own time each round."""
     requirements = (repair[: JACOBIANS // 4] + remain)[:JACOBIANS]
-    problem = build_problem(rows.classifier, requirements, Options(INNER))
+    problem = Problem(rows.classifier, requirements, Options(INNER))
     model = copy.deepcopy(rows.classifier.model).requires_grad_(False)
     runner, name = rows.classifier.on(model), f"{INNER}.weight"
     weight = model.get_parameter(name).requires_grad_()
@@ -77,7 +71,7 @@ def test_jacobians(rows, repair, remain, race, benchmark):
     probe = torch.randn_like(weight)
 
     def ours():
-        return problem.submodel.factors(torch.arange(len(truth)), truth, 1 - truth)
+        return problem.edit.factors(torch.arange(len(truth)), truth, 1 - truth)
 
     def by_rows():
         for tokens, label in zip(tokens_of(problem), truth.tolist(), strict=True):
@@ -99,9 +93,9 @@ def test_jacobians(rows, repair, remain, race, benchmark):
                     each(weight.detach(), inputs["input_ids"], inputs["attention_mask"], signs),
                 )
 
-    empty = Submodel(rows.classifier, problem.structure, INNER, "auto")
+    empty = edit_of(rows.classifier, problem.structure, INNER, "auto")
     cache = timed(lambda: empty.add(problem.decisions), DEVICE)[1]
-    dots = {"rows": torch.stack([(one * probe).sum() for one in by_rows()])}
+    dots = {"rows": torch.stack([(jacobian * probe).sum() for jacobian in by_rows()])}
     dots["vmap"] = torch.empty_like(dots["rows"])
     for batch, found in by_vmap():
         dots["vmap"][batch] = (found * probe).sum((1, 2))

@@ -24,7 +24,7 @@ from imkern.runtime.data.rows import built_in_rows, first_texts
 from imkern.runtime.folders.families import encoder_layers
 from imkern.runtime.predict.decisions import Decision
 from imkern.tools.warp.certify.verify import verify
-from imkern.tools.warp.linearise.submodel import Submodel
+from imkern.tools.warp.problem import edit_of
 from imkern.tools.warp.structure import trace
 from tests.judging import BACKENDS, CPU, MODEL, SLOW, assert_as_accurate, assert_exact, error
 from tests.support import clone, outputs_and_gradients, reference
@@ -184,9 +184,9 @@ def test_jacobian_products(layer):
     else:
         logits = [classifier.forward([row])[0] for row in tokens]
         truth = torch.stack(list(map(gap_jacobian, logits, labels.tolist(), [weight] * 3)))
-    submodel = Submodel(classifier, trace(classifier, tokens[0]), layer, "cpu")
-    submodel.add([Decision((one,)) for one in tokens])
-    factors = submodel.factors(torch.arange(3), labels, 1 - labels)
+    edit = edit_of(classifier, trace(classifier, tokens[0]), layer, "cpu")
+    edit.add([Decision((one,)) for one in tokens])
+    factors = edit.factors(torch.arange(3), labels, 1 - labels)
     change, alpha, flat = torch.randn_like(weight), torch.randn(3).double(), truth.flatten(1)
     basis = torch.randn(len(weight), 2).double()
     got = factors.dots(change), factors.combine(alpha), factors.gram(), factors.project(basis)

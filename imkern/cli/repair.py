@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("wider guarantees").add_argument
     add("--cover", default=(), metavar="typos,synonyms", help="every text one such change away")
     add("--synonyms", type=Path, metavar="FILE", help="your own, a group on each line")
-    add("--precision", choices=PRECISIONS, help="hold in that frozen encoder too")
+    add("--precision", choices=PRECISIONS, help="hold in that encoder too; needs no --repair")
 
     add = parser.add_argument_group("method").add_argument
     add("--layer", help="a Linear's dotted name (default: the one before the classifier)")
@@ -54,8 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.repair is None:
+    if args.repair is None and args.forget and not args.precision:
         return _forget(args)
+    if args.repair is None and (not args.precision or args.cover or args.rank_layers):
+        raise ImkernError(
+            "--repair is needed: it names a file of rows to get right. Without it, --precision "
+            "only certifies a repaired model's rows again."
+        )
     if not args.rank_layers:
         if args.out is None:
             raise ImkernError("--out is needed: it names a new folder for the repaired model.")
@@ -65,8 +70,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _forget(args: argparse.Namespace) -> int:
-    if args.forget is None:
-        raise ImkernError("--repair is needed: it names a file of rows to get right.")
     if args.remain or args.holdout or args.rank_layers:
         raise ImkernError(
             "--forget alone repairs nothing, so it takes no other rows. Add --repair."
@@ -126,7 +129,15 @@ def _repair(args: argparse.Namespace, shard: "Shard") -> int:
     model, tokenizer = classifier.model, classifier.tokenizer
     history = history_of(model, earlier, args.drop_guards, folder)
     result = repair.run(
-        model, tokenizer, sources, chosen, history, rule, args.max_length, args.label_map, shard
+        model,
+        tokenizer,
+        sources,
+        chosen,
+        history,
+        rule,
+        classifier.max_length,
+        args.label_map,
+        shard,
     )
     if shard.rank:
         return 0  # the first process gives the status, and must not be stopped while it writes

@@ -1,8 +1,6 @@
 """Check a repaired model's certificate again, from its files alone."""
 
 import argparse
-from collections.abc import Iterator
-from typing import Any
 
 from imkern.cli import certificates, options, processes
 from imkern.runtime import display
@@ -15,17 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     certificates.add_evidence_option(parser)
 
 
-def _precisions(found: dict[str, Any]) -> Iterator[str]:
-    certified, checked = found["certified_precisions"], found["checked_precisions"]
-    for name, used in checked.items():
-        theirs = f"was made with {certified[name]}" if name in certified else "does not cover it"
-        yield f"{name} was checked with {used}, and the certificate {theirs}."
-    for name in certified.keys() - checked.keys():
-        yield f"It also covers {name}, which was not checked. Add --precision {name} for that."
-
-
 def run(args: argparse.Namespace) -> int:
-    from imkern.runtime.certificates.served import WITHOUT_EVIDENCE, failure
+    from imkern.runtime.certificates import served
     from imkern.tools.warp.certify.verify import verify
 
     with processes.joined(args) as shard:
@@ -33,9 +22,9 @@ def run(args: argparse.Namespace) -> int:
     if shard.rank:
         return 0
     if problems := found["problems"]:
-        words = failure(problems)
+        words = served.failure(problems)
     elif found["checked"] != "rows":
-        words = WITHOUT_EVIDENCE
+        words = served.WITHOUT_EVIDENCE
     else:
         rows, variants = (display.counted(found[kind], kind) for kind in ("rows", "variants"))
         every, their = ("its", "its") if found["rows"] == 1 else ("all", "their")
@@ -44,7 +33,18 @@ def run(args: argparse.Namespace) -> int:
             f"The certificate holds for {every} {rows}{covered}. "
             f"The closest is {found['least_slack']:.3g} above its margin."
         )
-    precisions = _precisions(found) if found["checked"] == "rows" else ()
-    notes = map(display.printable, filter(None, [found["unrecorded"], *precisions]))
-    options.show(args, found | {"holds": not problems}, "\n".join([words, *notes]))
+    certified, checked = found["certified_precisions"], found["checked_precisions"]
+    notes = [found["unrecorded"]] if found["unrecorded"] else []
+    for name, used in checked.items():
+        theirs = f"was made with {certified[name]}" if name in certified else "does not cover it"
+        notes.append(f"{name} was checked with {used}, and the certificate {theirs}.")
+        if problems and used != certified.get(name):
+            notes.append(served.renewal(args.model, name))
+    for name in certified.keys() - checked.keys() if found["checked"] == "rows" else ():
+        notes.append(
+            f"It also covers {name}, which was not checked. Add --precision {name} for that."
+        )
+    options.show(
+        args, found | {"holds": not problems}, "\n".join([words, *map(display.printable, notes)])
+    )
     return 1 if problems else 0

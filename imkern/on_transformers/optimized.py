@@ -209,10 +209,6 @@ class Frozen(Optimized):
             self.engine = Engine(spec, model.device, precision, backend, limits, copy=False)
         model.base_model.get_submodule(stack)._modules.clear()
 
-    def with_head_on_top(self) -> PreTrainedModel:
-        """Returns a model whose head runs in torch, so that a caller can hook its modules."""
-        return calls.with_head_on_top(self.model, self.engine.outline, self.engine)
-
     def _call(self, hidden_states: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if hidden_states:
             raise ImkernError(

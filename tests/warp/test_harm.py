@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import imkern
-from imkern.runtime.certificates.requirements import KEPT_SHARE
 from imkern.runtime.predict.decisions import gaps
 from imkern.tools.warp import outcome
 from imkern.tools.warp.certify.cost import too_costly
 from imkern.tools.warp.certify.verify import verify
+from imkern.tools.warp.groups import KEPT_SHARE
 from imkern.tools.warp.solve import sequential_qp
 from tests.commands.cases import HONEST, messages, spam_filter, with_flag
 from tests.support import clone, command, save, sentences, tiny_classifier, write_rows

@@ -14,7 +14,7 @@ from imkern.runtime.data.rows import Row, read_rows
 from imkern.runtime.predict.heads import MultiLabel, Reranker
 from imkern.runtime.predict.tagger import Tagger
 from imkern.tools.warp.options import Options, read_requirements
-from imkern.tools.warp.problem import build_problem
+from imkern.tools.warp.problem import Problem
 from tests.judging import error
 from tests.support import clone, command, save, sentences, tiny_classifier, tiny_model, write_rows
 from tests.warp.cases import INNER, TOKENIZER, encoded
@@ -131,13 +131,13 @@ def test_jacobians_agree_with_differences(case, layer):
     _, model, repair, _ = case
     classifier, options = LiveClassifier(model.double(), TOKENIZER), Options(layer)
     given = read_requirements(classifier, repair, None, options)
-    built = build_problem(classifier, given, options)
-    (rows, labels, *_), submodel, rivals = built.targets, built.submodel, built.gaps.argmin(1)
-    got = submodel.factors(rows, labels, rivals).dots(change := torch.randn_like(submodel.weight))
+    built = Problem(classifier, given, options)
+    (rows, labels, *_), edit, rivals = built.targets, built.edit, built.gaps.argmin(1)
+    got = edit.factors(rows, labels, rivals).dots(change := torch.randn_like(edit.weight))
     ends = []
     for step in 1e-7, -2e-7:
-        submodel.weight.add_(step * change)
-        ends.append(submodel.gaps(rows, labels)[rows, rivals])
+        edit.weight.add_(step * change)
+        ends.append(edit.gaps(rows, labels)[rows, rivals])
     assert error(got, (ends[0] - ends[1]) / 2e-7) < 1e-6
 
 

@@ -16,7 +16,7 @@ from imkern.runtime.folders.families import encoder_layers
 from imkern.runtime.predict.decisions import Decision, rival_gaps
 from imkern.tools.warp.linearise import factors as factors_module
 from imkern.tools.warp.linearise.factors import Factors
-from imkern.tools.warp.linearise.submodel import Submodel
+from imkern.tools.warp.problem import edit_of
 from imkern.tools.warp.solve import qp
 from imkern.tools.warp.solve.metric import Metric
 from imkern.tools.warp.structure import matrix, trace
@@ -31,9 +31,9 @@ LABELS = torch.tensor([0, 1, 2, 1, 0])
 def ours(model, layer, backend="cpu"):
     classifier = LiveClassifier(model, TOKENIZER)
     tokens = classifier.encoder.tokens([(text,) for text in TEXTS])
-    submodel = Submodel(classifier, trace(classifier, tokens[0]), layer, backend)
-    rivals = rival_gaps(submodel.add([Decision((one,)) for one in tokens]), LABELS).argmin(1)
-    return submodel.factors(torch.arange(len(TEXTS)), LABELS, rivals)
+    edit = edit_of(classifier, trace(classifier, tokens[0]), layer, backend)
+    rows, logits = edit.add([Decision((window,)) for window in tokens])
+    return edit.factors(rows, LABELS, rival_gaps(logits, LABELS).argmin(1))
 
 
 def formed(factors):

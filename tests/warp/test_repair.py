@@ -10,7 +10,7 @@ from imkern.runtime.engine.frozen import Engine
 from imkern.tools.warp import options
 from imkern.tools.warp.certify import check
 from imkern.tools.warp.certify.radius import spectral_bound
-from imkern.tools.warp.linearise import submodel
+from imkern.tools.warp.linearise import inner_edit
 from imkern.tools.warp.solve import qp, sequential_qp
 from imkern.tools.warp.structure import trace
 from tests.support import clone, tiny_classifier
@@ -147,7 +147,7 @@ def test_the_callers_modes_do_not_matter_and_are_kept():
 
 
 def test_without_the_cache_of_lower_layers(monkeypatch):
-    monkeypatch.setattr(submodel, "MAX_CACHE_BYTES", 0)
+    monkeypatch.setattr(inner_edit, "MAX_CACHE_BYTES", 0)
     model = tiny_classifier()
     repaired(model, *problem(model), layer=INNER)
 

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from imkern.errors import ImkernError
 from imkern.runtime.arrays import as_dtype
@@ -13,26 +13,30 @@ from imkern.runtime.certificates.requirements import Cover, Requirement
 from imkern.runtime.data.rows import Text
 from imkern.runtime.display import some
 from imkern.runtime.engine import PRECISIONS
-from imkern.runtime.folders.folder import CERTIFICATE, PATCH
+from imkern.runtime.folders.checkpoint import Checkpoint
+from imkern.runtime.folders.folder import CERTIFICATE
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.heads import Labels
 from imkern.runtime.storage.formats import check_format, read_record
 from imkern.runtime.text import edits
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 # Format 1 has no head, precisions or cushion. Formats 1 and 2 have no conditions, and keep their
 # rows in the model's folder. The conditions of format 3 have no setting that is a list or a dict.
 FORMAT = 4
 _FIRST_WITHOUT_ROWS = 3
-FILE, PATCH_FILE = CERTIFICATE, PATCH
+FILE = CERTIFICATE
 NOTICE = "This file holds the text of every guarded row. Share it only as you would those rows."
-Certificate = dict[str, Any]
-Record = dict[str, Any]
+Record = dict[str, Any]  # of JSON values
+Certificate = Record
 _TEXTS = "text", "text_pair", "text_below"  # the last is a reranker's negative
 _ROW = *_TEXTS, "place", "label", "label_id", "margin", "floor"
 _RULE = "version", "kinds", "synonyms", "exceptions"
 
 
-def dtype_name(model: Any) -> str:
+def dtype_name(model: "Checkpoint | PreTrainedModel") -> str:
     return as_dtype(model.dtype).value
 
 
@@ -110,11 +114,11 @@ def without_text(certificate: Certificate) -> Certificate:
     return {"precisions": {}} | kept | {"format": version, "counts": issued}
 
 
-def _is_words(value: Any) -> bool:
+def _is_words(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(word, str) for word in value)
 
 
-def _is_cover(cover: Any) -> bool:
+def _is_cover(cover: Record) -> bool:
     return (
         isinstance(cover["version"], int)
         and set(cover["kinds"]) <= set(edits.KINDS)
@@ -125,7 +129,7 @@ def _is_cover(cover: Any) -> bool:
     )
 
 
-def _is_row(row: Any) -> bool:
+def _is_row(row: Record) -> bool:
     return (
         isinstance(row["text"], str)
         and isinstance(row["text_pair"], str | None)
@@ -176,23 +180,19 @@ def unrecorded(certificate: Certificate, classifier: Classifier) -> str | None:
     return None
 
 
-def misfit(certificate: Certificate, head: Labels) -> str | None:
+def misfit(certificate: Certificate, head: Labels, by_name: bool = True) -> str | None:
     """Why the certificate's rows cannot apply to a model with this head, or None if they can."""
     if (kind := certificate.get("head", Labels.kind)) != head.kind:
         return f"The model's head is a {head.kind} one, and the certificate is for a {kind} one."
+    renamed = set()
     for row in certificate.get("rows", ()):
         text, place, label = text_of(row), row.get("place", 0), row["label_id"]
         fits = 0 <= place < head.places(text) and 0 <= label < len(head.names)
         if not fits or len(head.inputs(text)) != head.sides:
             return f"The model's labels are not the certificate's: it lacks {row['label']!r}."
-    return None
-
-
-def renamed(certificate: Certificate, head: Labels) -> str | None:
-    """Names the rows' labels that the head has renamed, if any. Check `misfit` first."""
-    rows = certificate.get("rows", ())
-    claimed = {(row.get("place", 0), row["label_id"], str(row["label"])) for row in rows}
-    lost = sorted({repr(name) for place, label, name in claimed if head.name(place, label) != name})
+        if by_name and head.name(place, label) != (name := str(row["label"])):
+            renamed.add(repr(name))
+    lost = sorted(renamed)
     return f"The model's labels are not the certificate's: {some(lost)}." if lost else None
 
 

@@ -5,8 +5,8 @@ Certificates hold what this computes, so a change of it needs a new format.
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Protocol
 
 from imkern.runtime.folders import record
 from imkern.runtime.folders.config import Fields, completed
@@ -53,7 +53,7 @@ class _Config(Protocol):
     def to_dict(self) -> Fields: ...
 
 
-def _flattened(fields: Fields, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flattened(fields: Fields, prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in fields.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
@@ -73,7 +73,7 @@ def _settings(config: _Config) -> Fields:
     return {key: None for key, default in DEFAULTS.get(name, {}).items() if default is None} | given
 
 
-def conditions_of(classifier: Classifier) -> dict[str, Any]:
+def conditions_of(classifier: Classifier) -> Fields:
     encoder, config = classifier.encoder, classifier.model.config
     spelling = encoder.tokenizer.spelling
     flagged = {flag.KEY: getattr(config, flag.KEY)} if hasattr(config, flag.KEY) else {}
@@ -88,7 +88,7 @@ def conditions_of(classifier: Classifier) -> dict[str, Any]:
     }
 
 
-def unrecorded(then: Mapping[str, Any], config: _Config) -> list[str]:
+def unrecorded(then: Fields, config: _Config) -> list[str]:
     """The settings that may decide an answer, and that only the certificate or the config has.
 
     Format 3 has no lists or dicts. An unknown family's keys come and go with transformers.
@@ -99,11 +99,11 @@ def unrecorded(then: Mapping[str, Any], config: _Config) -> list[str]:
     return sorted(key for key in lone if (old | new)[key] and not _INERT.search(key))
 
 
-def is_sound(conditions: Any) -> bool:
+def is_sound(conditions: Fields) -> bool:
     return bool(conditions.keys() >= _NAMES.keys() and isinstance(conditions["config"], dict))
 
 
-def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+def differences(then: Fields, now: Fields) -> Iterator[str]:
     """It compares the settings that both have. `unrecorded` names the others."""
     for name, words in _NAMES.items():
         if then[name] != now[name]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from imkern.errors import ImkernError
 from imkern.runtime import display
@@ -21,7 +20,7 @@ def kinds_of(cover: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(kind for kind in KINDS if kind in asked)
 
 
-def rule_of(cover: str | Iterable[str], synonyms: Any = None) -> Rule | None:
+def rule_of(cover: str | Iterable[str], synonyms: object = None) -> Rule | None:
     """From `imkern.repair`'s `cover` and `synonyms`."""
     if "synonyms" in (asked := kinds_of(cover)):
         return Rule(asked, read_synonyms(SYNONYMS if synonyms is None else synonyms))

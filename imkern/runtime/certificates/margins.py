@@ -2,7 +2,7 @@
 
 import numpy
 
-from imkern.runtime.certificates.certificate import Certificate, certified_requirements
+from imkern.runtime.certificates.certificate import Certificate, certified_requirements, counts
 from imkern.runtime.certificates.cover import variants_of
 from imkern.runtime.certificates.requirements import Requirement, decisions_of
 from imkern.runtime.predict.classifier import Classifier
@@ -23,7 +23,7 @@ class Margins:
         self.rows, self.problems, variants = certified_requirements(certificate), [], []
         for row, entry in zip(self.rows, certificate["rows"], strict=True):
             variants += (found := list(variants_of(row)))
-            if len(found) != (count := sum(one["variants"] for one in entry.get("covers", ()))):
+            if len(found) != (count := counts({"rows": [entry]})["variants"]):
                 self.problems.append(
                     f"{self._name(row)} has {len(found)} variants, and {count} were certified."
                 )

@@ -1,21 +1,16 @@
 """Whether a certificate holds in the model that is about to answer."""
 
+import shlex
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
 
 from imkern.errors import ImkernError
 from imkern.runtime import display
 from imkern.runtime.arrays import as_dtype
-from imkern.runtime.certificates.certificate import (
-    Certificate,
-    dtype_name,
-    misfit,
-    renamed,
-    unrecorded,
-)
+from imkern.runtime.certificates.certificate import Certificate, dtype_name, misfit, unrecorded
 from imkern.runtime.certificates.conditions import conditions_of, differences
 from imkern.runtime.certificates.fingerprint import fingerprints
+from imkern.runtime.engine import PRECISIONS
 from imkern.runtime.engine.frozen import instructions, own_precision
 from imkern.runtime.folders import record
 from imkern.runtime.folders.checkpoint import Checkpoint
@@ -35,10 +30,10 @@ def failure(problems: list[str]) -> str:
     )
 
 
-def refuse(problems: list[str]) -> None:
+def refuse(problems: list[str], advice: str = "") -> None:
     if problems:
         raise ImkernError(
-            f"{failure(problems)}\nTo go on without its guarantees, add --no-verify "
+            f"{failure(problems)}\n{advice}To go on without its guarantees, add --no-verify "
             "(in Python, verify=False)."
         )
 
@@ -51,23 +46,31 @@ def mismatches(certificate: Certificate, classifier: Classifier) -> Iterator[str
         yield OTHER_WEIGHTS
     if classifier.max_length != (length := certificate["max_length"]):
         yield f"The certificate is for --max-length {length}, not {classifier.max_length}."
-    if problem := misfit(certificate, classifier.head) or renamed(certificate, classifier.head):
+    if problem := misfit(certificate, classifier.head):
         yield problem
     if "conditions" in certificate:
         yield from differences(certificate["conditions"], conditions_of(classifier))
 
 
-def is_fusable(model: Any) -> bool:
-    if isinstance(model, Checkpoint):
+def is_fusable(classifier: Classifier) -> bool:
+    if isinstance(classifier.model, Checkpoint):
         return True
     from imkern.on_transformers import optimized  # slow to import, and a checkpoint does without
 
-    return optimized.is_fusable(model)
+    return optimized.is_fusable(classifier.model)
 
 
-def default_precision(model: Any, backend: str) -> str | None:
+def default_precision(classifier: Classifier, backend: str) -> str | None:
     """That in which it is served, if that has a name."""
-    return own_precision(model.dtype, backend, model.device)
+    return own_precision(classifier.model.dtype, backend, classifier.model.device)
+
+
+def arithmetic(classifier: Classifier, names: Collection[object], backend: str) -> dict[str, str]:
+    """Those of the names that are precisions, each with what it multiplies with here."""
+    device, family = classifier.model.device, classifier.model.config.model_type
+    return {
+        name: instructions(name, backend, device, family) for name in PRECISIONS if name in names
+    }
 
 
 def cushion_covers_fp32(classifier: Classifier) -> bool:
@@ -83,16 +86,25 @@ def uncovered(
     model = classifier.model
     if "conditions" not in certificate:
         return "It is from an earlier release, which recorded no tokenizer."
-    if not is_fusable(model) or (precision is None and as_dtype(model.dtype).in_numpy.itemsize > 4):
+    if not is_fusable(classifier) or (
+        precision is None and as_dtype(model.dtype).in_numpy.itemsize > 4
+    ):
         return None
-    name = precision or default_precision(model, backend)
+    name = precision or default_precision(classifier, backend)
     made = certificate["precisions"].get(name)
     if name == "fp32" and (made or cushion_covers_fp32(classifier)):
         return None
     if name is None or made is None:
         return f"It was not made for {name or dtype_name(model)} products."
-    here = instructions(name, backend, model.device, model.config.model_type)
+    here = arithmetic(classifier, [name], backend)[name]
     return None if here == made else f"It was made for {name} with {made}, and this is {here}."
+
+
+def renewal(name: object, precision: str) -> str:
+    return (
+        f"To certify its rows for {precision} here, run `imkern repair {shlex.quote(str(name))} "
+        f"--precision {precision} --out NEW`, and use that folder."
+    )
 
 
 def without_rows(reason: str | None) -> list[str]:
@@ -127,6 +139,8 @@ def frozen_and_checked(
 
         margins = Margins(certificate, frozen)
         margins.run(frozen, f" in the served {precision or 'model'}")
-        refuse(margins.problems)
+        name = precision or default_precision(classifier, backend)
+        advice = f"{renewal(classifier.model.name_or_path, name)}\n" if name else ""
+        refuse(margins.problems, advice if is_fusable(classifier) else "")
         return frozen, VERIFIED
     return frozen, FINGERPRINT_ONLY

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 from imkern.errors import ImkernError
 from imkern.runtime.certificates.certificate import (
     FILE,
-    PATCH_FILE,
     Certificate,
     read_certificate,
     without_text,
 )
-from imkern.runtime.folders.folder import Folder, Source
+from imkern.runtime.folders.folder import PATCH, Folder, Source
 from imkern.runtime.folders.origin import origins
 from imkern.runtime.folders.weights import read_weights
 from imkern.runtime.storage import checksums
@@ -69,7 +68,7 @@ def folder_of(model: "PreTrainedModel") -> Folder | None:
     """
     try:
         folders = origins(model)
-        repaired = [folder for folder in folders if folder.file(FILE) or folder.file(PATCH_FILE)]
+        repaired = [folder for folder in folders if folder.file(FILE) or folder.file(PATCH)]
         if not repaired or len(folders) == 1:
             return next(iter(repaired), None)
         own = {checksums.of_tensor(weight) for weight in model.parameters()}

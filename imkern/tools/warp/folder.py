@@ -14,10 +14,10 @@ from imkern.on_transformers.loading import load_classifier
 from imkern.on_transformers.record import stock_config
 from imkern.on_transformers.spelling import load_tokenizer
 from imkern.runtime.certificates import certificate
-from imkern.runtime.certificates.certificate import PATCH_FILE, Certificate
+from imkern.runtime.certificates.certificate import Certificate
 from imkern.runtime.certificates.conditions import conditions_of, differences
 from imkern.runtime.certificates.served import mismatches
-from imkern.runtime.folders.folder import Folder
+from imkern.runtime.folders.folder import PATCH, Folder
 from imkern.runtime.storage.evidence import Place, evidence_of
 from imkern.runtime.storage.files import check_free, staged, write_json
 from imkern.runtime.storage.formats import read_record
@@ -49,8 +49,8 @@ def saved_listing(folder: Folder) -> record.Record:
 
 
 def _latest_patch(folder: Folder) -> Path:
-    if not (path := folder.file(PATCH_FILE)):
-        raise FileNotFoundError(f"{folder} has no {PATCH_FILE}: it is not the output of a repair.")
+    if not (path := folder.file(PATCH)):
+        raise FileNotFoundError(f"{folder} has no {PATCH}: it is not the output of a repair.")
     folder.file(certificate.FILE)  # fetches it from the hub, since `Patch.load` looks beside it
     return path
 
@@ -62,7 +62,7 @@ def saved_patches(folder: Folder, evidence: Place = None) -> list[Patch]:
     home = (
         latest.parent if (latest.parent / EARLIER).is_dir() else evidence_of(folder.name, evidence)
     )
-    paths = [home / EARLIER / str(number) / PATCH_FILE for number in range(1, count)]
+    paths = [home / EARLIER / str(number) / PATCH for number in range(1, count)]
     if missing := [path for path in paths if not os.path.isfile(path)]:
         raise FileNotFoundError(
             f"{folder} lists {count} repairs, and {missing[0]} is gone. If the evidence is "
@@ -122,7 +122,7 @@ def write_files(
     save_model(public, classifier)
     for number, patch in enumerate(patches, 1):
         own = private if number == len(patches) else private / EARLIER / str(number)
-        patch.save((public if own == private else own) / PATCH_FILE)
+        patch.save((public if own == private else own) / PATCH)
         for name, part in (certificate.FILE, patch._certificate), (record.FILE, patch._report):
             if part and "rows" in part:
                 write_json(own / name, part)
@@ -201,6 +201,6 @@ def _check_report(report: record.Record, folder: Folder) -> None:
 def _certificate_problems(earlier: Certificate, classifier: LiveClassifier) -> list[str]:
     """A hardening between two repairs may have changed the tokenizer, and left the weights."""
     problems = [*mismatches(earlier, classifier)]
-    if problems or "conditions" in earlier:
+    if problems or not certificate.unrecorded(earlier, classifier):
         return problems
     return run_rows(earlier, classifier, None).problems

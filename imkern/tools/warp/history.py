@@ -6,10 +6,10 @@ from transformers import PreTrainedModel
 
 from imkern.errors import ImkernError
 from imkern.on_transformers.live import live_head
-from imkern.runtime.certificates.certificate import FILE, PATCH_FILE, Certificate, misfit, renamed
+from imkern.runtime.certificates.certificate import FILE, Certificate, misfit
 from imkern.runtime.certificates.fingerprint import fingerprints
 from imkern.runtime.certificates.stored import folder_of, published, with_rows
-from imkern.runtime.folders.folder import Folder
+from imkern.runtime.folders.folder import PATCH, Folder
 from imkern.runtime.storage.evidence import Place
 from imkern.tools.warp.folder import saved_patches
 from imkern.tools.warp.patch import Patch, applied_patches
@@ -53,7 +53,7 @@ def history_of(
         folder = folder or folder_of(model)
     except ImkernError as error:
         known, unreadable = [(None, None)], str(error)
-    if folder and folder.file(PATCH_FILE):
+    if folder and folder.file(PATCH):
         try:
             saved = saved_patches(folder, evidence)
             known += [(patch.repaired_fingerprint, patch._certificate) for patch in saved[:-1]]
@@ -62,7 +62,7 @@ def history_of(
             notices.append(f"The earlier repairs cannot be reverted from here: {error}")
     if folder and (certificate := published(folder)):
         known.append((certificate["fingerprint"], certificate))
-    elif folder and folder.file(PATCH_FILE):
+    elif folder and folder.file(PATCH):
         known.append((None, None))
     known += [(after, patch._certificate if patch else None) for after, patch in applied]
     if not known:
@@ -80,8 +80,7 @@ def history_of(
         return dropped(unreadable)
     if "rows" not in (certificate := with_rows(certificate, folder or "", evidence)):
         return dropped("Its evidence is not at hand. Name it with --evidence, or evidence=.")
-    head = live_head(model)
-    if reason := misfit(certificate, head) or (None if matching else renamed(certificate, head)):
+    if reason := misfit(certificate, live_head(model), by_name=not matching):
         return dropped(reason)
     if matching:
         return History(certificate, patches, notices)

@@ -89,12 +89,15 @@ def read_requirements(
     columns: Columns | None = None,
     earlier: Certificate | None = None,
 ) -> list[Requirement]:
-    """`repair` may be None, if only the `earlier` rows are to be made right again."""
-    remain, found = [] if remain is None else remain, []
-    if repair is not None or not earlier:
-        found = read_role(classifier, repair, "repair", options.margin, columns)
-    return [
-        *found,
-        *read_role(classifier, remain, "remain", options.least_remain_gap, columns),
-        *(certified_requirements(earlier) if earlier else []),
-    ]
+    """With no rows to repair, the `earlier` rows are only made to hold again."""
+    given = []
+    if repair is not None and not (earlier and isinstance(repair, list | tuple) and not repair):
+        given = read_role(classifier, repair, "repair", options.margin, columns)
+    elif not earlier:
+        raise ImkernError(
+            "No rows to repair were given, and this model has no earlier repair whose rows could "
+            "be certified again. Give the rows to get right: --repair, or repair= in Python."
+        )
+    if remain is not None:
+        given += read_role(classifier, remain, "remain", options.least_remain_gap, columns)
+    return given + (certified_requirements(earlier) if earlier else [])

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from imkern.errors import ImkernError
 from imkern.on_transformers.copies import saved_parameters, uncompiled
-from imkern.runtime.certificates.certificate import PATCH_FILE, Certificate, read_certificate
+from imkern.runtime.certificates.certificate import Certificate, read_certificate
 from imkern.runtime.certificates.fingerprint import fingerprints
 from imkern.runtime.certificates.stored import with_rows
+from imkern.runtime.folders.folder import PATCH
 from imkern.runtime.storage.evidence import Place, evidence_of
 from imkern.runtime.storage.files import staged
 from imkern.runtime.storage.formats import check_format
@@ -50,13 +51,13 @@ class Patch:
 
     def apply(self, model: Model) -> Model:
         """Change the model in place, and return it. If this raises, the model is as it was."""
-        _check(self, model, applied=False)
+        check_patch(self, model, applied=False)
         write_patch(self, model)
         return model
 
     def revert(self, model: Model) -> Model:
         """Undo `apply`, bit for bit."""
-        check_applied(self, model)
+        check_patch(self, model, applied=True)
         write_weights(model, self._before)
         if (known := applied_patches(model)) and known[-1][0] == self.repaired_fingerprint:
             vars(uncompiled(model))[_APPLIED] = _AppliedPatches(known[:-1])
@@ -81,7 +82,7 @@ class Patch:
         A repair after `apply` guards its rows, if its certificate lies beside it and the evidence
         is at hand. `evidence` names that folder, if it is not beside the model's.
         """
-        path = Path(path, PATCH_FILE) if os.path.isdir(path) else Path(path)
+        path = Path(path, PATCH) if os.path.isdir(path) else Path(path)
         patch, folder = read_patch(path), path.parent
         certificate = report = None
         # A patch works without its certificate and report. A later repair says if rows are missing.
@@ -101,7 +102,7 @@ class _AppliedPatches(list[tuple[str, Patch | None]]):
     def __deepcopy__(self, memo: object) -> "_AppliedPatches":
         return _AppliedPatches(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, ([(fingerprint, None) for fingerprint, _ in self],)
 
 
@@ -158,12 +159,8 @@ def make_patch(model: nn.Module, weights: Mapping[str, Tensor]) -> Patch:
     return Patch(before, after, base, repaired)
 
 
-def check_applied(patch: Patch, model: nn.Module) -> None:
-    """Raises unless the model has the patch, and reverting it would give its base."""
-    _check(patch, model, applied=True)
-
-
-def _check(patch: Patch, model: nn.Module, *, applied: bool) -> None:
+def check_patch(patch: Patch, model: nn.Module, *, applied: bool) -> None:
+    """Raises unless the model is on that side of the patch, and would come to its other side."""
     sides = (patch._before, patch.base_fingerprint), (patch._after, patch.repaired_fingerprint)
     (old, start), (new, end) = reversed(sides) if applied else sides
     now, *given = fingerprints(model, old, new)

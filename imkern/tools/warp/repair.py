@@ -1,10 +1,10 @@
 """`imkern.repair`: build the problem, solve it, check it on the real model, and report."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn.modules import module as torch_module
@@ -14,24 +14,23 @@ from imkern.errors import ImkernError
 from imkern.on_transformers.copies import left_out, shared_copy, uncompiled
 from imkern.on_transformers.live import LiveClassifier, live_head
 from imkern.runtime import display
-from imkern.runtime.certificates import requirements
+from imkern.runtime.certificates import served
 from imkern.runtime.certificates.certificate import dtype_name, make_certificate
 from imkern.runtime.certificates.cover import cover_rows, rule_of
 from imkern.runtime.certificates.fingerprint import fingerprints
 from imkern.runtime.certificates.requirements import Requirement
-from imkern.runtime.certificates.served import cushion_covers_fp32, default_precision, is_fusable
 from imkern.runtime.data.columns import Columns
-from imkern.runtime.engine import PRECISIONS
-from imkern.runtime.engine.frozen import instructions
 from imkern.runtime.predict.shards import ALONE, Shard
+from imkern.runtime.reading import LabelMap
 from imkern.runtime.storage.evidence import Place
 from imkern.runtime.text.edits import Rule
+from imkern.tools.warp import groups
 from imkern.tools.warp.forgotten import Forgotten
 from imkern.tools.warp.history import History, history_of
 from imkern.tools.warp.options import Options, read_requirements, read_role
 from imkern.tools.warp.outcome import solve
 from imkern.tools.warp.patch import forgetting, leading_to, make_patch, write_patch
-from imkern.tools.warp.problem import Problem, build_problem, held_back_rows, holdout_rows
+from imkern.tools.warp.problem import Problem
 from imkern.tools.warp.progress import Progress
 from imkern.tools.warp.reports import findings, record
 from imkern.tools.warp.result import RepairResult
@@ -50,7 +49,7 @@ class Sources(NamedTuple):
 def repair(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    repair: object,
+    repair: object = None,
     remain: object = None,
     *,
     layer: str | None = None,
@@ -62,7 +61,7 @@ def repair(
     preprocess: str = "auto",
     allow_partial: bool = False,
     max_length: int | None = None,
-    label_map: Mapping[Any, Any] | None = None,
+    label_map: LabelMap = None,
     backend: str = "auto",
     cover: str | Iterable[str] = (),
     synonyms: object = None,
@@ -85,7 +84,8 @@ def repair(
             any wrappers, hooks or compilation. An earlier repair's rows are guarded again,
             also if the weights or their dtype have changed since.
         tokenizer: Its tokenizer.
-        repair: Rows whose label's logit must lead every other by `margin`.
+        repair: Rows whose label's logit must lead every other by `margin`. With none, an earlier
+            repair's rows are certified again, as for another `precision`.
         remain: Rows that must lead by `remain_margin`, or by as much as they do now if that is
             less. One with no label keeps its present prediction.
         layer: A Linear's dotted name. By default the one before the classifier, or a tagger's
@@ -108,8 +108,8 @@ def repair(
         cover: "typos", "synonyms" or both. Every text that is one such change away from a row to
             repair gets the margin too.
         synonyms: Your own: a file with a group on each line, or lists of words.
-        precision: "fp32", "bf16" or "int8". The margins also hold in that frozen encoder. They
-            always hold in the one that the commands use by default.
+        precision: As in `optimize`. The margins also hold in that frozen encoder. They always hold
+            in the one that the commands use by default.
         evidence: The folder with an earlier repair's rows, if it is not beside the model's.
         drop_guards: Go on without those rows if they are not at hand, or the model has changed.
         max_cost: The points of accuracy that any class may lose on those side effects: by default
@@ -129,6 +129,8 @@ def repair(
         max_cost,
     )
     rule, columns = rule_of(cover or (), synonyms), live_head(uncompiled(model)).reading(None)
+    if rule and isinstance(repair, list | tuple | None) and not repair:
+        raise ImkernError("cover is for the rows to repair, and there are none. Leave it out.")
     if any(weight.is_meta for weight in model.parameters()):
         raise ImkernError(
             "Some of this model's weights are offloaded, or on the meta device. A repair needs "
@@ -150,10 +152,10 @@ def run(
     history: History,
     rule: Rule | None = None,
     max_length: int | None = None,
-    label_map: Mapping[Any, Any] | None = None,
+    label_map: LabelMap = None,
     shard: Shard = ALONE,
 ) -> RepairResult:
-    head, (repair, remain, holdout, forgotten, columns) = live_head(uncompiled(model)), sources
+    repair, remain, holdout, forgotten, columns = sources
     wrappers, model = _wrapper_notices(model), uncompiled(model)
     # The model is saved in its own dtype, so the caller's autocast must not apply.
     with torch.autocast(model.device.type, enabled=False), Progress() as progress:
@@ -175,47 +177,42 @@ def run(
         if rule and repair is not None:
             count = cover_rows([row for row in given if row.role == "repair"], rule)
             print(f"Variants to cover: {count:,}.", file=sys.stderr)
-        wanted = {options.precision, *(earlier or {}).get("precisions", ())}
-        if not cushion_covers_fp32(classifier) and is_fusable(classifier.model):
-            wanted.add(default_precision(model, options.backend))
-        served = [name for name in PRECISIONS if name in wanted]
-        problem = build_problem(classifier, given, options, served, progress)
-        measured = holdout_rows(problem, unseen, progress) if unseen else None
-        if holdout is None:
-            labels = [row.label is not None for row in given if row.role == "remain"]
-            measured = held_back_rows(problem, labelled=2 * sum(labels) > len(labels))
-        outcome = solve(problem, measured, patches, progress)
+        if not given:
+            raise ImkernError("Every guarded row has been forgotten, so none is left to certify.")
+        asked = {options.precision, *(earlier or {}).get("precisions", ())}
+        if not served.cushion_covers_fp32(classifier) and served.is_fusable(classifier):
+            asked.add(served.default_precision(classifier, options.backend))
+        precisions = served.arithmetic(classifier, asked, options.backend)
+        measured = None if holdout is None else unseen
+        problem = Problem(classifier, given, options, [*precisions], measured, progress)
+        outcome = solve(problem, patches)
         progress.stage("certify")
-        rows, solution = outcome.status.rows(), outcome.solution
+        problem, search, rows = outcome.status.problem, outcome.status.search, outcome.status.rows()
         written = outcome.name in ("repaired", "partial")
-        patch = make_patch(model, problem.submodel.weights) if written else None
+        patch = make_patch(model, problem.edit.weights) if written else None
 
-    precisions = {
-        name: instructions(name, options.backend, model.device, model.config.model_type)
-        for name in served
-    }
     notices = history.notices + wrappers + _problem_notices(problem)
     report = {
         "format": record.FORMAT,
         "status": outcome.name,
         "model": model.name_or_path,
-        "head": head.kind,
-        "unit": head.unit,
+        "head": classifier.head.kind,
+        "unit": classifier.head.unit,
         "date": datetime.now(UTC).strftime("%Y-%m-%d"),
         "fingerprint": patch and patch.repaired_fingerprint,
-        "dtype": dtype_name(model),
+        "dtype": dtype_name(classifier.model),
         "precisions": precisions,
         "max_length": classifier.max_length,
-        "options": asdict(problem.options)
+        "options": asdict(replace(options, layer=problem.layer))
         | {"remain_margin": options.least_remain_gap, "cover": list(rule.kinds if rule else ())},
-        "kept_share": requirements.KEPT_SHARE if options.remain_margin is None else None,
-        "relaxed": solution.relaxed,
+        "kept_share": groups.KEPT_SHARE if options.remain_margin is None else None,
+        "relaxed": search.relaxed,
         "cushion": problem.cushion,
-        "rounds": solution.rounds,
-        "descent_steps": solution.descent_steps,
-        "rerun": outcome.checked.rerun,
-        "preprocessing": solution.preprocessing,
-        "truncated": problem.truncated + (measured.truncated if measured else 0),
+        "rounds": search.rounds,
+        "descent_steps": search.descent_steps,
+        "rerun": outcome.status.checked.rerun,
+        "preprocessing": search.preprocessing,
+        "truncated": problem.truncated,
         "radius_around": problem.structure.head and problem.structure.head.entry,
         "notices": (findings.shrunk_radii(rows) if patch else []) + notices,
         "side_effects": outcome.effects,
@@ -256,12 +253,12 @@ def _wrapper_notices(model: PreTrainedModel) -> list[str]:
 
 
 def _problem_notices(problem: Problem) -> list[str]:
-    found = requirements.notices(problem.groups, problem.classifier.head)
+    found = groups.notices(problem.groups, problem.classifier.head)
     if problem.targets.repair.all():
         found.append("There are no remain rows, so nothing holds other predictions in place.")
-    if (layer := problem.options.layer) in problem.structure.shared_input:
+    if problem.layer in problem.structure.shared_input:
         found.append(
-            f"{layer} also takes inputs that a batch's rows share, so its Jacobians were taken "
-            "a row at a time, which is slower."
+            f"{problem.layer} also takes inputs that a batch's rows share, so its Jacobians were "
+            "taken a row at a time, which is slower."
         )
     return found

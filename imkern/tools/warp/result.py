@@ -3,10 +3,10 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from imkern.errors import ImkernError
 from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.certificates.certificate import Record
 from imkern.runtime.certificates.fingerprint import fingerprints
 from imkern.runtime.storage.evidence import Place, evidence_of
 from imkern.tools.private_folders import staged_with_evidence
@@ -29,9 +29,9 @@ class RepairResult:
     """
 
     success: bool
-    rows: list[dict[str, Any]] = field(repr=False)
+    rows: list[Record] = field(repr=False)
     patch: Patch | None
-    report: dict[str, Any] = field(repr=False)
+    report: Record = field(repr=False)
     _classifier: LiveClassifier = field(repr=False)
     _earlier: list[Patch] = field(repr=False)
 

@@ -1,11 +1,11 @@
 """A classifier's Linears, blocks and head, found by tracing one forward pass."""
 
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,25 +21,31 @@ from imkern.runtime.text.tokenizer import Tokens
 _ROWS = 5  # the traced batch's size, which no other dimension is likely to have
 
 # Each with its Lipschitz constant. GELU's slope peaks at 1.129.
-_ACTIVATIONS: list[tuple[Callable[[Tensor], Tensor], float]] = [
-    (torch.tanh, 1.0),
-    (torch.relu, 1.0),
-    (nn.functional.gelu, 1.13),
-    (nn.Identity(), 1.0),
-]
+_ACTIVATIONS = {nn.Tanh(): 1.0, nn.ReLU(): 1.0, nn.GELU(): 1.13, nn.Identity(): 1.0}
 
 
 def matrix(module: nn.Module) -> Tensor:
     """A view of the weight as [out, in]. GPT-2's Conv1D holds it the other way round."""
-    weight: Any = module.weight
-    return torch.as_tensor(weight.T if isinstance(module, Conv1D) else weight)
+    weight = torch.as_tensor(module.weight)
+    return weight.T if isinstance(module, Conv1D) else weight
+
+
+def substituted(modules: Iterable[nn.Module], function: Callable[..., object]) -> ExitStack:
+    """They call `function` until the result is left. A hook could not skip their work."""
+    undo = ExitStack()
+    for module in modules:
+        if "forward" in vars(module):  # a device_map's
+            undo.callback(setattr, module, "forward", module.forward)
+        undo.callback(delattr, module, "forward")
+        module.forward = function
+    return undo
 
 
 class HeadLayers(NamedTuple):
     """logits = last(activation(first(v))), or just last(v)."""
 
     first: str | None
-    activation: Callable[[Tensor], Tensor]
+    activation: nn.Module
     lipschitz: float
     last: str
     direct: bool = True  # False for a decoder, which runs it on all tokens and then picks one
@@ -89,7 +95,7 @@ def trace(classifier: LiveClassifier, sample: Tokens) -> Structure:
     runner, calls, inputs, outputs, shared_input = classifier.on(model), [], {}, {}, set[str]()
     count = _ROWS + (len(sample.ids) == _ROWS)
 
-    def called(name: str, _: nn.Module, args: Any, output: Any) -> None:
+    def called(name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         calls.append(name)
         inputs[name], outputs[name] = args, output
         by_row = name in blocks or len(output) == count
@@ -108,9 +114,8 @@ def trace(classifier: LiveClassifier, sample: Tokens) -> Structure:
     logits = logits.unflatten(0, (count, -1)) if classifier.head.per_token else logits
     linears = [name for name in dict.fromkeys(calls) if name not in blocks]
 
-    output: Any = outputs.get(blocks[0]) if blocks else None
-    items: tuple[Any, ...] = output if isinstance(output, tuple) else (output,)
-    hidden, *rest = items
+    output: object = outputs.get(blocks[0]) if blocks else None
+    hidden, *rest = output if isinstance(output, tuple) else (output,)
     plain = isinstance(hidden, Tensor) and hidden.shape[:2] == (count, len(sample.ids))
     if not plain or any(x is not None for x in rest) or any(calls.count(b) != 1 for b in blocks):
         blocks = []
@@ -138,7 +143,7 @@ def _find_head(runner: LiveClassifier, sample: Tokens, names: list[str]) -> Head
     if len(names) == 1:
         same = torch.equal(logits, ramp.expand_as(logits))
         return HeadLayers(None, nn.Identity(), 1.0, names[0]) if same else None
-    for activation, lipschitz in _ACTIVATIONS:
+    for activation, lipschitz in _ACTIVATIONS.items():
         if torch.equal(model.get_submodule(names[1])(activation(ramp)), logits):
             return HeadLayers(names[0], activation, lipschitz, names[1])
     return None

@@ -1,7 +1,5 @@
 """The gaps that decide a repair, from forward passes of the repaired model itself."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,7 @@ from imkern.on_transformers import record
 from imkern.on_transformers.copies import shared_copy
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime.predict.decisions import gaps
-from imkern.runtime.predict.text_model import Advance
+from imkern.runtime.predict.text_model import Advance, unnoticed
 from imkern.tools.warp.patch import write_weights
 from imkern.tools.warp.problem import Problem
 
@@ -17,46 +15,30 @@ _NEAREST = 64  # this many rows, the nearest to their margins, always run
 _NEAR = 10  # so does any row within this many cushions of its margin
 
 
-class Check(NamedTuple):
-    """Each tensor has an entry for each row of the problem."""
+class Check:
+    """Measures a copy of the model that has the edit's weights, on each row of the problem."""
 
-    repaired: LiveClassifier
-    logits: Tensor
-    served: dict[str, Tensor]  # the gaps in each precision
-    rerun: int  # how many rows ran through the whole of `repaired`
-
-    def least_gaps(self, labels: Tensor) -> Tensor:
-        return torch.stack([gaps(self.logits, labels), *self.served.values()]).amin(0)
-
-    def errors(self, labels: Tensor) -> Tensor:
-        """How far each gap is below the model's own, in the worst served precision."""
-        return gaps(self.logits, labels) - torch.stack([*self.served.values()]).amin(0)
-
-
-def check(problem: Problem, advance: Advance) -> Check:
-    """Measures a copy of the model that has the submodel's weights."""
-    classifier, submodel, targets = problem.classifier, problem.submodel, problem.targets
-    first = classifier.shard.first
-    submodel.load([first(weight) for weight in submodel.weights.values()])
-    repaired = classifier.on(shared_copy(classifier.model, submodel.weights))
-    write_weights(repaired.model, submodel.weights)
-    # An IM model may amplify rounding in a few rows, which no sample would show.
-    known: list[Tensor | None] = [None] * (1 + len(problem.served))
-    if submodel.in_head and submodel.on_frozen and not hasattr(repaired.model.config, record.KEY):
-        known = [*first(submodel.views(targets.rows)).unbind(1)]
-    logits, rerun = _logits(problem, repaired, known[0], advance)
-    served = {}
-    for name, view in zip(problem.served, known[1:], strict=True):
-        frozen_logits, _ = _logits(problem, repaired.frozen(name, problem.options.backend), view)
-        served[name] = gaps(frozen_logits, targets.labels)
-    return Check(repaired, logits, served, rerun)
+    def __init__(self, problem: Problem) -> None:
+        classifier, edit, first = problem.classifier, problem.edit, problem.classifier.shard.first
+        problem.progress.stage("check", len(problem.decisions))
+        edit.load(map(first, edit.weights.values()))
+        self.repaired = classifier.on(shared_copy(classifier.model, edit.weights))
+        write_weights(self.repaired.model, edit.weights)
+        # An IM model may amplify rounding in a few rows, which no sample would show.
+        known: list[Tensor | None] = [None] * (1 + len(problem.served))
+        if edit.stands_for_model and not hasattr(classifier.model.config, record.KEY):
+            known = [*first(edit.views(problem.targets.rows)).unbind(1)]
+        self.logits, self.rerun = _logits(
+            problem, self.repaired, known[0], problem.progress.advance
+        )
+        self.served: dict[str, Tensor] = {}  # the gaps in each precision
+        for name, view in zip(problem.served, known[1:], strict=True):
+            frozen = self.repaired.frozen(name, problem.options.backend)
+            self.served[name] = gaps(_logits(problem, frozen, view)[0], problem.targets.labels)
 
 
 def _logits(
-    problem: Problem,
-    model: LiveClassifier,
-    known: Tensor | None,
-    advance: Advance = lambda done: None,
+    problem: Problem, model: LiveClassifier, known: Tensor | None, advance: Advance = unnoticed
 ) -> tuple[Tensor, int]:
     """Every row's logits in `model`, and how many rows had to run.
 

@@ -1,4 +1,4 @@
-"""How far the head's input can move, in L2, before a row's label can change."""
+"""How far rounding may move a gap, and how far the head's input may move before a label changes."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,12 @@ from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime.predict.decisions import rival_gaps
 from imkern.runtime.predict.encoder import Indices
 from imkern.tools.warp.structure import HeadLayers, matrix
+
+
+def cushion(dtype: torch.dtype, *values: Tensor) -> float:
+    """How far a gap may move in other batches and on other hardware, for logits like `values`."""
+    largest = max(float(tensor.abs().max()) for tensor in values)
+    return max(1e-3, 4 * torch.finfo(dtype).eps * largest)
 
 
 def spectral_bound(weight: Tensor) -> float:

@@ -2,36 +2,35 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from imkern.on_transformers.copies import shared_copy
+from imkern.runtime.certificates.certificate import Record
 from imkern.tools.statistics import mcnemar
 from imkern.tools.warp.patch import Patch, write_weights
 from imkern.tools.warp.problem import Problem, Unseen
 
 
 def first_logits(problem: Problem, unseen: Unseen, earlier: Sequence[Patch]) -> Tensor | None:
-    """Those of the model as it was before the `earlier` repairs. It resets the submodel."""
+    """Those of the model as it was before the `earlier` repairs. It resets the edit."""
     weights = {name: old for patch in reversed(earlier) for name, old in patch._before.items()}
     if not (weights and unseen.given):
         return None
-    submodel, classifier = problem.submodel, problem.classifier
-    if weights.keys() <= submodel.weights.keys():
-        submodel.reset()
-        submodel.load([weights.get(name, own) for name, own in submodel.weights.items()])
-        return submodel.logits(unseen.rows)
+    edit, classifier = problem.edit, problem.classifier
+    if weights.keys() <= edit.weights.keys():
+        edit.reset()
+        edit.load([weights.get(name, own) for name, own in edit.weights.items()])
+        return edit.logits(unseen.rows)
     write_weights(model := shared_copy(classifier.model, weights), weights)
-    return torch.from_numpy(classifier.on(model).decide(unseen.decisions))
+    decisions = [edit.decisions[i] for i in unseen.rows.tolist()]
+    return torch.from_numpy(classifier.on(model).decide(decisions))
 
 
-def side_effects(
-    problem: Problem, unseen: Unseen, after: Tensor, first: Tensor | None
-) -> dict[str, Any]:
+def side_effects(problem: Problem, unseen: Unseen, after: Tensor, first: Tensor | None) -> Record:
     """`after` and `first` are logits. Confidence is the probability of a row's label."""
-    found: dict[str, Any] = {"source": unseen.source, "left_out": unseen.left_out, "rows": 0}
+    found: Record = {"source": unseen.source, "left_out": unseen.left_out, "rows": 0}
     if not unseen.given:
         return found
     head, rows, labels = problem.classifier.head, unseen.given, unseen.labels
@@ -43,7 +42,7 @@ def side_effects(
     }
     right = {when: guess == labels for when, guess in guesses.items()}
 
-    def scores(chosen: Sequence[int]) -> dict[str, Any]:
+    def scores(chosen: Sequence[int]) -> Record:
         return {"rows": len(chosen)} | {
             f"{name}_{when}": float(values[[*chosen]].double().mean())
             for name, each in (("accuracy", right), ("confidence", sure))
@@ -59,24 +58,19 @@ def side_effects(
         classes[head.name(rows[i].place, int(labels[i]))].append(i)
     broken = int((right["before"] & ~right["after"]).sum())
     fixed = int((right["after"] & ~right["before"]).sum())
-    return (
-        found
-        | scores(range(len(rows)))
-        | {
-            "broken": broken,
-            "fixed": fixed,
-            "p": mcnemar(broken, fixed),
-            "classes": [
-                {"label": name, "flips": flips(own)} | scores(own) for name, own in classes.items()
-            ],
-            "flipped": [
-                {
-                    "where": rows[i].where,
-                    "text": list(rows[i].text),
-                    "label": head.name(rows[i].place, int(labels[i])),
-                    **{when: head.name(rows[i].place, int(guesses[when][i])) for when in sure},
-                }
-                for i in torch.nonzero(guesses["before"] != guesses["after"])[:, 0].tolist()
-            ],
+    flipped = [
+        {
+            "where": rows[i].where,
+            "text": list(rows[i].text),
+            "label": head.name(rows[i].place, int(labels[i])),
+            **{when: head.name(rows[i].place, int(guesses[when][i])) for when in sure},
         }
-    )
+        for i in torch.nonzero(guesses["before"] != guesses["after"])[:, 0].tolist()
+    ]
+    found |= scores(range(len(rows))) | {
+        "broken": broken,
+        "fixed": fixed,
+        "p": mcnemar(broken, fixed),
+    }
+    by_class = [{"label": name, "flips": flips(own)} | scores(own) for name, own in classes.items()]
+    return found | {"classes": by_class, "flipped": flipped}

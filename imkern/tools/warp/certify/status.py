@@ -1,9 +1,9 @@
 """Which guarantees hold on the repaired model."""
 
 from collections import defaultdict
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from imkern.runtime.certificates.certificate import Record, cover_record, text_record
 from imkern.runtime.certificates.requirements import Cover, Requirement
@@ -11,32 +11,40 @@ from imkern.runtime.predict.decisions import gaps, spots_of
 from imkern.tools.warp.certify.check import Check
 from imkern.tools.warp.certify.radius import gap_slopes, radii
 from imkern.tools.warp.problem import Problem
-from imkern.tools.warp.solve.search import Solution
+from imkern.tools.warp.solve.search import Search
 
 
 class Status:
     """`name` is "repaired", "partial" or "failed"."""
 
-    def __init__(self, problem: Problem, solution: Solution, checked: Check) -> None:
-        self._problem, self._solution, self._checked = problem, solution, checked
-        labels, margins = problem.targets.labels, problem.targets.margins
-        self._least = checked.least_gaps(labels)
+    def __init__(self, problem: Problem, search: Search, left_out: Tensor) -> None:
+        self.problem, self.search, self.checked = problem, search, Check(problem)
+        self._gaps, margins = (
+            gaps(self.checked.logits, problem.targets.labels),
+            problem.targets.margins,
+        )
+        self._least = torch.stack([self._gaps, *self.checked.served.values()]).amin(0)
         # A solve lifts each row a cushion above its margin. If nothing had to change, a remain row
         # that is closer than that is certified at its gap less the cushion.
-        if not solution.changed:
-            sure = gaps(checked.logits, labels) - problem.cushion
+        if not search.changed:
+            sure = self._gaps - problem.cushion
             margins = margins.minimum(sure).where(problem.satisfied(), margins)
-        holds = self._least - problem.cushion >= margins
-        holds[solution.dropped] = False
-        unmet = int((~holds).sum())
-        partial = solution.solved and unmet == len(solution.dropped)
-        self.name = "repaired" if not unmet else "partial" if partial else "failed"
-        self.failed_only_in_check = solution.solved and self.name == "failed"
+        gone = left_out.clone()
+        gone[search.dropped] = True
+        holds = (self._least - problem.cushion >= margins) & ~gone
+        partial = search.solved and bool((holds | gone).all())
+        self.name = "repaired" if holds.all() else "partial" if partial else "failed"
+        self.dropped = gone & partial  # the rows that a partial repair leaves out
+        self.failed_only_in_check = search.solved and self.name == "failed"
         self._margins, self._holds = margins.tolist(), holds.tolist()
+
+    def errors(self) -> Tensor:
+        """How far each gap is below the model's own, in the worst served precision."""
+        return self._gaps - torch.stack([*self.checked.served.values()]).amin(0)
 
     def rows(self) -> list[Record]:
         """A record for each decision that was given: to repair, to remain, then inherited."""
-        head, covers = self._problem.classifier.head, self._covers()
+        head, covers = self.problem.classifier.head, self._covers()
         measured = self._measured()
         return [
             {
@@ -50,50 +58,51 @@ class Status:
                 "floor": row.floor,
                 **{name: values[n] for name, values in measured.items()},
                 "opposed_by": self._opponents(i),
-                "covers": [] if row.overridden else [covers[one] for one in row.covers],
+                "covers": [] if row.overridden else [covers[cover] for cover in row.covers],
             }
-            for n, (row, i) in enumerate(self._problem.given)
+            for n, (row, i) in enumerate(self.problem.given)
         ]
 
     def _status(self, rows: list[int]) -> str:
         return "holds" if all(self._holds[i] for i in rows) else "unmet"
 
     def _opponents(self, row: int) -> list[str]:
-        against = [] if self._holds[row] else self._solution.opponents.get(row, [])
-        return [str(self._problem.groups[i][0]) for i in against]
+        return (
+            [] if self._holds[row] else self.search.opponents.get(self.problem.decisions[row], [])
+        )
 
-    def _measured(self) -> dict[str, list[Any]]:
-        problem, layers = self._problem, self._problem.structure.head
+    def _measured(self) -> Record:
+        problem, layers = self.problem, self.problem.structure.head
         index = torch.tensor([i for _, i in problem.given])
         labels = torch.tensor([row.label for row, _ in problem.given])
-        spots, measured = spots_of(problem.decisions)[index.numpy()], dict[str, list[Any]]()
+        spots, measured = spots_of(problem.decisions)[index.numpy()], Record()
         for when, model, logits in (
             ("before", problem.classifier, problem.logits[index]),
-            ("after", self._checked.repaired, self._checked.logits[index]),
+            ("after", self.checked.repaired, self.checked.logits[index]),
         ):
             measured[f"gap_{when}"] = gaps(logits, labels).tolist()
             measured[f"radius_{when}"] = [None] * len(index)
             if layers:
                 slopes = gap_slopes(model, layers, spots, labels)
                 measured[f"radius_{when}"] = radii(slopes, logits, labels, problem.cushion).tolist()
-        for name, served in self._checked.served.items():
+        for name, served in self.checked.served.items():
             pairs = zip(problem.given, served[index].tolist(), strict=True)
             measured[f"gap_{name}"] = [None if row.overridden else gap for (row, _), gap in pairs]
         return measured
 
     def _covers(self) -> dict[Cover, Record]:
-        problem = self._problem
+        problem = self.problem
         variants: dict[Cover, list[tuple[int, Requirement]]] = defaultdict(list)
         for i, same in enumerate(problem.groups):
-            for one in same:
-                if one.from_cover:
-                    variants[one.from_cover].append((i, one))
+            for row in same:
+                if row.from_cover:
+                    variants[row.from_cover].append((i, row))
         before, after = gaps(problem.logits, problem.targets.labels).tolist(), self._least.tolist()
         found = {}
         for cover in (cover for row, _ in problem.given for cover in row.covers):
-            held = [(i, one) for i, one in variants[cover] if not one.overridden]
+            held = [(i, row) for i, row in variants[cover] if not row.overridden]
             kept = dict(held)  # variants with the same tokens share a row
-            lost = [one.text for _, one in variants[cover] if one.overridden]
+            lost = [row.text for _, row in variants[cover] if row.overridden]
             worst = min(kept, key=after.__getitem__, default=None)
             found[cover] = cover_record(cover, lost) | {
                 "margin": min([cover.margin, *(self._margins[i] for i in kept)]),

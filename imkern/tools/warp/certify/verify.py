@@ -2,43 +2,25 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from imkern.errors import ImkernError
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime.backends import default_device
-from imkern.runtime.certificates.certificate import (
-    FILE,
-    PATCH_FILE,
-    Certificate,
-    counts,
-    misfit,
-    renamed,
-    unrecorded,
-)
+from imkern.runtime.certificates import served
+from imkern.runtime.certificates.certificate import Certificate, Record, counts, misfit, unrecorded
 from imkern.runtime.certificates.margins import Margins
-from imkern.runtime.certificates.served import (
-    OTHER_WEIGHTS,
-    default_precision,
-    is_fusable,
-    mismatches,
-    uncovered,
-    without_rows,
-)
 from imkern.runtime.certificates.stored import certificate_of
-from imkern.runtime.engine.frozen import instructions
-from imkern.runtime.folders.folder import Folder, Source
+from imkern.runtime.folders.folder import CERTIFICATE, PATCH, Folder, Source
 from imkern.runtime.predict.classifier import Classifier
-from imkern.runtime.predict.decisions import Decision, spots_of
+from imkern.runtime.predict.decisions import Floats, spots_of
 from imkern.runtime.predict.shards import ALONE, Shard
 from imkern.runtime.reading import read_classifier, read_live_classifier
 from imkern.runtime.storage.evidence import Place
-from imkern.tools.warp.certify.cushion import cushion
-from imkern.tools.warp.certify.radius import gap_slopes, radii
-from imkern.tools.warp.patch import check_applied, read_patch
+from imkern.tools.warp.certify.radius import cushion, gap_slopes, radii
+from imkern.tools.warp.patch import check_patch, read_patch
 from imkern.tools.warp.structure import trace
 
 FORMAT = 1  # of the result
@@ -50,18 +32,17 @@ def verify(
     precision: str | None = None,
     shard: Shard = ALONE,
     evidence: Place = None,
-) -> dict[str, Any]:
+) -> Record:
     """The certificate holds if `problems` is empty. `checked` says whether its rows were run."""
     folder = Folder.open(source)
     if (certificate := certificate_of(folder, evidence)) is None:
-        raise FileNotFoundError(f"{folder} has no {FILE}: it is not the output of a repair.")
+        raise FileNotFoundError(f"{folder} has no {CERTIFICATE}: it is not the output of a repair.")
     classifier = read_live_classifier(folder, place := default_device(device)).changed(shard=shard)
-    model = classifier.model
-    problems = [*mismatches(certificate, classifier)]
-    if (path := folder.file(PATCH_FILE)) is None:
-        problems.append(f"{PATCH_FILE} is missing, so this repair cannot be traced or reverted.")
-    elif OTHER_WEIGHTS not in problems:
-        problems += _patch_problems(path, model, certificate)
+    problems = [*served.mismatches(certificate, classifier)]
+    if (path := folder.file(PATCH)) is None:
+        problems.append(f"{PATCH} is missing, so this repair cannot be traced or reverted.")
+    elif served.OTHER_WEIGHTS not in problems:
+        problems += _patch_problems(path, classifier.model, certificate)
     result = {
         "format": FORMAT,
         **counts(certificate),
@@ -73,18 +54,16 @@ def verify(
         "problems": problems,
     }
     if "rows" not in certificate:
-        problems += without_rows(uncovered(certificate, classifier, precision, "auto"))
-    elif not (misfit(certificate, classifier.head) or renamed(certificate, classifier.head)):
+        problems += served.without_rows(
+            served.uncovered(certificate, classifier, precision, "auto")
+        )
+    elif not misfit(certificate, classifier.head):
         loaded = read_classifier(folder, place).changed(shard=shard)
         margins = run_rows(certificate, classifier, precision, loaded)
         problems += margins.problems
         result["least_slack"] = margins.least_slack
-        own = {default_precision(model, "auto")} & certificate.get("precisions", {}).keys()
-        names = filter(None, (*own, precision))
-        result["checked_precisions"] = {
-            name: instructions(name, "auto", model.device, model.config.model_type)
-            for name in names
-        }
+        own = {served.default_precision(classifier, "auto")} & {*certificate.get("precisions", ())}
+        result["checked_precisions"] = served.arithmetic(classifier, {*own, precision}, "auto")
     return result
 
 
@@ -100,26 +79,17 @@ def run_rows(
     """
     loaded = loaded or classifier
     margins = Margins(certificate, classifier, quote=True)
-    served = {f" in {precision}": loaded.frozen(precision)} if precision else {}
+    frozen = {f" in {precision}": loaded.frozen(precision)} if precision else {}
     logits, slack = margins.run(classifier, "")
-    own = slice(len(margins.rows))
-    limits = _radius_limits(
-        certificate,
-        classifier,
-        margins.decisions[own],
-        torch.from_numpy(logits[own]),
-        torch.from_numpy(margins.labels[own]),
-    )
-    for row, entry, limit, spare in zip(
-        margins.rows, certificate["rows"], limits, slack, strict=False
-    ):
-        if spare >= 0 and not limit >= (claim := entry["radius"] or 0):
+    limits = _radius_limits(certificate, classifier, margins, logits)
+    for i, (row, limit) in enumerate(zip(margins.rows, limits, strict=True)):
+        if slack[i] >= 0 and not limit >= (claim := certificate["rows"][i]["radius"] or 0):
             margins.problems.append(f"{row} has the radius {limit:.4g}, not {claim:.4g}.")
-    other = precision is None or precision != default_precision(classifier.model, "auto")
+    other = precision is None or precision != served.default_precision(classifier, "auto")
     # Rows that fail already would fail there too, and be listed twice.
-    if other and (slack >= 0).all() and is_fusable(classifier.model):
-        served[" in the served model"] = loaded.frozen()
-    for where, form in served.items():
+    if other and (slack >= 0).all() and served.is_fusable(classifier):
+        frozen[" in the served model"] = loaded.frozen()
+    for where, form in frozen.items():
         margins.run(form, where)
     return margins
 
@@ -128,21 +98,19 @@ def _patch_problems(path: Path, model: nn.Module, certificate: Certificate) -> I
     try:
         patch = read_patch(path)
         if patch.repaired_fingerprint == certificate["fingerprint"]:
-            check_applied(patch, model)
+            check_patch(patch, model, applied=True)
         else:
-            yield f"{PATCH_FILE} belongs to another repair."
+            yield f"{PATCH} belongs to another repair."
     except ImkernError as error:
         yield str(error)
 
 
 def _radius_limits(
-    certificate: Certificate,
-    classifier: LiveClassifier,
-    decisions: list[Decision],
-    logits: Tensor,
-    labels: Tensor,
+    certificate: Certificate, classifier: LiveClassifier, margins: Margins, all_logits: Floats
 ) -> list[float]:
     """The largest radius that both the gaps here and the recorded gap allow, for each row."""
+    decisions = margins.decisions[own := slice(len(margins.rows))]
+    logits, labels = torch.from_numpy(all_logits[own]), torch.from_numpy(margins.labels[own])
     if not (layers := trace(classifier, decisions[0].longest).head):
         return [0.0] * len(decisions)
     slopes = gap_slopes(classifier, layers, spots_of(decisions), labels)

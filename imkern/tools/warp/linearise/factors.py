@@ -45,7 +45,7 @@ class Factors:
 
     def concatenated(self, other: Self) -> Self:
         e, v = torch.cat([self.e, other.e]), torch.cat([self.v, other.v])
-        terms = torch.cat([one.segments.offsets.diff() for one in (self, other)])
+        terms = torch.cat([part.segments.offsets.diff() for part in (self, other)])
         return replace(self, e=e, v=v, segments=_segments(terms))
 
     def _product(self, matrix: Tensor) -> Product:

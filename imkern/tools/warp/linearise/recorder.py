@@ -17,9 +17,8 @@ from imkern.runtime.blocks.weights import Gradient
 from imkern.runtime.contract import state_dtype
 from imkern.runtime.solvers.equation import Equation
 from imkern.runtime.solvers.solver import EVERYTHING, ITERATES, Solver
-from imkern.tools.warp.linearise.substitute import substituted
 from imkern.tools.warp.linearise.unrolling import unrolled
-from imkern.tools.warp.structure import matrix
+from imkern.tools.warp.structure import matrix, substituted
 
 Pairs = list[tuple[Tensor, Tensor]]
 Terms = tuple[Tensor, Tensor, Tensor]  # e, v, and the row of the batch that each pair belongs to
@@ -29,8 +28,7 @@ class PairRecorder:
     """Within `attached`, run one batch and pass the sum of its gaps to `backward`."""
 
     def __init__(self, model: nn.Module, layer: str) -> None:
-        self._model, self._layer = model, layer
-        self._linear: Any = model.get_submodule(layer)
+        self._linear = model.get_submodule(layer)
         self._fused: list[nn.Module] = []  # the fused layer that holds the Linear, if there is one
         for name, module in model.named_modules():
             inside = isinstance(module, FusedLayer) and layer.startswith(f"{name}.")
@@ -45,7 +43,7 @@ class PairRecorder:
     def attached(self) -> AbstractContextManager[object]:
         if self._fused:
             return overriding(self._fused, run=self._run_fused)
-        return substituted(self._model, [self._layer], self._run_linear)
+        return substituted([self._linear], self._run_linear)
 
     def backward(self, total: Tensor, rows: int) -> Iterator[Terms]:
         """Pairs whose cotangent is zero, as on padding, are left out."""
@@ -62,7 +60,7 @@ class PairRecorder:
 
     def _run_linear(self, x: Tensor) -> Tensor:
         y: Tensor = _RecordedProduct.apply(x, self._leaf, matrix(self._linear), self._pairs, False)
-        return y if self._linear.bias is None else y + self._linear.bias
+        return y + bias if isinstance(bias := self._linear.bias, Tensor) else y
 
     def _run_fused(self, layer: Layer, x: Tensor, packing: Packing, *, recompute: bool) -> Tensor:
         def recording(layer: Layer, x: Tensor) -> Tensor:
@@ -88,7 +86,7 @@ class _RecordedLayer(torch.autograd.Function):
         return h.to(x.dtype, copy=True)  # h itself may be among what is saved
 
     @staticmethod
-    def backward(ctx: Any, dh: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, dh: Tensor) -> tuple[Tensor | None, ...]:
         dx = ctx.run_backward(dh.to(state_dtype(dh.dtype)).contiguous())
         del ctx.run_backward  # frees the activations
         return dx.to(dh.dtype), None, None, None
@@ -106,7 +104,7 @@ class _RecordedProduct(torch.autograd.Function):
         return x @ (w if transposed else w.T)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, leaf, w = ctx.saved_tensors
         ctx.pairs.append((x, dy) if ctx.transposed else (dy, x))
         dx = None

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from imkern.runtime.predict.decisions import Decision
+from imkern.runtime.contract import state_dtype
+from imkern.runtime.predict.decisions import Decision, spots_of
 from imkern.runtime.predict.heads import Flagged, Labels
 
 # A step that moved only the highest window would leave its runner-up in its place. So the gradient
@@ -17,38 +18,43 @@ class Windows:
     """Numbers the windows of rows in order. Any row but a filter's long one has exactly one."""
 
     def __init__(self, head: Labels) -> None:
-        self._filter = head if isinstance(head, Flagged) else None
-        self.counts = self._firsts = torch.empty(0, dtype=torch.int64)
+        self._head, self._all, self._spots = head, list[Decision](), spots_of([])
+        self._counts = self._firsts = torch.empty(0, dtype=torch.int64)
 
-    def add(self, decisions: Sequence[Decision]) -> list[Decision]:
-        """Returns a decision for each of their windows."""
+    def add(self, decisions: Sequence[Decision]) -> None:
+        is_filter = isinstance(self._head, Flagged)
         each = [
-            [Decision((window,)) for window in one.inputs] if self._filter else [one]
-            for one in decisions
+            [Decision((window,)) for window in decision.inputs] if is_filter else [decision]
+            for decision in decisions
         ]
-        self.counts = torch.cat([self.counts, self.counts.new_tensor([*map(len, each)])])
-        self._firsts = self.counts.cumsum(0) - self.counts
-        return [window for own in each for window in own]
+        self._all += [window for own in each for window in own]
+        self._counts = torch.cat([self._counts, self._counts.new_tensor([*map(len, each)])])
+        self._firsts, self._spots = self._counts.cumsum(0) - self._counts, spots_of(self._all)
 
     def owners(self, rows: Tensor) -> Tensor:
         """For each window of these rows, its row's place among them."""
-        return torch.repeat_interleave(self.counts[rows])
+        return torch.repeat_interleave(self._counts[rows])
 
     def of(self, rows: Tensor) -> Tensor:
-        counts, owners = self.counts[rows], self.owners(rows)
+        counts, owners = self._counts[rows], self.owners(rows)
         return torch.arange(len(owners)) + (self._firsts[rows] - counts.cumsum(0) + counts)[owners]
 
-    def highest(self, logits: Tensor, rows: Tensor) -> Tensor:
-        """[rows, views, classes], from those of their windows."""
-        if not self._filter or len(logits) == len(rows):
+    def decisions(self, rows: Tensor) -> list[Decision]:
+        return [self._all[i] for i in self.of(rows).tolist()]
+
+    def logits(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        """[rows, views, classes], from their windows' [windows, views, sides, outputs]."""
+        head, spots = self._head, self._spots[self.of(rows).numpy()].repeat(outputs.shape[1])
+        logits = head.logits(outputs.flatten(0, 1).to(state_dtype(outputs.dtype)), spots)
+        logits, counts = torch.unflatten(logits, 0, outputs.shape[:2]), self._counts[rows]
+        if not isinstance(head, Flagged) or len(logits) == len(rows):
             return logits
-        counts = self.counts[rows]
         starts, long = counts.cumsum(0) - counts, (counts > 1).nonzero()[:, 0]
         own = logits[(counts > 1)[self.owners(rows)]].split(counts[long].tolist())
-        chosen = [torch.stack([self._one(view) for view in one.unbind(1)]) for one in own]
+        chosen = [torch.stack([_highest(head, view) for view in row.unbind(1)]) for row in own]
         return logits[starts].index_copy(0, long.to(logits.device), torch.stack(chosen))
 
-    def _one(self, windows: Tensor) -> Tensor:
-        assert self._filter
-        mean = (self._filter.leads(windows.detach()) / _TEMPERATURE).softmax(0) @ windows
-        return self._filter.highest(windows.detach()) + (mean - mean.detach())
+
+def _highest(head: Flagged, windows: Tensor) -> Tensor:
+    mean = (head.leads(windows.detach()) / _TEMPERATURE).softmax(0) @ windows
+    return head.highest(windows.detach()) + (mean - mean.detach())

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 from imkern.runtime import display
 from imkern.runtime.certificates.certificate import text_of
-from imkern.runtime.certificates.requirements import ROLES
 from imkern.tools.reports.document import Table
 from imkern.tools.statistics import wilson
 from imkern.tools.warp.certify.cost import wrong
+from imkern.tools.warp.groups import ROLES
 from imkern.tools.warp.reports.record import Record, covers, of_role
 
 Pick = Callable[[list[float]], float]  # such as the least or the median
@@ -62,6 +62,8 @@ def headline(report: Record) -> list[str]:
         found.append(
             f"Of {display.counted(len(rows), unit)} to repair, {len(held):,} now hold. Of those, "
             f"{sum(row['gap_before'] <= 0 for row in held):,} were wrong before."
+            if rows
+            else f"There were no new {unit} to repair. The earlier ones are certified again."
         )
         found += _relaxed(report) if report.get("relaxed") else []
     if status == "failed":

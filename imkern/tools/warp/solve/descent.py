@@ -9,14 +9,14 @@ After a turn, each multiplier grows by its remaining shortfall, and the decay fa
 a turn's step short. Without it a tanh saturates, and the rows that depend on it lose all gradient.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from imkern.runtime.contract import state_dtype
-from imkern.tools.warp.linearise.submodel import Submodel, view_gaps
+from imkern.tools.warp.linearise.edit import view_gaps
+from imkern.tools.warp.linearise.head_edit import HeadEdit
 from imkern.tools.warp.problem import Targets
+from imkern.tools.warp.progress import Progress
 from imkern.tools.warp.solve.metric import Metric
 from imkern.tools.warp.solve.patience import Patience
 
@@ -28,35 +28,31 @@ _CURVATURE = 0.1  # the share of a gap's curvature that one output of the Linear
 
 
 def descend(
-    submodel: Submodel,
-    metric: Metric,
-    targets: Targets,
-    goal: Tensor,
-    report: Callable[[int], object],
+    edit: HeadEdit, metric: Metric, targets: Targets, goal: Tensor, progress: Progress
 ) -> tuple[Tensor, int, float]:
-    """Raises the gaps towards `goal`, and leaves its best weight in the submodel.
+    """Raises the gaps towards `goal`, and leaves its best weight in the edit.
 
     Returns that weight before rounding, the number of steps, and 1 / decay as a cap for the QP.
     """
-    weight, rows, labels = submodel.weight, targets.rows, targets.labels
+    weight, rows, labels = edit.weight, targets.rows, targets.labels
     kept = start = weight.to(state_dtype(weight.dtype), copy=True)
     b = start.new_zeros(len(start if metric.left is None else metric.left), start.shape[1])
-    gaps, aim = submodel.gaps(rows, labels), goal + _ABOVE
+    gaps, aim = edit.gaps(rows, labels), goal + _ABOVE
     multipliers, working = torch.zeros_like(gaps), torch.zeros(len(rows), dtype=torch.bool)
     decay, least, steps, patience = None, torch.inf, 0, Patience(5, 0.9)
     while steps < _TURNS * _STEPS and not patience.stalled:
         working |= (gaps < aim + _NEAR).any(1)
         weight.copy_(start)
-        turn = _Subproblem(submodel, metric, targets.only(working), (aim + multipliers)[working])
+        turn = _Subproblem(edit, metric, targets.only(working), (aim + multipliers)[working])
         moment, count = turn.moment(b)
         decay = decay or float(moment.trace()) / max(count, 1)  # the mean ‖G‖²
         if not 0 < decay < torch.inf:
             break
         b, steps = turn.minimum(b, decay, moment), steps + _STEPS
         weight.copy_(moved := start + metric.back(b))
-        gaps = submodel.gaps(rows, labels)
+        gaps = edit.gaps(rows, labels)
         multipliers, decay = _FALL * (multipliers + aim - gaps).clamp(0), _FALL * decay
-        report(short := int((gaps < goal).any(1).sum()))
+        progress.unmet(short := int((gaps < goal).any(1).sum()))
         patience.record(left := float((goal - gaps).clamp(0).sum()))
         if left < least:
             kept, least = moved, left
@@ -67,13 +63,13 @@ def descend(
 
 
 class _Subproblem:
-    """One turn's loss on the working set, as a function of B, from the submodel's weight."""
+    """One turn's loss on the working set, as a function of B, from the edit's weight."""
 
-    def __init__(self, submodel: Submodel, metric: Metric, working: Targets, aim: Tensor) -> None:
-        inputs = submodel.head_inputs(working.rows)
-        self._base, z = submodel.edited(inputs), inputs.to(state_dtype(inputs.dtype))
+    def __init__(self, edit: HeadEdit, metric: Metric, working: Targets, aim: Tensor) -> None:
+        inputs = edit.inputs(working.rows)
+        self._base, z = edit.linear(inputs), inputs.to(state_dtype(inputs.dtype))
         self._z = z if metric.right is None else z @ metric.right.T
-        self._submodel, self._rows, self._left = submodel, working.rows, metric.left
+        self._edit, self._rows, self._left = edit, working.rows, metric.left
         self._labels, self._aim = working.labels.to(z.device), aim.to(z)
 
     def _shortfall(self, b: Tensor, squared: bool) -> tuple[float, Tensor, Tensor]:
@@ -81,7 +77,7 @@ class _Subproblem:
         change = b if self._left is None else self._left.T @ b
         with torch.enable_grad():
             outputs = (self._base + self._z @ change.T).requires_grad_()
-            logits = self._submodel.above(outputs.to(self._base.dtype), self._rows)
+            logits = self._edit.above(outputs.to(self._base.dtype), self._rows)
             short = (self._aim - view_gaps(logits, self._labels)).relu()
             total = short.square().sum() / 2 if squared else short.sum()
             (e,) = torch.autograd.grad(total, outputs)

@@ -3,19 +3,18 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from imkern.errors import ImkernError
 from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.certificates.certificate import Record
 from imkern.runtime.certificates.requirements import Requirement
 from imkern.runtime.progress import progress_bar
 from imkern.tools.reports import terminal
 from imkern.tools.warp.options import Options
-from imkern.tools.warp.problem import Problem, build_problem
+from imkern.tools.warp.problem import Problem
 from imkern.tools.warp.solve import qp
-from imkern.tools.warp.solve.metric import Metric
 
 _SAMPLE = {"repair": 16, "remain": 64}
 
@@ -23,36 +22,36 @@ _SAMPLE = {"repair": 16, "remain": 64}
 @torch.no_grad()
 def rank_layers(
     classifier: LiveClassifier, given: Sequence[Requirement], options: Options
-) -> list[dict[str, Any]]:
+) -> list[Record]:
     """Layers whose step mostly meets the margins come first, by how little it moves other rows."""
     sample = []
     for role, most in _SAMPLE.items():
         rows = [requirement for requirement in given if requirement.role == role]
         sample += random.Random(0).sample(rows, min(most, len(rows)))
     options = replace(options, metric="plain", layer=None)
-    layers = build_problem(classifier, sample, options).structure.linears
+    layers = Problem(classifier, sample, options).structure.linears
     scores = [
-        _score(build_problem(classifier, sample, replace(options, layer=layer)))
+        _score(Problem(classifier, sample, replace(options, layer=layer)))
         for layer in progress_bar("Ranking", unit="layer", iterable=layers)
     ]
     return sorted(scores, key=lambda score: (score["shortfall"] > 0.5, score["drift"]))
 
 
-def _score(problem: Problem) -> dict[str, Any]:
+def _score(problem: Problem) -> Record:
     if not problem.held_back.any():
         raise ImkernError("Ranking the layers needs twenty or more different remain rows.")
-    targets, submodel = problem.targets.only(~problem.held_back), problem.submodel
+    targets, edit = problem.targets.only(~problem.held_back), problem.edit
     gaps, rivals = problem.gaps[targets.rows].min(1)
-    factors = submodel.factors(targets.rows, targets.labels, rivals)
-    metric, needed = Metric.of(submodel.weight, problem.options.rank, ()), targets.margins - gaps
+    factors = edit.factors(targets.rows, targets.labels, rivals)
+    metric, needed = problem.metric(targets), targets.margins - gaps
     cap = torch.full_like(needed, 1e6)
     change = qp.solve(factors, metric, needed, cap, 0 * cap, 1e-3).change
-    size = float(change.norm() / submodel.weight.float().norm())
-    submodel.weight.add_(change)
-    after = submodel.gaps(problem.targets.rows, problem.targets.labels).amin(1)
+    size = float(change.norm() / edit.weight.float().norm())
+    edit.weight.add_(change)
+    after = edit.gaps(problem.targets.rows, problem.targets.labels).amin(1)
     left = (targets.margins - after[targets.rows]).clamp(0).sum()
     return {
-        "layer": problem.options.layer,
+        "layer": problem.layer,
         "sensitivity": float(factors.take(targets.repair.nonzero()[:, 0]).norms().mean()),
         "change": size,
         "shortfall": float(left / needed.clamp(0).sum().clamp(1e-9)),
@@ -60,7 +59,7 @@ def _score(problem: Problem) -> dict[str, Any]:
     }
 
 
-def table(scores: Sequence[dict[str, Any]]) -> str:
+def table(scores: Sequence[Record]) -> str:
     names = ["sensitivity", "change", "shortfall", "drift"]
     rows = [[score["layer"], *(f"{score[name]:.3g}" for name in names)] for score in scores]
     return (

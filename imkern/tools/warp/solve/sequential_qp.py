@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from imkern.runtime.contract import state_dtype
-from imkern.tools.warp.linearise.submodel import Submodel
+from imkern.tools.warp.linearise.edit import Edit
+from imkern.tools.warp.linearise.head_edit import HeadEdit
 from imkern.tools.warp.problem import Targets, sufficient_gaps
 from imkern.tools.warp.progress import Progress
 from imkern.tools.warp.solve import qp
@@ -24,15 +25,15 @@ _HALVINGS = 8
 
 
 class SequentialQP:
-    """Changes `submodel.weight`. Each constraint is a cell of a [rows, rivals] table of gaps."""
+    """Changes `edit.weight`. Each constraint is a cell of a [rows, rivals] table of gaps."""
 
     def __init__(
-        self, submodel: Submodel, targets: Targets, metric: Metric, gaps: Tensor, cushion: float
+        self, edit: Edit, targets: Targets, metric: Metric, gaps: Tensor, cushion: float
     ) -> None:
-        """`gaps` are those of the targets' rows, at the submodel's present weights."""
-        self._submodel, self._targets, self._metric = submodel, targets, metric
-        wide = state_dtype(submodel.weight.dtype)
-        self._exact = submodel.weight.to(wide, copy=True)  # before rounding
+        """`gaps` are those of the targets' rows, at the edit's present weights."""
+        self._edit, self._targets, self._metric = edit, targets, metric
+        self._in_head = isinstance(edit, HeadEdit)  # where every row is cheap
+        self._exact = edit.weight.to(state_dtype(edit.weight.dtype), copy=True)  # before rounding
         self._cushion, self._cap = cushion, _CAP
         self._needed = sufficient_gaps(targets.margins, cushion)[:, None]
         self._aim = targets.margins[:, None] + cushion + max(cushion, AIM)
@@ -54,9 +55,9 @@ class SequentialQP:
 
     def run(self, progress: Progress) -> None:
         """Runs until every gap is sufficient, or progress stalls."""
-        if self._submodel.in_head and int(self.unmet.sum()) > _MANY:
+        if isinstance(self._edit, HeadEdit) and int(self.unmet.sum()) > _MANY:
             self._exact, self.descent_steps, cap = descend(
-                self._submodel, self._metric, self._targets, self._aim, progress.unmet
+                self._edit, self._metric, self._targets, self._aim, progress
             )
             self._current[:], self._cap = False, max(_CAP, cap)
             self._refresh()
@@ -67,7 +68,7 @@ class SequentialQP:
                 )
         patience, while_large = Patience(12, 0.95), Patience(2, 0.7)
         while self.rounds < MAX_ROUNDS and not (patience.stalled or while_large.stalled):
-            if self._submodel.in_head or self.rounds <= _EARLY or not self._short().any():
+            if self._in_head or self.rounds <= _EARLY or not self._short().any():
                 self._refresh()
                 if not self._short().any():
                     return
@@ -91,7 +92,7 @@ class SequentialQP:
         return float((target - gaps).clamp(0).square().sum())
 
     def _measure(self, rows: Tensor) -> Tensor:
-        return self._submodel.gaps(self._targets.rows[rows], self._targets.labels[rows])
+        return self._edit.gaps(self._targets.rows[rows], self._targets.labels[rows])
 
     def _refresh(self) -> None:
         stale = (~self._current).nonzero()[:, 0]
@@ -101,7 +102,7 @@ class SequentialQP:
         """Adds constraints against rows' strongest rivals. Returns whether a short row is new."""
         slack, rival = (self.gaps - self._aim).min(1)
         rows = torch.arange(len(slack))
-        if not self._submodel.in_head:
+        if not self._in_head:
             joining = (slack < 0) & ~self._working[rows, rival]
             rows = slack.where(joining, torch.inf).argsort()[: min(_JOINING, int(joining.sum()))]
         new = ~self._working[rows].any(1) & (slack[rows] < 0)
@@ -110,7 +111,7 @@ class SequentialQP:
 
     def _round(self) -> bool:
         targets, (rows, rivals) = self._targets, self._working.nonzero().T
-        factors = self._submodel.factors(targets.rows[rows], targets.labels[rows], rivals)
+        factors = self._edit.factors(targets.rows[rows], targets.labels[rows], rivals)
         shortfall, warm = (self._aim - self.gaps)[rows, rivals], self.alpha[rows, rivals]
         cap = self._cap * torch.where(targets.repair[rows], 1.0, _REMAIN_CAPS).double()
         step, self.alpha[rows, rivals] = qp.solve(
@@ -125,12 +126,12 @@ class SequentialQP:
         target = self._aim[rows].where(self._working[rows], -torch.inf)
         before = self._shortfall(self.gaps[rows], target)
         for size in (0.5**n for n in range(_HALVINGS)):
-            self._submodel.weight.copy_(moved := self._exact + size * step)
+            self._edit.weight.copy_(moved := self._exact + size * step)
             gaps = self._measure(rows)
             if self._shortfall(gaps, target) < before * (1 - 0.1 * size):
                 self._exact, self.gaps[rows], self._current = moved, gaps, self._working.any(1)
                 return True
-        self._submodel.weight.copy_(self._exact)
+        self._edit.weight.copy_(self._exact)
         return False
 
     def opponents(self, row: int, most: int = 3) -> list[int]:
@@ -139,7 +140,7 @@ class SequentialQP:
         weights = self.alpha[rows, rivals] * (rows != row)
         rows = torch.cat([torch.tensor([row]), rows])
         rivals = torch.cat([self.gaps[row].argmin()[None], rivals])
-        factors = self._submodel.factors(targets.rows[rows], targets.labels[rows], rivals)
+        factors = self._edit.factors(targets.rows[rows], targets.labels[rows], rivals)
         factors = self._metric.into(factors)
         push = factors.take(torch.tensor([0])).gram(factors)[0, 1:].cpu() * weights
         return list(dict.fromkeys(int(rows[1 + i]) for i in push.argsort()[:most] if push[i] < 0))
