@@ -4,15 +4,14 @@ import argparse
 import sys
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from imkern.cli import certificates, options, outputs, processes
 from imkern.errors import ImkernError
+from imkern.runtime import display
 from imkern.runtime.engine import PRECISIONS
+from imkern.runtime.predict.shards import ALONE, Shard
+from imkern.runtime.reading import read_classifier, read_live_classifier
 from imkern.tools.costs import COSTS
-
-if TYPE_CHECKING:
-    from imkern.runtime.predict.shards import Shard
 
 PARTIAL = 3  # the exit status
 _OLDER_COPIES = "Other folders' evidence may still hold those rows. Delete it, or forget there too."
@@ -54,6 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.out:
+        outputs.check_new_folder(args.out, Path(args.model))
     if args.repair is None and args.forget and not args.precision:
         return _forget(args)
     if args.repair is None and (not args.precision or args.cover or args.rank_layers):
@@ -61,10 +62,8 @@ def run(args: argparse.Namespace) -> int:
             "--repair is needed: it names a file of rows to get right. Without it, --precision "
             "only certifies a repaired model's rows again."
         )
-    if not args.rank_layers:
-        if args.out is None:
-            raise ImkernError("--out is needed: it names a new folder for the repaired model.")
-        outputs.check_new_folder(args.out, Path(args.model))
+    if args.out is None and not args.rank_layers:
+        raise ImkernError("--out is needed: it names a new folder for the repaired model.")
     with processes.joined(args) as shard:
         return _repair(args, shard)
 
@@ -74,12 +73,7 @@ def _forget(args: argparse.Namespace) -> int:
         raise ImkernError(
             "--forget alone repairs nothing, so it takes no other rows. Add --repair."
         )
-    if args.out:
-        outputs.check_new_folder(args.out, Path(args.model))
 
-    from imkern.runtime import display
-    from imkern.runtime.predict.shards import ALONE
-    from imkern.runtime.reading import read_classifier
     from imkern.tools.forgetting import forget
     from imkern.tools.warp.forgotten import Forgotten
 
@@ -100,9 +94,8 @@ def _forget(args: argparse.Namespace) -> int:
     return 0
 
 
-def _repair(args: argparse.Namespace, shard: "Shard") -> int:
+def _repair(args: argparse.Namespace, shard: Shard) -> int:
     from imkern.runtime.certificates import cover
-    from imkern.runtime.reading import read_live_classifier
     from imkern.tools.private_folders import check_both_free
     from imkern.tools.warp import repair
     from imkern.tools.warp.forgotten import Forgotten
@@ -126,19 +119,8 @@ def _repair(args: argparse.Namespace, shard: "Shard") -> int:
     holdout = args.holdout or (False if args.no_estimate else None)
     forgotten = Forgotten(args.forget, classifier.head.reading(columns)) if args.forget else None
     sources = repair.Sources(args.repair, args.remain, holdout, forgotten, columns)
-    model, tokenizer = classifier.model, classifier.tokenizer
-    history = history_of(model, earlier, args.drop_guards, folder)
-    result = repair.run(
-        model,
-        tokenizer,
-        sources,
-        chosen,
-        history,
-        rule,
-        classifier.max_length,
-        args.label_map,
-        shard,
-    )
+    history = history_of(classifier.model, earlier, args.drop_guards, folder)
+    result = repair.run(classifier, sources, chosen, history, rule)
     if shard.rank:
         return 0  # the first process gives the status, and must not be stopped while it writes
     if result.patch:

@@ -4,6 +4,7 @@ import argparse
 
 from imkern.cli import certificates, options, processes
 from imkern.runtime import display
+from imkern.runtime.certificates import served
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from imkern.runtime.certificates import served
     from imkern.tools.warp.certify.verify import verify
 
     with processes.joined(args) as shard:

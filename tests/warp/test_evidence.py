@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import imkern
-from imkern.runtime.storage import evidence, files
+from imkern.runtime.storage import files
+from imkern.tools.private_folders import staged_with_evidence
 from tests.support import command, save, sentences, tiny_classifier, write_rows
 from tests.warp.cases import TOKENIZER, problem
 
@@ -108,7 +109,7 @@ def test_earlier_evidence_is_never_overwritten(capsys):
 
 
 def write_both():
-    with evidence.staged_with_evidence(Path("a"), Path("b")) as drafts:
+    with staged_with_evidence(Path("a"), Path("b")) as drafts:
         for draft in drafts:
             (draft / "file").touch()
 

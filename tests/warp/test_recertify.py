@@ -28,6 +28,13 @@ def repaired(family, folder):
     return model, result
 
 
+def checked(folder, precision):
+    certificate, classifier = certificate_of(folder), read_classifier(folder, "cpu")
+    return served.frozen_and_checked(certificate, classifier, precision, "auto", always_rows=False)[
+        1
+    ]
+
+
 def margins(folder):
     return {row["text"]: row["margin"] for row in certificate_of(folder)["rows"]}
 
@@ -62,16 +69,11 @@ def test_other_arithmetic_is_checked_by_the_rows_and_renewed(precision, tmp_path
         earlier.setattr(served, "instructions", lambda *_: "an abacus")
         imkern.repair(model, TOKENIZER, precision=precision).save(old := tmp_path / "old")
     assert certificate_of(old)["precisions"] == {precision: "an abacus"}
-    classifier = read_classifier(old, "cpu")
-
-    def checked(folder):
-        how = certificate_of(folder), classifier, precision, "auto"
-        return served.frozen_and_checked(*how, always_rows=False)[1]
-
-    assert checked(old) == (served.FINGERPRINT_ONLY if precision == "fp32" else served.VERIFIED)
+    assert checked(old, precision) == (
+        served.FINGERPRINT_ONLY if precision == "fp32" else served.VERIFIED
+    )
     imkern.repair(imkern.from_pretrained(old), TOKENIZER, []).save(new := tmp_path / "new")
-    classifier = read_classifier(new, "cpu")
-    assert checked(new) == served.FINGERPRINT_ONLY
+    assert checked(new, precision) == served.FINGERPRINT_ONLY
     assert margins(new).keys() == margins(old).keys()
 
 
@@ -95,3 +97,12 @@ def test_there_must_be_something_to_certify(tmp_path, capsys):
         imkern.repair(model, TOKENIZER, cover="typos")
     with pytest.raises(ValueError, match="none is left"):
         imkern.repair(model, TOKENIZER, forget=rows)
+
+
+def test_an_im_models_rows_run_in_other_fp32_arithmetic(tmp_path, monkeypatch):
+    """Its connections may amplify a difference that the cushion covers in a stock model."""
+    model = imkern.apply(tiny_classifier(), imkern.IMConfig(solver="polyak", steps=1))
+    imkern.repair(model, TOKENIZER, *problem(model, 1, 2)).save(tmp_path)
+    assert checked(tmp_path, None) == served.FINGERPRINT_ONLY
+    monkeypatch.setattr(served, "instructions", lambda *_: "an abacus")
+    assert checked(tmp_path, None) == served.VERIFIED

@@ -64,6 +64,8 @@ def test_a_radius_that_is_a_little_too_large_fails_in_bf16(version, tmp_path):
     certificate = json.loads((path := evidence_of(tmp_path) / "certificate.json").read_text())
     w, c = model.bert.pooler.dense.weight.double(), model.classifier.weight.double()
     slope = (torch.linalg.matrix_norm(w, 2) * (c[0] - c[1]).norm()).item()
+    public = tmp_path / "certificate.json"
+    public.write_text(json.dumps(json.loads(public.read_text()) | {"format": 3}))
     for row in certificate["rows"]:
         assert row["radius"] == pytest.approx(max(row["gap"] - certificate["cushion"], 0) / slope)
         if version == 1:

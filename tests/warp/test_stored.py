@@ -15,6 +15,7 @@ from transformers import AutoModelForSequenceClassification as Auto
 
 import imkern
 from imkern import IMConfig
+from imkern.runtime.certificates.certificate import FORMAT
 from imkern.runtime.storage.evidence import evidence_of
 from imkern.tools.warp.reports import plot
 from tests.support import clone, command, save, tiny_classifier, write_rows
@@ -211,7 +212,7 @@ def test_a_patch_with_either_side_damaged_does_not_apply(saved, damage):
         (edit_certificate(lambda c: c.pop("conditions"), False), "is damaged"),
         (lambda folder: (folder / "patch.safetensors").unlink(), "patch.safetensors is missing"),
         (edit_certificate(lambda c: c.update(rows=[])), "is damaged"),
-        (edit_certificate(lambda c: c.update(format=4)), "upgrade imkern"),
+        (edit_certificate(lambda c: c.update(format=FORMAT + 1)), "upgrade imkern"),
         (lambda folder: (folder / "certificate.json").unlink(), "not the output of a repair"),
         (lambda folder: os.truncate(folder / "model.safetensors", 999), "damaged"),
     ],

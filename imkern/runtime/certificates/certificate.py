@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,15 +48,6 @@ def text_record(row: Requirement, head: Labels) -> Record:
 
 def text_of(row: Record) -> Text:
     return tuple(row[name] for name in _TEXTS if row.get(name) is not None)
-
-
-def cover_record(cover: Cover, lost: Iterable[Text]) -> Record:
-    return {
-        "version": edits.VERSION,
-        "kinds": list(cover.rule.kinds),
-        "synonyms": cover.rule.synonyms,
-        "exceptions": [list(text) for text in sorted({*cover.exceptions, *lost})],
-    }
 
 
 def make_certificate(
@@ -130,16 +121,11 @@ def _is_cover(cover: Record) -> bool:
 
 
 def _is_row(row: Record) -> bool:
+    numbers = row["margin"], row["gap"], row["radius"] or 0, row.get("floor") or 0
     return (
-        isinstance(row["text"], str)
-        and isinstance(row["text_pair"], str | None)
-        and isinstance(row.get("text_below", ""), str)
-        and isinstance(row.get("place", 0), int)
-        and isinstance(row["label_id"], int)
-        and math.isfinite(row["margin"])
-        and math.isfinite(row["gap"])
-        and math.isfinite(row["radius"] or 0)
-        and math.isfinite(row.get("floor") or 0)
+        _is_words([row["text"], *text_of(row)])
+        and all(isinstance(number, int) for number in (row.get("place", 0), row["label_id"]))
+        and all(map(math.isfinite, numbers))
         and "label" in row
         and all(map(_is_cover, row.get("covers", ())))
     )

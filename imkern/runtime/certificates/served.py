@@ -92,7 +92,8 @@ def uncovered(
         return None
     name = precision or default_precision(classifier, backend)
     made = certificate["precisions"].get(name)
-    if name == "fp32" and (made or cushion_covers_fp32(classifier)):
+    is_stock = not hasattr(model.config, record.KEY)
+    if name == "fp32" and ((made and is_stock) or cushion_covers_fp32(classifier)):
         return None
     if name is None or made is None:
         return f"It was not made for {name or dtype_name(model)} products."

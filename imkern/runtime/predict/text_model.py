@@ -206,7 +206,7 @@ class TextModel:
         self, inputs: Sequence[Input], own: dict[Input, Floats]
     ) -> dict[Input, Floats]:
         # The first process has the first batch, and another may have none.
-        width = self.shard.first(numpy.array([next(iter(own.values())).shape[-1] if own else 0.0]))
+        width = self.shard.first(numpy.array([next(iter(own.values())).shape[-1] if own else 0]))
         counts = [len(given.tokens.ids) if self.head.per_token else 1 for given in inputs]
         rows = numpy.zeros((sum(counts), int(width[0])), self.head.dtype)
         parts = numpy.split(rows, numpy.cumsum(counts[:-1])) if self.head.per_token else rows

@@ -254,17 +254,11 @@ class HardeningRun:
 
         def repaired() -> LiveClassifier | None:
             best = self._best.on(_stored(self._best, copy.deepcopy(self._best.model)))
-            result = repair.run(
-                best.model,
-                best.tokenizer,
-                repair.Sources(self._must_hold, remain, holdout),
-                self._options,
-                self._history,
-                self._rule,
-                best.max_length,
-                self._label_map,
-                best.shard,
+            judged = LiveClassifier(
+                best.model, best.tokenizer, best.max_length, self._label_map, best.shard
             )
+            sources = repair.Sources(self._must_hold, remain, holdout)
+            result = repair.run(judged, sources, self._options, self._history, self._rule)
             results.append(result)
             return best if result.success else None
 

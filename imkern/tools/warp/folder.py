@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 
 import torch
@@ -31,6 +32,7 @@ from imkern.tools.warp.reports.document import document, write_page
 FORMAT = 1
 FILE, EARLIER = "history.json", "earlier"
 _LISTED = "number", "date", "repaired", "guarded"
+_DAMAGE = AttributeError, KeyError, TypeError, ValueError  # what showing a damaged record raises
 
 
 def saved_listing(folder: Folder) -> record.Record:
@@ -43,7 +45,7 @@ def saved_listing(folder: Folder) -> record.Record:
         if not listed["repairs"]:
             raise ValueError("it lists no repairs")
         table(listed)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except _DAMAGE as error:
         raise ImkernError(f"{path} is damaged: {error!r}.") from error
     return listed
 
@@ -71,33 +73,25 @@ def saved_patches(folder: Folder, evidence: Place = None) -> list[Patch]:
     return [*map(Patch.load, paths), Patch.load(latest, evidence=evidence)]
 
 
-def _figures(effects: record.Record | None) -> record.Record | None:
-    """Without the rows that flipped."""
-    return effects and {name: value for name, value in effects.items() if name != "flipped"}
+def _listed(number: int, patch: Patch) -> record.Record:
+    report = patch._report or {}
+    effects = report.get("side_effects")
+    return {
+        "number": number,
+        "date": report.get("date"),
+        "changed": sorted(patch._after),
+        "repaired": patch._report and len(record.holding(report, "repair")),
+        "guarded": patch._certificate and certificate.counts(patch._certificate)["rows"],
+        "inherits": patch._inherits,
+        "side_effects": effects and {name: effects[name] for name in effects if name != "flipped"},
+        "base": patch.base_fingerprint,
+        "fingerprint": patch.repaired_fingerprint,
+    }
 
 
 def listing(patches: Sequence[Patch]) -> record.Record:
     """What `FILE` holds. It has no text of any row."""
-    repairs = []
-    for number, patch in enumerate(patches, 1):
-        report = patch._report or {}
-        repaired = sum(
-            row["role"] == "repair" and row["status"] == "holds" for row in report.get("rows", ())
-        )
-        repairs.append(
-            {
-                "number": number,
-                "date": report.get("date"),
-                "changed": sorted(patch._after),
-                "repaired": repaired if report else None,
-                "guarded": patch._certificate and certificate.counts(patch._certificate)["rows"],
-                "inherits": patch._inherits,
-                "side_effects": _figures(report.get("side_effects")),
-                "base": patch.base_fingerprint,
-                "fingerprint": patch.repaired_fingerprint,
-            }
-        )
-    return {"format": FORMAT, "repairs": repairs}
+    return {"format": FORMAT, "repairs": [*starmap(_listed, enumerate(patches, 1))]}
 
 
 def table(listed: record.Record) -> str:
@@ -181,21 +175,17 @@ def revert(
         earlier[-1] = replace(earlier[-1], _certificate=before)
     else:
         earlier[-1] = replace(earlier[-1], _certificate=None, _report=None)
-    if report := earlier[-1]._report:
-        _check_report(report, folder)
-    with staged_with_evidence(out, evidence_of(out, out_evidence)) as drafts:
-        write_files(*drafts, classifier, earlier)
-    return listing(earlier), lost if problems else []
-
-
-def _check_report(report: record.Record, folder: Folder) -> None:
     try:
-        document(report)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        if report := earlier[-1]._report:
+            document(report)
+    except _DAMAGE as error:
         raise ImkernError(
             f"The {record.FILE} of the earlier repair of {folder} is damaged: {error!r}. "
             "Remove that file to revert without it."
         ) from error
+    with staged_with_evidence(out, evidence_of(out, out_evidence)) as drafts:
+        write_files(*drafts, classifier, earlier)
+    return listing(earlier), lost if problems else []
 
 
 def _certificate_problems(earlier: Certificate, classifier: LiveClassifier) -> list[str]:

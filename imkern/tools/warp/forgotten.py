@@ -1,15 +1,16 @@
 """Rows that must leave no trace in a certificate or a report."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 from imkern.runtime import display
 from imkern.runtime.certificates.certificate import Certificate, Record, counts, text_of
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.rows import read_rows
 from imkern.tools.warp.options import MAX_ROWS
+from imkern.tools.warp.reports.record import covers
 
+Keeps = dict[str, Callable[..., bool]]
 _LISTS = "notices", "opposed_by", "costliest", "left_out"  # of sentences that may quote a row
 _QUOTATION = re.compile(r""" \(['"]""")  # how a sentence begins to quote one
 
@@ -42,13 +43,9 @@ class Forgotten:
 
     def _kept(self, rows: Iterable[Record]) -> list[Record]:
         """A cover that lists such a text as an exception cannot be checked without it, and goes."""
-        kept = [dict(row) for row in rows if text_of(row) not in self]
+        kept, lost = [dict(row) for row in rows if text_of(row) not in self], self.__contains__
         for row in (row for row in kept if row.get("covers")):
-            own = [
-                cover
-                for cover in row["covers"]
-                if not any(map(self.__contains__, cover["exceptions"]))
-            ]
+            own = [cover for cover in row["covers"] if not any(map(lost, cover["exceptions"]))]
             self._lost_covers |= {_key(text_of(row))} if own != row["covers"] else set()
             row["covers"] = own
         return kept
@@ -66,16 +63,17 @@ class Forgotten:
 
     def from_report(self, report: Record) -> Record:
         gone = [row for row in report["rows"] if text_of(row) in self]
-        found = report | {"rows": self._kept(report["rows"])}
-        if "flipped" in (effects := report["side_effects"] or {}):
-            flipped = [row for row in effects["flipped"] if row["text"] not in self]
-            found["side_effects"] = effects | {"flipped": flipped}
-        if not gone:
-            return found
         # A sentence names a row by its place, and a variant by its row's place.
         names = [re.escape(display.quoted(text_of(row))) for row in gone]
         names += [rf"{re.escape(row['where'])}(?!\d)" for row in gone]
-        return dict(_without(found, re.compile("|".join(dict.fromkeys(names)))))
+        named = re.compile("|".join(dict.fromkeys(names)) or "(?!)").search
+        keeps: Keeps = dict.fromkeys(_LISTS, lambda sentence: not named(sentence))
+        keeps["flipped"] = lambda row: row["text"] not in self
+        found = _filtered(report | {"rows": self._kept(report["rows"])}, keeps)
+        for cover in covers(found):
+            if named(cover.get("worst") or ""):  # another row's variant, with that text
+                cover["worst"] = "that was forgotten"
+        return found
 
     def _has_words(self, words: str) -> bool:
         matches = {
@@ -84,29 +82,22 @@ class Forgotten:
         self._found |= matches
         return bool(matches)
 
-    def from_hardening(self, value: Any, key: str = "") -> Any:
-        """A hardening's record of any format, or the part of it that is under `key`.
-
-        It has none of the rows that its notices name, so every notice that quotes a row goes.
-        """
-        if isinstance(value, dict):
-            return {name: self.from_hardening(own, name) for name, own in value.items()}
-        if not isinstance(value, list):
-            return value
-        if key == "examples":
-            return [own for own in value if own["text"] not in self and own["changed"] not in self]
-        if key == "commonest":  # spelling's changes: the words that were, and what they became
-            return [change for change in value if not self._has_words(change[0])]
-        if key == "notices":
-            return [notice for notice in value if not _QUOTATION.search(notice)]
-        return [*map(self.from_hardening, value)]
+    def from_hardening(self, record: Record) -> Record:
+        """Of any format. It lacks the rows that its notices name, so all that quote a row go."""
+        keeps: Keeps = {
+            "examples": lambda own: own["text"] not in self and own["changed"] not in self,
+            "commonest": lambda change: not self._has_words(change[0]),  # a word, before spelling
+            "notices": lambda notice: not _QUOTATION.search(notice),
+        }
+        return _filtered(record, keeps)
 
 
-def _without(value: Any, names: re.Pattern[str], key: str = "") -> Any:
-    if isinstance(value, dict):
-        return {name: _without(own, names, name) for name, own in value.items()}
-    if isinstance(value, list) and key in _LISTS:
-        return [sentence for sentence in value if not names.search(sentence)]
-    if key == "worst" and value and names.search(value):  # another row's variant, with that text
-        return "that was forgotten"
-    return [_without(own, names) for own in value] if isinstance(value, list) else value
+def _filtered(record: Record, keeps: Keeps) -> Record:
+    """A copy in which a list, at any depth, has only the entries that its key's test keeps."""
+
+    def copied(value: object, key: str = "") -> object:
+        if isinstance(value, list):
+            return [*filter(keeps[key], value)] if key in keeps else [*map(copied, value)]
+        return _filtered(value, keeps) if isinstance(value, dict) else value
+
+    return {key: copied(value, key) for key, value in record.items()}

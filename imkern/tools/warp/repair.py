@@ -20,7 +20,6 @@ from imkern.runtime.certificates.cover import cover_rows, rule_of
 from imkern.runtime.certificates.fingerprint import fingerprints
 from imkern.runtime.certificates.requirements import Requirement
 from imkern.runtime.data.columns import Columns
-from imkern.runtime.predict.shards import ALONE, Shard
 from imkern.runtime.reading import LabelMap
 from imkern.runtime.storage.evidence import Place
 from imkern.runtime.text.edits import Rule
@@ -138,25 +137,24 @@ def repair(
         )
     forgotten = None if forget is None else Forgotten(forget, columns)
     history = history_of(uncompiled(model), evidence, drop_guards)
-    sources = Sources(repair, remain, holdout, forgotten)
-    return run(model, tokenizer, sources, options, history, rule, max_length, label_map)
+    if extras := left_out(model):
+        history.notices.append(
+            "The guarantees are for the model as it is saved. This object also has "
+            f"{display.some(extras)}. That was left out, and may change its outputs."
+        )
+    if history.certificate and max_length is None:
+        max_length = history.certificate["max_length"]
+    classifier = LiveClassifier(uncompiled(model), tokenizer, max_length, label_map)
+    return run(classifier, Sources(repair, remain, holdout, forgotten), options, history, rule)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def run(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    sources: Sources,
-    options: Options,
-    history: History,
-    rule: Rule | None = None,
-    max_length: int | None = None,
-    label_map: LabelMap = None,
-    shard: Shard = ALONE,
+    target: LiveClassifier, sources: Sources, options: Options, history: History, rule: Rule | None
 ) -> RepairResult:
-    repair, remain, holdout, forgotten, columns = sources
-    wrappers, model = _wrapper_notices(model), uncompiled(model)
+    """The model of `target` changes in the last step. All else works on copies of it."""
+    model, (repair, remain, holdout, forgotten, columns) = target.model, sources
     # The model is saved in its own dtype, so the caller's autocast must not apply.
     with torch.autocast(model.device.type, enabled=False), Progress() as progress:
         earlier = history.certificate
@@ -164,10 +162,8 @@ def run(
         patches = [forgetting(patch, forgotten) for patch in patches]
         if earlier and forgotten is not None:
             earlier = forgotten.from_certificate(earlier)
-        if earlier and max_length is None:
-            max_length = earlier["max_length"]
-        classifier = LiveClassifier(shared_copy(model), tokenizer, max_length, label_map, shard)
-        classifier = classifier.changed(encoder=replace(classifier.encoder, certified=True))
+        encoder = replace(target.encoder, certified=True)
+        classifier = target.on(shared_copy(model)).changed(encoder=encoder)
         given = read_requirements(classifier, repair, remain, options, columns, earlier)
         unseen = []
         if holdout is not None and holdout is not False:
@@ -191,7 +187,6 @@ def run(
         written = outcome.name in ("repaired", "partial")
         patch = make_patch(model, problem.edit.weights) if written else None
 
-    notices = history.notices + wrappers + _problem_notices(problem)
     report = {
         "format": record.FORMAT,
         "status": outcome.name,
@@ -200,7 +195,7 @@ def run(
         "unit": classifier.head.unit,
         "date": datetime.now(UTC).strftime("%Y-%m-%d"),
         "fingerprint": patch and patch.repaired_fingerprint,
-        "dtype": dtype_name(classifier.model),
+        "dtype": dtype_name(model),
         "precisions": precisions,
         "max_length": classifier.max_length,
         "options": asdict(replace(options, layer=problem.layer))
@@ -214,7 +209,9 @@ def run(
         "preprocessing": search.preprocessing,
         "truncated": problem.truncated,
         "radius_around": problem.structure.head and problem.structure.head.entry,
-        "notices": (findings.shrunk_radii(rows) if patch else []) + notices,
+        "notices": (findings.shrunk_radii(rows) if patch else [])
+        + history.notices
+        + _notices(problem),
         "side_effects": outcome.effects,
         "cost": outcome.cost,
         "seconds": progress.seconds,
@@ -224,11 +221,9 @@ def run(
         fingerprint = patch.repaired_fingerprint
         certificate = make_certificate(classifier, fingerprint, problem.cushion, precisions, rows)
         patch = replace(patch, _certificate=certificate, _report=report, _forgotten=forgotten)
-    success = outcome.name == "repaired"
-    result = RepairResult(success, rows, patch, report, classifier.on(model), patches)
-    if patch:
         write_patch(patch, model)
-    return result
+    success = outcome.name == "repaired"
+    return RepairResult(success, rows, patch, report, classifier.on(model), patches)
 
 
 def _without(forgotten: Forgotten, rows: list[Requirement]) -> list[Requirement]:
@@ -237,23 +232,13 @@ def _without(forgotten: Forgotten, rows: list[Requirement]) -> list[Requirement]
     return [row for row in rows if row.text not in forgotten]
 
 
-def _wrapper_notices(model: PreTrainedModel) -> list[str]:
-    found = []
-    if extras := left_out(model):
-        found.append(
-            "The guarantees are for the model as it is saved. This object also has "
-            f"{display.some(extras)}. That was left out, and may change its outputs."
-        )
+def _notices(problem: Problem) -> list[str]:
+    found = groups.notices(problem.groups, problem.classifier.head)
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         found.append(
             "Global forward hooks were in force. If they change any output, the guarantees do not "
             "hold for the saved model: run `imkern verify` on it."
         )
-    return found
-
-
-def _problem_notices(problem: Problem) -> list[str]:
-    found = groups.notices(problem.groups, problem.classifier.head)
     if problem.targets.repair.all():
         found.append("There are no remain rows, so nothing holds other predictions in place.")
     if problem.layer in problem.structure.shared_input:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from imkern.on_transformers import record
 from imkern.on_transformers.copies import shared_copy
 from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.folders import record
 from imkern.runtime.predict.decisions import gaps
 from imkern.runtime.predict.text_model import Advance, unnoticed
 from imkern.tools.warp.patch import write_weights

@@ -5,9 +5,10 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from imkern.runtime.certificates.certificate import Record, cover_record, text_record
+from imkern.runtime.certificates.certificate import Record, text_record
 from imkern.runtime.certificates.requirements import Cover, Requirement
 from imkern.runtime.predict.decisions import gaps, spots_of
+from imkern.runtime.text import edits
 from imkern.tools.warp.certify.check import Check
 from imkern.tools.warp.certify.radius import gap_slopes, radii
 from imkern.tools.warp.problem import Problem
@@ -102,9 +103,13 @@ class Status:
         for cover in (cover for row, _ in problem.given for cover in row.covers):
             held = [(i, row) for i, row in variants[cover] if not row.overridden]
             kept = dict(held)  # variants with the same tokens share a row
-            lost = [row.text for _, row in variants[cover] if row.overridden]
+            lost = {row.text for _, row in variants[cover] if row.overridden}
             worst = min(kept, key=after.__getitem__, default=None)
-            found[cover] = cover_record(cover, lost) | {
+            found[cover] = {
+                "version": edits.VERSION,
+                "kinds": list(cover.rule.kinds),
+                "synonyms": cover.rule.synonyms,
+                "exceptions": [list(text) for text in sorted(cover.exceptions | lost)],
                 "margin": min([cover.margin, *(self._margins[i] for i in kept)]),
                 "variants": len(held),
                 "status": self._status(list(kept)),

@@ -18,11 +18,16 @@ from imkern.tools.reports.document import (
     Table,
 )
 from imkern.tools.warp.reports import findings, plot
-from imkern.tools.warp.reports.record import Record, covers, of_role
+from imkern.tools.warp.reports.record import Record, covers, holding, of_role
 
 PAGE, _PLOT = "report.html", "gaps.png"
 _WIDTH = 400  # characters of each part of a row's text
 _FLIPS = 5  # that the terminal shows of a refused repair, which gets no page
+_ADVICE = {
+    "failed": "Check the labels of the rows below, or try another layer, a smaller margin or a "
+    "partial repair.",
+    "refused": "--allow-partial leaves out the rows that cost most.",
+}
 
 
 def _shown(parts: Sequence[str]) -> str:
@@ -40,17 +45,6 @@ def _facts(report: Record) -> Table:
     return Table((), [(name, value) for name, value in facts.items() if value])
 
 
-def _advice(report: Record) -> list[str]:
-    if report["status"] == "failed":
-        return [
-            "The model is as it was. Check the labels of the rows below, or try another layer, a "
-            "smaller margin or a partial repair."
-        ]
-    if report["status"] == "refused":
-        return ["The model is as it was. --allow-partial leaves out the rows that cost most."]
-    return []
-
-
 def _notices(report: Record) -> list[str]:
     found = [*report["notices"]]
     if report["truncated"]:
@@ -65,20 +59,14 @@ def _notices(report: Record) -> list[str]:
 
 def _guaranteed(report: Record) -> list[str]:
     options, unit = report["options"], report.get("unit", "rows")
-    repair, remain, inherited = (
-        sum(row["status"] == "holds" for row in of_role(report, role))
-        for role in ("repair", "remain", "inherited")
-    )
-    claims = [
-        (repair, f"to repair: right, by a gap in logits of at least {options['margin']:g}."),
-        (
-            remain,
-            f"to keep: a gap of at least {options['remain_margin']:g}, or no worse "
-            f"for the {len(findings.began_below_margin(report)):,} that began below that.",
-        ),
-        (inherited, "of earlier repairs: still above the margin."),
-    ]
-    found = [f"{counted(count, unit)} {claim}" for count, claim in claims if count]
+    claims = {
+        "repair": f"to repair: right, by a gap in logits of at least {options['margin']:g}.",
+        "remain": f"to keep: a gap of at least {options['remain_margin']:g}, or no worse "
+        f"for the {len(findings.began_below_margin(report)):,} that began below that.",
+        "inherited": "of earlier repairs: still above the margin.",
+    }
+    held = {role: holding(report, role) for role in claims}
+    found = [f"{counted(len(held[role]), unit)} {claims[role]}" for role in claims if held[role]]
     return found + findings.wider_guarantees(report)
 
 
@@ -102,10 +90,12 @@ def _effects(effects: Record | None, has_page: bool) -> list[Section]:
         for row in sorted(effects["flipped"], key=lambda row: row["before"] != row["label"])
     ]
     flipped = Table(["row", "text", "label", "before", "after"], flips, range(_FLIPS, len(flips)))
+    test = (
+        f"{effects['broken']} became wrong and {effects['fixed']} became right "
+        f"(McNemar's p = {effects['p']:.2g}). Intervals are Wilson's, at 95%."
+    )
     return [
-        Section(
-            "Side effects", [source, findings.accuracies(effects), findings.flips_test(effects)]
-        ),
+        Section("Side effects", [source, findings.accuracies(effects), test]),
         Section(f"Predictions that flipped ({len(flips):,})", [flipped], detail=has_page),
     ]
 
@@ -126,7 +116,8 @@ def document(report: Record, folder: Path = Path()) -> Document:
         f"{findings.VERDICTS[status]}. Layer {report['options']['layer']}, after {rounds}, in "
         f"{report['dtype']}."
     )
-    written = status in ("repaired", "partial")
+    written = status not in _ADVICE
+    advice = [] if written else [f"The model is as it was. {_ADVICE[status]}"]
     guarantees = [
         Section("What is guaranteed", [Items(_guaranteed(report))]),
         Section("What is not", [Items(_not_guaranteed(report))], detail=True),
@@ -137,7 +128,7 @@ def document(report: Record, folder: Path = Path()) -> Document:
     ]
     weak = "Remain rows that began below their margin, and must only not get worse"
     sections = [
-        Section("", [*findings.headline(report), *_advice(report)]),
+        Section("", [*findings.headline(report), *advice]),
         Section("", [_facts(report)], detail=True),
         *(guarantees if written else []),
         Section("Unmet", [Items(findings.unmet(report))]),

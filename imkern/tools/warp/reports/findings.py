@@ -9,7 +9,7 @@ from imkern.tools.reports.document import Table
 from imkern.tools.statistics import wilson
 from imkern.tools.warp.certify.cost import wrong
 from imkern.tools.warp.groups import ROLES
-from imkern.tools.warp.reports.record import Record, covers, of_role
+from imkern.tools.warp.reports.record import Record, covers, holding, of_role
 
 Pick = Callable[[list[float]], float]  # such as the least or the median
 VERDICTS = {
@@ -57,8 +57,7 @@ def headline(report: Record) -> list[str]:
     status, unit, found = report["status"], report.get("unit", "rows"), []
     effects, cost = report["side_effects"], report.get("cost") or {}
     if status in ("repaired", "partial"):
-        rows = of_role(report, "repair")
-        held = [row for row in rows if row["status"] == "holds"]
+        rows, held = of_role(report, "repair"), holding(report, "repair")
         found.append(
             f"Of {display.counted(len(rows), unit)} to repair, {len(held):,} now hold. Of those, "
             f"{sum(row['gap_before'] <= 0 for row in held):,} were wrong before."
@@ -111,20 +110,18 @@ def _relaxed(report: Record) -> list[str]:
 
 def margins(report: Record) -> Table:
     def cell(rows: Sequence[Record], kind: str, pick: Pick) -> str:
-        return (
-            _change(pair[0], pair[1]) if (pair := _before_and_after(rows, kind, pick)) else "none"
-        )
+        pair = _before_and_after(rows, kind, pick)
+        return _change(pair[0], pair[1]) if pair else "none"
 
     lines = []
     for role in ROLES:
         if rows := of_role(report, role):
-            holding = sum(row["status"] == "holds" for row in rows)
             measures = cell(rows, "gap", min), cell(rows, "radius", statistics.median)
-            lines.append([role, len(rows), holding, *measures])
+            lines.append([role, len(rows), len(holding(report, role)), *measures])
     if found := covers(report):
-        holding = sum(cover["variants"] for cover in found if cover["status"] == "holds")
+        held = sum(cover["variants"] for cover in found if cover["status"] == "holds")
         count = sum(cover["variants"] for cover in found)
-        lines.append(["variants", count, holding, cell(found, "gap", min), "none"])
+        lines.append(["variants", count, held, cell(found, "gap", min), "none"])
     header = [report.get("unit", "rows"), "count", "margin holds", "least gap", "median radius"]
     return Table(header, lines)
 
@@ -245,10 +242,3 @@ def accuracies(effects: Record) -> Table:
     ]
     header = ["class", "count", "accuracy before", "accuracy after", "confidence in the label"]
     return Table(header, lines, detail=range(1 + _CLASSES, len(lines)))
-
-
-def flips_test(effects: Record) -> str:
-    return (
-        f"{effects['broken']} became wrong and {effects['fixed']} became right "
-        f"(McNemar's p = {effects['p']:.2g}). Intervals are Wilson's, at 95%."
-    )

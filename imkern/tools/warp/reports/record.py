@@ -23,7 +23,11 @@ def read_report(folder: Path) -> Record:
 
 
 def of_role(report: Record, role: str) -> list[Record]:
-    return [r for r in report["rows"] if r["role"] == role and r["status"] != "overridden"]
+    return [row for row in report["rows"] if row["role"] == role and row["status"] != "overridden"]
+
+
+def holding(report: Record, role: str) -> list[Record]:
+    return [row for row in of_role(report, role) if row["status"] == "holds"]
 
 
 def covers(report: Record) -> list[Record]:
