@@ -6,7 +6,7 @@ from dataclasses import replace
 from imkern.errors import ImkernError
 from imkern.runtime import display
 from imkern.runtime.certificates.requirements import Cover, Requirement
-from imkern.runtime.data.synonyms import SYNONYMS, read_synonyms
+from imkern.runtime.data.synonyms import SYNONYMS, Groups, read_synonyms
 from imkern.runtime.text import edits
 from imkern.runtime.text.edits import KINDS, Rule
 
@@ -20,7 +20,7 @@ def kinds_of(cover: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(kind for kind in KINDS if kind in asked)
 
 
-def rule_of(cover: str | Iterable[str], synonyms: object = None) -> Rule | None:
+def rule_of(cover: str | Iterable[str], synonyms: Groups | None = None) -> Rule | None:
     """From `imkern.repair`'s `cover` and `synonyms`."""
     if "synonyms" in (asked := kinds_of(cover)):
         return Rule(asked, read_synonyms(SYNONYMS if synonyms is None else synonyms))

@@ -34,9 +34,10 @@ _SPELLING = (  # where a word meets its ending, at the +
     (r"\+", ""),
 )
 _OTHER_MEANING = re.compile("(hard|late|short|near|high|fair|pretti)ly|business|seed|leaded")
+Groups = str | os.PathLike[str] | Iterable[Iterable[str]]  # of synonyms, or their file
 
 
-def read_synonyms(source: str | os.PathLike[str] | Iterable[Iterable[str]] = SYNONYMS) -> Synonyms:
+def read_synonyms(source: Groups = SYNONYMS) -> Synonyms:
     """Each word's synonyms, from groups of words or from a file with a group on each line."""
     if isinstance(source, str | os.PathLike):
         file = TextFile(Path(source), "utf-8" if source == SYNONYMS else None)

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from imkern.on_transformers.copies import uncompiled
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime.certificates.cover import kinds_of
-from imkern.runtime.data.synonyms import read_words
+from imkern.runtime.data.synonyms import Groups, read_words
 from imkern.runtime.solvers.config import IMConfig
 from imkern.runtime.storage.evidence import Place
 from imkern.tools.evaluation.limits import FALSE_POSITIVES, ROWS
@@ -34,7 +34,7 @@ def harden(
     holdout: object = None,
     must_hold: object = None,
     cover: str | Iterable[str] = ("typos",),
-    synonyms: object = None,
+    synonyms: Groups | None = None,
     spelling: bool = True,
     training: bool = True,
     connections: IMConfig | None = None,

@@ -23,7 +23,7 @@ from imkern.runtime.certificates.requirements import check_readable
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.other_heads import SINGLE_LABEL
 from imkern.runtime.data.rows import Row, read_rows
-from imkern.runtime.data.synonyms import Thesaurus
+from imkern.runtime.data.synonyms import Groups, Thesaurus
 from imkern.runtime.folders import record
 from imkern.runtime.predict.heads import Flagged
 from imkern.runtime.solvers.config import IMConfig
@@ -63,7 +63,7 @@ class HardeningRun:
         self,
         classifier: LiveClassifier,
         sources: tuple[object, object, object],  # rows, those to hold out, those that must hold
-        synonyms: object,
+        synonyms: Groups | None,
         settings: Hardening,
         machine: Machine,
         history: History,

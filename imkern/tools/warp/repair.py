@@ -20,6 +20,7 @@ from imkern.runtime.certificates.cover import cover_rows, rule_of
 from imkern.runtime.certificates.fingerprint import fingerprints
 from imkern.runtime.certificates.requirements import Requirement
 from imkern.runtime.data.columns import Columns
+from imkern.runtime.data.synonyms import Groups
 from imkern.runtime.reading import LabelMap
 from imkern.runtime.storage.evidence import Place
 from imkern.runtime.text.edits import Rule
@@ -63,7 +64,7 @@ def repair(
     label_map: LabelMap = None,
     backend: str = "auto",
     cover: str | Iterable[str] = (),
-    synonyms: object = None,
+    synonyms: Groups | None = None,
     precision: str | None = None,
     evidence: Place = None,
     drop_guards: bool = False,
