@@ -25,7 +25,7 @@ class Answers(NamedTuple):
 
 
 def _listed(answers: Answers) -> Iterable[Answer]:
-    if EMBEDDING not in answers.columns:
+    if EMBEDDING not in answers.columns or EMBEDDING in answers.kept:
         return answers.rows
     return (row | {EMBEDDING: numpy.asarray(row[EMBEDDING]).tolist()} for row in answers.rows)
 
@@ -81,19 +81,23 @@ def _as_array(answers: Answers, path: Path) -> None:
 
 
 def _as_parquet(answers: Answers, path: Path) -> None:
-    """A kept column with cells of several kinds, or with lists, has them as text."""
+    """A kept column with cells of several kinds, lists or huge integers has them as text."""
     import pyarrow
     from pyarrow import parquet
 
-    kinds = {int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}
+    kinds = {
+        frozenset({bool}): pyarrow.bool_(),
+        frozenset({int}): pyarrow.int64(),
+        **dict.fromkeys(map(frozenset, ({float}, {int, float})), pyarrow.float64()),
+    }
 
     def column(name: str, cells: list[Any]) -> Any:
         if name == EMBEDDING:
             return pyarrow.FixedSizeListArray.from_arrays(numpy.concatenate(cells), len(cells[0]))
         if name not in answers.kept:
             return pyarrow.array(cells)
-        if len(types := answers.kept[name] - {type(None)}) == 1 and types <= kinds.keys():
-            return pyarrow.array(cells, kinds[types.pop()])
+        if kind := kinds.get(frozenset(answers.kept[name] - {type(None)})):
+            return pyarrow.array(cells, kind)
         spelt = (c if c is None or isinstance(c, str) else display.as_json(c) for c in cells)
         return pyarrow.array(spelt, pyarrow.string())
 

@@ -16,7 +16,7 @@ from imkern.cli import certificates, options, processes
 from imkern.cli.outputs import check_not_input
 from imkern.errors import ImkernError
 from imkern.runtime.data.results import kept_names
-from imkern.runtime.data.rows import Row, in_groups, stream_rows
+from imkern.runtime.data.rows import Row, stream_rows
 from imkern.runtime.storage import drafts
 from imkern.runtime.storage.files import staged, staged_text
 
@@ -103,6 +103,7 @@ def _answers(model: "TextModel", source: str | Path, args: argparse.Namespace) -
 
     classes = model.classes if isinstance(model, Classifier) else None
     columns, alias = model.head.reading(options.columns(args, classes)), args.data == "-"
+    columns = replace(columns, by_position=bool(args.out) and args.out.suffix.lower() == ".npy")
     total, sizes, types = 0, set[int](), [set[type]() for _ in columns.keep]
     for row in stream_rows(
         source, columns, alias="standard input" if alias else None, labels="ignored"
@@ -110,7 +111,7 @@ def _answers(model: "TextModel", source: str | Path, args: argparse.Namespace) -
         total += 1
         sizes.add(len(row.text))
         for seen, cell in zip(types, row.kept, strict=True):
-            seen.add(type(cell))
+            seen.add(object if isinstance(cell, int) and abs(cell) > 2**53 else type(cell))
     rows = stream_rows(source, options.quietly(columns), labels="ignored")
     first = next(found := _answered(model, rows, total, args.explain))
     texts = [name for size in sorted(sizes) for name in model.head.fields(("",) * size)]
@@ -134,7 +135,7 @@ def _answered(
 
     truncated = 0
     with progress_bar("Predicting", total) as bar:
-        for group in in_groups(rows):
+        for group in model.groups(rows):
             answers = model.answers([row.text for row in group], bar.update)
             truncated += sum(answer[TRUNCATED] for answer in answers)
             bar.clear()

@@ -3,7 +3,6 @@
 import os
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import NoReturn
 
 from imkern.errors import ImkernError, advising_installs
@@ -12,13 +11,14 @@ from imkern.runtime.certificates.certificate import Certificate
 from imkern.runtime.certificates.served import NOT_CHECKED, frozen_and_checked, refuse, uncovered
 from imkern.runtime.certificates.stored import certificate_of
 from imkern.runtime.engine import PRECISIONS
-from imkern.runtime.folders.folder import Folder
+from imkern.runtime.folders.folder import MODULES, Folder
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.model import Model
 from imkern.runtime.predict.sixteen_bits import candidates, in_16_bits
 from imkern.runtime.predict.text_model import TextModel
 from imkern.runtime.reading import read_model
 from imkern.runtime.storage.evidence import Place
+from imkern.runtime.storage.files import reading
 
 
 def ready(
@@ -93,8 +93,9 @@ def load(
     backends.check_name(backend)
     name = os.path.abspath(path) if os.path.isdir(path) else os.fspath(path)
     folder = Folder.open(name, revision)
-    place, stamp = backends.default_device(device), _stamp(folder)
-    model = read_model(folder, place, backend, max_length)
+    with reading(folder, "a model"):
+        stamp = _stamp(folder)
+    model = read_model(folder, place := backends.default_device(device), backend, max_length)
     certificate = certificate_of(folder, evidence) if verify else None
     again = partial(
         load,
@@ -113,8 +114,11 @@ def load(
 
 def _stamp(folder: Folder) -> object:
     """It changes when the model's files do."""
-    files = () if folder.commit else sorted(filter(Path.is_file, folder.path.glob("*")))
-    return folder.commit or [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    if folder.commit:
+        return folder.commit
+    places = {folder.path / module["path"] for module in folder.json(MODULES) or ()} | {folder.path}
+    files = sorted(file for place in places for file in place.glob("*") if file.is_file())
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
 class _Forked:

@@ -1,8 +1,11 @@
 """`load`, `predict`, `eval` and `serve` read a text in one way, and give one answer."""
 
+import asyncio
 import json
 import multiprocessing
+import pickle
 import threading
+from contextlib import closing
 
 import numpy
 import pytest
@@ -15,6 +18,10 @@ from sentence_transformers.sentence_transformer import modules
 
 import imkern
 from imkern import ImkernError
+from imkern.runtime.folders.folder import Folder
+from imkern.runtime.serving import server
+from imkern.runtime.serving.limits import Limits
+from imkern.runtime.serving.site import Site
 from tests.commands.serving import edit_json, near, serving
 from tests.predict.test_load import TAGS, sentence_folder, tagger
 from tests.support import (
@@ -244,6 +251,8 @@ def test_zero_shot_refuses_what_it_cannot_answer(tmp_path):
         ("a", {"candidate_labels": [1]}, "must be a string"),
         ("a", {"candidate_labels": [LONG]}, "leaves no room"),
         ("a", {"candidate_labels": "a", "hypothesis_template": "{:>999999999}"}, "needs {}"),
+        ("a", {"candidate_labels": 3}, "must be a string"),
+        ("a", {"candidate_labels": ["\ud83d"]}, "half of a character"),
         ("a", {"multi_label": True}, "need candidate labels"),
     ):
         with pytest.raises(ImkernError, match=message):
@@ -282,3 +291,62 @@ def test_a_child_that_is_forked_while_another_thread_predicts_answers(family, tm
             assert process.exitcode == 0
     finally:
         done.set(), busy.join()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "gap"),
+    [
+        ("a.txt", "a\n  \nthe\n", True),
+        ("a.csv", "text\na\n\nthe\n", True),
+        ("a.csv", "id,text\n1,a\n,\n2,the\n", True),
+        ("a.csv", "id,text\n1,a\n\n2,the\n,\n", False),
+        ("a.txt", "a\nthe\n\n", False),
+    ],
+)
+def test_no_vector_takes_the_place_of_a_blank_row(embedder, name, content, gap, capsys, tmp_path):
+    (source := tmp_path / name).write_text(content)
+    status, _, said = command(capsys, "predict", embedder, source, "--out", tmp_path / "v.npy")
+    assert (status, "follows a row that is blank" in said) == (gap, gap)
+    assert command(capsys, "predict", embedder, source, "--out", tmp_path / "v.jsonl")[0] == 0
+
+
+def test_kept_columns_keep_their_values(embedder, predicted, capsys, tmp_path):
+    rows = [{"text": "a", "id": 2**64 - 1, "size": 1}, {"text": "the", "id": 1, "size": 1.5}]
+    source, out = write_rows(tmp_path / "a.jsonl", rows), tmp_path / "v.parquet"
+    assert not command(capsys, "predict", embedder, source, "--keep-columns=id,size", "--out", out)[
+        0
+    ]
+    kept = parquet.read_table(out, columns=["id", "size"]).to_pydict()
+    assert kept == {"id": [str(2**64 - 1), "1"], "size": [1.0, 1.5]}
+    row, classifier = {"text": "a", "embedding": [1, [2]]}, save(tiny_classifier(), tmp_path / "m")
+    assert predicted(classifier, [row], "--keep-columns=embedding")[0]["embedding"] == [1, [2]]
+
+
+def test_a_reranker_scores_the_negatives_too(predicted, tmp_path):
+    rows = [{"query": "a", "pos": TEXTS[:1], "neg": TEXTS[1:3]}, {"query": "a", "document": "the"}]
+    found = predicted(save(tiny_classifier(labels=1), tmp_path / "m"), rows)
+    assert [answer["passage"] for answer in found] == [*TEXTS[:3], "the"]
+
+
+def test_a_cross_encoder_with_several_labels_follows_its_activation(tmp_path):
+    base, pair = save(tiny_classifier(labels=3), tmp_path / "base"), ("a film", TEXTS[0])
+    theirs = CrossEncoder(base, activation_fn=torch.nn.Sigmoid(), device="cpu")
+    theirs.save(str(tmp_path / "m"), create_model_card=False)
+    (found,) = imkern.load(tmp_path / "m").predict([pair])
+    assert [found["confidence"]] == near(theirs.predict([pair]).max(1))
+
+
+def test_vectors_are_normalised_as_the_folder_says_and_keep_their_width(tmp_path):
+    folder = sentence_folder(tmp_path, "bert", [modules.Pooling(24)])
+    vector = (model := imkern.load(folder)).embed("a film")
+    with serving(folder) as call:
+        assert call.ok("/embed", inputs="a film") == [vector.tolist()]
+        unit = vector / numpy.linalg.norm(vector)
+        assert call.ok("/embed", inputs="a film", normalize=True) == [near(unit)]
+    site = Site(lambda metrics: server.load(Folder.open(folder), "cpu", Limits(), metrics))
+    edit_json(tmp_path / "whole/1_Pooling/config.json", pooling_mode=["cls", "mean"])
+    with closing(site):
+        asyncio.run(site.reload())
+        assert site.current.service.described == "embedding of 24 numbers"
+    with pytest.raises(ImkernError, match="have changed since it was loaded"):
+        pickle.loads(pickle.dumps(model))

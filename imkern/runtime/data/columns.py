@@ -26,7 +26,9 @@ USUAL_TEXTS = (
     ("sentence",),
 )
 _OTHER_TEXTS = {
-    RERANKER: tuple((query, second) for second in (TRIPLE[1], PASSAGE) for query in QUERIES),
+    RERANKER: tuple(
+        (query, second) for second in (TRIPLE[1], PASSAGE, "document") for query in QUERIES
+    ),
     TAGGER: tuple((name,) for name in TOKENS),
 }
 USUAL_LABELS = (
@@ -59,6 +61,7 @@ class Columns:
     outputs: tuple[str, ...] = ()  # the names of the model's outputs
     encoding: str | None = None  # by default it is found from the bytes
     skip_bad_rows: bool = False
+    by_position: bool = False  # whether results are matched to rows by their order alone
     options: Collection[str] = ()  # the command's, as argparse names them; none in Python
     notify: Callable[[str], object] = warnings.warn  # is told about rows that are left out
 
@@ -90,6 +93,8 @@ class Columns:
             advice = self.advice(
                 "text_column", "Name the text's with --text-column", "Call the text's 'text'"
             )
+            if self.head == RERANKER:
+                advice += self.advice("pair_column", ", and any passage's with --pair-column")
             raise ColumnError(f" has the columns {list(present)}. {advice}.")
         return (names[0], _named(self.pair, "--pair-column", present)) if self.pair else names
 

@@ -17,6 +17,7 @@ class Record(NamedTuple):
     task: str | None = None  # of AdvGLUE
     fault: str | None = None  # why it could not be read
     left_out: str | None = None  # why it does not count as a row
+    after_blank: bool = False  # whether a blank row was passed over before it
 
 
 class BadRowError(ImkernError):

@@ -67,6 +67,12 @@ def stream_rows(
                 left_out["bad rows"] += 1
                 columns.notify(f"Skipped: {error}")
             else:
+                if columns.by_position and (record.after_blank or left_out):
+                    raise ImkernError(
+                        f"{record.where} follows a row that is blank or left out, so its result "
+                        "would stand in that row's place. Remove that row, or write a .parquet or "
+                        "a .jsonl, which keep each text with its result."
+                    )
                 count += len(rows)
                 yield from rows
     finally:

@@ -109,12 +109,16 @@ def _names_texts(names: set[str], columns: Columns) -> bool:
 
 def _texts(file: TextFile, name: str) -> Iterator[Record]:
     """A text on each line, with any labels that are written as fastText writes them."""
+    blank = False
     for number, line in enumerate(file.unchecked_lines(), 1):
         if labels := _FASTTEXT_LABEL.findall(line) if "__label__" in line else []:
             line = _FASTTEXT_LABEL.sub("", line)
         if labels or line.strip():
             label = labels[0] if len(labels) == 1 else labels or None
-            yield Record(f"{name}, line {number}", ("text", "label"), (line.strip(), label), True)
+            where, cells = f"{name}, line {number}", (line.strip(), label)
+            yield Record(where, ("text", "label"), cells, True, after_blank=blank)
+        else:
+            blank = True
 
 
 def _json_lines(file: TextFile, columns: Columns, name: str) -> Iterator[Record]:

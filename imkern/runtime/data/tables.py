@@ -72,7 +72,7 @@ def records(
 
     With `verbatim`, cells keep the spaces around them, which offsets into a text count.
     """
-    names, header_at = tuple(header), None
+    names, header_at, blank = tuple(header), None, False
     for number, cells in rows:
         values, where = [cell.strip() for cell in cells], f"{place} {number}"
         if not names:
@@ -82,9 +82,11 @@ def records(
             yield Record(where, fault=fault)
         elif number - 1 == header_at and len(names) > 1 and all(map(_RULE.fullmatch, values)):
             continue
-        elif any(values) and not _repeats(names, values):
-            values = [*cells] if verbatim else values
-            yield Record(where, names, values + [""] * (len(names) - len(values)))
+        elif not any(values):
+            blank |= len(names) == 1 or len(values) > 1  # else it is only a line break
+        elif not _repeats(names, values):
+            values = ([*cells] if verbatim else values) + [""] * (len(names) - len(values))
+            yield Record(where, names, values, after_blank=blank)
 
 
 def _repeats(names: tuple[str, ...], values: list[str]) -> bool:

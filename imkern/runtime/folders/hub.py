@@ -70,7 +70,8 @@ class Snapshot:
             at = f"at {revision} " if revision else ""
             raise FileNotFoundError(
                 f"{name} {at}is not a saved model here, in the cache, or on a hub that can be "
-                "reached. Check the name and the network. A private model needs `hf auth login`."
+                "reached. Check the name, any revision and the network. "
+                " A private model needs `hf auth login`."
             ) from error
         self.root = _snapshots(name, cache_dir) / self.commit
         self.address = {"name": name, "revision": self.commit, "cache_dir": self.root.parents[2]}

@@ -92,6 +92,8 @@ def checked_modules(folder: Folder) -> list[dict[str, Any]]:
         own = folder.inside(module["path"])
         for name in _ENCODER_FILES if place == 0 else (CONFIG,):
             own.file(name)  # the library would take its defaults for one that was not fetched
+        if kind in ("Pooling", *_WITH_WEIGHTS) and not own.file(CONFIG):
+            raise FileNotFoundError(f"{folder} lacks {module['path']}/{CONFIG}, for its {kind}.")
         if kind in _WITH_WEIGHTS:
             weight_files(own)
     return modules

@@ -44,6 +44,7 @@ class Head(ABC):
 
     kind = other_heads.SINGLE_LABEL  # how its rows are read from a file
     per_token = False  # whether the model gives outputs for each token of a window
+    inputs_per_text = 1  # sequences that any text takes, however short
     dtype: type[numpy.floating] = numpy.float64  # in which it computes
 
     def reading(self, columns: Columns | None) -> Columns:

@@ -8,14 +8,13 @@ import numpy
 from numpy.typing import NDArray
 
 from imkern.errors import ImkernError
-from imkern.runtime.data.rows import Text, in_groups
+from imkern.runtime.data.rows import Text
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.heads import Answer
 from imkern.runtime.predict.text_model import TextModel
 from imkern.runtime.predict.zero_shot import with_candidates
 
 Texts = str | Iterable[str | Iterable[str]]
-_AT_ONCE = 4096  # texts, which bounds the memory that their tokens take
 
 
 def _checked(texts: Texts, pairs: bool) -> list[Text]:
@@ -71,9 +70,9 @@ class Model:
             raise ImkernError(f"{self!r} has no classification head. Call embed() for its vectors.")
         return self._model
 
-    def _groups(self, texts: Texts) -> Iterator[list[Text]]:
+    def _groups(self, model: TextModel, texts: Texts) -> Iterator[list[Text]]:
         pairs = isinstance(self._model, Classifier) and not self._model.head.per_token
-        return in_groups(_checked(texts, pairs), _AT_ONCE)
+        return model.groups(_checked(texts, pairs))
 
     def predict(
         self,
@@ -91,12 +90,14 @@ class Model:
         model = with_candidates(
             self._classifier, candidate_labels, hypothesis_template, multi_label
         )
-        return [answer for group in self._groups(texts) for answer in model.answers(group)]
+        return [answer for group in self._groups(model, texts) for answer in model.answers(group)]
 
     def logits(self, texts: Texts) -> NDArray[numpy.float32]:
         """[texts, labels]. A tagger's is [texts, tokens, labels], with zeros after a text's end."""
         model = self._classifier
-        rows = [row for group in self._groups(texts) for row in model.values(model.encode(group))]
+        rows = [
+            row for group in self._groups(model, texts) for row in model.values(model.encode(group))
+        ]
         if not model.head.per_token:
             return numpy.array(rows, numpy.float32).reshape(-1, len(self.labels))
         longest = max(map(len, rows), default=0)
@@ -114,7 +115,7 @@ class Model:
             raise ImkernError(f"{self!r} has a classification head. Call predict() or logits().")
         if prompt_name:
             model = model.changed(encoder=replace(model.encoder, prompt_name=prompt_name))
-        groups, found, truncated = [*self._groups(texts)], [], 0
+        groups, found, truncated = [*self._groups(model, texts)], [], 0
         for group in groups or [[("",)]]:  # which shows the width
             encoded = model.encode(group)
             found.append(numpy.array(model.values(encoded), numpy.float32))

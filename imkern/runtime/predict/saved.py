@@ -16,7 +16,7 @@ from imkern.runtime.text.tokenizer import Tokenizer
 
 CROSS_ENCODER = "sentence_transformers"
 """A config's entry for a CrossEncoder's `activation_fn`. imkern keeps its prompts there too."""
-_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Tanh": "tanh"}
+_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax", "Tanh": "tanh"}
 _UNNAMED_LENGTH = 2048  # for a model with no limit, whose tokenizer names none either
 
 
@@ -49,14 +49,13 @@ def cross_encoder_settings(config: Any) -> Mapping[str, Any]:
     return settings
 
 
-def _activation(config: Any) -> str:
-    """Of a model with one output: the saved one, or else what sentence-transformers would take."""
+def _saved_activation(config: Any) -> str | None:
     older = getattr(config, "sbert_ce_default_activation_function", None)
     if (path := cross_encoder_settings(config).get("activation_fn", older)) is None:
-        return "none" if config.problem_type == "regression" else "sigmoid"
+        return None
     if not str(path).startswith("torch.") or (name := path.split(".")[-1]) not in _ACTIVATIONS:
         raise ImkernError(
-            f"This reranker is saved with the activation {path!r:.80}. imkern has torch's "
+            f"This CrossEncoder is saved with the activation {path!r:.80}. imkern has torch's "
             f"{', '.join(_ACTIVATIONS)}. Save it with one of those."
         )
     return _ACTIVATIONS[name]
@@ -114,8 +113,12 @@ def head_of(kind: str, config: Any, label_map: Mapping[Any, Any] | None = None) 
         if len(classes.names) < 2:
             raise ImkernError("This tagger has one output. imkern needs two or more tags.")
         return Tagger(classes)
+    activation = _saved_activation(config)
     if len(classes.names) == 1:
-        return Reranker(classes, _activation(config))
+        return Reranker(classes, activation or ("none" if problem == "regression" else "sigmoid"))
     if problem == "regression":
         raise ImkernError("This model has a regression head with several outputs, and no classes.")
-    return _thresholded(classes, thresholds, flag) if flag or thresholds != {} else Labels(classes)
+    head = _thresholded(classes, thresholds, flag) if flag or thresholds != {} else Labels(classes)
+    if activation and activation != "none":  # which the library saves by default
+        head.activation = activation
+    return head

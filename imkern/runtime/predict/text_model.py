@@ -11,7 +11,7 @@ import numpy
 
 from imkern.errors import ImkernError, warn_slower
 from imkern.runtime import backends
-from imkern.runtime.data.rows import Text
+from imkern.runtime.data.rows import Item, Text, in_groups
 from imkern.runtime.display import quoted
 from imkern.runtime.engine.request import MAX_TEXTS, Request
 from imkern.runtime.folders.families import UnfusableError
@@ -26,6 +26,7 @@ from imkern.runtime.text.tokenizer import Tokens
 Advance = Callable[[int], object]  # is told how many more are done
 Run = Callable[[Request], Floats]
 TRUNCATED = "truncated"
+_GROUP = 2048  # sequences that are sorted into batches together
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 16384  # enough for the products, and little padding
 
 
@@ -105,6 +106,10 @@ class TextModel:
             with suppress(UnfusableError):
                 return self.snapshot("int8", backend)
         return None
+
+    def groups(self, texts: Iterable[Item]) -> Iterator[list[Item]]:
+        """Texts or rows, as many at a time as bounds the memory that their tokens take."""
+        return in_groups(texts, max(_GROUP // self.head.inputs_per_text, 1))
 
     def encode(self, texts: Sequence[Text]) -> list[Encoded]:
         return self.head.encode(self.encoder, texts)

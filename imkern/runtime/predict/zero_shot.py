@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy
 
 from imkern.errors import ImkernError
+from imkern.runtime.data.records import undecodable
 from imkern.runtime.data.rows import Text
 from imkern.runtime.predict.decisions import Floats
 from imkern.runtime.predict.encoder import Encoded, Encoder
@@ -44,15 +45,20 @@ class ZeroShot(Head):
         self._against = (0 if entailment else -1) if contradiction is None else contradiction
         if isinstance(labels, str):
             labels = filter(None, map(str.strip, labels.split(",")))
-        self.labels = [*labels]
-        if not all(isinstance(label, str) and label.strip() for label in self.labels):
-            raise ImkernError("Each candidate label must be a string that is not empty.")
+        self.labels = [*labels] if isinstance(labels, Iterable) else [labels]
+        template = TEMPLATE if template is None else template
+        for given in *self.labels, template:
+            if not (isinstance(given, str) and given.strip()):
+                raise ImkernError("The template and each label must be a string that is not empty.")
+            if fault := undecodable(given, "A label or the template"):
+                raise ImkernError(fault)
         if not 1 <= len(self.labels) == len({*self.labels}) <= MOST_LABELS:
             raise ImkernError(f"Give from 1 to {MOST_LABELS:,} candidate labels, and each once.")
-        if "{}" not in (template := TEMPLATE if template is None else template):
+        if "{}" not in template:
             raise ImkernError(f"The hypothesis template {template!r:.60} needs {{}} for the label.")
         # Not by `format`, whose fields could take any amount of memory.
         self._hypotheses = [template.replace("{}", label, 1) for label in self.labels]
+        self.inputs_per_text = len(self.labels)
         self._independent = multi_label or len(self.labels) == 1
 
     def _pairs(self, text: Text) -> list[Text]:

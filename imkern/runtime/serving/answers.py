@@ -85,7 +85,8 @@ def _vectors(body: protocol.Embed, result: Result) -> Floats:
     if (body.dimensions or 0) > (width := len(result.values[0])):
         raise protocol.RefusalError("validation", f"`dimensions` must be at most {width}.")
     vectors = numpy.stack(result.values)[:, : body.dimensions]
-    return unit(vectors) if body.normalize else vectors
+    normalize = bool(body.dimensions) if body.normalize is None else body.normalize
+    return unit(vectors) if normalize else vectors
 
 
 def embeddings(body: protocol.Embed, result: Result, loaded: Loaded) -> object:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from imkern.errors import ImkernError
 from imkern.runtime.predict.decisions import Floats
 from imkern.runtime.predict.text_model import Input
 from imkern.runtime.serving.metrics import Metrics
@@ -119,9 +120,10 @@ class Batcher:
                 for entry in batch:
                     self._answer([entry])
                 return
-            kind = type(error).__name__  # its message might quote a text
-            _LOG.error("Inference failed with %s.", kind)
-            refusal = RefusalError("inference", f"Inference failed: {kind}")
+            # Another library's message might quote a text.
+            why = error if isinstance(error, ImkernError) else type(error).__name__
+            _LOG.error("Inference failed with %s.", why)
+            refusal = RefusalError("inference", f"Inference failed: {why}")
             with suppress(InvalidStateError):  # it was cancelled, or has failed already
                 batch[0][0].future.set_exception(refusal)
             return

@@ -13,6 +13,7 @@ from imkern.runtime.predict.zero_shot import with_candidates
 from imkern.runtime.serving.protocol import (
     Body,
     Decode,
+    Embed,
     Ids,
     Predict,
     RefusalError,
@@ -48,6 +49,8 @@ def as_asked(model: TextModel, body: Body) -> TextModel:
             return with_candidates(
                 model, given.candidate_labels, given.hypothesis_template, given.multi_label
             )
+    if isinstance(body, Embed) and body.normalize is False and isinstance(model.head, Vectors):
+        return model.changed(head=replace(model.head, normalizes=False))
     return model.changed(head=Vectors(per_token=True)) if body.every_token else model
 
 

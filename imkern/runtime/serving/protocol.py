@@ -335,7 +335,7 @@ class EmbedAll(_OfInputs):
 
 
 class Embed(_OfInputs):
-    normalize: _Switch = True
+    normalize: bool | None = Field(None, description="true or false")  # by default, as saved
     dimensions: _Count = None
     encoding_format: str = Field("float", pattern="^float$", description='"float" on this route')
 

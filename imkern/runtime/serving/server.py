@@ -51,8 +51,6 @@ def load(
     (fingerprint,) = fingerprints(model.model)
     if prompt is not None:
         model = model.changed(encoder=replace(model.encoder, prompt_name=prompt))
-    if isinstance(model.head, Vectors):  # each request says whether it wants that
-        model = model.changed(head=replace(model.head, normalizes=False))
     model, checked = ready_to_serve(model, precision, backend, certificate, always_rows=True)
     service = Service(model, limits, metrics)
     extras = {

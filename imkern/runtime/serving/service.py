@@ -56,11 +56,15 @@ class Service:
         run = partial(model.run, share=_PADDING * self.budget / model.batch_tokens)
         self._batcher = Batcher(run, self.budget, metrics, model.runner.callers)
         try:
-            if not numpy.isfinite(self._batcher.submit(self._probe).result().rows).all():
+            (outputs,) = self._batcher.submit(self._probe).result().rows
+            if not numpy.isfinite(outputs).all():
                 raise RefusalError("inference", "Its outputs are not finite.")
         except RefusalError as error:
             self.close()
             raise ImkernError(f"The model fails on its first text. {error}") from error
+        self.described = self.kind
+        if isinstance(model.head, Vectors):
+            self.described += f" of {len(outputs[: model.head.kept_width])} numbers"
 
     @property
     def waiting(self) -> int:

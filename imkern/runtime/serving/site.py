@@ -64,13 +64,13 @@ class Site:
         await self._retire()
 
     def _load_same_kind(self) -> Loaded:
-        """Another kind has other routes, so every caller would get an error."""
-        new, kind = self._load(self.metrics), self.current.service.kind
-        if new.service.kind != kind:
+        """Another kind has other routes, and another width fits no index."""
+        new, expected = self._load(self.metrics), self.current.service.described
+        if new.service.described != expected:
             new.service.close()
             raise ImkernError(
-                f"Its type is {new.service.kind}, and callers expect {kind}. To change that, start "
-                "the server again."
+                f"Its type is {new.service.described}, and callers expect {expected}. To change "
+                "that, start the server again."
             )
         return new
 

@@ -102,7 +102,10 @@ class Tokenizer(ABC):
 
     def _read(self, texts: Sequence[Text]) -> Sequence[Text]:
         """All of a text is corrected, since its end can change how its start is read."""
-        return [tuple(map(self.as_read, text)) for text in texts] if self.spelling else texts
+        if not self.spelling:
+            return texts
+        read = {part: self.as_read(part) for part in {part for text in texts for part in text}}
+        return [tuple(read[part] for part in text) for text in texts]
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -39,10 +39,11 @@ class Truncation:
         more if the second part leaves no room for the first.
         """
         most = max(rooms.values()) + 1
-        found = iter(self._outer([part for text in texts for part in text], most, left))
+        distinct = [*dict.fromkeys(part for text in texts for part in text)]  # pairs share parts
+        found = dict(zip(distinct, self._outer(distinct, most, left), strict=True))
         rows = []
         for text in texts:
-            parts, room = [*islice(found, len(text))], rooms[len(text)]
+            parts, room = [found[part] for part in text], rooms[len(text)]
             if truncated := sum(map(len, parts)) > room:
                 lengths = [min(len(ids), room + 1) for ids in parts]
                 counts = self._shares(text, lengths, room, left, only_first)
