@@ -10,21 +10,24 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from imkern.cli import certificates, options, processes
+from imkern.cli.answer_files import AS_TEXT, AS_VECTORS, Answers, as_json, as_table
 from imkern.cli.outputs import check_not_input
 from imkern.errors import ImkernError
 from imkern.runtime.data.results import kept_names
 from imkern.runtime.data.rows import Row, stream_rows
+from imkern.runtime.loading import ready
+from imkern.runtime.predict.classifier import Classifier
+from imkern.runtime.predict.heads import Answer
+from imkern.runtime.predict.shards import Shard
+from imkern.runtime.predict.tagger import ENTITIES
+from imkern.runtime.predict.text_model import TRUNCATED, TextModel
+from imkern.runtime.predict.vectors import Vectors
+from imkern.runtime.predict.zero_shot import with_candidates
+from imkern.runtime.reading import read_model
 from imkern.runtime.storage import drafts
 from imkern.runtime.storage.files import staged, staged_text
-
-if TYPE_CHECKING:
-    from imkern.cli.answer_files import Answers
-    from imkern.runtime.predict.heads import Answer
-    from imkern.runtime.predict.shards import Shard
-    from imkern.runtime.predict.text_model import TextModel
 
 _READ = "read_as"
 
@@ -48,8 +51,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from imkern.cli.answer_files import AS_TEXT, AS_VECTORS, as_json, as_table
-    from imkern.runtime.predict.vectors import Vectors
 
     kind = args.out and args.out.suffix.lower()
     check_not_input(args.out, [args.data], [args.model], args.evidence)
@@ -79,10 +80,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _model(args: argparse.Namespace, shard: "Shard") -> "TextModel":
-    from imkern.runtime.loading import ready
-    from imkern.runtime.predict.zero_shot import with_candidates
-    from imkern.runtime.reading import read_model
+def _model(args: argparse.Namespace, shard: Shard) -> TextModel:
 
     model = options.model(read_model, folder := options.folder(args), args, shard)
     certificate = certificates.certificate_to_check(args, folder)
@@ -94,12 +92,8 @@ def _model(args: argparse.Namespace, shard: "Shard") -> "TextModel":
     return with_candidates(model, args.candidate_labels, args.hypothesis_template, args.multi_label)
 
 
-def _answers(model: "TextModel", source: str | Path, args: argparse.Namespace) -> "Answers":
+def _answers(model: TextModel, source: str | Path, args: argparse.Namespace) -> Answers:
     """Checks every row, and answers the first, so that nothing is written if either fails."""
-    from imkern.cli.answer_files import Answers
-    from imkern.runtime.predict.classifier import Classifier
-    from imkern.runtime.predict.tagger import ENTITIES
-    from imkern.runtime.predict.text_model import TRUNCATED
 
     classes = model.classes if isinstance(model, Classifier) else None
     columns, alias = model.head.reading(options.columns(args, classes)), args.data == "-"
@@ -127,10 +121,9 @@ def _answers(model: "TextModel", source: str | Path, args: argparse.Namespace) -
 
 
 def _answered(
-    model: "TextModel", rows: Iterable[Row], total: int, explain: bool
-) -> Iterator[tuple["Answer", Sequence[object]]]:
+    model: TextModel, rows: Iterable[Row], total: int, explain: bool
+) -> Iterator[tuple[Answer, Sequence[object]]]:
     """Each row's answer, and its kept cells."""
-    from imkern.runtime.predict.text_model import TRUNCATED
     from imkern.runtime.progress import progress_bar
 
     truncated = 0

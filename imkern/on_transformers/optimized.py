@@ -48,8 +48,8 @@ def optimize(
             captured at the first request of its size. A larger request runs without one.
         max_length: Likewise, for a text's tokens. By default, all the model's positions.
         frozen: Take a snapshot, which is faster. The model can be dropped afterwards.
-        precision: Of the encoder's products: "fp32", "bf16" or, on a CPU, "int8". It implies
-            `frozen`. By default, the model's own. Fewer bits change a few predictions.
+        precision: Of the encoder's products: "fp32", "bf16" or, on a CPU, "int16" or "int8". It
+            implies `frozen`. By default, the model's own. Fewer bits change a few predictions.
         backend: As in `apply`. By default, the one that `apply` was given.
     """
     backends.check_name(backend or "auto")
