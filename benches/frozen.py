@@ -1,101 +1,130 @@
-"""A frozen classifier, stock and with the recipe, beside the stock model in other runtimes.
+"""Frozen encoders in each precision, beside the same models in other runtimes.
 
-python -m benches.frozen DATA --precision fp32 > frozen-fp32.json
+python -m benches.frozen DATA CACHE --prepare
+python -m benches.frozen DATA CACHE --out benches/results/MACHINE
 """
 
 import argparse
-import sys
-import tempfile
-from contextlib import redirect_stdout
+import time
 from functools import partial
-from pathlib import Path
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import imkern
-from benches import runtimes
-from benches.machine import show
+from benches import race, runtimes
+from benches.race import CPU, bits, precision_of
 from benches.rivals import by_length
+from imkern.on_torch.autograd.first_use import relative_error
 from imkern.runtime.compiled.processor import best
 from imkern.runtime.data.rows import first_texts
 from imkern.runtime.engine import PRECISIONS
 from imkern.tools.bench.cases import Workload, make_case
 from imkern.tools.bench.contenders import with_connections
-from imkern.tools.bench.meters import summary, timed
 
-CPU = torch.device("cpu")
-SHAPES = ("1x16", "1x128", "8x128", "1x512", "32xsst2", "8xrte")
-AGREEMENT = {"fp32": 1e-4, "bf16": 0.05}  # relative. int8's differences are recorded, not judged.
+MODELS = {  # and each one's share of the time
+    "BERT-base": ("google-bert/bert-base-uncased", 11),
+    "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", 2),
+    "MPNet": ("sentence-transformers/all-mpnet-base-v2", 7),
+    "DeBERTa": ("cross-encoder/nli-deberta-v3-xsmall", 4),
+}
+SHAPES = "1x16", "8x128", "1x512", "32xsst2"
+CALIBRATION = "200xsst2", "90xrte", "8x128", "2x512"  # the 300 texts that NNCF asks for
+EXACT = "transformers, fp32"
 
 
-def batch_of(shape, tokenizer, data):
+def batch_of(shape, tokenizer, data, split="dev"):
     size, kind = shape.split("x")
-    texts = first_texts(data / ("sst2" if kind.isdigit() else kind) / "dev.tsv", None, 256)
+    texts = first_texts(data / ("sst2" if kind.isdigit() else kind) / f"{split}.tsv", None, 256)
     workload = Workload(False, int(size), int(kind) if kind.isdigit() else None)
     batch = make_case(workload, tokenizer, texts, 512, CPU).batch
     return {name: batch[name] for name in runtimes.INPUTS}
 
 
-def ours(model, precision):
-    def frozen(one):
-        fast = imkern.optimize(one, frozen=True, precision=precision)
-        return lambda batch: fast(**batch)[0]
+def calibration(tokenizer, data):
+    """Training texts, one at a time and without padding. The timed ones are from dev."""
+    batches = [batch_of(shape, tokenizer, data, "train") for shape in CALIBRATION]
+    return [
+        {name: values[row : row + 1, :length] for name, values in batch.items()}
+        for batch in batches
+        for row, length in enumerate(batch["attention_mask"].sum(1))
+    ]
 
-    recipe = with_connections(model, imkern.IMConfig.recipe())
-    return {"imkern": frozen(model), "imkern, recipe": frozen(recipe)}
+
+def first_output(model):
+    return lambda batch: model(**batch)[0]
 
 
-def race(runs, batch, rounds, seconds):
-    """Each takes a turn in each round. A short one is first called once more, as if in use."""
-    order, samples, spent = list(runs), {name: [] for name in runs}, 0
-    while len(samples[order[0]]) < rounds or spent < seconds:
-        for name in order:
-            if batch["input_ids"].numel() <= 16:
-                runs[name](batch)
-            samples[name].append(timed(partial(runs[name], batch), CPU)[1])
-            spent += samples[name][-1]
-        order = order[1:] + order[:1]
-    return {name: summary(times) for name, times in samples.items()}
+def frozen(model, precision):
+    return first_output(imkern.optimize(model, precision=precision))
+
+
+def errors_of(runs, batches):
+    """Over all the batches' real tokens. These calls also warm each contender up."""
+
+    def states(run):
+        return torch.cat([run(batch)[batch["attention_mask"].bool()] for batch in batches])
+
+    exact = states(runs[EXACT])
+    return {name: relative_error(states(run), exact) for name, run in runs.items()}
+
+
+def compare(name, classifier, tokenizer, args, deadline):
+    encoder, widths = classifier.base_model, {*map(bits, args.precisions)}
+    rivals = {
+        setting: load()
+        for setting, load in runtimes.prepared(args.runtimes, args.cache / name).items()
+        if bits(precision_of(setting)) in widths
+    }
+    rivals[EXACT] = first_output(encoder)
+    ours = {f"imkern, {precision}": frozen(encoder, precision) for precision in args.precisions}
+    batches = {shape: batch_of(shape, tokenizer, args.data) for shape in args.shapes}
+    runs = ours | {setting: sorted_if_ragged(run) for setting, run in rivals.items()}
+    errors = errors_of(runs, batches.values())
+    variants = {"classifier": classifier}
+    if name == "BERT-base":
+        variants["recipe"] = with_connections(encoder, imkern.IMConfig.recipe())
+    for variant, model in variants.items():
+        for precision in args.precisions:
+            runs[f"imkern, {precision}, {variant}"] = run = frozen(model, precision)
+            run(max(batches.values(), key=lambda batch: batch["input_ids"].numel()))
+    cases = {
+        shape: {setting: partial(run, batch) for setting, run in runs.items()}
+        for shape, batch in batches.items()
+    }
+    recipes = [setting for setting in runs if setting.endswith("recipe")]
+    results = race.race(cases, args.runs, deadline, once=recipes)
+    instructions = {precision: best(precision) for precision in args.precisions}
+    about = {"model": MODELS[name][0], "instructions": instructions, "errors": errors}
+    race.report(f"frozen-{name.lower()}", args.out, **about, **results)
+
+
+def sorted_if_ragged(run):
+    return lambda batch: (run if batch["attention_mask"].all() else by_length(run))(batch)
 
 
 @torch.no_grad()
 def main(argv=None):
-    add = (parser := argparse.ArgumentParser(description=__doc__)).add_argument
-    add("data", type=Path, help="with sst2/dev.tsv and rte/dev.tsv")
-    add("--model", default="google-bert/bert-base-uncased")
-    add("--precision", choices=PRECISIONS, default="fp32")
+    race.add_options(parser := argparse.ArgumentParser(description=__doc__), seconds=480)
+    add = parser.add_argument
+    add("--models", nargs="+", choices=MODELS, default=[*MODELS])
+    add("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    add("--runtimes", nargs="*", choices=runtimes.RUNTIMES, default=[*runtimes.RUNTIMES])
     add("--shapes", nargs="+", default=SHAPES)
-    add("--runtimes", nargs="*", default=list(runtimes.RUNTIMES))
-    add("--rounds", type=int, default=3)
-    add("--seconds", type=float, default=20)
     args = parser.parse_args(argv)
-    torch.manual_seed(0)
-    head = {"num_labels": 32, "ignore_mismatched_sizes": True}
-    model = AutoModelForSequenceClassification.from_pretrained(args.model, **head).eval()
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    batches = {shape: batch_of(shape, tokenizer, args.data) for shape in args.shapes}
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        rivals = runtimes.installed(
-            model, args.precision, Path(folder), list(batches.values()), args.runtimes
-        )
-    rivals["eager fp32"] = lambda batch: model(**batch).logits
-    own, cases = ours(model, args.precision), []
-    for shape, batch in batches.items():
-        print(shape, file=sys.stderr)
-        ragged = not batch["attention_mask"].all()
-        runs = own | {name: by_length(run) if ragged else run for name, run in rivals.items()}
-        answers = {name: run(batch) for name, run in runs.items()}
-        del answers["imkern, recipe"]  # another function, which `imkern bench` checks
-        truth = answers.pop("eager fp32")
-        apart = {name: float((y - truth).norm() / truth.norm()) for name, y in answers.items()}
-        if not max(apart.values()) < AGREEMENT.get(args.precision, float("inf")):
-            raise SystemExit(f"{shape}: the answers differ from eager's: {apart}")
-        times = race(runs, batch, args.rounds, args.seconds)
-        tokens = int(batch["attention_mask"].sum())
-        cases.append({"name": shape, "tokens": tokens, "difference": apart, "contenders": times})
-    model_name = Path(args.model).name
-    show(model=model_name, precision=args.precision, instructions=best(args.precision), cases=cases)
+    race.keep_freed_memory()
+    deadline, shares = time.monotonic(), sum(MODELS[name][1] for name in args.models)
+    for name in args.models:
+        source, share = MODELS[name]
+        classifier = AutoModelForSequenceClassification.from_pretrained(source).eval()
+        tokenizer = AutoTokenizer.from_pretrained(source)
+        if args.prepare:
+            rows = calibration(tokenizer, args.data)
+            for runtime in args.runtimes:
+                runtimes.prepare(runtime, classifier.base_model, args.cache / name, rows)
+        else:
+            deadline += args.seconds * share / shares
+            compare(name, classifier, tokenizer, args, deadline)
 
 
 if __name__ == "__main__":

@@ -24,10 +24,9 @@ def by_length(run):
         for rows in lengths.argsort().chunk(GROUPS):
             longest = int(lengths[rows].max())
             h = run({name: value[rows, :longest] for name, value in batch.items()})
-            if output is None:  # logits, or hidden states
-                shape = (*batch["attention_mask"].shape, h.shape[-1])
-                output = h.new_zeros(shape if h.dim() == 3 else shape[::2])
-            output[(rows, slice(longest))[: h.dim() - 1]] = h
+            if output is None:
+                output = h.new_zeros(*batch["attention_mask"].shape, h.shape[-1])
+            output[rows, :longest] = h
         return output
 
     return sorted_run
@@ -62,7 +61,7 @@ def functional(model, config=CONFIG, wrap=None):
     It never waits for the device. It also copies nothing from the host after its first call, as
     transformers does to build a mask and DeBERTa's distances. `wrap` may compile its parts.
     """
-    forward, step, mix = (wrap(one) if wrap else one for one in (_layer, _step, _mix))
+    forward, step, mix = (wrap(part) if wrap else part for part in (_layer, _step, _mix))
     encoder, distances = model.encoder, {}
     connected = config.numbers(len(encoder.layer)) if config else ()
 

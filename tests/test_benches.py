@@ -1,14 +1,17 @@
 """The scripts in benches run, at sizes too small to measure anything."""
 
 import json
+from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import imkern
-from benches import pages, rivals
+from benches import frozen, pages, race, rivals
+from imkern.runtime.engine import PRECISIONS
 from tests.judging import assert_exact, run_python
-from tests.support import batch_of, clone, tiny_model
+from tests.support import batch_of, clone, save, sentences, tiny_classifier, tiny_model
 
 
 @pytest.mark.parametrize("rival", [rivals.eager, rivals.functional])
@@ -21,6 +24,54 @@ def test_the_rivals_compute_the_default_connection(rival, order):
         imkern.apply(clone(model), rivals.CONFIG)(**batch)[0],
     )
     assert_exact({"h": order(rival(model))(batch)[real]}, {"h": expected[real]})
+
+
+def test_a_lead_is_the_least_of_the_runs_over_the_fastest_rival_of_its_width():
+    times = {
+        "imkern, int16": [1, 2, 1],
+        "imkern, bf16": [1, 1, 1],
+        "a, bf16": [4, 3, 9],
+        "b, fp16, fused": [2, 8, 5],
+        "b, int8, with bf16": [1, 1, 1],
+    }
+    others = race.rivals_of("imkern, int16", times)
+    assert others == ["a, bf16", "b, fp16, fused"]
+    assert race.least_lead(times, "imkern, int16", others) == 1.5
+
+
+def test_only_close_contenders_take_more_turns_until_the_time_is_spent(monkeypatch):
+    seconds = {"imkern, fp32": 9, "imkern, fp32, recipe": 9, "a, fp32": 4, "b, fp32": 5}
+    seconds |= {"c, fp32": 6, "c, int8": 7}
+    taken = []
+    clock = SimpleNamespace(monotonic=lambda: sum(map(seconds.get, taken)))
+    monkeypatch.setattr(race, "time", clock)
+    monkeypatch.setattr(race, "turn", lambda name: taken.append(name) or seconds[name])
+    monkeypatch.setattr(race, "peak_gflops", lambda: 100)
+    cases = {"1x16": {name: name for name in seconds}}
+    found = race.race(cases, runs=2, deadline=190, once=["imkern, fp32, recipe"])
+    assert [taken.count(name) for name in seconds] == [6, 2, 6, 6, 2, 6]
+    assert found["rounds"] == [3, 3]
+    assert found["ms"]["1x16"]["b, fp32"] == [5000, 5000]
+
+
+def test_a_prepared_rival_is_timed_beside_each_precision(tmp_path, monkeypatch):
+    save(tiny_classifier(), tmp_path / "model")
+    for task, split in product(("sst2", "rte"), ("train", "dev")):
+        (tmp_path / task).mkdir(exist_ok=True)
+        (tmp_path / task / f"{split}.tsv").write_text("\n".join(["sentence", *sentences(8)]))
+    monkeypatch.setattr(frozen, "MODELS", {"Tiny": (str(tmp_path / "model"), 1)})
+    monkeypatch.setattr(frozen, "CALIBRATION", ["2xrte"])
+    monkeypatch.setattr(race, "keep_freed_memory", lambda: None)  # it would outlast the test
+    monkeypatch.setattr(race, "TURN_SECONDS", 1e-9)
+    words = [str(tmp_path), str(tmp_path / "cache"), "--runtimes", "onnxruntime"]
+    frozen.main([*words, "--prepare"])
+    frozen.main([*words, "--shapes=8xsst2", "--runs=2", "--seconds=0", f"--out={tmp_path}"])
+    record = json.loads((tmp_path / "frozen-tiny.json").read_text())
+    errors, times = record["errors"], record["ms"]["8xsst2"]
+    assert max(errors["imkern, fp32"], errors["onnxruntime, fp32, fused"]) < 1e-5
+    assert 1e-5 < errors["onnxruntime, int8"] < 0.1
+    assert {f"imkern, {precision}, classifier" for precision in PRECISIONS} < {*times}
+    assert {len(runs) for runs in (*times.values(), record["peak_gflops"])} == {2}
 
 
 def test_a_suite_saves_a_versioned_record_with_every_contender(tmp_path):

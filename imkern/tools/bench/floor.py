@@ -43,7 +43,7 @@ def verbs(product: Product, x: Tensor, dy: Tensor, grad: Tensor) -> dict[str, Ca
     }
 
 
-def _prepacked(weight: Tensor, x: Tensor) -> Call:
+def prepacked(weight: Tensor, x: Tensor) -> Call:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), len(x))
     return partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], "")
 
@@ -68,7 +68,7 @@ def _routines(
     if kernels is cpu and dtype == torch.float32:
         routines["imkern, packed"] = verbs(PackedProduct([weight], None, "fp32"), x, dy, grad)
     if weight.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        routines["oneDNN"] = {"apply": _prepacked(weight, x), "transpose": _prepacked(weight.T, dy)}
+        routines["oneDNN"] = {"apply": prepacked(weight, x), "transpose": prepacked(weight.T, dy)}
     return routines
 
 

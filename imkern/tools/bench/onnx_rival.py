@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 Served = Callable[..., list[Tensor]]
 
 
-class _FirstOutput(nn.Module):
+class FirstOutput(nn.Module):
     def __init__(self, model: PreTrainedModel, names: Sequence[str]) -> None:
         super().__init__()
         self.model, self._names = model, names
@@ -25,14 +25,18 @@ class _FirstOutput(nn.Module):
         return self.model(**dict(zip(self._names, inputs, strict=True)))[0]
 
 
+def example(names: Sequence[str]) -> tuple[Tensor, ...]:
+    """Inputs to trace with. They have padding, so that the trace reads the mask."""
+    padded = torch.tensor([[1, 1, 1], [1, 1, 0]])
+    return tuple(padded * (name != "token_type_ids") for name in names)
+
+
 def export(model: PreTrainedModel, names: Sequence[str], path: Path) -> None:
     """Exports by tracing, which takes seconds where the newer exporter takes a minute."""
-    padded = torch.tensor([[1, 1, 1], [1, 1, 0]])
-    example = tuple(padded.clone() * (name != "token_type_ids") for name in names)
     axes = {name: {0: "batch", 1: "length"} for name in names}
     with warnings.catch_warnings(action="ignore"):
-        module = _FirstOutput(model, names).eval()
-        torch.onnx.export(module, example, path, input_names=names, dynamic_axes=axes, dynamo=False)
+        module, inputs = FirstOutput(model, names).eval(), example(names)
+        torch.onnx.export(module, inputs, path, input_names=names, dynamic_axes=axes, dynamo=False)
 
 
 def quantize(path: Path, into: Path) -> None:
