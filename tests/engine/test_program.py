@@ -1,7 +1,6 @@
 """How a program on the CPU shares out its work and narrows its rows."""
 
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy
 import pytest
@@ -139,20 +138,23 @@ def test_a_live_call_holds_one_layers_packed_weights(monkeypatch):
     assert 0 < packed_at_most(1) == packed_at_most(4)
 
 
-@pytest.mark.parametrize("later", [DType.BFLOAT16, DType.INT8], ids=repr)
-def test_each_product_has_its_own_precision(monkeypatch, later):
-    """Here, a weight's first use stays in fp32, and its other uses take fewer bits."""
+@pytest.mark.parametrize("solver", ["anderson", "polyak"])
+@pytest.mark.parametrize("family", FAMILIES[:2])
+def test_later_passes_in_8_bits_err_no_more_than_in_bf16(monkeypatch, family, solver):
+    config = IMConfig(solver=solver, steps=4, step_size=0.5, layers=[1])
+    model, batch = wide_model(family, config), batch_of(40, 40)
+    fast = {precision: frozen(model, precision) for precision in ("bf16", "int16")}
+    monkeypatch.setattr(program, "with_later_passes_in_int8", lambda plan: plan)
+    truth = model(**batch)[0]
+    most = 1.1 * error(frozen(model, "bf16")(**batch)[0], truth)
+    assert all(error(run(**batch)[0], truth) < most for run in fast.values())
+    uses = fast["int16"].engine.plan.products.items()
+    narrow = sum(len(numbers) for matrix, numbers in uses if matrix.dtype is DType.INT8)
+    products = 3 if family == "modernbert" else 4  # whose last adds a skip
+    assert narrow == {"anderson": 2 * products, "polyak": 3 * products + 4 * 4}[solver]
 
-    def with_later_passes(plan):
-        steps = [*plan.operations]
-        for matrix, (_, *others) in plan.products.items():
-            for number in others:
-                steps[number] = steps[number].changed(matrix=replace(matrix, dtype=later))
-        return fusion.for_cpu(plan.with_operations(steps))
 
-    model, batch = wide_model("bert", IMConfig(steps=2, layers=[0])), batch_of(9, 9)
-    truth, throughout = model(**batch)[0], frozen(model, packing.PRECISION_OF[later])(**batch)[0]
-    monkeypatch.setattr(program, "for_cpu", with_later_passes)
-    mixed = frozen(model, "fp32")
-    assert {matrix.dtype for matrix in mixed.engine.plan.products} == {DType.FLOAT32, later}
-    assert 1e-5 < error(mixed(**batch)[0], truth) < error(throughout, truth)
+def test_shared_layers_and_a_solver_with_a_tolerance_keep_their_bits():
+    albert = tiny_model("albert", dtype=torch.float32, layers=5)
+    for model in albert, wide_model("bert", IMConfig(steps=6, tol=1e-3)):
+        assert "int8" not in str(frozen(model, "int16").engine.plan)

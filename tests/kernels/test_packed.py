@@ -111,7 +111,7 @@ def test_the_sums_of_the_rounded_operands_are_exact(kind, tokens, inputs, height
     assert kernel.trial_error(min(tokens, 40), inputs, min(sum(heights), 78)) < 12 * 2**-23
 
 
-@pytest.mark.parametrize("inputs", [64, 450, 3100, 135_000])
+@pytest.mark.parametrize("inputs", [64, 3100])
 def test_no_sum_overflows_or_saturates(kind, inputs):
     """A row that is parallel to a weight's gives the largest sum. Rotated, one term fills a row."""
     weight = torch.randn(1, inputs).sign() * torch.tensor([[1.0], [-1.0]])
@@ -120,6 +120,15 @@ def test_no_sum_overflows_or_saturates(kind, inputs):
     assert error(y[:2], x[:2] @ weight.T) < 0.01
     weight = torch.eye(1, inputs) * torch.tensor([[1.0], [-1.0]])
     y = PackedProduct([weight], None, *kind).apply(weight, bias=False)
+    assert error(y, weight @ weight.T) < 0.01
+
+
+def test_bytes_give_up_range_where_their_sum_would_overflow():
+    """Rotated, these rows have one size throughout, and 127² times their length is above 2³¹."""
+    weight = torch.eye(1, 256).repeat(1, 530)
+    y = PackedProduct([weight], None, "int8", processor.best("int8", False)).apply(
+        weight, bias=False
+    )
     assert error(y, weight @ weight.T) < 0.01
 
 

@@ -58,6 +58,7 @@ class Matrix:
     dtype: DType  # in which it multiplies. Two products may take one weight in two precisions
     norm: tuple[Weight, ...] = ()  # the weight and any bias of the norm whose output it takes
     transposed: bool = False
+    all_bits: bool = False  # whether it needs the bit that Winograd's rule takes
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -237,6 +238,13 @@ class Kernel(Enum):
         {"h": _STATE, "g": _X, "squares": _PER_ROW._replace(optional=True), "shares": _PER_ROW}
         | {"lr": float, "sequences": _SEQUENCES._replace(optional=True)},
         {"after": _DUAL},
+    )
+
+    # What `later_passes` makes: z = skip + W (x - origin), and m is its GELU.
+    APPLY_CHANGE = (
+        ROW_BY_ROW,
+        _PRODUCT | {"origin": _IN, "skip": _OUT},
+        {"z": _SPARE_OUT, "m": _SPARE_OUT},
     )
 
     # What `packing` makes for the CPU. y gets the approximate GELU, or `activated` the exact one.

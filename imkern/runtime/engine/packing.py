@@ -28,7 +28,8 @@ def _instructions(operation: Operation) -> str:
         tables = (relative := operation["heads"].relative) and (relative.keys or relative.queries)
         return for_attention(PRECISION_OF[operation["heads"].dtype], bool(tables))
     matrix = operation["matrix"]
-    return best(PRECISION_OF[matrix.dtype], min(matrix.shape) >= _WINOGRAD_WIDTH)
+    winograd = min(matrix.shape) >= _WINOGRAD_WIDTH and not matrix.all_bits
+    return best(PRECISION_OF[matrix.dtype], winograd)
 
 
 def _is_finer_than_bf16(operation: Operation) -> bool:
@@ -55,20 +56,23 @@ def packed(plan: Plan) -> Plan:
 
 
 def _product(instructions: str, **given: Any) -> Iterator[Operation]:
-    matrix = given["matrix"]
+    matrix, origin = given["matrix"], given.get("origin")
     if "dy" in given:
         matrix = replace(matrix, biases=(), norm=(), transposed=True)
         given = {"x": given["dy"], "bias": False, "skip": given["into"], "y": given["dx"]}
     approximate = "m" in given and not given["z"] and matrix.dtype is not DType.FLOAT32
     if "m" in given:
         exact = None if approximate else given["m"]
-        given = {"x": given["x"], "bias": True, "y": given["z"] or given["m"], "activated": exact}
+        added = {"bias": not origin, "skip": given.get("skip")}
+        given = {"x": given["x"], "y": given["z"] or given["m"], "activated": exact} | added
     x, dtype = given["x"], matrix.dtype
     if instructions != "fp32" and not (x.words and instructions in _NATIVE_BF16):
         kernel = getattr(library().packed, instructions)
         layout = kernel.rotated, kernel.converted_width(x.width), kernel.group
         given["x"] = Buffer(f"{x.name}c", x.rows, x.width, dtype, 1, *layout)
-        yield Operation(Kernel.CONVERT, instructions, x=x, reader=matrix, y=given["x"])
+        yield Operation(
+            Kernel.CONVERT, instructions, x=x, origin=origin, reader=matrix, y=given["x"]
+        )
     given |= {"matrix": matrix, "approximate_gelu": approximate}
     yield Operation(Kernel.PRODUCT, instructions, **given)
 

@@ -8,11 +8,12 @@ from typing import Any
 import numpy
 
 from imkern.runtime.arrays import Array, DType, HostArray, as_numpy, cast
-from imkern.runtime.compiled.processor import best, library
+from imkern.runtime.compiled.processor import best, library, native_instructions
 from imkern.runtime.compiled.snapshots import LINE, PackedWeight, copied, on_lines, pack, rooms
 from imkern.runtime.container import threads
 from imkern.runtime.engine.forward import plan_of
 from imkern.runtime.engine.fusion import for_cpu
+from imkern.runtime.engine.later_passes import with_later_passes_in_int8
 from imkern.runtime.engine.operations import TEXTS, TOKENS, Buffer, Matrix
 from imkern.runtime.engine.packing import PRECISION_OF, packed
 from imkern.runtime.engine.plan import Plan, chains, fusions, places
@@ -44,6 +45,10 @@ _DTYPE_OF = {name: dtype for dtype, name in PRECISION_OF.items()}
 @lru_cache(maxsize=16)
 def _plan_of(outline: ModelSpec, products: DType) -> Plan:
     plan = plan_of(outline._replace(dtype=DType.FLOAT32), Target(products, DType.FLOAT32))
+    # Beside AMX's bf16, converting the rows might cost more than 8 bits save.
+    slow = products in (DType.BFLOAT16, DType.INT16) and "amx" not in best(PRECISION_OF[products])
+    if slow and native_instructions("int8"):
+        plan = with_later_passes_in_int8(plan)
     return packed(for_cpu(plan))
 
 
@@ -61,7 +66,7 @@ class Programs:
         self._programs: dict[int, tuple[Plan, Any]] = {}
         self._workspaces: list[HostArray] = []  # each thread that calls at the same time adds one
         largest = max(prod(matrix.shape) for matrix in plan.products)
-        on_tiles = "amx" in best(precision)
+        on_tiles = any("amx" in operation.instructions for operation in plan.operations)
         self._band_rows = _BAND_ROWS if largest <= _SMALL_MATRIX and not on_tiles else 0
         self._fused_rows = 16 if on_tiles else 8  # AMX's rows lie in groups of 16
         self._program(plan)
