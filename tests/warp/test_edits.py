@@ -12,7 +12,7 @@ from imkern.tools.warp.problem import edit_of
 from imkern.tools.warp.structure import trace
 from tests.judging import error
 from tests.support import sentences, tiny_classifier, tiny_model
-from tests.warp.cases import TOKENIZER, decoder, problem
+from tests.warp.cases import INNER, TOKENIZER, decoder, problem
 
 TEXTS = [(text,) for text in sentences(6)]
 
@@ -76,3 +76,13 @@ def test_the_blocks_below_an_inner_edit_run_once(family):
     for weight in model.get_submodule(structure.blocks[0]).parameters():
         weight.data.fill_(torch.nan)  # the edit shares it
     assert error(edit.views(torch.cat([first[:2], second])), truth) < 1e-5
+
+
+@pytest.mark.parametrize("layer", [None, INNER])
+def test_weights_that_lie_unaligned_in_a_mapped_file(layer):
+    """A safetensors file's header may have any length."""
+    table = (model := tiny_classifier()).bert.embeddings.word_embeddings.weight
+    room = torch.frombuffer(bytearray(table.nbytes + 1), dtype=table.dtype, offset=1)
+    table.data = room.view_as(table).copy_(table.data)
+    edit, decisions, truth = read(model, layer)
+    assert error(edit.add(decisions)[1], truth[:, 0]) < 1e-5

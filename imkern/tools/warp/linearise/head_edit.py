@@ -30,9 +30,9 @@ class HeadInputs(ModuleRunner):
         spec, whole = read_spec(model := self.model)
         if whole and spec.head and spec.embeddings.words is not None:
             below = spec.head._replace(steps=spec.head.steps[: -2 if self._head.first else -1])
-            engine = Engine(spec.with_head(below), model.device, precision, backend, copy=False)
+            engine = Engine(spec.with_head(below), model.device, precision, backend)
             return PlanRunner(model, engine, precision)
-        engine = Engine(spec.without_head(), model.device, precision, backend, copy=False)
+        engine = Engine(spec.without_head(), model.device, precision, backend)
         return HeadInputs(with_head_on_top(model, engine.outline, engine), self._head)
 
     def __call__(self, request: Request) -> Floats:

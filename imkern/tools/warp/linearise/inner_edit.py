@@ -97,7 +97,7 @@ class InnerEdit(Edit):
             if self._on_kernels and below and same and spec.embeddings.words is not None:
                 layers = spec.layers[: len(below)]
                 lower = spec._replace(layers=layers, final_norm=None, head=None, hidden=True)
-                self._runner.engine = Engine(lower, model.device, None, self._backend, copy=False)
+                self._runner.engine = Engine(lower, model.device, None, self._backend)
         for module in model.modules():  # however a layer was trained, we need its true derivative
             if isinstance(module, FusedLayer) and (config := module.im_setup.solver.config):
                 exact = solver_for(replace(config, backward="unrolled"))
