@@ -48,11 +48,11 @@ TASKS = {
 KNOWN = {}  # no repair changes the encoder, so its outputs are kept. Only a first day is timed.
 
 
-def remembering(classifier, decisions, run, width, advance=unnoticed, read=Classifier.read):
+def remembering(classifier, decisions, width, advance=unnoticed, read=Classifier.read):
     if width == len(classifier.classes.names) or not decisions:  # the logits, which do change
-        return read(classifier, decisions, run, width, advance)
+        return read(classifier, decisions, width, advance)
     new = [decision for decision in dict.fromkeys(decisions) if decision not in KNOWN]
-    KNOWN.update(zip(new, read(classifier, new, run, width, advance), strict=True))
+    KNOWN.update(zip(new, read(classifier, new, width, advance), strict=True))
     return numpy.stack([KNOWN[decision] for decision in decisions])
 
 

@@ -14,6 +14,7 @@ from imkern.runtime.certificates.stored import certificate_of
 from imkern.runtime.engine import PRECISIONS
 from imkern.runtime.predict.decisions import gaps
 from imkern.runtime.reading import read_classifier
+from imkern.runtime.storage.evidence import evidence_of
 from tests.support import command, save, tiny_classifier, write_rows
 from tests.warp.cases import TOKENIZER, problem
 
@@ -106,3 +107,6 @@ def test_an_im_models_rows_run_in_other_fp32_arithmetic(tmp_path, monkeypatch):
     assert checked(tmp_path, None) == served.FINGERPRINT_ONLY
     monkeypatch.setattr(served, "instructions", lambda *_: "an abacus")
     assert checked(tmp_path, None) == served.VERIFIED
+    shutil.rmtree(evidence_of(tmp_path))
+    with pytest.warns(UserWarning, match="IM connections may amplify"):
+        assert checked(tmp_path, None) == served.FINGERPRINT_ONLY

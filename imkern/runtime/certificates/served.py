@@ -92,8 +92,7 @@ def uncovered(
         return None
     name = precision or default_precision(classifier, backend)
     made = certificate["precisions"].get(name)
-    is_stock = not hasattr(model.config, record.KEY)
-    if name == "fp32" and ((made and is_stock) or cushion_covers_fp32(classifier)):
+    if name == "fp32" and (made or cushion_covers_fp32(classifier)):
         return None
     if name is None or made is None:
         return f"It was not made for {name or dtype_name(model)} products."
@@ -131,6 +130,13 @@ def frozen_and_checked(
     frozen = classifier.frozen(precision, backend, graphs)
     reason = uncovered(certificate, classifier, precision, backend)
     doubt = unrecorded(certificate, classifier)
+    name, made = (
+        precision or default_precision(classifier, backend),
+        certificate.get("precisions", {}),
+    )
+    same = arithmetic(classifier, [name], backend).items() <= made.items()
+    if not (doubt or same) and hasattr(classifier.model.config, record.KEY):
+        doubt = "The certificate is for other rounding, which IM connections may amplify."
     if "rows" not in certificate:
         refuse(without_rows(reason))
         if doubt:
@@ -140,7 +146,6 @@ def frozen_and_checked(
 
         margins = Margins(certificate, frozen)
         margins.run(frozen, f" in the served {precision or 'model'}")
-        name = precision or default_precision(classifier, backend)
         advice = f"{renewal(classifier.model.name_or_path, name)}\n" if name else ""
         refuse(margins.problems, advice if is_fusable(classifier) else "")
         return frozen, VERIFIED

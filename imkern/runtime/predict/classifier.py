@@ -12,7 +12,7 @@ from imkern.runtime.data.rows import Text
 from imkern.runtime.predict.decisions import Choices, Decision, Floats, spots_of
 from imkern.runtime.predict.encoder import Encoded
 from imkern.runtime.predict.heads import Flagged, Labels
-from imkern.runtime.predict.text_model import Advance, Input, Run, TextModel, unnoticed
+from imkern.runtime.predict.text_model import Advance, Input, TextModel, unnoticed
 from imkern.runtime.text.tokenizer import Tokens
 
 
@@ -56,15 +56,15 @@ class Classifier(TextModel):
         return [*map(self.head.decisions, encoded)], [text.truncated for text in encoded]
 
     def read(
-        self, decisions: Sequence[Decision], run: Run, width: int, advance: Advance = unnoticed
+        self, decisions: Sequence[Decision], width: int, advance: Advance = unnoticed
     ) -> Floats:
-        """[decisions, sides, width]: what `run` gives for each input, or for a tagger's word."""
+        """[decisions, sides, width]: the runner's outputs for each input, or for a tagger's word."""
         sides, slots = len(decisions[0].inputs) if decisions else self.head.sides, defaultdict(list)
         for number, decision in enumerate(decisions):
             for side, tokens in enumerate(decision.inputs):
                 slots[Input(tokens)].append((number, side))
         found = numpy.zeros((len(decisions), sides, width))
-        for batch in self.passes(slots, run):
+        for batch in self.passes(slots):
             filled = [
                 (number, side, rows) for given, rows in batch for number, side in slots[given]
             ]
@@ -73,16 +73,14 @@ class Classifier(TextModel):
             advance(self.shard.count * sum(side == 0 for _, side, _ in filled))
         return self.shard.merged(found)
 
-    def outputs(
-        self, decisions: Sequence[Decision], advance: Advance = unnoticed, run: Run | None = None
-    ) -> Floats:
+    def outputs(self, decisions: Sequence[Decision], advance: Advance = unnoticed) -> Floats:
         """[decisions, sides, outputs], for a caller that deals with NaN and infinity itself."""
-        run, width, head = run or self.runner, len(self.classes.names), self.head
+        width, head = len(self.classes.names), self.head
         counts = [len(decision.inputs) for decision in decisions]
         if not isinstance(head, Flagged) or max(counts, default=1) == 1:
-            return self.read(decisions, run, width, advance)
+            return self.read(decisions, width, advance)
         each = [Decision((window,)) for decision in decisions for window in decision.inputs]
-        windows = numpy.split(self.read(each, run, width)[:, 0], numpy.cumsum(counts[:-1]))
+        windows = numpy.split(self.read(each, width)[:, 0], numpy.cumsum(counts[:-1]))
         advance(len(decisions))
         return numpy.stack([*map(head.highest, windows)])[:, None]
 

@@ -13,7 +13,7 @@ from imkern.errors import ImkernError, warn_slower
 from imkern.runtime import backends
 from imkern.runtime.data.rows import Item, Text, in_groups
 from imkern.runtime.display import quoted
-from imkern.runtime.engine.request import MAX_TEXTS, Request
+from imkern.runtime.engine.request import MAX_TEXTS
 from imkern.runtime.folders.families import UnfusableError
 from imkern.runtime.predict.decisions import Floats
 from imkern.runtime.predict.encoder import Encoded, Encoder
@@ -24,7 +24,6 @@ from imkern.runtime.predict.vectors import Vectors
 from imkern.runtime.text.tokenizer import Tokens
 
 Advance = Callable[[int], object]  # is told how many more are done
-Run = Callable[[Request], Floats]
 TRUNCATED = "truncated"
 _GROUP = 2048  # sequences that are sorted into batches together
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 16384  # enough for the products, and little padding
@@ -173,9 +172,9 @@ class TextModel:
             yield batch
 
     def passes(
-        self, inputs: Iterable[Input], run: Run | None = None, share: float = 1
+        self, inputs: Iterable[Input], share: float = 1
     ) -> Iterator[list[tuple[Input, Floats]]]:
-        """Runs this process's batches, by `run` or the runner. Each input runs once."""
+        """Runs this process's batches. Each input runs once."""
         distinct = sorted(dict.fromkeys(inputs), key=lambda given: given.every_token)
         for every_token, group in groupby(distinct, lambda given: given.every_token):
             same = [*group]
@@ -185,7 +184,7 @@ class TextModel:
                     skipped=numpy.array([given.prompt_length for given in batch]),
                     every_token=every_token,
                 )
-                rows = (run or self.runner)(request).astype(self.head.dtype, copy=False)
+                rows = self.runner(request).astype(self.head.dtype, copy=False)
                 by_token = every_token or self.head.per_token
                 parts = numpy.split(rows, request.offsets[1:-1]) if by_token else rows
                 yield [*zip(batch, parts, strict=True)]
@@ -199,7 +198,7 @@ class TextModel:
     ) -> list[Floats]:
         """The outputs for each input. `counts` says how much progress each one is."""
         found: dict[Input, Floats] = {}
-        for batch in self.passes(inputs, share=share):
+        for batch in self.passes(inputs, share):
             found.update(batch)
             if counts:
                 advance(self.shard.count * sum(counts[given] for given, _ in batch))

@@ -18,7 +18,6 @@ from imkern.runtime.certificates import served
 from imkern.runtime.certificates.certificate import dtype_name, make_certificate
 from imkern.runtime.certificates.cover import cover_rows, rule_of
 from imkern.runtime.certificates.fingerprint import fingerprints
-from imkern.runtime.certificates.requirements import Requirement
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.synonyms import Groups
 from imkern.runtime.reading import LabelMap
@@ -170,7 +169,10 @@ def run(
         if holdout is not None and holdout is not False:
             unseen = read_role(classifier, holdout, "holdout", 0, columns)
         if forgotten is not None:
-            given, unseen = _without(forgotten, given), _without(forgotten, unseen)
+            if both := [row for row in given if row.role == "repair" and row.text in forgotten]:
+                raise ImkernError(f"{both[0].where} is both to be repaired and to be forgotten.")
+            given = [row for row in given if row.text not in forgotten]
+            unseen = [row for row in unseen if row.text not in forgotten]
         if rule and repair is not None:
             count = cover_rows([row for row in given if row.role == "repair"], rule)
             print(f"Variants to cover: {count:,}.", file=sys.stderr)
@@ -225,12 +227,6 @@ def run(
         write_patch(patch, model)
     success = outcome.name == "repaired"
     return RepairResult(success, rows, patch, report, classifier.on(model), patches)
-
-
-def _without(forgotten: Forgotten, rows: list[Requirement]) -> list[Requirement]:
-    for row in (row for row in rows if row.role == "repair" and row.text in forgotten):
-        raise ImkernError(f"{row.where} is both to be repaired and to be forgotten.")
-    return [row for row in rows if row.text not in forgotten]
 
 
 def _notices(problem: Problem) -> list[str]:

@@ -72,16 +72,13 @@ class HeadEdit(Edit):
         self.linear = model.get_submodule(layer)
         cut = steps.index(self.linear)
         self._below, self._above = nn.Sequential(*steps[:cut]), nn.Sequential(*steps[cut + 1 :])
-        self._width = matrix(steps[0]).shape[1]
-        # [windows, views, sides, width]: the head's inputs
-        self._vectors = self.weight.new_empty(
-            0, self.view_count, classifier.head.sides, self._width
-        )
+        shape = self.view_count, classifier.head.sides, matrix(steps[0]).shape[1]
+        self._vectors = self.weight.new_empty(0, *shape)  # the head's inputs for each window
 
     def _read(self, rows: Tensor, advance: Advance, all_views: bool) -> Tensor:
         windows, found = self._windows.decisions(rows), []
         for encoder in self._encoders if all_views else self._encoders[:1]:
-            vectors = encoder.read(windows, encoder.runner, self._width, advance)
+            vectors = encoder.read(windows, self._vectors.shape[-1], advance)
             found.append(torch.from_numpy(vectors).to(self.weight))
         new = torch.stack(found, 1).expand(-1, self.view_count, -1, -1)
         self._vectors = torch.cat([self._vectors, new])
