@@ -108,12 +108,15 @@ def test_eval_finds_mistakes_that_repair_mends(case, tmp_path, capsys):
         assert groups[0]["f1"][0] < groups[0]["f1"][1]
         assert groups[0]["f1"][1] == 1 or isinstance(kind, Tags)
     found = json.loads(command(capsys, "predict", out, data, "--json")[1])["predictions"]
-    for row, one in zip(repair + remain, found, strict=True):
-        if isinstance(kind, Ranks):
-            score = outputs(after, row["query"], row["positive"]).sigmoid().item()
-            assert one["score"] == pytest.approx(score, abs=1e-4)
-        else:
-            assert row.items() <= one.items()
+    if isinstance(kind, Ranks):
+        pairs = [
+            (row["query"], row[key]) for row in repair + remain for key in ("positive", "negative")
+        ]
+        scores = [outputs(after, *pair).sigmoid().item() for pair in pairs]
+        assert [answer["score"] for answer in found] == pytest.approx(scores, abs=1e-4)
+    else:
+        for row, answer in zip(repair + remain, found, strict=True):
+            assert row.items() <= answer.items()
 
 
 def test_an_inner_layer_and_a_cover(case, tmp_path, capsys):

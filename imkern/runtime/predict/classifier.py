@@ -58,7 +58,7 @@ class Classifier(TextModel):
     def read(
         self, decisions: Sequence[Decision], width: int, advance: Advance = unnoticed
     ) -> Floats:
-        """[decisions, sides, width]: the runner's outputs for each input, or for a tagger's word."""
+        """[decisions, sides, width]: the runner's row for each input, or for a tagger's word."""
         sides, slots = len(decisions[0].inputs) if decisions else self.head.sides, defaultdict(list)
         for number, decision in enumerate(decisions):
             for side, tokens in enumerate(decision.inputs):
