@@ -118,7 +118,14 @@ void bind_packed(py::module_& parent, const char* name) {
         {w["words"], a["bias"].number() ? bias : nullptr, w["scales"], w["excesses"], w["factors"]},
         {a["y"].activations(), {a["skip"], a["activated"]}, a["approximate_gelu"].number() != 0});
   };
-  if constexpr (kNativeFloats && Tile::kTerms > 1) rounding_products()[name] = gemm_on_tiles<Tile>;
+  if constexpr (kNativeFloats && Tile::kTerms > 1) {
+    rounding_products()[name] = gemm_on_tiles<Tile>;
+    step_kernels()[std::string("attention_vjp ") + name] = [](Threads threads, Operand a) {
+      Heads heads = a["heads"];
+      heads.rounding = gemm_on_tiles<Tile>;
+      attention_vjp<float>(threads, a["qkv"], a["dcontext"], heads, a["dqkv"]);
+    };
+  }
   if constexpr (kNativeFloats || (kRotated && Tile::kTerms == 2 && !Tile::kWinograd)) {
     step_kernels()[std::string("attention ") + name] = [](Threads threads, Operand a) {
       const Activations qkv = a["qkv"].activations();

@@ -222,9 +222,10 @@ class PackedHead {
     const int64_t all = round_up(words(keys) * kTerms, kFloats);
     constexpr float kUnseen = -std::numeric_limits<float>::infinity();
     std::fill(s, s + from, kUnseen), std::fill(s + to, s + all, kUnseen);
-    const float top = largest(s, all), scale = scale_;
+    const float top = largest(s, all), scale = kTerms == 1 ? scale_ : scale_ * 1.44269504f;
     const float total = sum<float>(all, [&](auto i) {
-      Vec<float> e = exp((i.load(s) - top) * scale);
+      const Vec<float> x = (i.load(s) - top) * scale;
+      Vec<float> e = kTerms == 1 ? exp(x) : approximate_exp2(x);
       if constexpr (kTerms == 1 || kIntegers) i.store(kIntegers ? s : p, e);
       else {  // the total is that of the rounded values, which are the ones that are multiplied
         e = (Vec<float>)(((Vec<uint32_t>)e + 0x8000) & 0xFFFF0000);

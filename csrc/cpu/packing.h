@@ -50,12 +50,10 @@ void convert_rows(Threads threads, Activations x, Matrix<float> origin, const fl
       if constexpr (Tile::kRotated) {
         static thread_local std::vector<float> scratch;
         scratch.resize(std::max<size_t>(scratch.size(), n + kRotationStep + kLine));
-        float* const y = on_line(scratch.data());
-        const float *const less = origin.data ? origin[row] : nullptr, *const by = factors;
-        for_each<float>(n, [=](auto i) {
-          i.store(y, (less ? from.load(i) - i.load(less) : from.load(i)) * i.load(by));
-        });
-        const auto scaling = rotate_to_words<Tile, false>(y, n, to[row]);
+        const BalancedRow<decltype(from)::kIsBf16> balanced{
+            from, origin.data ? origin[row] : nullptr, factors, n};
+        const auto scaling =
+            rotate_to_words<Tile, false>(balanced, on_line(scratch.data()), to[row]);
         std::memcpy(to.word(row, to.row_stride - kLine), &scaling, sizeof scaling);
       } else {
         const int64_t end = ceil_div(n, Tile::kTerms * kLine) * Tile::kParts * kLine;

@@ -55,6 +55,24 @@ class Peak {
   Vec<uint32_t> bits_{};
 };
 
+// The row (x - origin) factors, of n terms. `origin` may be null.
+template <bool IsBf16>
+struct BalancedRow {
+  Activations::Row<IsBf16> x;
+  const float *origin, *factors;
+  int64_t n;
+
+  template <class At>
+  IMKERN_INLINE Vec<float> load(At i) const {
+    return (origin ? x.load(i) - i.load(origin) : x.load(i)) * i.load(factors);
+  }
+  // With zeros past its end.
+  IMKERN_INLINE Vec<float> padded(int64_t at) const {
+    if (at + kLanes<float> <= n) return load(Whole{at});
+    return at < n ? load(Tail{at, int(n - at)}) : Vec<float>{};
+  }
+};
+
 namespace rotation_detail {
 
 // Lanes i and i + Run become their sum and their difference, and so on for each shorter Run.
@@ -86,26 +104,29 @@ alignas(64) constexpr auto kSigns = [] {
   return signs;
 }();
 
-// Multiplies as many blocks of Size as fit by a Hadamard matrix, and the rest in smaller blocks.
-// Returns the peak.
-template <int Size = 256>
-float hadamard(float* x, int64_t n, Peak peak = {}) {
+// y = H x from `start` on, in as many blocks of Size as fit and then in smaller ones. Returns y's
+// peak.
+template <int Size = 256, class Row>
+float hadamard(const Row x, float* y, int64_t start = 0, Peak peak = {}) {
   constexpr int kFloats = kLanes<float>, kCount = Size / kFloats;
-  for (; n >= Size; n -= Size, x += Size) {
+  constexpr bool kLast = Size == kRotationStep;
+  for (; start + (kLast ? 1 : Size) <= x.n; start += Size) {
     Vec<float> v[kCount];
 #pragma GCC unroll 64
-    for (int i = 0; i < kCount; ++i)
-      v[i] =
-          mix_lanes<kFloats / 2>(Whole{i * kFloats}.load(x), std::make_index_sequence<kFloats>{});
+    for (int i = 0; i < kCount; ++i) {
+      const int64_t at = start + i * kFloats;
+      v[i] = mix_lanes<kFloats / 2>(kLast ? x.padded(at) : x.load(Whole{at}),
+                                    std::make_index_sequence<kFloats>{});
+    }
     mix_vectors<kCount / 2>(v);
 #pragma GCC unroll 64
     for (int i = 0; i < kCount; ++i) {
       const Whole at{i * kFloats};
-      at.store(x, v[i] *= at.load(kSigns<Size>.data()));
+      at.store(y + start, v[i] *= at.load(kSigns<Size>.data()));
       peak.add(v[i]);
     }
   }
-  if constexpr (Size > kRotationStep) return hadamard<Size / 2>(x, n, peak);
+  if constexpr (!kLast) return hadamard<Size / 2>(x, y, start, peak);
   else return peak.value();
 }
 
@@ -127,40 +148,46 @@ float unit_of(const float* x, int64_t n, float peak, int top) {
 
 }  // namespace rotation_detail
 
-// `x` has n values, already times their factors, and room for whole steps. It is overwritten.
+// `room` must hold the row, filled up to whole steps. A word's terms come from neighbouring
+// vectors: any order will do that both sides share.
 //
 // Winograd's rule takes lines of words in threes. It adds the first line of each side to the
 // second of the other, and one of those sums must be signed, so a second line gets no Zero.
-template <class Format, bool IsWeight>
-Scaling<typename Format::Sum> rotate_to_words(float* x, int64_t n, WordRow words) {
+template <class Format, bool IsWeight, class Row>
+Scaling<typename Format::Sum> rotate_to_words(Row x, float* room, WordRow words) {
   using Term = typename Format::Term;
   using Sum = typename Format::Sum;
-  constexpr int kRun = kLine * Format::kTerms, kZero = IsWeight ? 0 : Format::kZero;
-  const int64_t all = round_up(n, kRotationStep);
-  std::fill(x + n, x + all, 0.f);
-  const float peak = rotation_detail::hadamard(x, all);
+  constexpr int kTerms = Format::kTerms, kZero = IsWeight ? 0 : Format::kZero;
+  const int64_t all = round_up(x.n, kRotationStep);
+  const float peak = rotation_detail::hadamard(x, room);
   const int top = IsWeight ? Format::kWeightTop : Format::kRowTop;
-  const float unit = rotation_detail::unit_of<Term>(x, all, peak, top);
+  const float unit = rotation_detail::unit_of<Term>(room, all, peak, top);
   const float inverse = unit == 0 ? 0 : 1 / unit;
-  const auto put = [=](int64_t at, int zero) __attribute__((always_inline)) {
-    char* const to = words.at(at * sizeof(Term));
-    if constexpr (std::is_integral_v<Term>) {
-      const Vec<Sum> q = nearest_integers(Whole{at}.load(x) * inverse) + zero;
-      return store_narrowed<Term>(to, q), q;
-    } else {
-      const Vec<Sum> q = Whole{at}.load(x) * inverse;
-      return Whole{0}.store(reinterpret_cast<float*>(to), q), q;
+  // Stores a vector of words, and returns their terms.
+  const auto put = [=](int64_t word, int zero) __attribute__((always_inline)) {
+    std::array<Vec<Sum>, kTerms> terms;
+    Vec<uint32_t> bits{};
+#pragma GCC unroll 4
+    for (int t = 0; t < kTerms; ++t) {
+      const Vec<float> v = Whole{word * kTerms + t * kLanes<float>}.load(room) * inverse;
+      if constexpr (std::is_integral_v<Term>) terms[t] = nearest_integers(v) + zero;
+      else terms[t] = v;
+      bits |= ((Vec<uint32_t>)terms[t] & ~0u >> (32 - 32 / kTerms)) << 32 / kTerms * t;
     }
+    return std::memcpy(words.at(4 * word), &bits, sizeof bits), terms;
   };
   Vec<Sum> pairs{}, against_zero{};
-  int64_t at = 0;
-  for (; Format::kWinograd && at + 3 * kRun <= all; at += 3 * kRun)
+  int64_t word = 0;
+  for (; Format::kWinograd && word + 3 * kLine <= all / kTerms; word += 3 * kLine)
+    for (int64_t at = word; at < word + kLine; at += kLanes<float>) {
+      const auto first = put(at, kZero), second = put(at + kLine, 0),
+                 third = put(at + 2 * kLine, kZero);
 #pragma GCC unroll 4
-    for (int i = 0; i < kRun; i += kLanes<float>) {
-      const Vec<Sum> first = put(at + i, kZero), second = put(at + i + kRun, 0);
-      pairs += first * second, against_zero += first + put(at + i + 2 * kRun, kZero);
+      for (int t = 0; t < kTerms; ++t)
+        pairs += first[t] * second[t], against_zero += first[t] + third[t];
     }
-  for (; at < all; at += kLanes<float>) against_zero += put(at, kZero);
+  for (; word < all / kTerms; word += kLanes<float>)
+    for (const Vec<Sum> term : put(word, kZero)) against_zero += term;
   if constexpr (IsWeight && Format::kZero) pairs += against_zero * Format::kZero;
   return {unit, fold_lanes<Sum>(pairs, [](auto a, auto b) { return a + b; })};
 }

@@ -31,6 +31,16 @@ IMKERN_INLINE Vec<float> exp(Vec<float> x) {
   return x < -87.f ? Vec<float>{} : taylor * two_to_n;
 }
 
+// 2ˣ for x ≤ 0, within 3e-6 of its value, for a result that is rounded to 16 bits next. It is 0
+// from -127 down, and NaN stays NaN. The polynomial is a minimax fit on [-1/2, 1/2].
+IMKERN_INLINE Vec<float> approximate_exp2(Vec<float> x) {
+  constexpr float kRound = 0x1.8p23f + 127;
+  x = x < -127.f ? Vec<float>{} - 127 : x;
+  const Vec<float> rounded = x + kRound, rest = x - (rounded - kRound);
+  return polynomial(rest, {0.00958287326f, 0.0559064813f, 0.240240986f, 0.693124187f, 1.f}) *
+         (Vec<float>)((Vec<uint32_t>)rounded << 23);
+}
+
 IMKERN_INLINE Vec<double> exp(Vec<double> x) {
   for (int i = 0; i < kLanes<double>; ++i) x[i] = std::exp(x[i]);
   return x;

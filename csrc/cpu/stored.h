@@ -94,9 +94,9 @@ void pack_stored(Threads threads, const std::vector<StoredRow>& rows, int64_t te
       float* const row = wide[Tile::kRotated ? kBlockColumns : j];
       stored_detail::widen(rows[first + j], terms, row);
       if constexpr (Tile::kRotated) {
-        const float* const by = inverses.data();
-        for_each<float>(terms, [=](auto i) { i.store(row, i.load(row) * i.load(by)); });
-        const auto [scale, excess] = rotate_to_words<Tile, true>(row, terms, {(char*)wide[j], 1});
+        const BalancedRow<false> balanced{{{(char*)row, 1}, 0}, nullptr, inverses.data(), terms};
+        const auto [scale, excess] =
+            rotate_to_words<Tile, true>(balanced, row, {(char*)wide[j], 1});
         w.scales[first + j] = scale, std::memcpy(w.excesses + first + j, &excess, sizeof excess);
       }
     }

@@ -7,16 +7,17 @@
 
 namespace imkern::cpu {
 
-// The values that a product multiplies for one of its rows. `factor(k)` is that of term k.
-template <class Tile, bool IsWeight, class Factor>
-std::vector<double> held_values(const float* row, int64_t terms, Factor factor) {
+// The values that a product multiplies for one of its rows.
+template <class Tile, bool IsWeight>
+std::vector<double> held_values(float* row, const std::vector<float>& factors) {
+  const int64_t terms = factors.size();
   if constexpr (std::is_integral_v<typename Tile::Sum>) {
     using Plain = RotatedWords<typename Tile::Term, Tile::kRowTop, Tile::kWeightTop>;
     std::vector<float> x(round_up(terms, kRotationStep));
     std::vector<typename Tile::Term> words(x.size());
-    for (int64_t k = 0; k < terms; ++k) x[k] = row[k] * factor(k);
+    const BalancedRow<false> balanced{{{(char*)row, 1}, 0}, nullptr, factors.data(), terms};
     const float unit =
-        rotate_to_words<Plain, IsWeight>(x.data(), terms, {(char*)words.data(), 1}).scale;
+        rotate_to_words<Plain, IsWeight>(balanced, x.data(), {(char*)words.data(), 1}).scale;
     std::vector<double> values(words.begin(), words.end());
     for (double& value : values) value *= unit;
     return values;
@@ -48,12 +49,11 @@ double trial_error(int64_t rows, int64_t terms, int64_t outputs) {
                     {Matrix<float>{y.data(), rows, outputs, outputs}});
 
   std::vector<std::vector<double>> left;
-  for (int64_t i = 0; i < rows; ++i)
-    left.push_back(held_values<Tile, false>(&x[i * terms], terms, [&](int64_t k) { return f[k]; }));
+  for (int64_t i = 0; i < rows; ++i) left.push_back(held_values<Tile, false>(&x[i * terms], f));
+  for (float& factor : f) factor = 1 / factor;
   double wrong = 0, size = 0;
   for (int64_t j = 0; j < outputs; ++j) {
-    const auto right =
-        held_values<Tile, true>(&w[j * terms], terms, [&](int64_t k) { return 1 / f[k]; });
+    const auto right = held_values<Tile, true>(&w[j * terms], f);
     for (int64_t i = 0; i < rows; ++i) {
       const double truth = dot(left[i].data(), right.data(), right.size());
       wrong += std::pow(y[i * outputs + j] - truth, 2), size += truth * truth;

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from imkern.runtime.arrays import DType
-from imkern.runtime.compiled.processor import best, for_attention, library
+from imkern.runtime.compiled.processor import best, for_attention, library, native_instructions
 from imkern.runtime.compiled.snapshots import LINE
 from imkern.runtime.contract import Attended
 from imkern.runtime.engine.operations import Buffer, Kernel, Operation
@@ -20,6 +20,7 @@ PRECISION_OF = {
     DType.INT8: "int8",
 }
 _NATIVE_BF16 = "amx_bf16", "avx512_bf16"
+_ROTATION_STEP = 64  # as in rotation.h
 _WINOGRAD_WIDTH = 256  # with fewer inputs or outputs, the rule saves less than its rows cost
 
 
@@ -28,7 +29,9 @@ def _instructions(operation: Operation) -> str:
         tables = (relative := operation["heads"].relative) and (relative.keys or relative.queries)
         return for_attention(PRECISION_OF[operation["heads"].dtype], bool(tables))
     matrix = operation["matrix"]
-    winograd = min(matrix.shape) >= _WINOGRAD_WIDTH and not matrix.all_bits
+    # A few channels that are rotated by themselves give equal terms, whose roundings add up.
+    ragged = matrix.dtype is DType.FLOAT32 and matrix.shape[1] % _ROTATION_STEP
+    winograd = min(matrix.shape) >= _WINOGRAD_WIDTH and not (matrix.all_bits or ragged)
     return best(PRECISION_OF[matrix.dtype], winograd)
 
 
@@ -48,7 +51,10 @@ def packed(plan: Plan) -> Plan:
             values["out"] = values["out"]._replace(lse=None)
             yield Operation(Kernel.ATTENTION, _instructions(operation), **values)
         elif operation.kernel is Kernel.ATTENTION_VJP:
-            yield operation.changed(out=Attended._make((None, None)))
+            # It gives only a step's direction, so bf16 will do under int16 too.
+            rounding = values["heads"].dtype is not DType.FLOAT32 and native_instructions("bf16")
+            values["out"] = Attended._make((None, None))
+            yield Operation(Kernel.ATTENTION_VJP, rounding or "", **values)
         else:
             yield operation
 

@@ -133,7 +133,7 @@ def _constants(
             room = on_lines(len(heads) * len(words[0])).reshape(len(heads), -1)
             yield weight, numpy.stack(words, out=room)
         else:
-            shares = not copy and given.flags.c_contiguous
+            shares = not copy and given.flags.c_contiguous and given.flags.aligned
             yield weight, cast(given, dtype) if shares else copied(given, dtype)
     kinds = {
         matrix: plan.operations[uses[0]].instructions for matrix, uses in plan.products.items()
