@@ -85,19 +85,20 @@ def _as_parquet(answers: Answers, path: Path) -> None:
     import pyarrow
     from pyarrow import parquet
 
-    kinds = {
-        frozenset({bool}): pyarrow.bool_(),
-        frozenset({int}): pyarrow.int64(),
-        **dict.fromkeys(map(frozenset, ({float}, {int, float})), pyarrow.float64()),
-    }
+    kinds: list[tuple[set[type], object]] = [
+        ({bool}, pyarrow.bool_()),
+        ({int}, pyarrow.int64()),
+        ({int, float}, pyarrow.float64()),
+    ]
 
     def column(name: str, cells: list[Any]) -> Any:
         if name == EMBEDDING:
             return pyarrow.FixedSizeListArray.from_arrays(numpy.concatenate(cells), len(cells[0]))
         if name not in answers.kept:
             return pyarrow.array(cells)
-        if kind := kinds.get(frozenset(answers.kept[name] - {type(None)})):
-            return pyarrow.array(cells, kind)
+        for types, kind in kinds:
+            if answers.kept[name] - {type(None)} <= types:
+                return pyarrow.array(cells, kind)
         spelt = (c if c is None or isinstance(c, str) else display.as_json(c) for c in cells)
         return pyarrow.array(spelt, pyarrow.string())
 

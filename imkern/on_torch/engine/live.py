@@ -25,7 +25,7 @@ def run_live(
 
 
 def _products(spec: ModelSpec) -> torch.dtype:
-    return (spec.layers[0].dtype if spec.layers else spec.dtype).in_torch
+    return spec.layers[0].dtype.in_torch
 
 
 def _address(array: Array | Projection) -> int:

@@ -182,7 +182,7 @@ class Reader:
         names = (*names, "negative") if triple else names
         passages = [other_heads.passages(fields[name]) or [None] for name in names[1:]]
         if not triple and names[1:] == ("positive",):
-            passages[0] += fields.get("negative", [])
+            passages[0] += other_heads.passages(fields.get("negative", []))
         texts = product([fields[names[0]]], *passages)
         return [Row(_text(text, names, where), None, where, kept=kept) for text in texts]
 
