@@ -5,6 +5,7 @@ python -m benches.frozen DATA CACHE --out benches/results/MACHINE
 """
 
 import argparse
+import gc
 import time
 from functools import partial
 
@@ -105,7 +106,7 @@ def sorted_if_ragged(run):
 
 @torch.no_grad()
 def main(argv=None):
-    race.add_options(parser := argparse.ArgumentParser(description=__doc__), seconds=480)
+    race.add_options(parser := argparse.ArgumentParser(description=__doc__), seconds=510)
     add = parser.add_argument
     add("--models", nargs="+", choices=MODELS, default=[*MODELS])
     add("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
@@ -125,6 +126,7 @@ def main(argv=None):
         else:
             deadline += args.seconds * share / shares
             compare(name, classifier, tokenizer, args, deadline)
+            gc.collect()  # BERT-base's contenders hold 13 GB
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ def errors_of(calls):
 
 
 def main(argv=None):
-    race.add_options(parser := argparse.ArgumentParser(description=__doc__), seconds=130)
+    race.add_options(parser := argparse.ArgumentParser(description=__doc__), seconds=120)
     args = parser.parse_args(argv)
     deadline = time.monotonic() + args.seconds
     race.keep_freed_memory()

@@ -155,13 +155,15 @@ def load_llama(path):
     import llama_cpp as llama
 
     llama._logger.set_verbose(False)
-    model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
+    loading = llama.llama_model_default_params()
+    loading.load_mode = llama.LLAMA_LOAD_MODE_NONE  # a mapped file can be paged out between turns
+    model = llama.llama_model_load_from_file(bytes(path), loading)
     options, most = llama.llama_context_default_params(), llama.llama_model_n_ctx_train(model)
     options.n_ctx = options.n_batch = options.n_ubatch = most
     options.n_threads = options.n_threads_batch = torch.get_num_threads()
     options.n_seq_max, options.kv_unified = LLAMA_TOKENS, True
     options.embeddings, options.pooling_type = True, llama.LLAMA_POOLING_TYPE_NONE
-    options.flash_attn_type = int(os.environ.get("FLASH", -1))
+    options.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED  # which is faster in every case
     context, width = llama.llama_init_from_model(model, options), llama.llama_model_n_embd(model)
     packed = llama.llama_batch_init(most, 0, 1)
     tokens, positions, counts, wanted = (
