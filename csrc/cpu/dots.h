@@ -173,7 +173,7 @@ struct NoLookahead {
 template <class Dot>
 struct VectorTile : Dot {
   using Sum = typename Dot::Sum;
-  // Winograd's loop reads each vector of the panel for fewer cycles, so it needs taller tiles.
+  // Winograd's loop is through a panel sooner, and L2 keeps up only with a narrow, tall tile.
   static constexpr int kVectors = Dot::kWinograd ? 2 : kRegisters / 8,
                        kWidth = kVectors * kLanes<float>;
   static constexpr int kGroup = 1;  // of the WordRows that it reads
@@ -207,9 +207,9 @@ struct VectorTile : Dot {
       for (int j = 0; j < Vectors; ++j)
         b[j] = (Words)Whole{j * kLanes<float>}.load(panel + k * kWidth);
     };
-    const auto plain = [&](int k) __attribute__((always_inline)) {
+    const auto plain = [&](int k, int of_panel) __attribute__((always_inline)) {
       Words b[Vectors];
-      right(b, k);
+      right(b, of_panel);
 #pragma GCC unroll 2
       for (int part = 0; part < Dot::kParts; ++part)
 #pragma GCC unroll 8
@@ -219,13 +219,14 @@ struct VectorTile : Dot {
           for (int j = 0; j < Vectors; ++j) sums[i][j] = Dot::add(sums[i][j], word, b[j], part);
         }
     };
+    // Three lines at a time: words k of the first two are a pair, and word k of the third is plain.
     if constexpr (Dot::kWinograd)
-      for (; end - panel >= 3 * kLine * kWidth; panel += 2 * kLine * kWidth, column += 2 * kLine)
+      for (; end - panel >= 3 * kLine * kWidth; column += 2 * kLine)
 #pragma GCC unroll 1
-        for (int k = 0; k < kLine; ++k, panel += kWidth, ++column) {
+        for (int k = 0; k < kLine; ++k, panel += 3 * kWidth, ++column) {
           ahead.template advance<kWidth / kLine, 3>();
           Words b0[Vectors], b1[Vectors];
-          right(b0, 0), right(b1, kLine);
+          right(b0, 0), right(b1, 1);
 #pragma GCC unroll 8
           for (int i = 0; i < Rows; ++i) {
             const Words a0 = left(i, 0), a1 = left(i, kLine);
@@ -233,11 +234,11 @@ struct VectorTile : Dot {
             for (int j = 0; j < Vectors; ++j)
               sums[i][j] = Dot::add(sums[i][j], Dot::plus(a0, b1[j]), Dot::plus(a1, b0[j]), 0);
           }
-          plain(2 * kLine);
+          plain(2 * kLine, 2);
         }
 #pragma GCC unroll 1
     for (; panel != end; panel += kWidth, column += Dot::kParts)
-      ahead.template advance<kWidth / kLine, 1>(), plain(0);
+      ahead.template advance<kWidth / kLine, 1>(), plain(0, 0);
     shared = ahead;
     const Matrix<Sum> to = out;
 #pragma GCC unroll 8

@@ -1,7 +1,8 @@
 // Laying out both sides of a packed product.
 //
 // The weight lies in the order in which it is read: blocks of kBlockColumns outputs by `depth`
-// words, each as panels that are a tile wide.
+// words, each as panels that are a tile wide. For Winograd's rule, the words of three lines take
+// turns.
 #pragma once
 
 #include <vector>
@@ -137,9 +138,12 @@ void pack_weight(Threads threads, Matrix<S> from, float* to) {
         const int64_t depth = std::min(shape.depth, shape.words - first);
         float* const panel = to + shape.offset(col / kBlockColumns, first) +
                              col % kBlockColumns / Tile::kWidth * Tile::kWidth * depth;
-        float* at = panel + (word - first) * Tile::kWidth + col % Tile::kWidth;
+        const int64_t k = word - first, line = k / kLine;
+        const bool in_turns = Tile::kWinograd && line < depth / kLine / 3 * 3;
+        const int64_t place = in_turns ? line / 3 * 3 * kLine + k % kLine * 3 + line % 3 : k;
+        float* at = panel + place * Tile::kWidth + col % Tile::kWidth;
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes<float>; ++i, at += Tile::kWidth)
+        for (int i = 0; i < kLanes<float>; ++i, at += (in_turns ? 3 : 1) * Tile::kWidth)
           if (word + i < shape.words)
             prefetch_line(at + kLanes<float> * Tile::kWidth), Whole{0}.store(at, square[i]);
       });

@@ -113,6 +113,18 @@ def test_a_norms_outliers_are_levelled(monkeypatch):
     assert error(outputs[0], truth) < 0.7 * error(outputs[1], truth)
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_value_that_is_not_finite_stays_in_its_text(precision, value):
+    model = tiny_model(dtype=torch.float32, hidden=256, inner=256, layers=1)
+    fast, x = frozen(imkern.apply(model, IMConfig(steps=3)), precision), torch.randn(3, 5, 256)
+    expected = fast(inputs_embeds=x)[0]
+    x[1, 2, 7] = value
+    h = fast(inputs_embeds=x)[0]
+    assert torch.equal(h[::2], expected[::2])
+    assert not h[1].isfinite().any()
+
+
 @pytest.mark.parametrize("count", [1, 2, 7, 64])
 def test_parts_are_whole_texts_of_a_bounded_size(count):
     random = numpy.random.default_rng(0)
