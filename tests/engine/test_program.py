@@ -104,9 +104,9 @@ def test_a_norms_outliers_are_levelled(monkeypatch):
     model, batch = wide_model("bert"), batch_of(30, 30)
     with torch.no_grad():
         for layer in model.encoder.layer:
-            layer.attention.output.LayerNorm.bias[3] = 30
-            layer.intermediate.dense.bias -= 30 * layer.intermediate.dense.weight[:, 3]
-            layer.output.dense.bias[3] -= 30
+            layer.attention.output.LayerNorm.bias[3] = 300
+            layer.intermediate.dense.bias -= 300 * layer.intermediate.dense.weight[:, 3]
+            layer.output.dense.bias[3] -= 300
     levelled = frozen(model, "int8")
     monkeypatch.setattr(program, "_gains", lambda parameters: 1.0)
     truth, *outputs = (run(**batch)[0] for run in (model, levelled, frozen(model, "int8")))
