@@ -9,20 +9,18 @@ from pathlib import Path
 import torch
 
 from benches.machine import show
-from imkern.on_transformers.live import LiveClassifier
-from imkern.on_transformers.loading import load_classifier
 from imkern.runtime.compiled.processor import best
 from imkern.runtime.data.rows import read_rows
-
-CPU = torch.device("cpu")
+from imkern.runtime.engine import PRECISIONS
+from imkern.runtime.reading import read_classifier
 
 
 def compare(name, data):
-    classifier = LiveClassifier(*load_classifier(name, CPU))
+    classifier = read_classifier(name, "cpu")
     rows = read_rows(data, most=10**5)
     labels = torch.tensor([classifier.classes.index(row.label, row.where) for row in rows])
     tokens = classifier.encoder.tokens([row.text for row in rows])
-    ways = {precision: classifier.frozen(precision) for precision in ("fp32", "bf16", "int8")}
+    ways = {precision: classifier.frozen(precision) for precision in PRECISIONS}
     config = getattr(classifier.model.config, "imkern", None)
     logits = {way: torch.from_numpy(model.logits(tokens)) for way, model in ways.items()}
     truth = logits["fp32"]
@@ -42,7 +40,7 @@ def main(argv=None):
     parser.add_argument("data", help="labelled rows")
     parser.add_argument("models", nargs="+", help="classifiers")
     args = parser.parse_args(argv)
-    instructions = {precision: best(precision) for precision in ("bf16", "int8")}
+    instructions = {precision: best(precision) for precision in PRECISIONS}
     show(instructions=instructions, cases=[compare(name, args.data) for name in args.models])
 
 

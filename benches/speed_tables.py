@@ -1,0 +1,134 @@
+"""The tables and the plot of the records of benches.frozen and benches.loop."""
+
+from statistics import geometric_mean, median
+
+from benches.race import bits, least_lead, precision_of, rivals_of, runtime_of
+from benches.runtimes import RUNTIMES
+from imkern.tools import plots
+from imkern.tools.reports.markdown import table as markdown
+
+ACCURATE = 0.0025  # an error that counts as none
+LEAST_ERROR = 1e-4  # on the plot's axis
+MARKERS = {"fp32": "o", "bf16": "s", "fp16": "P", "int16": "D", "int8": "^"}
+COLOURS = {"imkern": "C3", "transformers": "0.55", "eager autograd": "0.55"}
+COLOURS |= dict(zip(RUNTIMES, ("C0", "C4", "C5", "C2", "C1", "C9"), strict=True))
+
+
+def shape(name):
+    return name.replace("x", " × ").replace("sst2", "SST-2")
+
+
+def percent(error):
+    return f"{100 * error:.2g}%" if error >= LEAST_ERROR else f"under {LEAST_ERROR:.2%}"
+
+
+def milliseconds(runs):
+    return f"{float(f'{median(runs):.3g}'):g}"
+
+
+def _ours(names):
+    return [name for name in names if runtime_of(name) == "imkern" and name.count(",") == 1]
+
+
+def _lead(times, ours, rivals):
+    return f"{least_lead(times, ours, rivals):.2f}×" if rivals else ""
+
+
+def leads(records, variant=""):
+    rows = []
+    for model, record in records.items():
+        ours = _ours(errors := record["errors"])
+        accurate = [name for name, error in errors.items() if error <= ACCURATE]
+        theirs = [name for name in accurate if runtime_of(name) != "imkern"]
+        for case, times in record["ms"].items():
+            fastest = min(_ours(accurate), key=lambda name: median(times[name]))
+            same_width = (_lead(times, name + variant, rivals_of(name, times)) for name in ours)
+            rows.append([model, shape(case), *same_width, _lead(times, fastest + variant, theirs)])
+    return markdown(["Model", "Batch", *map(precision_of, ours), f"Within {ACCURATE:.2%}"], rows)
+
+
+def times(records):
+    """Every contender's median time over the runs, beside its error."""
+    parts = []
+    for model, record in records.items():
+        cases, found = record["ms"], record["errors"]
+        rows = [
+            [name, percent(found[name]) if name in found else ""]
+            + [milliseconds(times[name]) for times in cases.values()]
+            for name in next(iter(cases.values()))
+        ]
+        rates = ", ".join(f"{rate:.0f}" for rate in record["peak_gflops"])
+        table = markdown(["Setting", "Error", *map(shape, cases)], rows)
+        parts.append(f"### {model}\n\nThe runs' peak rates were {rates} GFLOP/s.\n\n{table}")
+    return "\n\n".join(parts)
+
+
+def loop(record):
+    """A row for each work and precision, and a column for each rival and batch."""
+    rows = {}
+    for case, times in record["ms"].items():
+        work, batch = case.split(", ")
+        for name in _ours(times):
+            for rival in rivals_of(name, times):
+                cells = rows.setdefault(f"{work}, {precision_of(name)}", {})
+                cells[f"{runtime_of(rival)}, {shape(batch)}"] = _lead(times, name, [rival])
+    header = next(iter(rows.values()))
+    return markdown(["", *header], [[row, *map(cells.get, header)] for row, cells in rows.items()])
+
+
+def _typical(record, name):
+    return geometric_mean(median(times[name]) for times in record["ms"].values())
+
+
+def _plot_model(axes, model, record):
+    for name, error in record["errors"].items():
+        ours = runtime_of(name) == "imkern"
+        point = 100 * max(error, LEAST_ERROR), _typical(record, name)
+        style = {"color": COLOURS[runtime_of(name)], "marker": MARKERS[precision_of(name)]}
+        axes.plot(*point, **style, markersize=7 if ours else 5, alpha=1 if ours else 0.8)
+    own = sorted(
+        (100 * max(record["errors"][name], LEAST_ERROR), _typical(record, name))
+        for name in _ours(record["errors"])
+    )
+    axes.plot(*zip(*own, strict=True), color=COLOURS["imkern"], linewidth=0.8)
+    axes.axvline(100 * ACCURATE, color="0.8", linewidth=0.8, linestyle=":", zorder=0)
+    axes.set(title=model, xlabel="Error of the hidden states, %", ylabel="Time, ms")
+    axes.set_xscale("log")
+    plots.logarithmic(axes)
+    axes.set_xticks([0.01, 0.1, 1, 10, 100], ["≤0.01", "0.1", "1", "10", "100"])
+
+
+def _plot_loop(axes, case, times):
+    names = sorted(times, key=lambda name: (bits(precision_of(name)), -median(times[name])))
+    lengths = [median(times[name]) for name in names]
+    bars = axes.barh(names, lengths, color=[COLOURS[runtime_of(name)] for name in names])
+    axes.bar_label(bars, [milliseconds(times[name]) for name in names], padding=2, fontsize=8)
+    axes.set(title=f"An IM layer's unrolled loop\n{shape(case)}", xlabel="Time, ms")
+    axes.margins(x=0.12)
+
+
+def plot(path, records, loop_record):
+    """A panel for each model, with a point for each setting, and two for the loop."""
+    from matplotlib.lines import Line2D
+
+    with plots.figure(path, 2, 3, height=3.6) as panels:
+        for axes, model in zip(panels[:2] + panels[3:5], records, strict=True):
+            _plot_model(axes, model, records[model])
+        compiled = [
+            case for case, times in loop_record["ms"].items() if "torch.compile, fp32" in times
+        ]
+        for axes, case in zip(panels[2::3], compiled, strict=True):
+            _plot_loop(axes, case, loop_record["ms"][case])
+        names = [name for record in records.values() for name in record["errors"]]
+        keys = [
+            Line2D([], [], color=COLOURS[runtime], linewidth=5, label=runtime)
+            for runtime in dict.fromkeys(map(runtime_of, names))
+        ] + [
+            Line2D([], [], color="0.2", marker=MARKERS[precision], linestyle="", label=precision)
+            for precision in dict.fromkeys(map(precision_of, names))
+        ]
+        figure = panels[0].figure
+        figure.legend(handles=keys, ncols=len(keys), loc="outside upper center", handlelength=1)
+        cases = ", ".join(map(shape, next(iter(records.values()))["ms"]))
+        note = f"Two CPU cores. A point's time is the geometric mean over batches of {cases}."
+        figure.supxlabel(f"{note} The dotted line is at {ACCURATE:.2%}.", fontsize=9)
