@@ -14,7 +14,7 @@ import os, sys, torch
 from imkern import cli
 from imkern.runtime.predict import text_model
 text_model._CPU_BATCH_TOKENS, request_of, rows = 64, text_model.request_of, []
-text_model.request_of = lambda tokens: rows.extend(tokens) or request_of(tokens)
+text_model.request_of = lambda tokens, *rest: rows.extend(tokens) or request_of(tokens, *rest)
 torch.distributed.init_process_group("gloo")  # once for all the commands
 for line in sys.argv[1:]:
     rows.clear()

@@ -18,7 +18,7 @@ from imkern.runtime.engine.plan import Plan
 
 
 def with_later_passes_in_int8(plan: Plan) -> Plan:
-    """The result errs no more than with every pass in bf16, beyond a tenth.
+    """BERT and MiniLM then err as with every pass in bf16, within a tenth; RoBERTa, within a third.
 
     For that, Anderson's method needs three full passes, since its first steps are long. A descent
     needs two, and under int16 it can spare the bit that Winograd's rule takes. A solver that stops

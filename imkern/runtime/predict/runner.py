@@ -19,7 +19,10 @@ from imkern.runtime.text.tokenizer import Tokens
 GraphLimits = tuple[int, int] | None  # the most texts, and tokens in one, that replay a CUDA graph
 
 
-def request_of(batch: Sequence[Tokens]) -> Request:
+def request_of(
+    batch: Sequence[Tokens], skipped: Sequence[int] = (), every_token: bool = False
+) -> Request:
+    """`skipped` has the length of each text's prompt."""
     lengths = (len(tokens.ids) for tokens in batch)
     offsets = numpy.fromiter(accumulate(lengths, initial=0), numpy.int64)
 
@@ -27,7 +30,8 @@ def request_of(batch: Sequence[Tokens]) -> Request:
         return numpy.fromiter(chain.from_iterable(rows), numpy.int64, offsets[-1])
 
     types = None if batch[0].types is None else joined(tokens.types or () for tokens in batch)
-    return Request(offsets, joined(tokens.ids for tokens in batch), types, to_host=True)
+    ids, prompts = joined(tokens.ids for tokens in batch), numpy.array(skipped or [0] * len(batch))
+    return Request(offsets, ids, types, skipped=prompts, to_host=True, every_token=every_token)
 
 
 class Runner(ABC):

@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, groupby, islice
+from itertools import groupby, islice
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy
@@ -126,9 +126,8 @@ class TextModel:
 
     def values(self, encoded: Sequence[Encoded], advance: Advance = unnoticed) -> list[Floats]:
         """Each text's logits or vector."""
-        inputs = self.inputs(encoded)
-        starts = accumulate((len(text.windows) for text in encoded[:-1]), initial=0)
-        outputs = self.run(inputs, advance, Counter(inputs[start] for start in starts if inputs))
+        inputs, firsts = self.inputs(encoded), (text.windows[0] for text in encoded)
+        outputs = self.run(inputs, advance, None if advance is unnoticed else Counter(firsts))
         if outputs and not numpy.isfinite(numpy.concatenate(outputs)).all():
             finite = [bool(numpy.isfinite(output).all()) for output in outputs]
             raise self.not_finite(inputs[finite.index(False)].tokens)
@@ -180,10 +179,8 @@ class TextModel:
             same = [*group]
             for chosen in self.shard.of(self.batches([given.tokens for given in same], share)):
                 batch = [same[i] for i in chosen]
-                request = request_of([given.tokens for given in batch])._replace(
-                    skipped=numpy.array([given.prompt_length for given in batch]),
-                    every_token=every_token,
-                )
+                tokens, skipped, _ = zip(*batch, strict=True)
+                request = request_of(tokens, skipped, every_token)
                 rows = self.runner(request).astype(self.head.dtype, copy=False)
                 by_token = every_token or self.head.per_token
                 parts = numpy.split(rows, request.offsets[1:-1]) if by_token else rows
@@ -193,15 +190,15 @@ class TextModel:
         self,
         inputs: Sequence[Input],
         advance: Advance = unnoticed,
-        counts: Counter[Input] | None = None,
+        counts: Counter[Tokens] | None = None,
         share: float = 1,
     ) -> list[Floats]:
-        """The outputs for each input. `counts` says how much progress each one is."""
+        """The outputs for each input. `counts` says how many texts each window stands for."""
         found: dict[Input, Floats] = {}
         for batch in self.passes(inputs, share):
             found.update(batch)
             if counts:
-                advance(self.shard.count * sum(counts[given] for given, _ in batch))
+                advance(self.shard.count * sum(counts[given.tokens] for given, _ in batch))
         if self.shard.count > 1 and inputs:
             found = self._from_all_processes([*dict.fromkeys(inputs)], found)
         return [found[given] for given in inputs]

@@ -15,7 +15,8 @@ EMBEDDING = "embedding"
 
 
 def unit(vectors: Floats) -> Floats:
-    scaled: Floats = vectors / numpy.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
+    squares = numpy.add.reduce(vectors * vectors, -1, keepdims=True)  # `norm` is slow for one
+    scaled: Floats = vectors / numpy.maximum(numpy.sqrt(squares), 1e-12)
     return scaled
 
 
