@@ -25,7 +25,8 @@ def run_live(
 
 
 def _products(spec: ModelSpec) -> torch.dtype:
-    return spec.layers[0].dtype.in_torch
+    """A spec with no layers gives the embeddings alone."""
+    return (spec.layers[0].dtype if spec.layers else spec.dtype).in_torch
 
 
 def _address(array: Array | Projection) -> int:
