@@ -10,7 +10,7 @@ import numpy
 
 from imkern.runtime import display
 from imkern.runtime.data.results import FORMAT
-from imkern.runtime.data.rows import in_groups
+from imkern.runtime.data.row import in_groups
 from imkern.runtime.predict.heads import Answer
 from imkern.runtime.predict.vectors import EMBEDDING
 

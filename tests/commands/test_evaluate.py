@@ -291,7 +291,7 @@ def test_train_takes_scores_only_with_a_class_for_each(tmp_path, capsys):
 
 @pytest.mark.parametrize("words", ["eval --attack 0 --predictions", "predict --out"])
 def test_memory_is_flat_at_ten_times_the_rows(model, words, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("imkern.runtime.data.rows.in_groups.__defaults__", (64,))
+    monkeypatch.setattr("imkern.runtime.data.row.in_groups.__defaults__", (64,))
     torch.use_deterministic_algorithms(False)
     name, *options = words.split()
     folder, peaks = save(model, tmp_path / "model"), []

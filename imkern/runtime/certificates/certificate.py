@@ -10,7 +10,7 @@ from imkern.errors import ImkernError
 from imkern.runtime.arrays import as_dtype
 from imkern.runtime.certificates import conditions
 from imkern.runtime.certificates.requirements import Cover, Requirement
-from imkern.runtime.data.rows import Text
+from imkern.runtime.data.row import Text
 from imkern.runtime.display import some
 from imkern.runtime.engine import PRECISIONS
 from imkern.runtime.folders.checkpoint import Checkpoint

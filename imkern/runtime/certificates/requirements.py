@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from imkern.errors import ImkernError
 from imkern.runtime import display
-from imkern.runtime.data.rows import Row, Text
+from imkern.runtime.data.row import Row, Text
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.decisions import Decision
 from imkern.runtime.text.edits import Rule

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from itertools import product
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from imkern.errors import ImkernError
 from imkern.runtime.data import annotations, attack_logs, other_heads, results, spans
@@ -13,25 +13,10 @@ from imkern.runtime.data.columns import ColumnError, Columns, column_name
 from imkern.runtime.data.labels import Label, label_of
 from imkern.runtime.data.other_heads import TAGGER, Bounds, listed
 from imkern.runtime.data.records import BadRowError, LeftOutError, Record, undecodable
+from imkern.runtime.data.row import Labels, Row
 from imkern.runtime.text.edits import Text
 
 Found = TypeVar("Found")
-Labels = tuple[Label | None, ...]
-
-
-class Row(NamedTuple):
-    text: Text
-    label: Label | None
-    where: str  # for messages, such as "reviews.csv, line 7"
-    # For a row that an attack made:
-    task: str | None = None  # of AdvGLUE
-    attack: str | None = None
-    original: Text | None = None
-    kept: tuple[Any, ...] = ()  # its cells under `Columns.keep`
-    labels: Labels | None = None  # a multi-label row's, or each word's tag
-    # For a tagger, whose `text` is words with one space between them:
-    written: str | None = None  # the text as the source has it
-    bounds: Bounds = ()  # each word's start and end in `written`
 
 
 class Reader:

@@ -2,11 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from imkern.errors import ImkernError
 from imkern.runtime.data import sources
@@ -14,7 +14,6 @@ from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.fields import Reader, Row, Text
 from imkern.runtime.data.records import BadRowError, LeftOutError, Record
 
-Item = TypeVar("Item")
 _SKIPPING = " --skip-bad-rows leaves such rows out."
 _LOOK_AHEAD = 1000  # records, for one that skipping would leave
 
@@ -94,13 +93,6 @@ def read_rows(source: Any, columns: Columns | None = None, *, most: int, **how: 
     if len(rows) > most:
         raise ImkernError(f"{rows[-1].where} is past the limit of {most:,} rows. Pass fewer.")
     return rows
-
-
-def in_groups(items: Iterable[Item], size: int = 1024) -> Iterator[list[Item]]:
-    """By default, as many rows as are worth sorting into batches together."""
-    stream = iter(items)
-    while group := list(islice(stream, size)):
-        yield group
 
 
 def first_texts(source: Any, columns: Columns | None, count: int) -> list[Text]:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy
 
 from imkern.runtime.data.labels import Classes
-from imkern.runtime.data.rows import Text
+from imkern.runtime.data.row import Text
 from imkern.runtime.predict.decisions import Choices, Decision, Floats, spots_of
 from imkern.runtime.predict.encoder import Encoded
 from imkern.runtime.predict.heads import Flagged, Labels

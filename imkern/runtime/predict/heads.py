@@ -10,7 +10,7 @@ import numpy
 from imkern.runtime.data import other_heads
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.labels import Classes
-from imkern.runtime.data.rows import Row, Text
+from imkern.runtime.data.row import Row, Text
 from imkern.runtime.predict import flag as flags
 from imkern.runtime.predict.decisions import Choices, Decision, Floats, Values, constant, gaps
 from imkern.runtime.predict.encoder import Encoded, Encoder, Indices

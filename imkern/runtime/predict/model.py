@@ -8,7 +8,7 @@ import numpy
 from numpy.typing import NDArray
 
 from imkern.errors import ImkernError
-from imkern.runtime.data.rows import Text
+from imkern.runtime.data.row import Text
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.heads import Answer
 from imkern.runtime.predict.text_model import TextModel

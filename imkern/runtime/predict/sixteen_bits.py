@@ -6,7 +6,6 @@ import numpy
 
 from imkern.errors import warn_slower
 from imkern.runtime.arrays import DType, as_dtype
-from imkern.runtime.data.rows import built_in_rows
 from imkern.runtime.folders.families import UnfusableError
 from imkern.runtime.predict.decisions import Floats
 from imkern.runtime.predict.text_model import AnyModel, Input, TextModel
@@ -27,6 +26,8 @@ def candidates(device: str) -> tuple[str, ...]:
 
 def _probes(model: TextModel) -> list[Input]:
     """Sentences, and all of them as one long text."""
+    from imkern.runtime.data.rows import built_in_rows  # slow to import, and a CPU does without
+
     texts = [row["text"] for row in built_in_rows()]
     *short, (ids, types) = model.encoder.tokens([(text,) for text in (*texts, " ".join(texts))])
     return [*map(Input, short), Input(Tokens(ids[:_LONGEST], types and types[:_LONGEST]))]

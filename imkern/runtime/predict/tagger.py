@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 
 from imkern.runtime.data import other_heads
-from imkern.runtime.data.rows import Row, Text
+from imkern.runtime.data.row import Row, Text
 from imkern.runtime.predict.decisions import Choices, Decision, Floats
 from imkern.runtime.predict.encoder import Encoded, Encoder, Layout
 from imkern.runtime.predict.entities import entities_of, spans_of

@@ -11,7 +11,7 @@ import numpy
 
 from imkern.errors import ImkernError, warn_slower
 from imkern.runtime import backends
-from imkern.runtime.data.rows import Item, Text, in_groups
+from imkern.runtime.data.row import Item, Text, in_groups
 from imkern.runtime.display import quoted
 from imkern.runtime.engine.request import MAX_TEXTS
 from imkern.runtime.folders.families import UnfusableError

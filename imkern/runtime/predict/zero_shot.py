@@ -6,7 +6,7 @@ import numpy
 
 from imkern.errors import ImkernError
 from imkern.runtime.data.records import undecodable
-from imkern.runtime.data.rows import Text
+from imkern.runtime.data.row import Text
 from imkern.runtime.predict.decisions import Floats
 from imkern.runtime.predict.encoder import Encoded, Encoder
 from imkern.runtime.predict.heads import Answer, Head, Labels, sigmoid, softmax

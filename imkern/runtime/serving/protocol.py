@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from pydantic.fields import FieldInfo
 from pydantic_core import from_json
 
-from imkern.runtime.data.rows import Text
+from imkern.runtime.data.row import Text
 from imkern.runtime.serving.limits import UNPOOLED_TOKENS, Limits
 
 Item = TypeVar("Item")

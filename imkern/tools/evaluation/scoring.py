@@ -9,7 +9,8 @@ from functools import partial
 from itertools import product, zip_longest
 from typing import Any, Generic, TypeVar
 
-from imkern.runtime.data.rows import Row, Text, in_groups
+from imkern.runtime.data.row import in_groups
+from imkern.runtime.data.rows import Row, Text
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.decisions import Choices
 from imkern.runtime.predict.heads import Answer

@@ -7,7 +7,8 @@ import numpy
 from imkern.errors import ImkernError
 from imkern.runtime.data.labels import Label
 from imkern.runtime.data.other_heads import SINGLE_LABEL
-from imkern.runtime.data.rows import Row, Text, in_groups
+from imkern.runtime.data.row import in_groups
+from imkern.runtime.data.rows import Row, Text
 from imkern.runtime.predict.classifier import AnyClassifier, Classifier
 from imkern.runtime.predict.decisions import Floats
 from imkern.runtime.predict.flag import Flag, threshold_for
