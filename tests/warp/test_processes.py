@@ -20,6 +20,7 @@ for line in sys.argv[1:]:
     rows.clear()
     assert cli.main(line.split()) == 0
     torch.distributed.barrier()
+torch.distributed.destroy_process_group()  # or gloo's threads can abort the exit
 with open(f"rows{os.environ['RANK']}", "w") as file:
     file.write(str(len(rows)))
 """
