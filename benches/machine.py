@@ -1,24 +1,17 @@
 """Where the benchmarks run, and how a record says so."""
 
 import json
-from importlib import metadata
+from functools import partial
 
 import torch
 
-from imkern.tools.training.machine import hardware, versions
+from imkern.tools.bench import records
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 DTYPE = torch.bfloat16 if GPU else torch.float32
 RIVALS = "onnxruntime", "openvino", "nncf", "ctranslate2", "llama_cpp_python", "zentorch"
-LIBRARIES = "triton", *RIVALS, "osqp"
-
-
-def record(**results):
-    found = {package.name.lower(): package.version for package in metadata.distributions()}
-    libraries = versions() | {name: found.get(name) for name in LIBRARIES}
-    machine = {"hardware": hardware(DEVICE), "threads": torch.get_num_threads()}
-    return {"format": 1, **machine, "versions": libraries, **results}
+record = partial(records.record, DEVICE, ("triton", *RIVALS, "osqp"))
 
 
 def show(**results):

@@ -73,9 +73,10 @@ def test_a_grid_as_json(bench):
         assert ("gradients" in case["difference_from_eager"]) == case["training"]
         for result in case["contenders"].values():
             assert result["runs"] == 3
-            assert result["p99_s"] >= result["median_s"]
-            assert result["tokens_per_s"] == case["tokens"] / result["median_s"]
-            assert result["texts_per_s"] == case["batch_size"] / result["median_s"]
+            assert result["p99_s"] is None
+            per_second = 3 / sum(result["samples_s"])
+            assert result["tokens_per_s"] == pytest.approx(case["tokens"] * per_second)
+            assert result["texts_per_s"] == pytest.approx(case["batch_size"] * per_second)
 
 
 def test_the_recipe_is_timed_unless_an_option_asks_for_a_setting(bench):
@@ -109,7 +110,7 @@ def test_contenders_take_turns_after_an_untimed_first_call(bench, monkeypatch):
 
     monkeypatch.setattr(Contender, "__call__", recorded)
     bench(*SMALL, "--mode", "inference", "--rounds", "3")
-    assert "".join(order) == "iesf" + "iesf" + "esfi" + "sfie"
+    assert [sorted(order[start : start + 4]) for start in range(0, 20, 4)] == [[*"efis"]] * 4 + [[]]
 
 
 def test_16_bits_are_judged_against_fp64(bench):

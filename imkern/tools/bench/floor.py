@@ -5,7 +5,7 @@ the number of times that the model needs it. Preparing weights is not counted.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -20,11 +20,10 @@ from imkern.runtime.engine.frozen import DTYPES
 from imkern.runtime.solvers import solver_for
 from imkern.runtime.solvers.config import IMConfig
 from imkern.runtime.solvers.solver import EVERYTHING, ITERATES, NOTHING, STOCK
-from imkern.tools.bench.meters import timed
+from imkern.tools.bench.timing import Call, seconds_of
 
 _REPEATS = 3
 _IN_A_GRAPH = 20  # passes, so that the time of launching and waiting is not counted
-Call = Callable[[], object]
 
 
 def count_passes(config: IMConfig, layers: int, *, training: bool, recompute: bool) -> Counter[str]:
@@ -105,10 +104,10 @@ class Floor:
                 one_pass()
 
         if (recorder := capture.recorder(self._device)) is None:
-            return min(timed(one_pass, self._device)[1] for _ in range(_REPEATS))
+            return min(seconds_of(one_pass, self._device) for _ in range(_REPEATS))
         one_pass()
         replay = recorder.record(many)
-        return min(timed(replay, self._device)[1] for _ in range(_REPEATS)) / _IN_A_GRAPH
+        return min(seconds_of(replay, self._device) for _ in range(_REPEATS)) / _IN_A_GRAPH
 
     def measure(self) -> float:
         return sum(self._seconds(self._calls[verb]) * n for verb, n in self._passes.items())

@@ -1,30 +1,15 @@
-"""Time and memory of one call, and what it ran on."""
+"""The peak memory of a call."""
 
 import ctypes
 import gc
-import math
 import re
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
 
 import torch
 
-Result = TypeVar("Result")
-
-
-def timed(call: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
-    def now() -> float:
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        return time.perf_counter()
-
-    start = now()
-    result = call()
-    return result, now() - start
+from imkern.tools.bench.timing import summary, timed  # noqa: F401
 
 
 def _resident(field: str) -> int:
@@ -51,15 +36,3 @@ def watch_memory(device: torch.device) -> Callable[[], int | None]:
         return lambda: None
     level = _resident("VmRSS")
     return lambda: _resident("VmHWM") - level
-
-
-def summary(
-    seconds: list[float], tokens: int | None = None, texts: int | None = None
-) -> dict[str, Any]:
-    median = statistics.median(seconds)
-    counts = {"tokens_per_s": tokens, "texts_per_s": texts}
-    return {
-        "runs": len(seconds),
-        "median_s": median,
-        "p99_s": sorted(seconds)[math.ceil(0.99 * len(seconds)) - 1],
-    } | {name: count / median for name, count in counts.items() if count}

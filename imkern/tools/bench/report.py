@@ -56,8 +56,7 @@ def document(record: Record) -> Document:
     key = [
         "eager: the same connection by autograd. stock: the model with no IM connections.",
         "imkern: frozen, in inference. floor: its matrix products alone. Speed-up is over eager.",
-        f"Peak memory is above the weights' {_memory(record['weight_bytes'])}. "
-        "Under 100 runs, p99 is the slowest run.",
+        f"Peak memory is above the weights' {_memory(record['weight_bytes'])}. p99 needs 300 runs.",
     ]
     precision = f", inference in {record['precision']}" if record["precision"] else ""
     title = (

@@ -1,6 +1,5 @@
 """Running the benchmark, and the record of its results."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -19,10 +18,10 @@ from imkern.tools.bench.agreement import CLOSE_ENOUGH, differences, judge_correc
 from imkern.tools.bench.cases import Case
 from imkern.tools.bench.contenders import BenchOptions, Contender, connected, stock
 from imkern.tools.bench.floor import Floor, count_passes
-from imkern.tools.bench.meters import summary, timed, watch_memory
-from imkern.tools.training.machine import hardware, versions
+from imkern.tools.bench.meters import watch_memory
+from imkern.tools.bench.records import record
+from imkern.tools.bench.timing import summary, take_turns, timed, timers
 
-FORMAT = 1
 _MAX_ROUNDS = 1000
 
 
@@ -39,20 +38,17 @@ def run_cases(
         for case in progress:
             progress.set_description(case.name)
             results.append(_run_case(model, contenders, case, settings, not results))
-    return {
-        "format": FORMAT,
-        "model": model.name_or_path,
-        "weight_bytes": sum(weight.nbytes for weight in model.parameters()),
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "backend": backends.resolve(settings.backend, model.device),
-        "precision": settings.precision,
-        "recompute": settings.recompute,
-        "config": asdict(settings.config),
-        "hardware": hardware(model.device),
-        "threads": torch.get_num_threads(),
-        "versions": versions(),
-        "cases": results,
-    }
+    return record(
+        model.device,
+        model=model.name_or_path,
+        weight_bytes=sum(weight.nbytes for weight in model.parameters()),
+        dtype=str(model.dtype).removeprefix("torch."),
+        backend=backends.resolve(settings.backend, model.device),
+        precision=settings.precision,
+        recompute=settings.recompute,
+        config=asdict(settings.config),
+        cases=results,
+    )
 
 
 def _run_case(
@@ -85,15 +81,14 @@ def _run_case(
     correction_error = judge_correction(model, settings, case) if is_first else None
 
     floor = floor_of(model, case, settings)
-    samples: dict[str, list[float]] = {name: [] for name in (*calls, "floor")}
-    order, deadline = list(calls), time.perf_counter() + settings.seconds
-    for done in range(max(_MAX_ROUNDS, settings.rounds)):
-        if done >= settings.rounds and time.perf_counter() > deadline:
-            break
-        for name in order:
-            samples[name].append(timed(calls[name], model.device)[1])
-        samples["floor"].append(floor.measure())
-        order = order[1:] + order[:1]  # so that none always inherits the same one's caches
+    most = max(_MAX_ROUNDS, settings.rounds)
+    samples = take_turns(
+        timers(calls, model.device) | {"floor": floor.measure},
+        settings.rounds,
+        settings.seconds,
+        stays=lambda name, so_far: len(so_far[name]) < most,
+    )
+    size = case.tokens, case.workload.batch_size
     return {
         "name": case.name,
         **asdict(case.workload),
@@ -104,7 +99,7 @@ def _run_case(
         "correction_error": correction_error,
         "floor_routines": floor.routines,
         "contenders": {
-            name: summary(seconds, case.tokens, case.workload.batch_size) | first.get(name, {})
+            name: summary(seconds, *size, samples=True) | first.get(name, {})
             for name, seconds in samples.items()
         },
     }
