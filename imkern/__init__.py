@@ -9,7 +9,7 @@ from imkern.runtime.solvers.config import IMConfig
 if TYPE_CHECKING:
     from imkern.on_torch.reference.module import IMConnection
     from imkern.on_transformers.optimized import optimize
-    from imkern.on_transformers.patch import apply, remove
+    from imkern.on_transformers.patch import apply, fuse, remove
     from imkern.on_transformers.saving import from_pretrained
     from imkern.runtime.loading import load
     from imkern.tools.diagnosis.diagnose import diagnose
@@ -26,6 +26,7 @@ __all__ = [
     "apply",
     "diagnose",
     "from_pretrained",
+    "fuse",
     "harden",
     "load",
     "optimize",
@@ -41,6 +42,7 @@ _HOMES = {
     "diagnose": "tools.diagnosis.diagnose",
     "harden": "tools.hardening.harden",
     "apply": "on_transformers.patch",
+    "fuse": "on_transformers.patch",
     "load": "runtime.loading",
     "optimize": "on_transformers.optimized",
     "remove": "on_transformers.patch",

@@ -1,6 +1,6 @@
-"""Putting IM connections into a model, and taking them out."""
+"""Fusing a model's layers or making them IM connections, and undoing both."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib import import_module
@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from imkern.errors import ImkernError
-from imkern.on_transformers import auto_classes, hooks, left_padding, lora, record, sync
-from imkern.on_transformers.layer import FusedLayer, Setup
+from imkern.errors import ImkernError, warn_slower
+from imkern.on_transformers import auto_classes, hooks, left_padding, record, sync
+from imkern.on_transformers.holders import models_in
+from imkern.on_transformers.layer import FusedLayer, Setup, solver_of
 from imkern.on_transformers.masks import pass_layout
 from imkern.on_transformers.modules import read_layers
 from imkern.on_transformers.variants import variant_of
@@ -24,12 +25,59 @@ from imkern.runtime.folders.families import (
     family_of,
     obstacle,
     placed,
+    served_family,
 )
 from imkern.runtime.folders.record import KEY, read_settings, warn_of_ambiguity
 from imkern.runtime.solvers import solver_for
 from imkern.runtime.solvers.config import IMConfig, config_or_default
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
+
+_FUSED = "im_fused"  # the base model's attribute for the back end that `fuse` was given
+
+
+def fuse(model: Model, backend: str = "auto") -> Model:
+    """Run the model's layers on imkern's kernels, in place, and return it.
+
+    It gives the same answers and gradients, computes nothing for padding, and saves as the stock
+    model that it is. Any IM connections stay. `remove` undoes it.
+
+    Args:
+        model: An encoder under any head or peft wrapper, or a `SentenceTransformer`, a
+            `CrossEncoder` or a pipeline that holds one.
+        backend: As in `apply`. With "auto", a model that the kernels do not cover stays as it is,
+            with a warning.
+    """
+    backends.check_name(backend)
+    for target in [target for target in models_in(model) if _can_fuse(target, backend)]:
+        _fuse(target, backend)
+    return model
+
+
+def _can_fuse(model: PreTrainedModel, backend: str) -> bool:
+    try:
+        served_family(model.config)
+        _check_classes(model, encoder_layers(model))
+    except ImkernError as error:
+        problem = f"imkern cannot fuse this {type(model).__name__}: {str(error).rstrip('.')}"
+        if backend != "auto":
+            raise ImkernError(f"{problem}. With backend='auto' it would run as it is.") from error
+        warn_slower(f"{problem}, so it runs as it is")
+        return False
+    setup = _setup(model, None, backend, recompute=False)
+    for layer in encoder_layers(model):
+        setup.read_or_warn(layer)
+    return True
+
+
+def _fuse(model: PreTrainedModel, backend: str) -> None:
+    setup = _setup(model, None, backend, recompute=False)
+    for layer in encoder_layers(model):
+        if solver_of(layer).config is None:
+            _connect(layer, setup)
+    _unhook(model)
+    _hook(model)
+    vars(model.base_model)[_FUSED] = backend
 
 
 def apply(
@@ -42,10 +90,10 @@ def apply(
     """Turn the model's layers into IM connections, in place, and return it.
 
     This changes what the model computes: fine-tune it afterwards. It replaces any earlier
-    `apply`. If it raises, the model is as it was.
+    `apply`. After `fuse`, the other layers stay fused. If it raises, the model is as it was.
 
     Args:
-        model: An encoder of a family that takes connections, under any head or peft wrapper.
+        model: As in `fuse`, of a family that takes connections.
         config: The settings. None means `IMConfig.recipe()`.
         backend: "cpu", "triton", "cuda" or "torch" runs or raises. "auto" takes the fastest for the
             device that the model is on when it is called, and warns once if that is "torch",
@@ -54,44 +102,58 @@ def apply(
             False keeps everything: a quarter less arithmetic, and several times the memory. By
             default, layers keep everything as far as a quarter of the device's memory goes.
     """
-    config, target = config_or_default(config, IMConfig.recipe()), lora.unwrapped(model)
+    config, targets = config_or_default(config, IMConfig.recipe()), models_in(model)
     backends.check_name(backend)
-    family = family_name(target)
-    config = placed(config, target)
-    layers, setup = _choose_layers(target, config), _setup(target, config, backend, recompute)
+    for connect in [_checked(target, config, backend, recompute) for target in targets]:
+        connect()
+    return model
+
+
+def _checked(
+    model: PreTrainedModel, config: IMConfig, backend: str, recompute: bool | None
+) -> Callable[[], None]:
+    """Raises if the model cannot take these connections, or returns the call that adds them."""
+    family = family_name(model)
+    config = placed(config, model)
+    layers, setup = _choose_layers(model, config), _setup(model, config, backend, recompute)
     for layer in layers:
         setup.read_or_warn(layer)
-    model_config = record.im_config(target.config, config)
+    model_config = record.im_config(model.config, config)
     # sentence-transformers' trainer reads its checkpoints by the Auto classes. If that fails for
     # the best one, it logs the error and keeps the last weights.
     install(family)
     hooks.when_peft_is_used(_teach_peft)
 
-    remove(target)
-    for earlier, layer in enumerate(layers):
-        _connect(layer, replace(setup, earlier=earlier))
-    _replace_config(target, model_config)
-    _hook(target)
-    return model
+    def connect() -> None:
+        fused = vars(model.base_model).get(_FUSED)
+        remove(model)
+        for earlier, layer in enumerate(layers):
+            _connect(layer, replace(setup, earlier=earlier))
+        _replace_config(model, model_config)
+        if fused:
+            _fuse(model, fused)
+        else:
+            _hook(model)
+
+    return connect
 
 
 def remove(model: Model) -> Model:
-    """Make the model a stock one again, in place and with its present weights, and return it."""
-    target = lora.unwrapped(model)
-    for layer in encoder_layers(target):
-        if isinstance(layer, FusedLayer):
-            _disconnect(layer)
-    _unhook(target)
-    if hasattr(target.config, KEY) or hasattr(target.base_model.config, KEY):
-        _replace_config(target, record.stock_config(target.config))
+    """Undo `fuse` and `apply`, in place, and return the stock model with its present weights."""
+    for target in models_in(model):
+        if any(isinstance(module, FusedLayer) for module in target.modules()):
+            for layer in encoder_layers(target):
+                if isinstance(layer, FusedLayer):
+                    _disconnect(layer)
+        _unhook(target)
+        vars(target.base_model).pop(_FUSED, None)
+        if hasattr(target.config, KEY) or hasattr(target.base_model.config, KEY):
+            _replace_config(target, record.stock_config(target.config))
     return model
 
 
 def fuse_stock_layers(model: PreTrainedModel, backend: str = "auto") -> ExitStack:
-    """Run stock layers on the kernels too, where those cover them. Leaving the result undoes it.
-
-    They compute what they did, without the padding, and the model's config does not change.
-    """
+    """`fuse` for a tool's own use: of all layers or of none. Leaving the result undoes it."""
     undo = ExitStack()
     try:
         read_layers(model, backend)
@@ -141,7 +203,7 @@ def _unhook(model: PreTrainedModel) -> None:
 
 
 def _connect(layer: nn.Module, setup: Setup) -> None:
-    layer.__class__ = variant_of(FusedLayer, type(layer))
+    layer.__class__ = variant_of(FusedLayer, getattr(layer, "stock_class", type(layer)))
     vars(layer)["im_setup"] = setup
 
 
@@ -154,8 +216,14 @@ def _choose_layers(model: PreTrainedModel, config: IMConfig) -> list[nn.Module]:
     """The layers to change, once it is certain that all of them can be."""
     if problem := obstacle(model.config):
         raise ImkernError(f"This {type(model).__name__} takes no IM connections: {problem}.")
-    family, stack = family_of(model), encoder_layers(model)
+    stack = encoder_layers(model)
     layers = list(dict.fromkeys(stack[number] for number in config.numbers(len(stack))))
+    _check_classes(model, layers)
+    return layers
+
+
+def _check_classes(model: PreTrainedModel, layers: Iterable[nn.Module]) -> None:
+    family = family_of(model)
     for layer in layers:
         if not family.has_class_of(layer):
             raise ImkernError(
@@ -163,7 +231,6 @@ def _choose_layers(model: PreTrainedModel, config: IMConfig) -> list[nn.Module]:
                 f"{type(layer).__module__}.{type(layer).__name__}, which may differ from it."
             )
         hooks.check_not_dispatched(layer)
-    return layers
 
 
 def _replace_config(model: PreTrainedModel, config: PreTrainedConfig) -> None:

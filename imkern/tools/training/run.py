@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig, P
 from imkern.errors import ImkernError
 from imkern.on_transformers.folders import read_config
 from imkern.on_transformers.live import LiveClassifier, cutting_at
-from imkern.on_transformers.patch import apply, fuse_stock_layers
+from imkern.on_transformers.patch import apply, fuse
 from imkern.on_transformers.pretrained import load_pretrained, loading
 from imkern.on_transformers.spelling import load_tokenizer
 from imkern.runtime.data.labels import Classes, class_names
@@ -107,6 +107,7 @@ class TrainingRun:
         record_share(model.config, float(share))
         if connection := _connection(settings, model, begun or {}):
             apply(model, connection, machine.backend, recompute=machine.recompute)
+        fuse(model, machine.backend)
         length = settings.max_length or resumed_length(begun or {})
         self.classifier = LiveClassifier(model, load_tokenizer(folder), length)
         self.classifier.head = Labels(classes)
@@ -137,12 +138,11 @@ class TrainingRun:
     def train(self, checkpoint: Path | None = None) -> dict[str, Any]:
         """Raises `DivergedError` if the run blows up."""
         settings, machine, processes = self.settings, self._machine, self.processes
-        with fuse_stock_layers(self.classifier.model, machine.backend):
-            loop = Loop(
-                self.classifier, self._examples, settings, machine, processes, self.base, checkpoint
-            )
-            resumed = len((progress := loop.progress).losses)
-            loop.run()
+        loop = Loop(
+            self.classifier, self._examples, settings, machine, processes, self.base, checkpoint
+        )
+        resumed = len((progress := loop.progress).losses)
+        loop.run()
         last_epoch = progress.losses[-loop.schedule.steps_per_epoch :]
         return self.facts | {
             "steps": len(progress.losses),
