@@ -77,6 +77,11 @@ class Sequences:
         return self.offsets.int()
 
     @cached_property
+    def tile_lists(self) -> dict[int, Tensor]:
+        """Where a GPU's attention keeps its lists of tiles, by their size."""
+        return {}
+
+    @cached_property
     def _slots(self) -> tuple[Tensor, Tensor]:
         return self.owner, self._numbers(self.tokens) - self.offsets[self.owner]
 
@@ -133,11 +138,24 @@ class Lookup(NamedTuple):
     rows: Tensor  # [tokens], int64
 
 
+class TableGradients(NamedTuple):
+    """Sums in the shapes of `Relative`'s tables, as state. One that is not wanted is None.
+
+    Attention's VJP adds `scale` times a table's cotangent. Its tangent adds the tangent of that.
+    """
+
+    bias: Tensor | None = None
+    keys: Tensor | None = None
+    queries: Tensor | None = None
+    scale: float = 1.0
+
+
 class Relative(NamedTuple):
     """What the distance from a key to a query adds to their score. All tables are state.
 
     With b = buckets[place of the query - place of the key + radius], where the distance is clamped
     to the radius, the score is scale (q·k + q·keys[:, b] + k·queries[:, b]) + bias[b, head].
+    The tables are weights, so they have no tangents.
     """
 
     scale: float
@@ -146,6 +164,7 @@ class Relative(NamedTuple):
     keys: Constant | None = None  # [hidden, buckets]
     queries: Constant | None = None  # [hidden, buckets]
     places: Tensor | None = None  # as in `Window`. A call fills it in
+    into: TableGradients | None = None  # for the one VJP of a backward pass that accumulates
 
 
 class Heads(NamedTuple):
@@ -155,7 +174,7 @@ class Heads(NamedTuple):
     number: int
     dropout: Dropout | None
     window: Window | None = None
-    relative: Relative | None = None  # for `attention` alone, without a window or dropout
+    relative: Relative | None = None  # never with a window
     dtype: torch.dtype | None = None  # of the layer's products, to which attention's may round
 
 
@@ -290,8 +309,11 @@ class Forward(Protocol):
     def geglu(self, z: Tensor, dropout: Dropout | None) -> Tensor:
         """m = dropout(gelu(z's first half) * its second)."""
 
-    def activate(self, z: Tensor, name: str, gated: bool) -> Tensor:
-        """One of `ACTIVATIONS` of z or, if `gated`, of its first half times its second."""
+    def activate(self, z: Tensor, name: str, gated: bool, dropout: Dropout | None = None) -> Tensor:
+        """m = dropout(f(z)) or, if `gated`, dropout(f(z's first half) * its second).
+
+        f is the one of `ACTIVATIONS` with this name.
+        """
 
     def add_norm(self, s: Branches, norm: Norm) -> tuple[DualPrecision, Normed]:
         """y = LayerNorm(s.skip + dropout(s.branch))."""

@@ -25,6 +25,7 @@ from imkern.runtime.contract import (
     Residual,
     Rotary,
     Sequences,
+    TableGradients,
     Window,
     state_dtype,
 )
@@ -121,17 +122,42 @@ def test_geglu(bench, shape, p):
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activate(bench, name):
-    z = bench.random(9, 150, scale=3)
-    z[0, :4] = torch.tensor([-192, 192, 0, 2**-10])
+@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
+def test_activate(bench, name, gated):
+    if not hasattr(bench.kernels, "activate_vjp"):
+        pytest.skip("PENDING")
+    rows, width, p = (7, 1152, 0.0) if (name, gated) == ("gelu", True) else (19, 75, 0.3 * gated)
+    dropout = bench.dropout(p, 1)
 
-    def definition(z):
-        tanh_form = name == "gelu_tanh"
-        m = nnf.gelu(z, approximate="tanh") if tanh_form else getattr(nnf, name)(z)
-        return {"plain": m, "gated": m[1:, :75] * z[1:, 75:]}
+    def activate(z):
+        a = z[:, :width]
+        m = nnf.gelu(a, approximate="tanh") if name == "gelu_tanh" else getattr(nnf, name)(a)
+        m = m * z[:, width:] if gated else m
+        numbers = torch.arange(rows, device=z.device)
+        return m * dropout_mask(dropout, numbers, width, z.dtype) if p else m
 
-    plain, gated = (bench.kernels.activate(bench.operand(z), name, flag) for flag in (False, True))
-    bench.judge({"plain": plain, "gated": gated[1:]}, definition, z)
+    inputs = [bench.random(rows, parts * width, scale=2) for parts in (1 + gated, 1) * 2]
+    (z, dm, tz, tdm), k, kind = map(bench.operand, inputs), bench.kernels, (name, gated, dropout)
+    got = {"y": k.activate(z, *kind), "dx": k.activate_vjp(z, dm, *kind)}
+    got |= {
+        "ty": k.activate_jvp(z, tz, *kind),
+        "tdx": k.activate_vjp_tangent(z, dm, tz, tdm, *kind),
+    }
+    bench.judge(got, lambda *given: four_forms(activate, *given), *inputs)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activate_far_from_zero_and_near_it(bench, name):
+    if not hasattr(bench.kernels, "activate_vjp"):
+        pytest.skip("PENDING")
+    z = bench.operand(torch.tensor([[-6e4, -192, 192, 6e4]], device=bench.device))
+    k, one = bench.kernels, torch.ones_like(z)
+    m, slope = (z.sign(), 0 * z) if name == "tanh" else (z.relu(), (z > 0).to(z.dtype))
+    torch.testing.assert_close(k.activate(z, name, False), m)
+    torch.testing.assert_close(k.activate_vjp_tangent(z, one, one, one, name, False), slope)
+    small = bench.operand(torch.tensor([[0, 2**-10]], device=bench.device))
+    expected = small * (1 if name in ("relu", "tanh") else 0.5)
+    torch.testing.assert_close(k.activate(small, name, False), expected, rtol=1e-2, atol=0)
 
 
 @pytest.mark.parametrize(("count", "width"), [(12, 64), (3, 26)])
@@ -152,6 +178,15 @@ def test_rotate(bench, count, width):
     rotary, rotate = Rotary(bench.state(cos), bench.state(sin)), bench.kernels.rotate
     got = {"y": rotate(bench.operand(qkv), rotary, 1), "dx": rotate(bench.operand(dy), rotary, -1)}
     bench.judge(got, definition, qkv, dy, cos, sin)
+
+
+def dropped(probabilities, dropout, first):
+    """They are [heads, queries, keys], of the sequence that starts at the row `first`."""
+    if dropout is None:
+        return probabilities
+    (count, length, _), device = probabilities.shape, probabilities.device
+    rows, head = torch.arange(length, device=device), torch.arange(count, device=device)[:, None]
+    return probabilities * dropout_mask(dropout, first + rows, length, probabilities.dtype, head)
 
 
 @pytest.mark.parametrize(
@@ -178,14 +213,8 @@ def test_attention(bench, lengths, count, width, p, radius):
             if window:
                 own = window.places[first:last]
                 scores = scores.masked_fill((own - own[:, None]).abs() > radius, -torch.inf)
-            probabilities = scores.softmax(-1)
-            if p:
-                rows = torch.arange(first, last, device=qkv.device)
-                head = torch.arange(count, device=qkv.device)[:, None]
-                mask = dropout_mask(heads.dropout, rows, last - first, qkv.dtype, head)
-                probabilities = probabilities * mask
-            contexts.append((probabilities @ v).transpose(0, 1).flatten(1))
-        return torch.cat(contexts)
+            contexts.append(dropped(scores.softmax(-1), heads.dropout, first) @ v)
+        return torch.cat(contexts, 1).transpose(0, 1).flatten(1)
 
     inputs = [bench.random(tokens, parts * hidden, scale=1.5) for parts in (3, 1, 3, 1)]
     qkv, dcontext, tqkv, tdcontext = map(bench.operand, inputs)
@@ -197,38 +226,80 @@ def test_attention(bench, lengths, count, width, p, radius):
     bench.judge(got, lambda *given: four_forms(attend, *given), *inputs)
 
 
-@pytest.mark.parametrize("terms", ["bias", "keys queries", "queries"])
-def test_attention_with_relative_positions(bench, terms):
+@pytest.mark.parametrize(
+    ("terms", "lengths", "p", "holes"),
+    [
+        ("bias", (21, 2), 0.2, False),
+        ("bias queries", (9, 19), 0.0, True),
+        ("keys queries", (3, 0, 101), 0.1, False),
+        ("keys", (18, 5), 0.0, True),
+    ],
+)
+def test_attention_with_relative_positions(bench, terms, lengths, p, holes):
     """MPNet has the bias, and DeBERTa the others. Some distances are past the radius."""
-    lengths, count, width, radius, size = (3, 0, 70) if " " in terms else (21, 2), 2, 26, 9, 7
-    tokens, hidden, scale = sum(lengths), count * width, 0.125
-    places = (
-        torch.multinomial(torch.tensor([0, 8.0, 1, 1]), tokens, True).cumsum(0).to(bench.device)
-    )
+    if not hasattr(bench.kernels, "activate_vjp"):
+        pytest.skip("PENDING")
+    count, width, radius, size, scale = 2, 26, 9, 7, 0.125
+    if "bias" in terms:  # or its gradient would have too few numbers to judge
+        radius, size = 15, 61
+    tokens, hidden, dropout = sum(lengths), count * width, bench.dropout(p, 2)
+    gaps = torch.multinomial(torch.tensor([0, 8.0, holes, holes]), tokens, True)
+    places = gaps.cumsum(0).to(bench.device)
     buckets = torch.randint(size, (2 * radius + 1,), device=bench.device)
+    if not holes:  # as DeBERTa's, which never skip a bucket
+        buckets = (torch.arange(2 * radius + 1) * min(size, 2 * radius) // (2 * radius + 1)).to(
+            buckets
+        )
     shapes = {"bias": (size, count), "keys": (hidden, size), "queries": (hidden, size)}
-    qkv = bench.random(tokens, 3 * hidden, scale=1.5)
     tables = {name: bench.random(*shapes[name]) for name in terms.split()}
 
     def attend(qkv, tables):
         contexts = []
-        for own, place in zip(qkv.split(lengths), places.split(lengths), strict=True):
-            q, k, v = own.unflatten(1, (3, count, width)).permute(1, 2, 0, 3)
-            bucket = buckets[(place[:, None] - place).clamp(-radius, radius) + radius]
+        for first, last in pairwise([0, *accumulate(lengths)]):
+            q, k, v = qkv[first:last].unflatten(1, (3, count, width)).permute(1, 2, 0, 3)
+            distances = places[first:last, None] - places[first:last]
+            bucket = buckets[distances.clamp(-radius, radius) + radius]
             scores = q @ k.mT
             for name, rows in ("keys", q[:, :, None]), ("queries", k[:, None]):
                 if name in tables:
                     vectors = tables[name].view(count, width, size).mT[:, bucket]
                     scores = scores + (rows * vectors).sum(3)
             scores = scores * scale + (tables["bias"].T[:, bucket] if "bias" in tables else 0)
-            contexts.append((scores.softmax(-1) @ v).transpose(0, 1).flatten(1))
-        return {"y": torch.cat(contexts)}
+            contexts.append(dropped(scores.softmax(-1), dropout, first) @ v)
+        return torch.cat(contexts, 1).transpose(0, 1).flatten(1)
 
-    own = {name: bench.state(table) for name, table in tables.items()}
-    relative = Relative(scale, buckets, **own, places=places)
-    heads = Heads(bench.sequences(lengths), count, None, None, relative)
-    got = bench.kernels.attention(bench.operand(qkv), heads).context
-    bench.judge({"y": got}, attend, qkv, tables)
+    def definition(tables, qkv, dy, tqkv, tdy):
+        def pull(qkv, dy):
+            return vjp(attend, qkv, tables)[1](dy)
+
+        y, ty = jvp(lambda qkv: attend(qkv, tables), (qkv,), (tqkv,))
+        (dx, dtables), (tdx, tdtables) = jvp(pull, (qkv, dy), (tqkv, tdy))
+        sums = {n: torch.cat([t + 2 * dtables[n], t + 2 * tdtables[n]]) for n, t in tables.items()}
+        return {"y": y, "dx": dx, "ty": ty, "tdx": tdx, **sums}
+
+    def states():
+        return {name: bench.state(table) for name, table in tables.items()}
+
+    def heads(sums=None):
+        into = sums and TableGradients(**sums, scale=2.0)
+        relative = Relative(scale, buckets, **states(), places=places, into=into)
+        return Heads(bench.sequences(lengths), count, dropout, None, relative)
+
+    inputs = [bench.random(tokens, parts * hidden, scale=1.5) for parts in (3, 1, 3, 1)]
+    (qkv, dy, tqkv, tdy), k, sums, tsums = (
+        map(bench.operand, inputs),
+        bench.kernels,
+        states(),
+        states(),
+    )
+    out = k.attention(qkv, heads())
+    tout = k.attention_jvp(qkv, out, tqkv, heads())
+    got = {"y": out.context, "dx": k.attention_vjp(qkv, out, dy, heads(sums)), "ty": tout.context}
+    got["tdx"] = k.attention_vjp_tangent(qkv, out, dy, tqkv, tout, tdy, heads(tsums))
+    got |= {name: torch.cat([sums[name], tsums[name]]) for name in tables}
+    bench.judge(got, definition, tables, *inputs)
+    if holes:
+        assert torch.equal(k.attention_vjp(qkv, out, dy, heads()), got["dx"])
 
 
 def test_local_attention_reads_nothing_far_outside_its_window(bench):

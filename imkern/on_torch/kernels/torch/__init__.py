@@ -6,6 +6,9 @@ from imkern.on_torch.kernels.blas import BlasProduct as product  # noqa: N813
 from imkern.on_torch.kernels.outputs import history
 from imkern.on_torch.kernels.torch.activation import (
     activate,
+    activate_jvp,
+    activate_vjp,
+    activate_vjp_tangent,
     geglu,
     geglu_jvp,
     geglu_vjp,

@@ -1,13 +1,15 @@
 """Attention, on sequences padded again to [sequences, heads, length, width].
 
 With s = q kᵀ / √width, p = softmax(s) and m the dropout mask, context = (m p) v.
+Relative positions change the scale, and add terms to s.
 """
 
 import torch
 from torch import Tensor
 
 from imkern.on_torch.kernels.torch.dropout import mask
-from imkern.runtime.contract import Attended, Heads, Relative, state_dtype
+from imkern.on_torch.kernels.torch.relative import PositionTerms
+from imkern.runtime.contract import Attended, Heads, state_dtype
 
 
 def _row_sum(x: Tensor) -> Tensor:
@@ -20,14 +22,15 @@ class _Padded:
     def __init__(self, qkv: Tensor, heads: Heads) -> None:
         self._heads, self._operand, self._state = heads, qkv.dtype, state_dtype(qkv.dtype)
         self.q, self.k, self.v = self.pad_qkv(qkv)
-        self.scale: float = self.q.shape[-1] ** -0.5
+        self.scale: float = heads.relative.scale if heads.relative else self.q.shape[-1] ** -0.5
+        self._terms = heads.relative and PositionTerms(heads, heads.relative)
         # A finite fill keeps an empty sequence free of NaN.
         unseen = heads.sequences.padding()[:, None, None]
         if heads.window is not None:
             places = heads.sequences.pad(heads.window.places)[:, None]
             unseen = unseen | ((places[..., None] - places[:, :, None]).abs() > heads.window.radius)
-        s = self.q @ self.k.mT
-        s = s * self.scale if heads.relative is None else self._with_distances(s, heads.relative)
+        s = self._scaled(self.q @ self.k.mT, self.q, self.k)
+        s = self._terms.with_bias(s) if self._terms else s
         self.s = s.masked_fill(unseen, torch.finfo(self._state).min)
         self.p = self.s.softmax(-1)
         self._mask = None
@@ -37,18 +40,8 @@ class _Padded:
             head = torch.arange(heads.number, device=qkv.device)[:, None]
             self._mask = mask(heads.dropout, rows[:, None], length, self._state, head)
 
-    def _with_distances(self, s: Tensor, relative: Relative) -> Tensor:
-        assert relative.places is not None
-        places, radius = self._heads.sequences.pad(relative.places), len(relative.buckets) // 2
-        distances = (places[:, :, None] - places[:, None]).clamp(-radius, radius)
-        buckets = relative.buckets[distances + radius]
-        each_head, split = buckets[:, None].expand_as(s), (self._heads.number, -1)
-        if relative.keys is not None:
-            s = s + (self.q @ torch.unflatten(relative.keys, 0, split)).gather(3, each_head)
-        if relative.queries is not None:
-            s = s + (self.k @ torch.unflatten(relative.queries, 0, split)).mT.gather(2, each_head)
-        s = s * relative.scale
-        return s if relative.bias is None else s + relative.bias[buckets].movedim(3, 1)
+    def _scaled(self, s: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (self._terms.with_products(s, q, k) if self._terms else s) * self.scale
 
     def pad(self, x: Tensor) -> Tensor:
         padded = self._heads.sequences.pad(x.to(self._state))
@@ -74,7 +67,14 @@ class _Padded:
         return x - _row_sum(self.p * x)
 
     def score_tangent(self, tq: Tensor, tk: Tensor) -> Tensor:
-        return (tq @ self.k.mT + self.q @ tk.mT) * self.scale
+        return self._scaled(tq @ self.k.mT + self.q @ tk.mT, tq, tk)
+
+    def pull_back(self, ds: Tensor, q: Tensor, k: Tensor, *, tables: bool) -> tuple[Tensor, Tensor]:
+        """dq and dk. With tangents for q and k, pass `tables=False`, since those have none."""
+        dq, dk = (ds * self.scale) @ k, (ds * self.scale).mT @ q
+        if self._terms:
+            self._terms.accumulate(ds, q, k, bias=tables)
+        return self._terms.pull_back(ds, dq, dk) if self._terms and tables else (dq, dk)
 
 
 def attention(qkv: Tensor, heads: Heads) -> Attended:
@@ -85,8 +85,8 @@ def attention(qkv: Tensor, heads: Heads) -> Attended:
 def attention_vjp(qkv: Tensor, out: Attended, dcontext: Tensor, heads: Heads) -> Tensor:
     a = _Padded(qkv, heads)
     do = a.pad(dcontext)
-    ds = a.p * a.centre(a.drop(do @ a.v.mT)) * a.scale
-    return a.pack_qkv(ds @ a.k, ds.mT @ a.q, a.drop(a.p).mT @ do)
+    ds = a.p * a.centre(a.drop(do @ a.v.mT))
+    return a.pack_qkv(*a.pull_back(ds, a.q, a.k, tables=True), a.drop(a.p).mT @ do)
 
 
 def attention_jvp(qkv: Tensor, out: Attended, tqkv: Tensor, heads: Heads) -> Attended:
@@ -110,10 +110,6 @@ def attention_vjp_tangent(
     tp = a.p * a.centre(a.score_tangent(tq, tk))
     dp = a.centre(a.drop(do @ a.v.mT))
     tdp = a.centre(a.drop(tdo @ a.v.mT + do @ tv.mT)) - _row_sum(tp * dp)
-    ds = a.p * dp * a.scale
-    tds = (tp * dp + a.p * tdp) * a.scale
-    return a.pack_qkv(
-        tds @ a.k + ds @ tk,
-        tds.mT @ a.q + ds.mT @ tq,
-        a.drop(tp).mT @ do + a.drop(a.p).mT @ tdo,
-    )
+    tdq, tdk = a.pull_back(tp * dp + a.p * tdp, a.q, a.k, tables=True)
+    from_tk, from_tq = a.pull_back(a.p * dp, tq, tk, tables=False)
+    return a.pack_qkv(tdq + from_tk, tdk + from_tq, a.drop(tp).mT @ do + a.drop(a.p).mT @ tdo)
