@@ -1,7 +1,8 @@
-"""`optimize`, and what it returns."""
+"""`optimize`, and the three ways in which it serves a model."""
 
 import copy
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,12 @@ from imkern.errors import ImkernError, warn_slower
 from imkern.on_torch.engine.live import LiveGraphs, run_live
 from imkern.on_transformers import calls, lora
 from imkern.on_transformers.copies import left_out, saved_parameters, shared_copy, uncompiled
+from imkern.on_transformers.holders import is_pipeline, is_sentence_transformer, models_in
 from imkern.on_transformers.modules import named_backend, read_spec, warn_of_autocast
 from imkern.on_transformers.padding import PaddingCheck
+from imkern.on_transformers.stand_in import Optimized
+from imkern.on_transformers.stored_layers import AbsentLayers, StoredLayers, stack_of
+from imkern.on_transformers.variants import variant_of
 from imkern.runtime import backends
 from imkern.runtime.engine import PRECISIONS
 from imkern.runtime.engine.frozen import Engine
@@ -35,15 +40,15 @@ def optimize(
     precision: str | None = None,
     backend: str | None = None,
 ) -> Any:
-    """Return a module for serving, which is called as `model` is, from any number of threads.
+    """Return a stand-in for serving, which is called, saved and pickled as `model` is.
 
-    It takes no gradients. Unless it is `frozen`, it reads the model's own weights, so it follows
-    later changes to them.
+    It takes no gradients, and any number of threads may call it. Unless it is `frozen`, it reads
+    the model's own weights, so it follows later changes to them.
 
     Args:
         model: In eval mode, on its final device and dtype, with IM connections or without. One
-            that the kernels do not cover is served as it is, with a warning. For a model of
-            sentence-transformers, the result is one too.
+            that the kernels do not cover is served as it is, with a warning. For a
+            `SentenceTransformer`, a `CrossEncoder` or a pipeline, the result is one too.
         max_batch: On a GPU, requests of up to this many texts replay a CUDA graph. Each graph is
             captured at the first request of its size. A larger request runs without one.
         max_length: Likewise, for a text's tokens. By default, all the model's positions.
@@ -56,9 +61,15 @@ def optimize(
     if precision not in (None, *PRECISIONS):
         raise ImkernError(f"precision={precision!r} must be one of {PRECISIONS}.")
     model, frozen = uncompiled(model), frozen or precision is not None
-    if _is_sentence_transformer(model):
-        options = {"frozen": frozen, "precision": precision, "backend": backend}
-        return _with_optimized_parts(model, max_batch=max_batch, max_length=max_length, **options)
+    options: dict[str, Any] = {"frozen": frozen, "precision": precision, "backend": backend}
+    again = partial(optimize, max_batch=max_batch, max_length=max_length, **options)
+    if is_pipeline(model):
+        pipeline = copy.copy(model)
+        pipeline.model = again(model.model)
+        return pipeline
+    if is_sentence_transformer(model):
+        return _with_optimized_parts(model, again, frozen)
+    model = model.whole_model() if isinstance(model, Optimized) else model
     check_model(model)
     limit = position_limit(model)
     limits = max_batch, limit if max_length is None else max_length
@@ -72,14 +83,25 @@ def optimize(
             RuntimeWarning,
             stacklevel=2,
         )
-    backend = backend or named_backend(model)
+    served = _served(model, frozen, precision, backend or named_backend(model), limits)
+    layers = StoredLayers(model) if isinstance(served, Frozen) else None
+    return variant_of(Optimized, type(model))(served, again, layers)
+
+
+def _served(
+    model: PreTrainedModel,
+    frozen: bool,
+    precision: str | None,
+    backend: str,
+    limits: tuple[int, int],
+) -> "Served":
     try:
         return Frozen(model, precision, backend, limits) if frozen else Live(model, backend, limits)
     except UnfusableError as error:
         if precision or backend != "auto":
             raise ImkernError(f"optimize cannot fuse this model: {error}.") from error
         warn_slower(f"optimize cannot fuse this model, and calls it as it is: {error}")
-        return Optimized(copy.deepcopy(shared_copy(model)) if frozen else model)
+        return Served(copy.deepcopy(shared_copy(model)) if frozen else model)
 
 
 def _check_eval(model: nn.Module) -> None:
@@ -89,17 +111,12 @@ def _check_eval(model: nn.Module) -> None:
         )
 
 
-def _is_sentence_transformer(model: object) -> bool:
-    return any(kind.__module__.startswith("sentence_transformers.") for kind in type(model).__mro__)
-
-
-def _with_optimized_parts(model: nn.Module, **options: Any) -> nn.Module:
+def _with_optimized_parts(holder: nn.Module, optimized: partial[Any], frozen: bool) -> nn.Module:
     """A copy, in which each transformers model is optimized."""
-    found = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    inner = {id(part) for whole in found for part in whole.modules() if part is not whole}
-    memo = {} if options["frozen"] else {id(weight): weight for weight in model.parameters()}
-    parts = {id(whole): optimize(whole, **options) for whole in found if id(whole) not in inner}
-    result, originals = copy.deepcopy(model, memo | parts), inner | {*map(id, found)}
+    models = models_in(holder)
+    memo = {} if frozen else {id(weight): weight for weight in holder.parameters()}
+    result = copy.deepcopy(holder, memo | {id(model): optimized(model) for model in models})
+    originals = {id(module) for model in models for module in model.modules()}
     for module in result.modules():
         if id(module) not in originals and "_original_forward" in vars(module):
             warn_of_autocast()
@@ -107,7 +124,7 @@ def _with_optimized_parts(model: nn.Module, **options: Any) -> nn.Module:
     return result.eval()
 
 
-class Optimized(nn.Module):
+class Served(nn.Module):
     """A model for serving. This base class calls the model itself, with no kernels."""
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -155,7 +172,7 @@ class Optimized(nn.Module):
         return unwrapped(*args, **kwargs)
 
 
-class Live(Optimized):
+class Live(Served):
     """Serves a model on its own weights, which it reads anew for each call."""
 
     def __init__(self, model: PreTrainedModel, backend: str, limits: tuple[int, int]) -> None:
@@ -187,7 +204,7 @@ class Live(Optimized):
             return super()._call(hidden_states, args, kwargs)
 
 
-class Frozen(Optimized):
+class Frozen(Served):
     """Serves a snapshot. Its `model` has no layers, and is kept for a head that runs in torch."""
 
     @torch.inference_mode(False)
@@ -207,7 +224,7 @@ class Frozen(Optimized):
         with torch.autocast(model.device.type, enabled=False):
             spec, self.whole = read_spec(model)
             self.engine = Engine(spec, model.device, precision, backend, limits, copy=False)
-        model.base_model.get_submodule(stack)._modules.clear()
+        vars(stack_of(model))["_modules"] = {"0": AbsentLayers()}
 
     def _call(self, hidden_states: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if hidden_states:

@@ -15,6 +15,7 @@ from imkern.on_transformers.holders import models_in
 from imkern.on_transformers.layer import FusedLayer, Setup, solver_of
 from imkern.on_transformers.masks import pass_layout
 from imkern.on_transformers.modules import read_layers
+from imkern.on_transformers.stand_in import check_not_optimized
 from imkern.on_transformers.variants import variant_of
 from imkern.runtime import backends
 from imkern.runtime.folders.families import (
@@ -49,9 +50,16 @@ def fuse(model: Model, backend: str = "auto") -> Model:
             with a warning.
     """
     backends.check_name(backend)
-    for target in [target for target in models_in(model) if _can_fuse(target, backend)]:
+    for target in [target for target in _targets(model) if _can_fuse(target, backend)]:
         _fuse(target, backend)
     return model
+
+
+def _targets(holder: object) -> list[PreTrainedModel]:
+    models = models_in(holder)
+    for model in models:
+        check_not_optimized(model)
+    return models
 
 
 def _can_fuse(model: PreTrainedModel, backend: str) -> bool:
@@ -102,7 +110,7 @@ def apply(
             False keeps everything: a quarter less arithmetic, and several times the memory. By
             default, layers keep everything as far as a quarter of the device's memory goes.
     """
-    config, targets = config_or_default(config, IMConfig.recipe()), models_in(model)
+    config, targets = config_or_default(config, IMConfig.recipe()), _targets(model)
     backends.check_name(backend)
     for connect in [_checked(target, config, backend, recompute) for target in targets]:
         connect()
@@ -140,7 +148,7 @@ def _checked(
 
 def remove(model: Model) -> Model:
     """Undo `fuse` and `apply`, in place, and return the stock model with its present weights."""
-    for target in models_in(model):
+    for target in _targets(model):
         if any(isinstance(module, FusedLayer) for module in target.modules()):
             for layer in encoder_layers(target):
                 if isinstance(layer, FusedLayer):
