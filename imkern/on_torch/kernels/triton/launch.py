@@ -49,7 +49,7 @@ def launch(
     before = torch.cuda._exchange_device(device)  # as `torch.cuda.device` does, which is slow
     try:
         if ready := _READY.get(tuple(key)):
-            run, stream, handles, constants = ready
+            _, run, stream, handles, constants = ready
             run(*(*grid, 1, 1)[:3], stream(device), *handles, *values, *constants)
             return
         binary = _dispatch(kernel, grid, args, programs, options)
@@ -59,7 +59,8 @@ def launch(
         handles = binary.function, binary.packed_metadata, None, None, None  # no launch hooks
         constants = [options[name] for name in kernel.arg_names[len(args) :]]
         stream = triton.runtime.driver.active.get_current_stream
-        _READY[tuple(key)] = binary.run, stream, handles, constants
+        # Triton unloads a binary that nothing refers to, and its handle then points to nothing.
+        _READY[tuple(key)] = binary, binary.run, stream, handles, constants
 
 
 def _dispatch(
