@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from imkern.runtime.data.attack_logs import tasks_for
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.labels import Classes
 from imkern.runtime.display import as_json, printable
-from imkern.runtime.engine import PRECISIONS
+from imkern.runtime.engine import ALL_PRECISIONS
 from imkern.runtime.folders.folder import Folder
 from imkern.runtime.predict.shards import Shard
 from imkern.runtime.predict.text_model import AnyModel
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 Group = argparse._ActionsContainer  # a parser, or a group of its options
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 DTYPES = {"fp32": DType.FLOAT32, "bf16": DType.BFLOAT16, "fp16": DType.FLOAT16}
+SERVED_PRECISION = "the model's own, or on a GPU 16 bits if a check against fp32 passes"
 _NUMBERS = {"steps": int, "lr": float, "step_size": float, "tol": float}
 
 
@@ -52,6 +53,17 @@ def names(text: str) -> tuple[str, ...]:
     return tuple(part.strip() for part in text.split(","))
 
 
+def choices(known: Sequence[str]) -> Callable[[str], list[str]]:
+    """The type of an option that takes several of these, with commas between them."""
+
+    def chosen(text: str) -> list[str]:
+        if unknown := [name for name in names(text.lower()) if name not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} must be one of {', '.join(known)}")
+        return [*dict.fromkeys(names(text.lower()))]
+
+    return chosen
+
+
 def encoding(text: str) -> str:
     try:
         "".encode(text)
@@ -71,9 +83,11 @@ def add_model_argument(
     parser: argparse.ArgumentParser,
     default: str | None = None,
     meaning: str = "a hub name or a folder",
+    *,
+    optional: bool = False,
 ) -> None:
-    optional: dict[str, Any] = {"nargs": "?", "default": default} if default else {}
-    parser.add_argument("model", metavar="MODEL", help=meaning, **optional)
+    spare: dict[str, Any] = {"nargs": "?", "default": default} if default or optional else {}
+    parser.add_argument("model", metavar="MODEL", help=meaning, **spare)
     parser.add_argument("--revision", help="of a hub name: a branch, a tag or a commit")
 
 
@@ -221,7 +235,9 @@ def add_execution_options(parser: argparse.ArgumentParser) -> Group:
 
 def add_precision_option(group: Group, default: str = "the model's own") -> None:
     group.add_argument(
-        "--precision", choices=PRECISIONS, help=f"of the encoder's products (default: {default})"
+        "--precision",
+        choices=ALL_PRECISIONS,
+        help=f"of the encoder's products (default: {default})",
     )
 
 

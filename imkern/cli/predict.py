@@ -1,9 +1,7 @@
 """Label or embed the rows of a file, or of standard input."""
 
 import argparse
-import shutil
 import sys
-import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -11,22 +9,18 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from imkern.cli import certificates, options, processes
+from imkern.cli import answering, certificates, options, processes
 from imkern.cli.answer_files import AS_TEXT, AS_VECTORS, Answers, as_json, as_table
 from imkern.cli.outputs import check_not_input
 from imkern.errors import ImkernError
 from imkern.runtime.data.results import kept_names
 from imkern.runtime.data.rows import Row, stream_rows
 from imkern.runtime.loading import ready
-from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.heads import Answer
 from imkern.runtime.predict.shards import Shard
 from imkern.runtime.predict.tagger import ENTITIES
 from imkern.runtime.predict.text_model import TRUNCATED, TextModel
 from imkern.runtime.predict.vectors import Vectors
-from imkern.runtime.predict.zero_shot import with_candidates
-from imkern.runtime.reading import read_model
-from imkern.runtime.storage import drafts
 from imkern.runtime.storage.files import staged, staged_text
 
 _READ = "read_as"
@@ -39,15 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = "a .csv or a .jsonl, or for vectors a .npy or a .parquet"
     add("--out", type=Path, metavar="FILE", help=f"write {kinds}, instead of printing")
     add("--explain", action="store_true", help="add each text as it was read, after spelling")
-    add("--prompt-name", metavar="NAME", help="one that the model is saved with (default: its own)")
     options.add_keep_option(parser)
-    add = parser.add_argument_group("zero-shot", "For an NLI model.").add_argument
-    add("--candidate-labels", metavar="A,B", help="choose among these")
-    add("--hypothesis-template", metavar="TEXT", help="(default: 'This example is {}.')")
-    add("--multi-label", action="store_true", help="score each label by itself")
-    certificates.add_verify_options(parser)
-    options.add_data_options(parser)
-    options.add_precision_option(options.add_execution_options(parser))
+    answering.add_options(parser)
+    options.add_precision_option(options.add_execution_options(parser), options.SERVED_PRECISION)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -61,14 +49,10 @@ def run(args: argparse.Namespace) -> int:
     with processes.joined(args) as shard, ExitStack() as stack:
         if args.data == "-" and shard.count > 1:
             raise ImkernError("Several processes cannot share standard input. Give a file.")
-        model, source = _model(args, shard), args.data
+        model = _model(args, shard)
         if kind in AS_VECTORS and not isinstance(model.head, Vectors):
             raise ImkernError(f"A {kind} is for an embedder. Write a {' or '.join(AS_TEXT)}.")
-        if source == "-":  # it is read twice, so that a bad row is found before any is labelled
-            source = stack.enter_context(drafts.scratch(Path(tempfile.gettempdir()))) / "stdin.txt"
-            with source.open("wb") as copy:
-                shutil.copyfileobj(sys.stdin.buffer, copy)
-        answers = _answers(model, source, args)
+        answers = _answers(model, answering.as_file(args.data, stack), args)
         if shard.rank:
             deque(answers.rows, maxlen=0)
         elif kind in AS_VECTORS:
@@ -82,26 +66,21 @@ def run(args: argparse.Namespace) -> int:
 
 def _model(args: argparse.Namespace, shard: Shard) -> TextModel:
 
-    model = options.model(read_model, folder := options.folder(args), args, shard)
+    model = answering.prompted_model(folder := options.folder(args), args, shard)
     certificate = certificates.certificate_to_check(args, folder)
-    if args.prompt_name:
-        model = model.changed(encoder=replace(model.encoder, prompt_name=args.prompt_name))
     model, _ = ready(
         model, args.precision, args.backend, certificate, always_rows=bool(args.verify)
     )
-    return with_candidates(model, args.candidate_labels, args.hypothesis_template, args.multi_label)
+    return answering.zero_shot(model, args)
 
 
 def _answers(model: TextModel, source: str | Path, args: argparse.Namespace) -> Answers:
     """Checks every row, and answers the first, so that nothing is written if either fails."""
 
-    classes = model.classes if isinstance(model, Classifier) else None
-    columns, alias = model.head.reading(options.columns(args, classes)), args.data == "-"
+    columns, alias = answering.columns(model, args), answering.alias(args.data)
     columns = replace(columns, by_position=bool(args.out) and args.out.suffix.lower() == ".npy")
     total, sizes, types = 0, set[int](), [set[type]() for _ in columns.keep]
-    for row in stream_rows(
-        source, columns, alias="standard input" if alias else None, labels="ignored"
-    ):
+    for row in stream_rows(source, columns, alias=alias, labels="ignored"):
         total += 1
         sizes.add(len(row.text))
         for seen, cell in zip(types, row.kept, strict=True):
