@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", metavar="DATA", help="labelled rows")
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder, or one to resume")
     add("--drop-guards", action="store_true", help="train a repaired model, ending its guarantees")
-    add("--stock", action="store_true", help="no IM connections")
+    add("--stock", action="store_true", help="no IM connections: the result needs no imkern")
     placed = f"(default: {recipe.placement}; all for a --preset)"
     add("--placement", choices=PLACEMENTS, help=placed)
     add(
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--bf16",
         action=argparse.BooleanOptionalAction,
-        help="autocast, with fp32 weights (default: on a CPU that has bf16, if a check passes)",
+        help="autocast, with fp32 weights (default: where the device has bf16, if a check passes)",
     )
     options.add_connection_options(parser, "They start from the recipe: --preset anderson.")
     options.add_data_options(parser)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from imkern.errors import ImkernError, warn_slower
-from imkern.on_torch.engine.live import LiveGraphs, run_live
+from imkern.on_torch.engine.live import LiveGraphs, projects_positions, run_live
 from imkern.on_transformers import calls, lora
 from imkern.on_transformers.copies import left_out, saved_parameters, shared_copy, uncompiled
 from imkern.on_transformers.holders import is_pipeline, is_sentence_transformer, models_in
@@ -20,7 +20,7 @@ from imkern.on_transformers.stand_in import Optimized
 from imkern.on_transformers.stored_layers import AbsentLayers, StoredLayers, stack_of
 from imkern.on_transformers.variants import variant_of
 from imkern.runtime import backends
-from imkern.runtime.engine import PRECISIONS
+from imkern.runtime.engine import check_precision
 from imkern.runtime.engine.frozen import Engine
 from imkern.runtime.engine.request import Request
 from imkern.runtime.folders.families import (
@@ -53,13 +53,13 @@ def optimize(
             captured at the first request of its size. A larger request runs without one.
         max_length: Likewise, for a text's tokens. By default, all the model's positions.
         frozen: Take a snapshot, which is faster. The model can be dropped afterwards.
-        precision: Of the encoder's products: "fp32", "bf16" or, on a CPU, "int16" or "int8". It
-            implies `frozen`. By default, the model's own. Fewer bits change a few predictions.
+        precision: Of the encoder's products: "fp32", "bf16", "int8", on a CPU "int16", or on a
+            GPU "fp16". It implies `frozen`. By default, the model's own. Fewer bits change a few
+            predictions.
         backend: As in `apply`. By default, the one that `apply` was given.
     """
     backends.check_name(backend or "auto")
-    if precision not in (None, *PRECISIONS):
-        raise ImkernError(f"precision={precision!r} must be one of {PRECISIONS}.")
+    check_precision(precision)
     model, frozen = uncompiled(model), frozen or precision is not None
     options: dict[str, Any] = {"frozen": frozen, "precision": precision, "backend": backend}
     again = partial(optimize, max_batch=max_batch, max_length=max_length, **options)
@@ -181,6 +181,11 @@ class Live(Served):
         if any(map(lora.active, filter(lora.is_lora, model.base_model.modules()))):
             raise ImkernError(
                 "This model has a LoRA adapter. Merge it first, with merge_adapter()."
+            )
+        if projects_positions(spec):
+            warn_slower(
+                "On live weights DeBERTa projects its relative positions in each call, which "
+                "frozen=True does once"
             )
         self._graphs = LiveGraphs(spec, model.device, backend, limits, read_spec(model)[0])
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -11,17 +12,44 @@ from imkern.on_torch.engine.graphs import graphs_of
 from imkern.on_torch.engine.interpreter import Interpreter, tensor_of
 from imkern.runtime.arrays import Array
 from imkern.runtime.engine.request import Request
-from imkern.runtime.engine.spec import ModelSpec, Projection, outline
+from imkern.runtime.engine.spec import ModelSpec, Projection, leaves, mapped, outline
 
 
 def run_live(
     spec: ModelSpec, request: Request, device: torch.device, backend: str, with_head: bool = True
 ) -> tuple[Tensor, ...]:
     """Runs a request as an `Engine` would, but keeps no copy of a weight that could go stale."""
+    if device.type == "cpu":  # a GPU's kernels are compiled for the number of buckets
+        spec = _within_reach(spec, int(numpy.diff(request.offsets).max(initial=1)))
     (shapes, tensors), dtype = outline(spec), _products(spec)
     run = Interpreter(tensors, trusted(spec, backend, dtype, device), dtype, device)
     plan = run.plan(variant := request.variant(shapes, with_head))
     return run(plan, request.inputs(variant, plan))
+
+
+def projects_positions(spec: ModelSpec) -> bool:
+    return any(leaves(layer.relative, Projection) for layer in spec.layers[:1])
+
+
+def _within_reach(spec: ModelSpec, length: int) -> ModelSpec:
+    """The spec with only those of DeBERTa's buckets that texts of this length can reach.
+
+    Live weights project them in each call, and all 512 would cost as much as 85 tokens do.
+    """
+    if not projects_positions(spec):
+        return spec
+    relative: Any = spec.layers[0].relative
+    # Each reach has a plan of its own, so there are few: 8, 16, 24, 32, 48, 64, 96 and so on.
+    step, radius = max(8, 2 ** length.bit_length() // 4), len(relative.buckets) // 2
+    reach = min(length + -length % step, radius)
+    buckets = relative.buckets[radius - reach : radius + reach + 1]
+    rows, buckets = slice(buckets.min(), buckets.max() + 1), buckets - buckets.min()
+
+    def cut(layer: Any) -> Any:
+        tables = mapped(layer.relative, Projection, lambda own: own._replace(table=own.table[rows]))
+        return layer._replace(relative=tables._replace(buckets=buckets))
+
+    return spec._replace(layers=tuple(map(cut, spec.layers)))
 
 
 def _products(spec: ModelSpec) -> torch.dtype:
