@@ -58,9 +58,9 @@ def having(options, feature, wanted=True):
 
 @pytest.mark.parametrize("options", BUILDS)
 def test_every_kernel_compiles_once_and_fits(options):
-    report, pre_norm = reports()[options], ("_geglu", "_rotate", "_bare_residual")
+    report, pre_norm = reports()[options], ("_rotate", "_bare_residual")
     rows = {
-        *("_gelu", "_forward", "_vjp", "_jvp"),
+        *("_activate", "_forward", "_vjp", "_jvp"),
         *("_fixed_step", "_polyak_slope", "_polyak_update", "_row_dots", "_polyak_direction"),
         *("_anderson_record", "_anderson_solve", "_anderson_mix", "_column_sums"),
         *("_segment_outer", "_segment_products", "_segment_scale", "_explicit_step"),
@@ -136,7 +136,7 @@ from imkern.on_torch.kernels.triton import activation, ahead, norm
 with ahead.compiling_for(90):
     x = torch.empty(1, 8, device="meta")
     kernels.gelu(x) if sys.argv[1] == "gelu" else kernels.column_sums(x[0], x, None, 1.0)
-print(norm._forward.cache_key, activation._gelu.cache_key)
+print(norm._forward.cache_key, activation._activate.cache_key)
 """
     assert (
         len({run_python("-c", script, one, TRITON_INTERPRET=None) for one in ("gelu", "sums")}) == 1

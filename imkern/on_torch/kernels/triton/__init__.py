@@ -9,6 +9,9 @@ from imkern.on_torch.kernels.blas import BlasProduct
 from imkern.on_torch.kernels.outputs import history
 from imkern.on_torch.kernels.triton.activation import (
     activate,
+    activate_jvp,
+    activate_vjp,
+    activate_vjp_tangent,
     geglu,
     geglu_jvp,
     geglu_vjp,

@@ -14,6 +14,7 @@ from imkern.on_torch.kernels.triton.device import (
     dropout_mask,
     exp,
     load,
+    number,
     store,
     take_turn,
     tanh,
@@ -21,7 +22,8 @@ from imkern.on_torch.kernels.triton.device import (
 from imkern.on_torch.kernels.triton.launch import dropout_args, launch
 from imkern.runtime.contract import Dropout
 
-_BLOCK = 1024
+_BLOCK = 1024  # elements of z for each program
+_ROOT, _CUBIC = tl.constexpr(0.7978845608028654), tl.constexpr(0.044715)  # of GELU's tanh form
 
 
 @triton.jit
@@ -37,143 +39,155 @@ def derivatives(z: Value, Operand: Pointer) -> tuple[Value, ...]:
 
 
 @triton.jit
-def activated(z: Value, NAME: tl.constexpr, Operand: Pointer) -> Value:
-    """One of the contract's `ACTIVATIONS`."""
+def _derivatives_of(z: Value, NAME: tl.constexpr, Operand: Pointer) -> tuple[Value, ...]:
+    """One of the contract's `ACTIVATIONS`, its slope and its curvature."""
     if NAME == "gelu":
-        m = derivatives(z, Operand)[0]
-    elif NAME == "gelu_tanh":
-        m = 0.5 * z * (1 + tanh((z + 0.044715 * z * z * z) * 0.7978845608028654))
+        value, slope, curvature = derivatives(z, Operand)
+    elif NAME == "gelu_tanh":  # z (1 + tanh u) / 2
+        t = tanh((z + _CUBIC * z * z * z) * _ROOT)
+        rise, bend = (1 + 3 * _CUBIC * z * z) * _ROOT, z * (6 * _CUBIC * _ROOT)  # of u
+        value = 0.5 * z * (1 + t)
+        slope = 0.5 * (1 + t + (1 - t * t) * z * rise)
+        curvature = (1 - t * t) * (rise + z * (0.5 * bend - t * rise * rise))
     elif NAME == "relu":
-        m = tl.where(z < 0, 0.0, z)  # which keeps a NaN
+        value = tl.where(z < 0, 0.0, z)  # which keeps a NaN
+        slope, curvature = (z > 0).to(z.dtype), tl.zeros_like(z)
     elif NAME == "silu":
-        m = divide(z, 1 + exp(-z, Operand))
+        denominator = 1 + exp(-z, Operand)
+        value, sigmoid = divide(z, denominator), divide(number(1.0, z), denominator)
+        slope = sigmoid * (1 + z * (1 - sigmoid))
+        curvature = sigmoid * (1 - sigmoid) * (2 + z * (1 - 2 * sigmoid))
     else:
-        m = tanh(z)
-    return m
+        value = tanh(z)
+        slope = 1 - value * value
+        curvature = -2 * value * slope
+    return value, slope, curvature
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _activate(
-    Z: Pointer, Out: Pointer, rows: tl.int64, NAME: tl.constexpr, GATED: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Out is [rows, WIDTH]. If GATED, a row of Z holds z and then the gate."""
-    take_turn()
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside, first = at < rows * WIDTH, at + at // WIDTH * WIDTH if GATED else at
-    m = activated(load(Z, first, inside), NAME, Z)
-    store(Out, at, inside, m * load(Z, first + WIDTH, inside) if GATED else m)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _gelu(
-    Z: Pointer, DM: Pointer, TZ: Pointer, TDM: Pointer, Out: Pointer, rows: tl.int64,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """GELU; with dm, its VJP; with tangents too, the VJP's tangent.
-
-    All are [rows, WIDTH]. The size is a product here so that loads stay wide for any `rows`.
-    """
-    take_turn()
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = at < rows * WIDTH
-    out, slope, curvature = derivatives(load(Z, at, inside), Z)
-    if TZ is not None:
-        out = slope * load(TDM, at, inside) + curvature * load(TZ, at, inside) * load(
-            DM, at, inside
-        )
-    elif DM is not None:
-        out = slope * load(DM, at, inside)
-    store(Out, at, inside, out)
+@triton.jit
+def activated(z: Value, NAME: tl.constexpr, Operand: Pointer) -> Value:
+    return _derivatives_of(z, NAME, Operand)[0]
 
 
 @triton.jit(do_not_specialize=["rows", "site", "threshold"])
-def _geglu(
+def _activate(
     Z: Pointer, DM: Pointer, TZ: Pointer, TDM: Pointer, Out: Pointer, rows: tl.int64, Seed: Pointer,
-    site: tl.int32, threshold: tl.int32, boost: tl.float64, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    site: tl.int32, threshold: tl.int32, boost: tl.float64, NAME: tl.constexpr,
+    GATED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """m = dropout(gelu(z) gate); with tz, its JVP; with dm, its VJP; with both, the VJP's tangent.
+    """m = dropout(f(z) gate); with tz, its JVP; with dm, its VJP; with both, the VJP's tangent.
 
-    m is [rows, WIDTH], and a row of Z holds z and then the gate.
+    m is [rows, WIDTH]. If GATED, a row of Z holds z and then the gate, which is 1 otherwise.
+    The size is a product here so that loads stay wide for any `rows`.
     """
     take_turn()
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside, row = at < rows * WIDTH, at // WIDTH
-    first = at + row * WIDTH
-    second = first + WIDTH
-    gate = load(Z, second, inside)
-    value, slope, curvature = derivatives(load(Z, first, inside), Z)
-    mask = dropout_mask(Seed, site, threshold, boost, row, at % WIDTH, gate)
+    first = at + row * WIDTH if GATED else at
+    value, slope, curvature = _derivatives_of(load(Z, first, inside), NAME, Z)
+    mask = dropout_mask(Seed, site, threshold, boost, row, at % WIDTH, value)
+    if GATED:
+        gate = load(Z, first + WIDTH, inside)
     if TZ is not None:
-        tz, tgate = load(TZ, first, inside), load(TZ, second, inside)
+        tz = load(TZ, first, inside)
+        if GATED:
+            tgate = load(TZ, first + WIDTH, inside)
     if DM is None:
-        m = value * gate if TZ is None else slope * tz * gate + value * tgate
+        m = value if TZ is None else slope * tz
+        if GATED:
+            m = m * gate if TZ is None else m * gate + value * tgate
         store(Out, at, inside, mask * m)
-    else:
+    elif TZ is None:
         dm = mask * load(DM, at, inside)
-        if TZ is None:
-            dz, dgate = slope * gate * dm, value * dm
-        else:
-            tdm = mask * load(TDM, at, inside)
-            dz = slope * (tgate * dm + gate * tdm) + curvature * tz * gate * dm
-            dgate = slope * tz * dm + value * tdm
-        store(Out, first, inside, dz)
-        store(Out, second, inside, dgate)
+        if GATED:
+            store(Out, first + WIDTH, inside, value * dm)
+            dm *= gate
+        store(Out, first, inside, slope * dm)
+    else:
+        dm, tdm = mask * load(DM, at, inside), mask * load(TDM, at, inside)
+        if GATED:
+            store(Out, first + WIDTH, inside, slope * tz * dm + value * tdm)
+            dm, tdm = gate * dm, tgate * dm + gate * tdm
+        store(Out, first, inside, slope * tdm + curvature * tz * dm)
 
 
-def activate(z: Tensor, name: str, gated: bool) -> Tensor:
-    out = outputs.gated(z) if gated else torch.empty_like(z)
-    grid = (-(-out.numel() // _BLOCK),)
+def _launch(
+    z: Tensor,
+    dm: Tensor | None,
+    tz: Tensor | None,
+    tdm: Tensor | None,
+    name: str,
+    gated: bool,
+    dropout: Dropout | None,
+) -> Tensor:
+    out = outputs.gated(z) if gated and dm is None else torch.empty_like(z)
+    parts = 2 if gated else 1
     launch(
-        _activate, grid, z, out, len(z), NAME=name, GATED=gated, WIDTH=out.shape[1], BLOCK=_BLOCK
+        _activate,
+        (-(-z.numel() // _BLOCK),),
+        *(z, dm, tz, tdm, out, len(z), *dropout_args(dropout)),
+        NAME=name,
+        GATED=gated,
+        WIDTH=z.shape[1] // parts,
+        BLOCK=_BLOCK // parts,
+        num_warps=4 // parts,
     )
     return out
 
 
-def _run(z: Tensor, dm: Tensor | None, tz: Tensor | None, tdm: Tensor | None) -> Tensor:
-    out, grid = torch.empty_like(z), (-(-z.numel() // _BLOCK),)
-    launch(_gelu, grid, z, dm, tz, tdm, out, z.shape[0], WIDTH=z.shape[1], BLOCK=_BLOCK)
-    return out
+def activate(z: Tensor, name: str, gated: bool, dropout: Dropout | None = None) -> Tensor:
+    return _launch(z, None, None, None, name, gated, dropout)
+
+
+def activate_vjp(
+    z: Tensor, dm: Tensor, name: str, gated: bool, dropout: Dropout | None = None
+) -> Tensor:
+    return _launch(z, dm, None, None, name, gated, dropout)
+
+
+def activate_jvp(
+    z: Tensor, tz: Tensor, name: str, gated: bool, dropout: Dropout | None = None
+) -> Tensor:
+    return _launch(z, None, tz, None, name, gated, dropout)
+
+
+def activate_vjp_tangent(
+    z: Tensor,
+    dm: Tensor,
+    tz: Tensor,
+    tdm: Tensor,
+    name: str,
+    gated: bool,
+    dropout: Dropout | None = None,
+) -> Tensor:
+    return _launch(z, dm, tz, tdm, name, gated, dropout)
 
 
 def gelu(z: Tensor) -> Tensor:
-    return _run(z, None, None, None)
+    return activate(z, "gelu", False)
 
 
 def gelu_vjp(z: Tensor, dm: Tensor) -> Tensor:
-    return _run(z, dm, None, None)
+    return activate_vjp(z, dm, "gelu", False)
 
 
 def gelu_vjp_tangent(z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor) -> Tensor:
-    return _run(z, dm, tz, tdm)
-
-
-def _run_gated(
-    z: Tensor, dm: Tensor | None, tz: Tensor | None, tdm: Tensor | None, dropout: Dropout | None
-) -> Tensor:
-    out, (rows, width) = outputs.gated(z) if dm is None else torch.empty_like(z), z.shape
-    block = _BLOCK // 2  # of m, so that a program reads as much of z as `_gelu` does
-    arguments = (z, dm, tz, tdm, out, rows, *dropout_args(dropout))
-    launch(
-        _geglu, (-(-z.numel() // _BLOCK),), *arguments, WIDTH=width // 2, BLOCK=block, num_warps=2
-    )
-    return out
+    return activate_vjp_tangent(z, dm, tz, tdm, "gelu", False)
 
 
 def geglu(z: Tensor, dropout: Dropout | None) -> Tensor:
-    return _run_gated(z, None, None, None, dropout)
+    return activate(z, "gelu", True, dropout)
 
 
 def geglu_vjp(z: Tensor, dm: Tensor, dropout: Dropout | None) -> Tensor:
-    return _run_gated(z, dm, None, None, dropout)
+    return activate_vjp(z, dm, "gelu", True, dropout)
 
 
 def geglu_jvp(z: Tensor, tz: Tensor, dropout: Dropout | None) -> Tensor:
-    return _run_gated(z, None, tz, None, dropout)
+    return activate_jvp(z, tz, "gelu", True, dropout)
 
 
 def geglu_vjp_tangent(
     z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor, dropout: Dropout | None
 ) -> Tensor:
-    return _run_gated(z, dm, tz, tdm, dropout)
+    return activate_vjp_tangent(z, dm, tz, tdm, "gelu", True, dropout)
