@@ -9,7 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from imkern.on_torch.kernels.triton.device import Pointer, Value, inverse_root, load, number
+from imkern.on_torch.kernels.triton.device import (
+    Pointer,
+    Value,
+    inverse_root,
+    load,
+    number,
+    row_sum,
+)
 from imkern.runtime.contract import DeferredNorm
 
 _ABSENT = (None, None, None, 0.0)
@@ -18,8 +25,8 @@ _ABSENT = (None, None, None, 0.0)
 @triton.jit
 def normalise(total: Value, inside: Value, eps: Value, WIDTH: tl.constexpr) -> tuple[Value, Value]:
     """The row with mean 0 and variance 1, and rstd."""
-    centred = tl.where(inside, total - tl.sum(total) * (1.0 / WIDTH), 0.0)
-    rstd = inverse_root(tl.sum(centred * centred) * (1.0 / WIDTH) + number(eps, total))
+    centred = tl.where(inside, total - row_sum(total) * (1.0 / WIDTH), 0.0)
+    rstd = inverse_root(row_sum(centred * centred) * (1.0 / WIDTH) + number(eps, total))
     return centred * rstd, rstd
 
 

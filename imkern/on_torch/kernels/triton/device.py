@@ -159,6 +159,34 @@ def own_row(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[Value, ...]:
 
 
 @triton.jit
+def own_rows(
+    count: Value, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[Value, ...]:
+    """As `own_row`, for ROWS of `count` rows. Several are a column, and their columns a row.
+
+    The last program repeats the last row, which needs no mask, so no output may be an input.
+    """
+    if ROWS == 1:
+        return own_row(WIDTH, BLOCK)
+    else:
+        take_turn()
+        rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        rows = tl.minimum(rows, count - 1)
+        # A thread then has the same columns of the fp32 weights as of the rows, and exchanges none.
+        columns = tl.max_contiguous(tl.arange(0, BLOCK), 4)[None, :]
+        return rows, columns, rows * WIDTH + columns, columns < WIDTH
+
+
+@triton.jit
+def row_sum(x: Value) -> Value:
+    """Of one row, or of each of several, in a shape that is broadcast over them."""
+    if len(x.shape) == 1:
+        return tl.sum(x)
+    else:
+        return tl.sum(x, 1, keep_dims=True)
+
+
+@triton.jit
 def _mix(x: Value) -> Value:
     """MurmurHash3's 32-bit finaliser."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B

@@ -1,7 +1,7 @@
 """y = LayerNorm(skip + dropout(branch)) in its four forms, and the two that turn a pass around.
 
 As a pre-norm, it also hands the sum on, as Total, and may have no branch.
-Matrices are [tokens, WIDTH], and a program holds one row. Columns past WIDTH load as 0, and
+Matrices are [tokens, WIDTH], and a program holds ROWS rows. Columns past WIDTH load as 0, and
 every mean is over a product with such a column, so they never reach a result.
 """
 
@@ -20,10 +20,19 @@ from imkern.on_torch.kernels.triton.device import (
     dropout_mask,
     load,
     minus_field,
-    own_row,
+    own_rows,
+    row_sum,
     store,
 )
-from imkern.on_torch.kernels.triton.launch import dropout_args, dual_args, launch_rows
+from imkern.on_torch.kernels.triton.launch import (
+    architecture,
+    dropout_args,
+    dual_args,
+    launch,
+    launch_rows,
+    next_power_of_2,
+)
+from imkern.on_torch.kernels.triton.tiles import tiles
 from imkern.runtime.contract import (
     Branches,
     DeferredNorm,
@@ -34,13 +43,16 @@ from imkern.runtime.contract import (
     Residual,
 )
 
-_jit = triton.jit(do_not_specialize=["site", "threshold"])
+_jit = triton.jit(do_not_specialize=["site", "threshold", "count"])
+
+Tile = tuple[Any, ...]  # the rows of a program, and its warps
+_WIDEST_TILED = 1024  # a wider row has a program to itself
 
 
 @triton.jit
 def _project(w: Value, unit: Value, rstd: Value, WIDTH: tl.constexpr) -> Value:
     """The Jacobian of the unit row, which is symmetric, applied to w."""
-    return rstd * (w - (tl.sum(w) + unit * tl.sum(w * unit)) * (1.0 / WIDTH))
+    return rstd * (w - (row_sum(w) + unit * row_sum(w * unit)) * (1.0 / WIDTH))
 
 
 @_jit
@@ -49,14 +61,14 @@ def _forward(
     Branch: Pointer, Weight: Pointer, Bias: Pointer, eps: tl.float64, Unit: Pointer,
     Rstd: Pointer, Y: Pointer, YOperand: Pointer, H: Pointer, X: Pointer, scale: tl.float64,
     shift: tl.float64, Squares: Pointer, DSkip: Pointer, DBranch: Pointer, Seed: Pointer,
-    site: tl.int32, threshold: tl.int32, boost: tl.float64, Total: Pointer, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    site: tl.int32, threshold: tl.int32, boost: tl.float64, Total: Pointer, count: tl.int64,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The norm. Given h and x, Y gets r = h - x - f(h) instead, and its VJP follows.
 
     With Branch0, the skip is itself a norm that was deferred.
     """
-    row, columns, at, inside = own_row(WIDTH, BLOCK)
+    row, columns, at, inside = own_rows(count, WIDTH, BLOCK, ROWS)
     skip, weight = load(Skip, at, inside), load(Weight, columns, inside)
     skip = deferred.add_norm(skip, Branch0, Weight0, Bias0, eps0, columns, at, WIDTH)
     mask = dropout_mask(Seed, site, threshold, boost, row, columns, skip)
@@ -70,7 +82,7 @@ def _forward(
     if H is not None:
         h = load(H, at, inside)
         y = minus_field(h - load(X, at, inside), y, h, scale, shift)
-        tl.store(Squares + row, tl.sum(y * y))
+        tl.store(Squares + row, row_sum(y * y))
         ds = _project(weight * y, unit, rstd, WIDTH)
         store(DSkip, at, inside, ds)
         store(DBranch, at, inside, mask * ds)
@@ -84,7 +96,7 @@ def _project_tangent(
     WIDTH: tl.constexpr,
 ) -> Value:  # fmt: skip
     """The tangent of `_project(dunit)`."""
-    bend = (tunit * tl.sum(dunit * unit) + unit * tl.sum(dunit * tunit)) * (1.0 / WIDTH)
+    bend = (tunit * row_sum(dunit * unit) + unit * row_sum(dunit * tunit)) * (1.0 / WIDTH)
     return _project(tdunit + tlog_rstd * dunit, unit, rstd, WIDTH) - rstd * bend
 
 
@@ -92,11 +104,11 @@ def _project_tangent(
 def _vjp(
     Unit: Pointer, Rstd: Pointer, DY: Pointer, Weight: Pointer, TUnit: Pointer, TLogRstd: Pointer,
     TDY: Pointer, DSkip: Pointer, DBranch: Pointer, Seed: Pointer, site: tl.int32,
-    threshold: tl.int32, boost: tl.float64, Total: Pointer, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    threshold: tl.int32, boost: tl.float64, Total: Pointer, count: tl.int64,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The VJP of dy or, given tangents, its tangent. Total is what comes back to the sum itself."""
-    row, columns, at, inside = own_row(WIDTH, BLOCK)
+    row, columns, at, inside = own_rows(count, WIDTH, BLOCK, ROWS)
     unit, rstd, weight = load(Unit, at, inside), tl.load(Rstd + row), load(Weight, columns, inside)
     dunit = weight * load(DY, at, inside)
     if TDY is None:
@@ -116,11 +128,11 @@ def _jvp(
     Unit: Pointer, Rstd: Pointer, TSkip: Pointer, TBranch: Pointer, Weight: Pointer, TUnit: Pointer,
     TLogRstd: Pointer, TY: Pointer, TYOperand: Pointer, R: Pointer, V: Pointer, K: Pointer,
     scale: tl.float64, shift: tl.float64, TDSkip: Pointer, TDBranch: Pointer, Seed: Pointer,
-    site: tl.int32, threshold: tl.int32, boost: tl.float64, Total: Pointer, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    site: tl.int32, threshold: tl.int32, boost: tl.float64, Total: Pointer, count: tl.int64,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The JVP. Given r and v, TY gets u = v - J v + k r instead, and the VJP's tangent follows."""
-    row, columns, at, inside = own_row(WIDTH, BLOCK)
+    row, columns, at, inside = own_rows(count, WIDTH, BLOCK, ROWS)
     unit, rstd, weight = load(Unit, at, inside), tl.load(Rstd + row), load(Weight, columns, inside)
     mask = dropout_mask(Seed, site, threshold, boost, row, columns, unit)
     ttotal = load(TSkip, at, inside)
@@ -128,7 +140,7 @@ def _jvp(
         ttotal += mask * load(TBranch, at, inside)
     store(Total, at, inside, ttotal)
     tunit = _project(ttotal, unit, rstd, WIDTH)
-    tlog_rstd = -rstd * tl.sum(ttotal * unit) * (1.0 / WIDTH)
+    tlog_rstd = -rstd * row_sum(ttotal * unit) * (1.0 / WIDTH)
     store(TUnit, at, inside, tunit)
     tl.store(TLogRstd + row, tlog_rstd)
     ty = weight * tunit
@@ -148,8 +160,26 @@ _NO_RESIDUAL = (None, None, 0.0, 0.0, None, None, None)
 _NO_RESIDUAL_TANGENT = (None, None, None, 0.0, 0.0, None, None)
 
 
-def _launch(kernel: Any, norm: Norm, *arguments: Any, total: Tensor | None = None) -> None:
-    launch_rows(kernel, *arguments, *dropout_args(norm.dropout), total)
+def tiles_for(rows: Tensor) -> list[Tile]:
+    """Several rows in a program share its loads of the weights, but their sums need barriers."""
+    return tiles("norm", architecture(rows.device)) if rows.shape[1] <= _WIDEST_TILED else [(1, 1)]
+
+
+def _launch(
+    kernel: Any,
+    norm: Norm,
+    first: Tensor,
+    *others: Any,
+    total: Tensor | None = None,
+    tile: Tile | None = None,
+) -> None:
+    (count, width), (rows, warps) = first.shape, tile or tiles_for(first)[0]
+    arguments = first, *others, *dropout_args(norm.dropout), total, count
+    if rows == 1:
+        launch_rows(kernel, *arguments, ROWS=1)
+    else:
+        shape = {"WIDTH": width, "BLOCK": next_power_of_2(width), "ROWS": rows}
+        launch(kernel, (-(-count // rows),), *arguments, **shape, num_warps=warps)
 
 
 # These three serve `inference` too. Their matrices may be in either precision.
@@ -163,9 +193,10 @@ def norm_into(
     total: Tensor | None,
     y: Tensor,
     operand: Tensor | None = None,
+    tile: Tile | None = None,
 ) -> None:
     plain = (*deferred.terms(skip, 1), branch, *norm[:3], *(normed or (None, None)), y, operand)
-    _launch(_forward, norm, *plain, *_NO_RESIDUAL, total=total)
+    _launch(_forward, norm, *plain, *_NO_RESIDUAL, total=total, tile=tile)
 
 
 def norm_vjp_into(
@@ -175,8 +206,10 @@ def norm_vjp_into(
     norm: Norm,
     dskip: Tensor,
     dbranch: Tensor | None = None,
+    tile: Tile | None = None,
 ) -> None:
-    _launch(_vjp, norm, *normed, dy, norm.weight, None, None, None, dskip, dbranch, total=dtotal)
+    plain = (*normed, dy, norm.weight, None, None, None, dskip, dbranch)
+    _launch(_vjp, norm, *plain, total=dtotal, tile=tile)
 
 
 def residual_into(
@@ -188,9 +221,10 @@ def residual_into(
     dskip: Tensor,
     dbranch: Tensor | None = None,
     normed: Normed | None = None,
+    tile: Tile | None = None,
 ) -> None:
     plain = (*deferred.terms(y, 2), *(normed or (None, None)), out.r, None)
-    _launch(_forward, y.norm, *plain, h, x, *field, out.squares, dskip, dbranch)
+    _launch(_forward, y.norm, *plain, h, x, *field, out.squares, dskip, dbranch, tile=tile)
 
 
 def layer_norm(x: Tensor, skip: Tensor | None, norm: Norm) -> Tensor:
