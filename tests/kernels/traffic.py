@@ -19,9 +19,9 @@ from imkern.on_torch.engine.choices import nth_candidate
 from imkern.on_torch.kernels.triton import (
     anderson,
     fused_product,
-    inference_attention,
     inference_product,
     launch,
+    norm,
     self_attention,
 )
 from imkern.on_transformers import dry_run
@@ -72,7 +72,7 @@ def counting():
         ),
         patch.object(launch, "architecture", lambda device: 90),
         patch.object(self_attention, "architecture", lambda device: 90),
-        patch.object(inference_attention, "architecture", lambda device: 90),
+        patch.object(norm, "architecture", lambda device: 90),
         patch.object(inference_product, "architecture", lambda device: 90),
         patch.dict(launch._READY, clear=True),
     ):

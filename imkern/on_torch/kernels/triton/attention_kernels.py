@@ -4,7 +4,8 @@ QKV is [tokens, 3 heads width], a context [tokens, heads width], and a statistic
 A program owns OWN tokens of one head of one sequence, and streams over that sequence STREAM
 tokens at a time, so no length x length matrix is stored. No two programs write the same element:
 in the VJP, some own queries and the others keys. With Places, attention is local,
-and a program streams over the tiles within `radius` of its own only.
+and a program streams over the tiles within `radius` of its own only. With Buckets, scores depend
+on distances, and the VJP may have to store ds: see `relative_attention`.
 
 SHAPE is (heads, width, width rounded up to a power of two, columns at a time in `_outer`).
 """
@@ -12,6 +13,7 @@ SHAPE is (heads, width, width rounded up to a power of two, columns at a time in
 import triton
 import triton.language as tl
 
+from imkern.on_torch.kernels.triton.attention_tiles import locate
 from imkern.on_torch.kernels.triton.device import (
     Pointer,
     Value,
@@ -24,8 +26,8 @@ from imkern.on_torch.kernels.triton.device import (
     number,
     store,
     take_turn,
-    widen,
 )
+from imkern.on_torch.kernels.triton.relative_attention import keep_cotangents, scores
 
 # Which vectors of a row: a third of QKV, or all of a context.
 Q, K, V, ALL = map(tl.constexpr, range(4))
@@ -33,17 +35,7 @@ Q, K, V, ALL = map(tl.constexpr, range(4))
 # A finite start for the running maximum, since a query may see no key of its first tiles.
 _LOWEST = tl.constexpr(-3e38)
 
-_jit = triton.jit(do_not_specialize=["count", "tiles", "radius", "site", "threshold"])
-
-
-@triton.jit
-def _locate(Offsets: Pointer, tiles: Value, OWN: tl.constexpr) -> tuple[Value, ...]:
-    """The sequence's first row and length, and where in it this program's tile starts."""
-    take_turn()
-    sequence = tl.program_id(0) // tiles
-    start = tl.load(Offsets + sequence)
-    length = (tl.load(Offsets + sequence + 1) - start).to(tl.int32)
-    return start, length, (tl.program_id(0) % tiles).to(tl.int32) * OWN
+_jit = triton.jit(do_not_specialize=["count", "pieces", "each", "radius", "site", "threshold"])
 
 
 @triton.jit
@@ -147,45 +139,17 @@ def _outer(
     return product, tangent
 
 
-@triton.jit
-def _bucket(
-    Buckets: Pointer, Places: Pointer, start: Value, length: Value, queries: Value, keys: Value,
-    RADIUS: tl.constexpr,
-) -> Value:  # fmt: skip
-    """[queries, keys]: the bucket of the distance between them."""
-    query_places = tl.load(Places + start + queries, mask=queries < length, other=0)
-    key_places = tl.load(Places + start + keys, mask=keys < length, other=0)
-    distance = query_places.to(tl.int32)[:, None] - key_places.to(tl.int32)[None, :]
-    return tl.load(Buckets + RADIUS + tl.minimum(tl.maximum(distance, -RADIUS), RADIUS)).to(
-        tl.int32
-    )
-
-
-@triton.jit
-def _by_bucket(
-    P: Pointer, count: Value, start: Value, length: Value, tokens: Value, bucket: Value,
-    COUNT: tl.constexpr,
-) -> Value:  # fmt: skip
-    """From [heads, count, COUNT]. `tokens` is broadcast to the shape of `bucket`."""
-    P += (tl.program_id(1) * count + start) * COUNT
-    return widen(tl.load(P + (tl.minimum(tokens, length - 1) * COUNT + bucket)))
-
-
 @_jit
 def forward(
     QKV: Pointer, Context: Pointer, Lse: Pointer, Buckets: Pointer, RelativePlaces: Pointer,
-    Bias: Pointer, OfQueries: Pointer, OfKeys: Pointer, count: tl.int64, Offsets: Pointer,
-    tiles: tl.int32, Places: Pointer, radius: tl.int32, Seed: Pointer, site: tl.int32,
-    threshold: tl.int32, boost: tl.float64, SHAPE: tl.constexpr, SCALE: tl.constexpr,
-    OWN: tl.constexpr, STREAM: tl.constexpr, PRECISION: tl.constexpr, RADIUS: tl.constexpr,
-    COUNT: tl.constexpr,
+    Bias: Pointer, OfQueries: Pointer, OfKeys: Pointer, TOfQueries: Pointer, TOfKeys: Pointer,
+    count: tl.int64, Tiles: Pointer, each: tl.int32, Places: Pointer, radius: tl.int32,
+    Seed: Pointer, site: tl.int32, threshold: tl.int32, boost: tl.float64, SHAPE: tl.constexpr,
+    SCALE: tl.constexpr, BUCKETS: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The context and, unless Lse is None, the log of softmax's denominator, by a running maximum.
-
-    With Buckets, scores depend on distances: see `contract.Relative`. OfQueries and OfKeys hold
-    each token's product with the vectors of all COUNT buckets.
-    """
-    start, length, first = _locate(Offsets, tiles, OWN)
+    """The context and, unless Lse is None, softmax's log denominator, by a running maximum."""
+    start, length, first = locate(Tiles, each, OWN)
     if first >= length:
         return
     begin, end = _reach(Places, radius, length, first, OWN)
@@ -195,16 +159,11 @@ def forward(
     context = _zeros(OWN, SHAPE[2], top.dtype)
     for streamed in range(begin, end, STREAM):
         keys = streamed + tl.arange(0, STREAM)
-        s = _outer(QKV, None, Q, queries, QKV, None, K, keys, start, length, SHAPE, PRECISION)[0]
-        if Buckets is not None:
-            bucket = _bucket(Buckets, RelativePlaces, start, length, queries, keys, RADIUS)
-            if OfQueries is not None:
-                s += _by_bucket(OfQueries, count, start, length, queries[:, None], bucket, COUNT)
-            if OfKeys is not None:
-                s += _by_bucket(OfKeys, count, start, length, keys[None, :], bucket, COUNT)
-        s *= SCALE
-        if Bias is not None:
-            s += tl.load(Bias + bucket * SHAPE[0] + tl.program_id(1))
+        s, ts = _outer(QKV, None, Q, queries, QKV, None, K, keys, start, length, SHAPE, PRECISION)
+        s, ts = scores(
+            s, ts, Buckets, RelativePlaces, Bias, OfQueries, OfKeys, TOfQueries, TOfKeys, count,
+            start, length, queries[:, None], keys[None, :], SHAPE[0], SCALE, BUCKETS,
+        )  # fmt: skip
         s = _seen(s, Places, radius, start, length, queries[:, None], keys[None, :])
         new_top = tl.maximum(top, tl.max(s, 1))
         p, shrink = exp(s - new_top[:, None], QKV), exp(top - new_top, QKV)
@@ -221,9 +180,11 @@ def forward(
 
 @_jit
 def jvp(
-    QKV: Pointer, Lse: Pointer, TQKV: Pointer, TContext: Pointer, TLse: Pointer, Offsets: Pointer,
-    tiles: tl.int32, Places: Pointer, radius: tl.int32, Seed: Pointer, site: tl.int32,
-    threshold: tl.int32, boost: tl.float64, SHAPE: tl.constexpr, SCALE: tl.constexpr,
+    QKV: Pointer, Lse: Pointer, TQKV: Pointer, TContext: Pointer, TLse: Pointer, Buckets: Pointer,
+    RelativePlaces: Pointer, Bias: Pointer, OfQueries: Pointer, OfKeys: Pointer,
+    TOfQueries: Pointer, TOfKeys: Pointer, count: tl.int64, Tiles: Pointer, each: tl.int32,
+    Places: Pointer, radius: tl.int32, Seed: Pointer, site: tl.int32, threshold: tl.int32,
+    boost: tl.float64, SHAPE: tl.constexpr, SCALE: tl.constexpr, BUCKETS: tl.constexpr,
     OWN: tl.constexpr, STREAM: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """tlse = Σ p ts, and tcontext = (m p (ts - tlse)) v + (m p) tv.
@@ -231,7 +192,7 @@ def jvp(
     tlse takes a sweep of its own. Subtracting tlse context at the end would save that sweep, but
     cancels badly in 16 bits when one key dominates.
     """
-    start, length, first = _locate(Offsets, tiles, OWN)
+    start, length, first = locate(Tiles, each, OWN)
     if first >= length:
         return
     begin, end = _reach(Places, radius, length, first, OWN)
@@ -246,14 +207,18 @@ def jvp(
             s, ts = _outer(
                 QKV, TQKV, Q, queries, QKV, TQKV, K, keys, start, length, SHAPE, PRECISION
             )
-            s = s * SCALE - lse
+            s, ts = scores(
+                s, ts, Buckets, RelativePlaces, Bias, OfQueries, OfKeys, TOfQueries, TOfKeys,
+                count, start, length, queries[:, None], keys[None, :], SHAPE[0], SCALE, BUCKETS,
+            )  # fmt: skip
+            s -= lse
             p = exp(_seen(s, Places, radius, start, length, queries[:, None], keys[None, :]), QKV)
             if sweep == 0:
-                tlse += tl.sum(p * ts, 1) * SCALE
+                tlse += tl.sum(p * ts, 1)
             else:
                 rows = start + queries[:, None]
                 p *= dropout_mask(Seed, site, threshold, boost, rows, keys[None, :], p)
-                tp = p * (ts * SCALE - tlse[:, None])
+                tp = p * (ts - tlse[:, None])
                 tcontext += dot(tp, _read(QKV, V, start, length, keys, SHAPE), PRECISION)
                 tcontext += dot(p, _read(TQKV, V, start, length, keys, SHAPE), PRECISION)
     _write(TContext, ALL, start, length, queries, SHAPE, tcontext)
@@ -284,10 +249,12 @@ def vjp_means(
 @triton.jit
 def _vjp_queries(
     QKV: Pointer, Lse: Pointer, DContext: Pointer, Mean: Pointer, TQKV: Pointer, TLse: Pointer,
-    TDContext: Pointer, TMean: Pointer, Out: Pointer, start: Value, length: Value, first: Value,
+    TDContext: Pointer, TMean: Pointer, Out: Pointer, DS: Pointer, pieces: Value,
+    Buckets: Pointer, RelativePlaces: Pointer, Bias: Pointer, OfQueries: Pointer, OfKeys: Pointer,
+    TOfQueries: Pointer, TOfKeys: Pointer, count: Value, start: Value, length: Value, first: Value,
     Places: Pointer, radius: Value, Seed: Pointer, site: Value, threshold: Value, boost: Value,
-    SHAPE: tl.constexpr, SCALE: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr,
-    PRECISION: tl.constexpr,
+    SHAPE: tl.constexpr, SCALE: tl.constexpr, BUCKETS: tl.constexpr, OWN: tl.constexpr,
+    STREAM: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """dq = ds k / √width, where ds = p (m dp - mean) and dp = dcontext vᵀ."""
     begin, end = _reach(Places, radius, length, first, OWN)
@@ -303,13 +270,19 @@ def _vjp_queries(
         dp, tdp = _outer(
             DContext, TDContext, ALL, queries, QKV, TQKV, V, keys, start, length, SHAPE, PRECISION
         )
-        s = s * SCALE - lse
+        s, ts = scores(
+            s, ts, Buckets, RelativePlaces, Bias, OfQueries, OfKeys, TOfQueries, TOfKeys, count,
+            start, length, queries[:, None], keys[None, :], SHAPE[0], SCALE, BUCKETS,
+        )  # fmt: skip
+        s -= lse
         p = exp(_seen(s, Places, radius, start, length, queries[:, None], keys[None, :]), QKV)
         m = dropout_mask(Seed, site, threshold, boost, start + queries[:, None], keys[None, :], p)
         ds = p * (m * dp - mean)
+        keep_cotangents(DS, ds, start, length, queries, keys, pieces, SHAPE[0])
         if TQKV is not None:
             dq += dot(ds, _read(TQKV, K, start, length, keys, SHAPE), PRECISION)
-            ds = (ts * SCALE - tlse) * ds + p * (m * tdp - tmean)  # now its tangent
+            ds = (ts - tlse) * ds + p * (m * tdp - tmean)  # now its tangent
+            keep_cotangents(DS, ds, count + start, length, queries, keys, pieces, SHAPE[0])
         dq += dot(ds, _read(QKV, K, start, length, keys, SHAPE), PRECISION)
     _write(Out, Q, start, length, queries, SHAPE, dq * SCALE)
 
@@ -317,16 +290,22 @@ def _vjp_queries(
 @triton.jit
 def _vjp_keys(
     QKV: Pointer, Lse: Pointer, DContext: Pointer, Mean: Pointer, TQKV: Pointer, TLse: Pointer,
-    TDContext: Pointer, TMean: Pointer, Out: Pointer, start: Value, length: Value, first: Value,
+    TDContext: Pointer, TMean: Pointer, Out: Pointer, DS: Pointer, pieces: Value,
+    Buckets: Pointer, RelativePlaces: Pointer, Bias: Pointer, OfQueries: Pointer, OfKeys: Pointer,
+    TOfQueries: Pointer, TOfKeys: Pointer, count: Value, start: Value, length: Value, first: Value,
     Places: Pointer, radius: Value, Seed: Pointer, site: Value, threshold: Value, boost: Value,
-    SHAPE: tl.constexpr, SCALE: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr,
-    PRECISION: tl.constexpr,
+    SHAPE: tl.constexpr, SCALE: tl.constexpr, BUCKETS: tl.constexpr, OWN: tl.constexpr,
+    STREAM: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """dk = dsᵀ q / √width and dv = (m p)ᵀ dcontext.
 
-    Tiles are [keys, queries] here, so nothing is transposed in registers.
+    Tiles are [keys, queries] here, so nothing is transposed in registers. Without Mean, one tile
+    holds the whole sequence, and so gives the means and dq too.
     """
-    begin, end = _reach(Places, radius, length, first, OWN)
+    if Mean is None:  # these are constants, so that no loop is left for Triton to pipeline
+        begin, end = 0, STREAM
+    else:
+        begin, end = _reach(Places, radius, length, first, OWN)
     keys = first + tl.arange(0, OWN)
     dk = _zeros(OWN, SHAPE[2], Lse.dtype.element_ty)
     dv = _zeros(OWN, SHAPE[2], dk.dtype)
@@ -337,19 +316,29 @@ def _vjp_keys(
         dp, tdp = _outer(
             QKV, TQKV, V, keys, DContext, TDContext, ALL, queries, start, length, SHAPE, PRECISION
         )
+        s, ts = scores(
+            s, ts, Buckets, RelativePlaces, Bias, OfQueries, OfKeys, TOfQueries, TOfKeys, count,
+            start, length, queries[None, :], keys[:, None], SHAPE[0], SCALE, BUCKETS,
+        )  # fmt: skip
         # Past the end, q and dcontext are 0, so those queries add nothing.
-        s = s * SCALE - load(Lse, statistic, real)
+        s -= load(Lse, statistic, real)
         p = exp(_seen(s, Places, radius, start, length, queries[None, :], keys[:, None]), QKV)
         m = dropout_mask(Seed, site, threshold, boost, start + queries[None, :], keys[:, None], p)
-        ds = p * (m * dp - load(Mean, statistic, real))
+        mean = tl.sum(p * (m * dp), 0)[None, :] if Mean is None else load(Mean, statistic, real)
+        ds = p * (m * dp - mean)
+        keep_cotangents(DS, ds, start, length, keys, queries, pieces, SHAPE[0])
         if TQKV is not None:
             dk += dot(ds, _read(TQKV, Q, start, length, queries, SHAPE), PRECISION)
             dv += dot(m * p, _read(TDContext, ALL, start, length, queries, SHAPE), PRECISION)
-            tlog_p = ts * SCALE - load(TLse, statistic, real)
+            tlog_p = ts - load(TLse, statistic, real)
             ds = tlog_p * ds + p * (m * tdp - load(TMean, statistic, real))  # now their tangents
             p *= tlog_p
+            keep_cotangents(DS, ds, count + start, length, keys, queries, pieces, SHAPE[0])
         dk += dot(ds, _read(QKV, Q, start, length, queries, SHAPE), PRECISION)
         dv += dot(m * p, _read(DContext, ALL, start, length, queries, SHAPE), PRECISION)
+        if Mean is None:
+            dq = dot(tl.trans(ds), _read(QKV, K, start, length, keys, SHAPE), PRECISION)
+            _write(Out, Q, start, length, queries, SHAPE, dq * SCALE)
     _write(Out, K, start, length, keys, SHAPE, dk * SCALE)
     _write(Out, V, start, length, keys, SHAPE, dv)
 
@@ -357,23 +346,33 @@ def _vjp_keys(
 @_jit
 def vjp(
     QKV: Pointer, Lse: Pointer, DContext: Pointer, Mean: Pointer, TQKV: Pointer, TLse: Pointer,
-    TDContext: Pointer, TMean: Pointer, Out: Pointer, Offsets: Pointer, tiles: tl.int32,
-    Places: Pointer, radius: tl.int32, Seed: Pointer, site: tl.int32, threshold: tl.int32,
-    boost: tl.float64, SHAPE: tl.constexpr, SCALE: tl.constexpr, OWN: tl.constexpr,
-    STREAM: tl.constexpr, PRECISION: tl.constexpr,
+    TDContext: Pointer, TMean: Pointer, Out: Pointer, DSByQueries: Pointer, DSByKeys: Pointer,
+    pieces: tl.int32, Buckets: Pointer, RelativePlaces: Pointer, Bias: Pointer,
+    OfQueries: Pointer, OfKeys: Pointer, TOfQueries: Pointer, TOfKeys: Pointer, count: tl.int64,
+    Tiles: Pointer, each: tl.int32, Places: Pointer, radius: tl.int32, Seed: Pointer,
+    site: tl.int32, threshold: tl.int32, boost: tl.float64, SHAPE: tl.constexpr,
+    SCALE: tl.constexpr, BUCKETS: tl.constexpr, OWN: tl.constexpr, STREAM: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The VJP or, given tangents, its tangent. The grid's last axis has the longer half first."""
-    start, length, first = _locate(Offsets, tiles, OWN)
+    """The VJP or, given tangents, its tangent. The grid's last axis has the longer half first.
+
+    Without Mean, one program takes a whole sequence and head, in five products instead of seven.
+    """
+    start, length, first = locate(Tiles, each, OWN)
     if first >= length:
         return
     site += tl.program_id(1)
-    if tl.program_id(2) == 0:
+    if Mean is None or tl.program_id(2) == 0:
         _vjp_keys(
-            QKV, Lse, DContext, Mean, TQKV, TLse, TDContext, TMean, Out, start, length, first,
-            Places, radius, Seed, site, threshold, boost, SHAPE, SCALE, OWN, STREAM, PRECISION,
+            QKV, Lse, DContext, Mean, TQKV, TLse, TDContext, TMean, Out, DSByKeys, pieces, Buckets,
+            RelativePlaces, Bias, OfQueries, OfKeys, TOfQueries, TOfKeys, count, start, length,
+            first, Places, radius, Seed, site, threshold, boost, SHAPE, SCALE, BUCKETS, OWN, STREAM,
+            PRECISION,
         )  # fmt: skip
     else:
         _vjp_queries(
-            QKV, Lse, DContext, Mean, TQKV, TLse, TDContext, TMean, Out, start, length, first,
-            Places, radius, Seed, site, threshold, boost, SHAPE, SCALE, OWN, STREAM, PRECISION,
+            QKV, Lse, DContext, Mean, TQKV, TLse, TDContext, TMean, Out, DSByQueries, pieces,
+            Buckets, RelativePlaces, Bias, OfQueries, OfKeys, TOfQueries, TOfKeys, count, start,
+            length, first, Places, radius, Seed, site, threshold, boost, SHAPE, SCALE, BUCKETS, OWN,
+            STREAM, PRECISION,
         )  # fmt: skip

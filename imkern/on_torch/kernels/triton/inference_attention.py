@@ -6,12 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imkern.on_torch.kernels.triton.launch import architecture
-from imkern.on_torch.kernels.triton.self_attention import MAX_TILED_HEAD, attention, forward_form
-from imkern.on_torch.kernels.triton.tiles import size_of, tiles
+from imkern.on_torch.kernels.triton.self_attention import (
+    MAX_TILED_HEAD,
+    Tile,
+    attention,
+    attention_vjp,
+    head_width,
+    tiles_for,
+)
+from imkern.on_torch.kernels.triton.tiles import size_of
 from imkern.runtime.contract import Attended, Candidate, Choose, Heads, Tunable
 
-_SHORT = 128  # tokens in a text. Longer ones are timed apart
+_SHORT = 128  # tokens in a text. Longer ones are timed apart. No "whole" tile may hold fewer
 
 
 def _by_torch(qkv: Tensor, heads: Heads) -> Tensor:
@@ -23,29 +29,51 @@ def _by_torch(qkv: Tensor, heads: Heads) -> Tensor:
     return torch.flatten(context, 1).contiguous()
 
 
+def _tile(candidate: Candidate) -> Tile | None:
+    return candidate if isinstance(candidate, tuple) else None
+
+
 def _run(qkv: Tensor, heads: Heads, keep: bool, candidate: Candidate) -> tuple[Tensor, Any]:
     if candidate == "torch":
         return _by_torch(qkv, heads), None
-    context, lse = attention(qkv, heads, keep, candidate if isinstance(candidate, tuple) else None)
+    context, lse = attention(qkv, heads, keep, _tile(candidate))
     return context, lse if keep else None
 
 
-def chosen_attention(qkv: Tensor, heads: Heads, keep: bool, *, choose: Choose | None) -> Attended:
-    run, width = partial(_run, qkv, heads, keep), qkv.shape[1] // (3 * heads.number)
-    if choose is None:
-        return Attended(*run("triton"))
-    candidates: list[Candidate] = ["triton"]
-    if width <= MAX_TILED_HEAD:
-        candidates = [*tiles(f"attention {forward_form(heads)}", architecture(qkv.device))]
-    # torch's has no bias, its window knows nothing of holes, and it lays out `lse` otherwise.
-    if not (keep or heads.window or heads.relative or width % 8):
-        candidates.append("torch")
+def _tiles(form: str, qkv: Tensor, heads: Heads) -> list[Candidate]:
+    return (
+        [*tiles_for(form, qkv, heads)] if head_width(qkv, heads) <= MAX_TILED_HEAD else ["triton"]
+    )
+
+
+def _name(qkv: Tensor, heads: Heads, *form: str) -> str:
     kinds = {
-        "kept": keep,
         f"within {heads.window and heads.window.radius}": heads.window,
         "with a bias": heads.relative and heads.relative.bias is not None,
         "relative": heads.relative,
         "long": heads.sequences.max_length > _SHORT,
     }
-    words = f"attention of {heads.number} x {width}", *filter(kinds.get, kinds), size_of(len(qkv))
-    return Attended(*run(choose(Tunable(", ".join(words), candidates, run))))
+    shape = f"attention of {heads.number} x {head_width(qkv, heads)}"
+    return ", ".join((shape, *form, *filter(kinds.get, kinds), size_of(len(qkv))))
+
+
+def chosen_attention(qkv: Tensor, heads: Heads, keep: bool, *, choose: Choose | None) -> Attended:
+    run = partial(_run, qkv, heads, keep)
+    if choose is None:
+        return Attended(*run("triton"))
+    candidates = _tiles("forward", qkv, heads)
+    # torch's has no bias, its window knows nothing of holes, and it lays out `lse` otherwise.
+    if not (keep or heads.window or heads.relative or head_width(qkv, heads) % 8):
+        candidates.append("torch")
+    return Attended(*run(choose(Tunable(_name(qkv, heads, *["kept"] * keep), candidates, run))))
+
+
+def chosen_attention_vjp(
+    qkv: Tensor, out: Attended, dcontext: Tensor, heads: Heads, *, choose: Choose | None
+) -> Tensor:
+    def run(candidate: Candidate) -> tuple[Tensor, None]:
+        return attention_vjp(qkv, out, dcontext, heads, _tile(candidate)), None
+
+    if choose is None:
+        return run("triton")[0]
+    return run(choose(Tunable(_name(qkv, heads, "VJP"), _tiles("vjp", qkv, heads), run)))[0]

@@ -1,0 +1,138 @@
+"""How Triton's attention and norms divide their work, which must not change their results."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from imkern.runtime import backends
+from imkern.runtime.contract import (
+    Branches,
+    Dropout,
+    Field,
+    Heads,
+    Norm,
+    Relative,
+    Sequences,
+    TableGradients,
+    Window,
+)
+from tests.judging import GPU, assert_exact, error
+
+pytest.importorskip("triton")
+
+from imkern.on_torch.kernels import triton as kernels
+from imkern.on_torch.kernels.triton import attention_tiles, inference_attention, norm, tiles
+
+FORMULAS = backends.module("torch")
+
+
+def sequences_of(*lengths, longest=None):
+    offsets = torch.tensor([0, *accumulate(lengths)], device=GPU)
+    return Sequences(offsets, sum(lengths), longest or max(lengths))
+
+
+def dropout():
+    return Dropout(0.2, torch.tensor([7], device=GPU), 2)
+
+
+@pytest.mark.parametrize("lengths", [(9, 0, 4, 1, 0, 0, 17, 8, 5, 0), (1, 5, 9, 1, 13), (0, 0)])
+def test_each_real_tile_is_listed_once_and_the_spare_ones_are_empty(lengths, monkeypatch):
+    monkeypatch.setattr(attention_tiles, "_BLOCK", 4)
+    sequences = sequences_of(*lengths, longest=32)
+    programs = attention_tiles.programs_for(sequences, 4)
+    real = [
+        [start, length, tile]
+        for start, length in zip(accumulate(lengths, initial=0), lengths, strict=False)
+        for tile in range(-(-length // 4))
+    ]
+    assert programs.tiles.tolist() == real + [[0, 0, 0]] * (programs.number - len(real))
+    assert programs.number < len(real) + len(lengths)
+    assert attention_tiles.programs_for(sequences, 4).tiles is programs.tiles
+
+
+def test_sequences_of_one_length_need_no_list():
+    sequences = sequences_of(*[128] * 32)
+    assert attention_tiles.programs_for(sequences, 64).number == 64
+    assert not sequences.tile_lists
+
+
+def test_the_grid_is_known_without_reading_a_length():
+    """So a graph can replay it. Meta tensors have no numbers to read."""
+    sequences = Sequences(torch.empty(33, dtype=torch.int64, device="meta"), 1024, 512)
+    sequences.tile_lists[64] = sequences.offsets
+    assert attention_tiles.programs_for(sequences, 64).number == 47  # and not 32 * 8
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_each_tile_of_attentions_vjp(masked):
+    sequences, jobs = sequences_of(3, 0, 128 - 59 * masked), []
+    window = Window(9, torch.arange(sequences.tokens, device=GPU) * 2)
+    heads = Heads(sequences, 2, dropout(), None) if masked else Heads(sequences, 1, None, window)
+    qkv, d = (torch.randn(sequences.tokens, 52 * n).to(GPU, torch.float16) for n in (3, 1))
+    out = FORMULAS.attention(qkv, heads)
+
+    def choose(job):
+        jobs.append(job)
+        return job.candidates[0]
+
+    inference_attention.chosen_attention_vjp(qkv, out, d, heads, choose=choose)
+    truth = FORMULAS.attention_vjp(qkv.double(), out, d.double(), heads)
+    assert any("whole" in tile for tile in jobs[0].candidates)
+    for tile in jobs[0].candidates:
+        assert error(jobs[0].run(tile)[0], truth) < torch.finfo(torch.float16).eps, tile
+
+
+def test_a_choice_of_the_whole_tile_never_reaches_a_longer_text():
+    offered = {}
+
+    def choose(job):
+        assert offered.setdefault(job.name, job.candidates) == job.candidates
+        return job.candidates[0]
+
+    qkv = torch.randn(2, 48).to(GPU, torch.float16)
+    for longest in 2, 65, 128, 129:
+        heads = Heads(sequences_of(2, longest=longest), 1, None)
+        out = FORMULAS.attention(qkv, heads)
+        inference_attention.chosen_attention_vjp(qkv, out, out.context, heads, choose=choose)
+    assert [any("whole" in tile for tile in own) for own in offered.values()] == [True, False]
+
+
+@pytest.mark.parametrize(("count", "buckets", "bias"), [(17, 5, 0.0), (1, 40, 800.0)])
+def test_relative_positions_with_many_heads_or_buckets_or_a_large_bias(count, buckets, bias):
+    """The large bias would overflow for the queries past a text's end."""
+    tables = [torch.randn(buckets, count) + bias, *torch.randn(2, 4 * count, buckets)]
+    tables = [table.to(GPU, torch.float64) for table in tables]
+    qkv, d = (torch.randn(3, 4 * count * n).to(GPU, torch.float64) for n in (3, 1))
+    table, places = torch.linspace(0, buckets - 1, 5).long().to(GPU), torch.arange(3, device=GPU)
+
+    def gradients(back_end):
+        into = TableGradients(*map(torch.zeros_like, tables))
+        heads = Heads(
+            sequences_of(3), count, None, None, Relative(0.5, table, *tables, places, into)
+        )
+        dqkv = back_end.attention_vjp(qkv, FORMULAS.attention(qkv, heads), d, heads)
+        return {"qkv": dqkv, "bias": into.bias, "keys": into.keys, "queries": into.queries}
+
+    assert_exact(gradients(kernels), gradients(FORMULAS))
+
+
+@pytest.mark.parametrize("tile", tiles.tiles("norm", 90)[1:], ids=str)
+def test_several_rows_in_a_program_of_the_norms(tile, monkeypatch):
+    """Seven rows leave the last program short."""
+    skip, branch, tskip, tbranch, h, x, v = torch.randn(7, 7, 37).to(GPU, torch.float64)
+    (weight, bias), k = torch.randn(2, 37).to(h), torch.randn(7).to(h)
+    settings, field = Norm(weight, bias, 1e-5, dropout()), Field(0.7, 1.0)
+
+    def forms(back_end):
+        s, ts = Branches(skip, branch), Branches(tskip, tbranch)
+        out, normed, ds = back_end.residual(s, h, x, settings, field)
+        u, tnormed, tds = back_end.residual_tangent(normed, out.r, ts, v, k, settings, field)
+        y = back_end.pre_norm(*s, settings, torch.float64)
+        backward = back_end.pre_norm_vjp(normed, ts, settings)
+        tangent = back_end.pre_norm_vjp_tangent(normed, v, tnormed, ts, settings)
+        return dict(enumerate(tree_leaves([out, ds, u, tds, y, backward, tangent])))
+
+    monkeypatch.setattr(norm, "tiles_for", lambda rows: [tile])
+    assert_exact(forms(kernels), forms(FORMULAS))
