@@ -127,6 +127,23 @@ def test_the_work_is_bounded(kind, side):
     assert (read < 2 * 10**6, length, truncated) == (True, 16, True)
 
 
+@pytest.mark.parametrize("side", SIDES)
+@pytest.mark.parametrize("kind", ["roberta", "xlm-roberta"])
+def test_only_a_part_of_a_huge_word_is_split(kind, side):
+    read, length, truncated = characters_read(kind, ("a" * 1_900_000,), side)
+    assert (read < 200_000, length, truncated) == (True, 16, True)
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_of_two_huge_parts_the_longer_gets_the_odd_token(side):
+    pair = "." * 10**6, "," * 900_000
+    assert characters_read("bert", pair, side)[0] < 200_000
+    ours = tokenizer_of(tiny("bert"))
+    assert ours.cut([pair, pair[::-1]], 16, side) == ours.cut(
+        [("." * 30, "," * 20), ("," * 20, "." * 30)], 16, side
+    )
+
+
 def test_a_second_part_that_leaves_no_room_is_refused():
     with pytest.raises(ImkernError, match="leaves no room for a text within 8 tokens"):
         tokenizer_of(tiny("bert")).cut([("a a", "a " * 5)], 8, only_first=True)

@@ -11,8 +11,11 @@ from imkern.runtime.caching import cached_property
 from imkern.runtime.text.edits import Text
 from imkern.runtime.text.pieces import Pieces, PlacedPieces, Tokens
 from imkern.runtime.text.tokenizer import Tokenizer
-from imkern.runtime.text.truncation import Ids, Truncation
+from imkern.runtime.text.truncation import Truncation
+from imkern.runtime.text.word_cache import Ids
 
+# In a row's order: the number of a part or None for a special token, that token's id, and the type.
+_Template = list[tuple[int | None, tuple[int], tuple[int]]]
 _STAND_INS = 2**32 - 1, 2**32 - 2  # ids that no token has, for the parts of a text
 _TOO_SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
 
@@ -64,26 +67,36 @@ class FastTokenizer(Tokenizer):
         return Truncation(self.backend)
 
     @cached_property
-    def _templates(self) -> dict[int, list[tuple[int, int]]]:
-        """For one part and for two: the ids and types of a row, with one stand-in for each part."""
+    def _templates(self) -> dict[int, _Template]:
+        """For a text of one part, and of two."""
         first, second = tokenizers.Encoding(), tokenizers.Encoding()
         first.pad(1, pad_id=_STAND_INS[0])
         second.pad(1, pad_id=_STAND_INS[1], pad_type_id=1)
         rows = {1: self.backend.post_process(first), 2: self.backend.post_process(first, second)}
-        return {count: [*zip(row.ids, row.type_ids, strict=True)] for count, row in rows.items()}
+        return {
+            count: [
+                (_STAND_INS.index(number) if number in _STAND_INS else None, (number,), (kind,))
+                for number, kind in zip(row.ids, row.type_ids, strict=True)
+            ]
+            for count, row in rows.items()
+        }
+
+    @cached_property
+    def _added(self) -> tuple[int, int]:
+        return self.added(pair=False), self.added(pair=True)
 
     def _joined(self, parts: Sequence[Ids]) -> Tokens:
-        ids, types = Ids(), Ids()
-        for number, kind in self._templates[len(parts)]:
-            own = parts[_STAND_INS.index(number)] if number in _STAND_INS else [number]
-            ids += own
-            types += [kind] * len(own)
-        return Tokens(tuple(ids), tuple(types) if self.typed else None)
+        ids = Ids()
+        types: tuple[int, ...] = ()
+        for part, special, kind in self._templates[len(parts)]:
+            ids += (own := special if part is None else parts[part])
+            types += kind * len(own)
+        return Tokens(tuple(ids), types if self.typed else None)
 
     def _cut(
         self, read: Sequence[Text], length: int, side: str, only_first: bool
     ) -> list[tuple[Tokens, bool]]:
-        rooms = {count: length - self.added(pair=count > 1) for count in (1, 2)}
+        rooms = {1: length - self._added[0], 2: length - self._added[1]}
         rows = self._truncation.kept(read, rooms, side == "left", only_first)
         return [(self._joined(parts), truncated) for parts, truncated in rows]
 

@@ -12,10 +12,13 @@ import tokenizers
 
 from imkern.runtime.text.edits import Text
 from imkern.runtime.text.pieces import UNSPACED
+from imkern.runtime.text.word_cache import Ids, WordCache, reads_words_apart
 
-Ids = list[int]
 _CHARACTERS = 6  # for each wanted token, at the first try
 _GROWTH = 4
+# Of a longer run with no space, only a part is split, since a token takes the library hundreds of
+# bytes. In a run that repeats itself, the tokens may then differ from those of the whole run.
+_LONGEST_RUN = 32768
 # A run such as "....." is split from its start, so a text's end is read from outside any run.
 # Only a run of an added token that has a space and overlaps itself, as "ha ha", could still shift.
 _BETWEEN_RUNS = rf"[\s{UNSPACED}]"
@@ -27,6 +30,7 @@ class Truncation:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         added = backend.get_added_tokens_decoder().values()
         self._backend = backend
+        self._ids = WordCache(backend).ids if reads_words_apart(backend) else self._uncached
         # More tokens than an added token can become, if an excerpt ends within it.
         self._margin = 2 + max((len(token.content.encode()) for token in added), default=0)
 
@@ -40,7 +44,7 @@ class Truncation:
         """
         most = max(rooms.values()) + 1
         distinct = [*dict.fromkeys(part for text in texts for part in text)]  # pairs share parts
-        found = dict(zip(distinct, self._outer(distinct, most, left), strict=True))
+        found = self._outer(distinct, most, left)
         rows = []
         for text in texts:
             parts, room = [found[part] for part in text], rooms[len(text)]
@@ -59,28 +63,36 @@ class Truncation:
             return [room]
         if only_first:
             return [room - lengths[1], lengths[1]] if lengths[1] < room else lengths
-        counted = room + 1
-        while room % 2 and min(lengths) == counted:  # the odd token goes to the longer part
-            counted *= _GROWTH
-            lengths = [*map(len, self._outer(text, counted, left))]
+        if room % 2 and min(lengths) > room:  # the odd token goes to the longer part
+            lengths = self._compared(text, left)
         shorter = min(*lengths, room // 2)
         return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
 
-    def _outer(self, parts: Sequence[str], count: int, left: bool) -> list[Ids]:
+    def _compared(self, pair: Text, left: bool) -> list[int]:
+        """Lengths that tell which part has more tokens, or if both are huge, more characters."""
+        if len(shorter := min(pair, key=len)) > _LONGEST_RUN:
+            return [*map(len, pair)]
+        found = self._outer(pair, len(self._ids([shorter])[0]) + 1, left)
+        return [len(found[part]) for part in pair]
+
+    def _outer(self, parts: Sequence[str], count: int, left: bool) -> dict[str, Ids]:
         """The first `count` ids of each part, or the last if it is cut on the left."""
-        size, found = _CHARACTERS * (count + self._margin), dict[int, Ids]()
-        long: Sequence[int] = range(len(parts))
-        while long := [i for i in long if i not in found and len(parts[i]) > 2 * size]:
-            excerpts = [_excerpt(parts[i], size, left) for i in long]
+        size, found = _CHARACTERS * (count + self._margin), dict[str, Ids]()
+        while long := [part for part in parts if len(part) > 2 * size and part not in found]:
+            excerpts = [_excerpt(part, size, left) for part in long]
             encodings = self._backend.encode_batch(excerpts, add_special_tokens=False)
-            for i, excerpt, encoding in zip(long, excerpts, encodings, strict=True):
+            for part, excerpt, encoding in zip(long, excerpts, encodings, strict=True):
                 if self._settles(excerpt, encoding, count, left):
-                    found[i] = _end(encoding.ids, count, left)
+                    found[part] = _end(encoding.ids, count, left)
             size *= _GROWTH
-        rest = [part for i, part in enumerate(parts) if i not in found]
-        encoded = self._backend.encode_batch_fast(rest, add_special_tokens=False)
-        whole = (_end(encoding.ids, count, left) for encoding in encoded)
-        return [found[i] if i in found else next(whole) for i in range(len(parts))]
+        rest = [part for part in parts if part not in found]
+        for part, ids in zip(rest, self._ids(rest), strict=True):
+            found[part] = _end(ids, count, left) if len(ids) > count else ids
+        return found
+
+    def _uncached(self, parts: Sequence[str]) -> list[Ids]:
+        encodings = self._backend.encode_batch_fast(parts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def _settles(self, excerpt: str, encoding: tokenizers.Encoding, count: int, left: bool) -> bool:
         """Whether the rest of the text cannot change the excerpt's outer `count` tokens.
@@ -91,9 +103,10 @@ class Truncation:
         order = range(len(encoding))[:: -1 if left else 1]
         spans = encoding.offsets
         visible = (i for i in reversed(order[count:]) if excerpt[slice(*spans[i])].strip())
-        edge = next(islice(visible, self._margin, None), None)
-        word_of = encoding.token_to_word
-        return edge is not None and word_of(edge) != word_of(order[count - 1])
+        if (edge := next(islice(visible, self._margin, None), None)) is None:
+            return False
+        last, word_of = order[count - 1], encoding.token_to_word
+        return word_of(edge) != word_of(last) or abs(spans[edge][0] - spans[last][0]) > _LONGEST_RUN
 
 
 def _end(ids: Ids, count: int, left: bool) -> Ids:
@@ -103,5 +116,7 @@ def _end(ids: Ids, count: int, left: bool) -> Ids:
 def _excerpt(text: str, size: int, left: bool) -> str:
     if not left:
         return text[:size]
-    gap = re.compile(_BETWEEN_RUNS).search(text, len(text) - size)
-    return text[gap.start() :] if gap else ""
+    start = len(text) - size
+    if gap := re.compile(_BETWEEN_RUNS).search(text, start, start + _LONGEST_RUN):
+        return text[gap.start() :]
+    return text[start:] if size > _LONGEST_RUN else ""
