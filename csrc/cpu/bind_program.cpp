@@ -144,6 +144,17 @@ class Program {
     });
   }
 
+  // Runs on one thread, and returns the seconds of each step.
+  std::vector<double> profile(const py::buffer& offsets, const Cuts& cuts,
+                              const std::vector<py::buffer>& arrays,
+                              const py::buffer& workspace) const {
+    const Request request = read(offsets, cuts, 1, 1, arrays, workspace);
+    std::vector<double> seconds(steps_.size());
+    for (size_t i = 1; i < cuts.size(); ++i)
+      run_part({1}, request, cuts[i - 1], cuts[i], 0, seconds.data());
+    return seconds;
+  }
+
  private:
   using Sizes = std::array<int64_t, 3>;  // by Rows
 
@@ -205,8 +216,8 @@ class Program {
     return teams * team_size(part) + threads * band_size() + kLine;
   }
 
-  void run_part(Threads threads, const Request& request, int64_t first, int64_t last,
-                int team) const {
+  void run_part(Threads threads, const Request& request, int64_t first, int64_t last, int team,
+                double* seconds = nullptr) const {
     std::vector<int64_t> offsets(request.ends + first, request.ends + last + 1);
     for (int64_t& end : offsets) end -= request.ends[first];
     std::vector<void*> arrays{offsets.data()};
@@ -217,6 +228,7 @@ class Program {
     }
     const int64_t tokens = offsets.back();
     Call call{{tokens, last - first, tokens}, {}, {}, arrays.data()};
+    call.seconds = seconds;
     float* next = request.workspace + team * team_size(request.largest);
     for (const Rows rows : {kTokens, kTexts, kBand}) {
       call.workspace[rows] = next, call.room[rows] = room(call.sizes[rows]);
@@ -306,7 +318,8 @@ void bind_program(pybind11::module_& m) {
   py::class_<Program>(m, "Program", py::module_local())
       .def(py::init<const py::list&, std::vector<Buffer>, uint16_t, uint16_t>())
       .def("workspace_size", &Program::workspace_size)
-      .def("run", &Program::run);
+      .def("run", &Program::run)
+      .def("profile", &Program::profile);
 }
 
 }  // namespace imkern::cpu

@@ -10,6 +10,7 @@
 // a run of such steps with no product, and always goes a few rows at a time.
 #pragma once
 
+#include <chrono>
 #include <map>
 #include <stdexcept>
 #include <string>
@@ -63,6 +64,7 @@ struct Call {
   void* const* arrays;
   int64_t first[3] = {};           // the row at which the present band or fusion starts
   mutable bool converged = false;  // set by a step that ends its loop
+  double* seconds = nullptr;       // of each step, if a call on one thread is being profiled
 
   Call of_tokens(int64_t row, int64_t most) const {
     Call some = *this;
@@ -189,6 +191,15 @@ struct Bands {
   float* scratch;      // holds those of every thread
 };
 
+inline void run_step(Threads threads, const std::vector<Step>& steps, size_t number,
+                     const Call& call) {
+  using Clock = std::chrono::steady_clock;
+  const auto start = call.seconds ? Clock::now() : Clock::time_point{};
+  steps[number].kernel(threads, {steps[number].arguments, call});
+  if (call.seconds)
+    call.seconds[number] += std::chrono::duration<double>(Clock::now() - start).count();
+}
+
 // Runs the step of this number, or the chain or fusion that it starts. Returns the next number.
 inline size_t advance(Threads threads, const std::vector<Step>& steps, size_t number,
                       const Call& call, const Bands& bands) {
@@ -197,7 +208,7 @@ inline size_t advance(Threads threads, const std::vector<Step>& steps, size_t nu
   const size_t end = banded ? step.chain_end : step.fusion_end;
   if (end <= number) {
     call.converged = false;
-    step.kernel(threads, {step.arguments, call});
+    run_step(threads, steps, number, call);
     return call.converged ? step.exit : number + 1;
   }
   const int64_t rows = banded ? bands.rows : bands.fused_rows;
@@ -207,7 +218,7 @@ inline size_t advance(Threads threads, const std::vector<Step>& steps, size_t nu
       some.first[kBand] = 0, some.room[kBand] = bands.room;
       some.workspace[kBand] = bands.scratch + omp_get_thread_num() * bands.size;
     }
-    for (size_t i = number; i < end; ++i) steps[i].kernel({1}, {steps[i].arguments, some});
+    for (size_t i = number; i < end; ++i) run_step({1}, steps, i, some);
   });
   return end;
 }

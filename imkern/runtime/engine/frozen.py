@@ -109,5 +109,11 @@ class Engine:
         variant, plan = self._plans[key]
         return self._run(plan, request.inputs(variant, plan), request.to_host)
 
+    def profile(self, request: Request) -> list[float] | None:
+        """The seconds of each operation of `plan`, on one thread. None unless C++ runs the plan."""
+        if not isinstance(self._run, Programs):
+            return None
+        return self._run.profile(self.plan, request.inputs(self.outline, self.plan))
+
     def __deepcopy__(self, memo: object) -> Self:
         return self  # nothing can change it

@@ -115,6 +115,14 @@ class Programs:
         self._workspaces.append(workspace)
         return tuple(arrays[-len(plan.outputs) :])
 
+    def profile(self, plan: Plan, inputs: Inputs) -> list[float]:
+        """The seconds of each operation in one run, on one thread."""
+        program, offsets = self._program(plan), inputs["offsets"]
+        cuts, teams = parts_and_teams(offsets, 1)
+        # It is filled, so that no operation pays for its pages.
+        workspace = numpy.ones(program.workspace_size(offsets, cuts, teams, 1), numpy.float32)
+        return [*program.profile(offsets, cuts, _arrays(plan, inputs), workspace)]
+
 
 def _constants(
     plan: Plan, arrays: Sequence[Array | Projection], copy: bool
