@@ -10,7 +10,6 @@
 #pragma once
 
 #include <limits>
-#include <vector>
 
 #include "cpu/by_distance.h"
 #include "cpu/packed.h"
@@ -74,18 +73,25 @@ class PackedHead {
     multiply(q, keys_.block(begin / kWidth, 0, 0, 0), words(width_), keys, scores_,
              units_[0] * units_[1]);
     if (relative_.buckets.data) add_distances(first, q);
-    float inverse_totals[kQueries];
+    // Each loop takes all the rows, so that the processor can start one while another ends.
+    float tops[kQueries], totals[kQueries];
+    const int64_t all = round_up(words(keys) * kTerms, kTerms * kFloats);
+    for (int64_t i = 0; i < count; ++i) {
+      const auto [from, to] = heads_.visible(start_, length_, first + i);
+      tops[i] = largest_visible(scores_[i], from - begin, to - begin, all);
+    }
     for (int64_t i = 0; i < count; ++i) {
       prefetch_next_head(first + i, context);
-      const auto [from, to] = heads_.visible(start_, length_, first + i);
-      inverse_totals[i] = 1 / exponentials(scores_[i], from - begin, to - begin, keys, p[i]);
+      totals[i] = exponentials(scores_[i], tops[i], all, p[i]);
     }
+    if constexpr (kIntegers)
+      for (int64_t i = 0; i < count; ++i) totals[i] = to_levels(scores_[i], totals[i], all, p[i]);
     multiply(p.block(0, 0, count, 0), values_.block(0, begin / kTerms * kWidth, 0, 0), words(keys),
              width_, sums_, units_[2]);
     context.visit([&](auto row_at) {
       for (int64_t i = 0; i < count; ++i) {
         const auto row = row_at(start_ + first + i, head_ * width_);
-        const float *const sums = sums_[i], factor = inverse_totals[i];
+        const float *const sums = sums_[i], factor = 1 / totals[i];
         for_each<float>(width_, [=](auto at) { row.store(at, at.load(sums) * factor); });
       }
     });
@@ -99,11 +105,9 @@ class PackedHead {
     matrices_[taken_++] = &m;
   }
   void place_scratch() {
-    static thread_local std::vector<float> scratch;
-    size_t size = kLine;
+    size_t size = 0;
     for (const Matrix<float>* m : matrices_) size += m->rows * m->row_stride;
-    if (scratch.size() < size) scratch.assign(size, 0);
-    float* next = on_line(scratch.data());
+    float* next = scratch<PackedHead>(size);
     for (Matrix<float>* m : matrices_) m->data = next, next += m->rows * m->row_stride;
   }
 
@@ -111,15 +115,16 @@ class PackedHead {
   int64_t column(int part) const { return part * (qkv_.cols / 3) + head_ * width_; }
 
   // That is likely this thread's next task. Its rows are too short for the processor to foresee.
-  void prefetch_next_head(int64_t row, const Activations& context) const {
+  IMKERN_INLINE void prefetch_next_head(int64_t row, const Activations& context) const {
     if (head_ + 1 == heads_.number) return;
-    const auto fetch = [&](const Activations& x, int64_t col) {
-      const int shift = x.is_bf16;
-      for (int64_t word = col >> shift; word < (col + width_) >> shift; word += kLine)
-        prefetch_line(x.words.word(start_ + row, word));
-    };
-    for (int part = 0; part < 3; ++part) fetch(qkv_, column(part) + width_);
-    fetch(context, column(0) + width_);
+    const int64_t hidden = context.cols, next = column(0) + width_;
+    const WordRow from = qkv_.words[start_ + row], to = context.words[start_ + row];
+    const int64_t in = qkv_.is_bf16 ? 2 : 4, out = context.is_bf16 ? 2 : 4;  // bytes of a value
+    for (int64_t byte = next * in; byte < (next + width_) * in; byte += 64)
+#pragma GCC unroll 3
+      for (int part = 0; part < 3; ++part) prefetch_line(from.at(byte + part * hidden * in));
+    for (int64_t byte = next * out; byte < (next + width_) * out; byte += 64)
+      prefetch_line(to.at(byte));
   }
 
   // The largest sum of squares in each lane bounds every row's norm, with no fold for each row.
@@ -208,35 +213,58 @@ class PackedHead {
                                out.row_stride};
         tile_.multiply({a[row], rows, a.row_stride}, panels[col / kWidth], depth, none, sums, false,
                        [] {});
-        for (int64_t i = 0; kIntegers && i < rows; ++i)
-          for (Whole at{col}; at.at < std::min(col + kWidth, cols); at.at += kFloats)
-            at.store(
-                out[row + i],
-                __builtin_convertvector((Vec<int32_t>)at.load(out[row + i]), Vec<float>) * unit);
+        for (int64_t i = 0; kIntegers && i < rows; ++i) {
+          float* const own = out[row + i] + col;
+#pragma GCC unroll 4
+          for (Whole at{0}; at.at < kWidth; at.at += kFloats)
+            at.store(own, __builtin_convertvector((Vec<int32_t>)at.load(own), Vec<float>) * unit);
+        }
       }
   }
 
-  // p = exp(scale (s - its largest)) from `from` up to `to`, and 0 for all other keys. Returns Σ p.
-  // Integers get a multiple of that.
-  float exponentials(float* s, int64_t from, int64_t to, int64_t keys, float* p) const {
-    const int64_t all = round_up(words(keys) * kTerms, kFloats);
-    constexpr float kUnseen = -std::numeric_limits<float>::infinity();
-    std::fill(s, s + from, kUnseen), std::fill(s + to, s + all, kUnseen);
-    const float top = largest(s, all), scale = kTerms == 1 ? scale_ : scale_ * 1.44269504f;
-    const float total = sum<float>(all, [&](auto i) {
-      const Vec<float> x = (i.load(s) - top) * scale;
-      Vec<float> e = kTerms == 1 ? exp(x) : approximate_exp2(x);
-      if constexpr (kTerms == 1 || kIntegers) i.store(kIntegers ? s : p, e);
-      else {  // the total is that of the rounded values, which are the ones that are multiplied
-        e = (Vec<float>)(((Vec<uint32_t>)e + 0x8000) & 0xFFFF0000);
-        store_narrowed<uint16_t>(p + i.at / 2, (Vec<uint32_t>)e >> 16);
+  // Of the scores from `from` up to `to`. The others become -∞.
+  static IMKERN_INLINE float largest_visible(float* s, int from, int to, int all) {
+    const Vec<float> unseen = Vec<float>{} - std::numeric_limits<float>::infinity();
+    const auto larger = [](auto a, auto b) { return a > b ? a : b; };
+    Vec<float> top = unseen;
+    const auto edge = [&](int at) __attribute__((always_inline)) {
+      const auto place = (Vec<uint32_t>)(lane_numbers<int32_t>() + (at - from));
+      const Vec<float> v = place < uint32_t(to - from) ? Whole{at}.load(s) : unseen;
+      Whole{at}.store(s, v), top = larger(top, v);
+    };
+    int at = 0;
+    for (; at < from; at += kFloats) edge(at);
+    for (; at + 2 * kFloats <= to; at += 2 * kFloats)
+      top = larger(top, larger(Whole{at}.load(s), Whole{at + kFloats}.load(s)));
+    for (; at < all; at += kFloats) edge(at);
+    return fold_lanes<float>(top, larger);
+  }
+
+  // p = exp(scale (s - top)), which for integers stays in s. Returns Σ p.
+  IMKERN_INLINE float exponentials(float* s, float top, int64_t all, float* p) const {
+    const float scale = kTerms == 1 ? scale_ : scale_ * 1.44269504f;
+    Vec<float> total{};
+    for (int64_t at = 0; at < all; at += kTerms * kFloats) {
+      const Whole i{at}, j{at + kFloats};
+      if constexpr (kTerms == 1) {
+        const Vec<float> e = exp((i.load(s) - top) * scale);
+        i.store(p, e), total += e;
+      } else {
+        const Vec<float> e = approximate_exp2((i.load(s) - top) * scale),
+                         f = approximate_exp2((j.load(s) - top) * scale);
+        if constexpr (kIntegers) i.store(s, e), j.store(s, f);
+        else Whole{at / 2}.store(p, paired_along(e, f));
+        total += e + f;
       }
-      return e;
-    });
-    if constexpr (!kIntegers) return total;
+    }
+    return fold_lanes<float>(total, std::plus<>{});
+  }
+
+  // p = a multiple of e, in integers. Returns that multiple of the total.
+  static IMKERN_INLINE float to_levels(const float* e, float total, int64_t all, float* p) {
     const float levels = std::min(32767.f, 0x1p17f / total);  // rounding at most doubles a value
     for (Whole i{0}; i.at < all; i.at += kFloats)
-      store_narrowed<int16_t>(p + i.at / 2, nearest_integers(i.load(s) * levels));
+      store_narrowed<int16_t>(p + i.at / 2, nearest_integers(i.load(e) * levels));
     return total * levels;
   }
 
