@@ -19,8 +19,7 @@ using namespace python;
 using Floats = Arguments<float>;
 
 // Of matrices that lie one below the other. numpy has no bf16, so that comes as uint16.
-std::vector<StoredRow> stored_rows(Buffers& held, const std::vector<py::buffer>& blocks,
-                                   int64_t terms) {
+StoredRows stored_rows(Buffers& held, const std::vector<py::buffer>& blocks, int64_t terms) {
   std::vector<StoredRow> rows;
   for (const py::buffer& block : blocks) {
     const py::buffer_info& info = held.hold(block);
@@ -32,7 +31,7 @@ std::vector<StoredRow> stored_rows(Buffers& held, const std::vector<py::buffer>&
       rows.push_back({StoredRow::Type(type), static_cast<char*>(info.ptr) + i * info.strides[0],
                       info.strides[1]});
   }
-  return rows;
+  return {rows, int64_t(rows.size()), terms};
 }
 
 // A submodule for each kind of instruction. Words are viewed as fp32, whatever they hold.
@@ -55,44 +54,51 @@ void bind_packed(py::module_& parent, const char* name) {
                            const py::buffer& words, const py::buffer& scales,
                            const py::buffer& excesses, const py::buffer& factors) {
     Buffers held;
-    const std::vector<StoredRow> rows = stored_rows(held, blocks, terms);
+    const StoredRows from = stored_rows(held, blocks, terms);
     const auto room = [&](const py::buffer& array, int64_t least) {
       return held.contiguous<float>(array, least).data;
     };
-    const PackedWeight w{room(words, size(rows.size(), terms)), nullptr, room(scales, rows.size()),
-                         room(excesses, rows.size()), room(factors, terms)};
+    const PackedWeight w{room(words, size(from.rows, terms)), nullptr, room(scales, from.rows),
+                         room(excesses, from.rows), room(factors, terms)};
     const py::gil_scoped_release unlocked;
-    pack_stored<Tile>({threads}, rows, terms, w);
+    pack_stored<Tile>({threads}, from, w);
   });
-  // A live `weight` is [outputs, terms], or the transpose of that.
-  if constexpr (!kRotated)
-    m.def("pack", [=](Object weight, bool transposed, Object out) {
-      const Floats a(weight);
-      const auto pack = [&](auto given) {
-        const auto from = transposed ? given.transposed() : given;
-        float* const to = a.view<float>(out, 1, size(from.rows, from.cols)).data;
-        Backend::run(a, [](auto... all) { pack_weight<Tile>(all...); }, from, to);
-      };
-      if constexpr (Tile::kTerms == 2)
-        if (has_dtype<BFloat16>(weight)) return pack(a.view<BFloat16>(weight, kAny, kAny));
-      pack(a.view<float>(weight, kAny, kAny));
-    });
+  const auto live = [=](const Floats& a, const py::tuple& packed, int64_t outputs, int64_t terms) {
+    require(packed.size() == 5, "the five arrays of a packed weight");
+    const auto array = [&](int number, int64_t size, bool needed) -> float* {
+      return needed ? a.view<float>(packed[number], 1, size).data : nullptr;
+    };
+    const int64_t columns = round_up(outputs, kBlockColumns);
+    return PackedWeight{array(0, size(outputs, terms), true),
+                        array(1, columns, !packed[1].is_none()), array(2, columns, kRotated),
+                        array(3, columns, kRotated), array(4, terms, kRotated)};
+  };
+  // A live `weight` is [outputs, terms], or the transpose of that. Balancing reads it once more, so
+  // that is for fp32's answers alone: gradients need no such care, and int16 stands in for bf16.
+  m.def("pack", [=](Object weight, bool transposed, const py::tuple& packed) {
+    const Floats a(weight);
+    const auto pack = [&](auto given) {
+      const auto from = transposed ? given.transposed() : given;
+      const PackedWeight w = live(a, packed, from.rows, from.cols);
+      Backend::run(a, [&](Threads threads) {
+        if constexpr (kRotated)
+          pack_stored<Tile>(threads, from, w, Tile::kTerms == 1 && !transposed);
+        else pack_weight<Tile>(threads, from, w.words);
+      });
+    };
+    if constexpr (!kRotated && Tile::kTerms == 2)
+      if (has_dtype<BFloat16>(weight)) return pack(a.view<BFloat16>(weight, kAny, kAny));
+    pack(a.view<float>(weight, kAny, kAny));
+  });
   // out = scale * x wᵀ + bias + skip, or with xᵀ. `activated` gets its GELU. `scratch` takes the
   // converted rows, which plain fp32 needs only for xᵀ.
-  m.def("gemm", [=](Object x, bool transposed, Object scratch, Object words, Object bias,
-                    Object scales, Object excesses, Object factors, float scale, Object skip,
-                    Object activated, Object out) {
+  m.def("gemm", [=](Object x, bool transposed, Object scratch, const py::tuple& packed, float scale,
+                    Object skip, Object activated, Object out) {
     const Floats a(out);
     const Matrix<float> left =
         transposed ? a.view<float>(x, kAny, a.rows).transposed() : a.state(x, kAny);
-    require((kNativeFloats || !transposed) && (!kRotated || scale == 1), "a plain product");
-    const auto columns = [&](Object tensor, bool needed) -> float* {
-      return needed ? a.view<float>(tensor, 1, round_up(a.cols, kBlockColumns)).data : nullptr;
-    };
-    const PackedWeight w{a.view<float>(words, 1, size(a.cols, left.cols)).data,
-                         columns(bias, !bias.is_none()), columns(scales, kRotated),
-                         columns(excesses, kRotated),
-                         kRotated ? a.view<float>(factors, 1, left.cols).data : nullptr};
+    require(Tile::kParts == 1 || !transposed, "a plain product");
+    const PackedWeight w = live(a, packed, a.cols, left.cols);
     const bool converts = kRotated || Tile::kTerms > 1 || transposed;
     WordRows rows{left.data, a.rows, left.row_stride};
     if (const int64_t width = converted_width<Tile>(left.cols); converts)
@@ -100,9 +106,8 @@ void bind_packed(py::module_& parent, const char* name) {
               Tile::kGroup};
     const Results to{a.state(out), {a.optional(skip), a.optional(activated)}, false, scale};
     Backend::run(a, [&](Threads threads) {
-      if constexpr (kNativeFloats)
-        if (transposed) convert_matrix<Tile>(threads, left, rows);
-      if (converts && !transposed) convert_rows<Tile>(threads, left, {}, w.factors, rows);
+      if (transposed) convert_transposed<Tile>(threads, left, w.factors, rows);
+      else if (converts) convert_rows<Tile>(threads, left, {}, w.factors, rows);
       packed_gemm<Tile>(threads, rows, left.cols, w, to);
     });
   });

@@ -3,8 +3,6 @@
 // As in gemm.h, a row's result does not depend on the other rows or on the threads.
 #pragma once
 
-#include <vector>
-
 #include "cpu/gemm.h"
 #include "cpu/packing.h"
 
@@ -21,7 +19,7 @@ struct Results {
   Activations c;
   Finish<float> finish = {};
   bool approximate_gelu = false;  // C then gets only `approximate_gelu` of its value
-  float scale = 1;                // not for rotated rows
+  float scale = 1;
 };
 
 namespace packed_detail {
@@ -42,7 +40,8 @@ void write_rows(const Sum* sums, WordRows a, const PackedWeight& w, const Result
   to.c.visit([&](auto row_at) __attribute__((always_inline)) {
     for (int64_t row = first; row < last; ++row, sums += kBlockColumns) {
       Scaling<Sum> own{to.scale, 0};
-      if constexpr (Rotated) own = read_as<Scaling<Sum>>(a.word(row, a.row_stride - kLine));
+      if constexpr (Rotated)
+        own = read_as<Scaling<Sum>>(a.word(row, a.row_stride - kLine)), own.scale *= to.scale;
       const auto c = row_at(row, col);
       const float* const added = skip.data ? skip[row] + col : kZeros;
       const auto end = [=](auto i) __attribute__((always_inline)) {
@@ -155,11 +154,9 @@ void packed_gemm(Threads threads, WordRows a, int64_t terms, PackedWeight w, con
 // gemm.h's `gemm`, with both sides rounded as the tile needs them.
 template <class Tile>
 void gemm_on_tiles(Matrix<float> a, Matrix<float> b, Matrix<float> c, Epilogue<float> epilogue) {
-  static thread_local std::vector<float> scratch;
   const int64_t width = converted_width<Tile>(a.cols), left = round_up(a.rows, kLine) * width;
-  const size_t size = kLine + left + PackedShape::of<Tile>(b.cols, a.cols).size();
-  if (scratch.size() < size) scratch.resize(size);
-  const WordRows rows{on_line(scratch.data()), a.rows, width, Tile::kGroup};
+  const size_t size = left + PackedShape::of<Tile>(b.cols, a.cols).size();
+  const WordRows rows{scratch<Tile>(size), a.rows, width, Tile::kGroup};
   convert_matrix<Tile>({1}, a, rows);
   pack_weight<Tile>({1}, b.transposed(), rows.data + left);
   packed_gemm<Tile>({1}, rows, a.cols, {rows.data + left},

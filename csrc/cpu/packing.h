@@ -5,8 +5,6 @@
 // turns.
 #pragma once
 
-#include <vector>
-
 #include "cpu/dots.h"
 #include "cpu/parallel.h"
 
@@ -39,6 +37,12 @@ int64_t converted_width(int64_t terms) {
   return ((ceil_div(words, kLine) * Tile::kParts + 1) | 1) * kLine;
 }
 
+template <class Tile, class Row>
+IMKERN_INLINE void rotate_row(Row x, WordRows to, int64_t row) {
+  const auto scaling = rotate_to_words<Tile, false>(x, to[row]);
+  std::memcpy(to.word(row, to.row_stride - kLine), &scaling, sizeof scaling);
+}
+
 // Rotated rows need the `factors` of the weight that they will meet. They may be those of
 // x - origin, if that has data.
 template <class Tile>
@@ -49,13 +53,9 @@ void convert_rows(Threads threads, Activations x, Matrix<float> origin, const fl
     parallel_rows(threads, to.rows, n, [&](int64_t row) {
       const auto from = row_at(row, 0);
       if constexpr (Tile::kRotated) {
-        static thread_local std::vector<float> scratch;
-        scratch.resize(std::max<size_t>(scratch.size(), n + kRotationStep + kLine));
         const BalancedRow<decltype(from)::kIsBf16> balanced{
             from, origin.data ? origin[row] : nullptr, factors, n};
-        const auto scaling =
-            rotate_to_words<Tile, false>(balanced, on_line(scratch.data()), to[row]);
-        std::memcpy(to.word(row, to.row_stride - kLine), &scaling, sizeof scaling);
+        rotate_row<Tile>(balanced, to, row);
       } else {
         const int64_t end = ceil_div(n, Tile::kTerms * kLine) * Tile::kParts * kLine;
         for (int part = 1; part <= Tile::kParts; ++part)  // words past the row's end

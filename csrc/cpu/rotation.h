@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cmath>
+#include <functional>
 #include <limits>
 
 #include "cpu/words.h"
@@ -75,12 +76,17 @@ struct BalancedRow {
 
 namespace rotation_detail {
 
-// Lanes i and i + Run become their sum and their difference, and so on for each shorter Run.
-template <int Run, size_t... Lane>
-IMKERN_INLINE Vec<float> mix_lanes(Vec<float> v, std::index_sequence<Lane...> lanes) {
-  v = v * Vec<float>{(Lane & Run ? -1.f : 1.f)...} + shuffle<float, (Lane ^ Run)...>(v, v);
-  if constexpr (Run > 1) return mix_lanes<Run / 2>(v, lanes);
-  else return v;
+struct Rotated;  // names a use of `scratch`
+
+// Lanes i and i + Run become their sum and their difference, and so on for each shorter Run. The
+// vectors go side by side, since one alone would mostly wait for its own results.
+template <int Run, int Count, size_t... Lane>
+IMKERN_INLINE void mix_lanes(Vec<float> (&v)[Count], std::index_sequence<Lane...> lanes) {
+#pragma GCC unroll 64
+  for (Vec<float>& each : v)
+    each = each * Vec<float>{(Lane & Run ? -1.f : 1.f)...} +
+           shuffle<float, (Lane ^ Run)...>(each, each);
+  if constexpr (Run > 1) mix_lanes<Run / 2>(v, lanes);
 }
 
 // The same among whole vectors.
@@ -105,7 +111,8 @@ alignas(64) constexpr auto kSigns = [] {
 }();
 
 // y = H x from `start` on, in as many blocks of Size as fit and then in smaller ones. Returns y's
-// peak.
+// peak. A last few channels become equal terms, whose roundings in a large sum would add up. So
+// their block comes first in y.
 template <int Size = 256, class Row>
 float hadamard(const Row x, float* y, int64_t start = 0, Peak peak = {}) {
   constexpr int kFloats = kLanes<float>, kCount = Size / kFloats;
@@ -115,14 +122,16 @@ float hadamard(const Row x, float* y, int64_t start = 0, Peak peak = {}) {
 #pragma GCC unroll 64
     for (int i = 0; i < kCount; ++i) {
       const int64_t at = start + i * kFloats;
-      v[i] = mix_lanes<kFloats / 2>(kLast ? x.padded(at) : x.load(Whole{at}),
-                                    std::make_index_sequence<kFloats>{});
+      v[i] = kLast ? x.padded(at) : x.load(Whole{at});
     }
+    mix_lanes<kFloats / 2>(v, std::make_index_sequence<kFloats>{});
     mix_vectors<kCount / 2>(v);
+    float* const to =
+        start + Size > x.n ? y : y + start + (x.n % kRotationStep ? kRotationStep : 0);
 #pragma GCC unroll 64
     for (int i = 0; i < kCount; ++i) {
       const Whole at{i * kFloats};
-      at.store(y + start, v[i] *= at.load(kSigns<Size>.data()));
+      at.store(to, v[i] *= at.load(kSigns<Size>.data()));
       peak.add(v[i]);
     }
   }
@@ -139,8 +148,14 @@ float unit_of(const float* x, int64_t n, float peak, int top) {
   if (peak == 0) return 0;
   constexpr float kLeast = 2 * std::numeric_limits<float>::min();  // whose inverse is finite
   const float root = std::sqrt(float(n)), inverse = 1 / std::max(peak, kLeast);
-  const auto square = [=](auto i) { return (i.load(x) * inverse) * (i.load(x) * inverse); };
-  const float norm = sizeof(Term) == 1 ? root : std::sqrt(sum<float>(n, square));  // in peaks
+  const auto squares = [=](Whole i) {  // of four vectors, so that the sum seldom waits for itself
+    const auto of = [=](int part) { return i.load(x + part * n / 4) * inverse; };
+    return (of(0) * of(0) + of(1) * of(1)) + (of(2) * of(2) + of(3) * of(3));
+  };
+  Vec<float> total{};
+  for (Whole i{0}; sizeof(Term) > 1 && i.at < n / 4; i.at += kLanes<float>) total += squares(i);
+  const float norm =  // in peaks
+      sizeof(Term) == 1 ? root : std::sqrt(fold_lanes<float>(total, std::plus<>{}));
   const float share =
       std::is_integral_v<Term> ? std::max(norm / (46300 - root / 2), 1.f / top) : norm;
   return std::max(peak * share, kLeast);
@@ -148,17 +163,17 @@ float unit_of(const float* x, int64_t n, float peak, int top) {
 
 }  // namespace rotation_detail
 
-// `room` must hold the row, filled up to whole steps. A word's terms come from neighbouring
-// vectors: any order will do that both sides share.
+// A word's terms come from neighbouring vectors: any order will do that both sides share.
 //
 // Winograd's rule takes lines of words in threes. It adds the first line of each side to the
 // second of the other, and one of those sums must be signed, so a second line gets no Zero.
 template <class Format, bool IsWeight, class Row>
-Scaling<typename Format::Sum> rotate_to_words(Row x, float* room, WordRow words) {
+Scaling<typename Format::Sum> rotate_to_words(Row x, WordRow words) {
   using Term = typename Format::Term;
   using Sum = typename Format::Sum;
   constexpr int kTerms = Format::kTerms, kZero = IsWeight ? 0 : Format::kZero;
   const int64_t all = round_up(x.n, kRotationStep);
+  float* const room = scratch<rotation_detail::Rotated>(all);
   const float peak = rotation_detail::hadamard(x, room);
   const int top = IsWeight ? Format::kWeightTop : Format::kRowTop;
   const float unit = rotation_detail::unit_of<Term>(room, all, peak, top);
@@ -189,7 +204,7 @@ Scaling<typename Format::Sum> rotate_to_words(Row x, float* room, WordRow words)
   for (; word < all / kTerms; word += kLanes<float>)
     for (const Vec<Sum> term : put(word, kZero)) against_zero += term;
   if constexpr (IsWeight && Format::kZero) pairs += against_zero * Format::kZero;
-  return {unit, fold_lanes<Sum>(pairs, [](auto a, auto b) { return a + b; })};
+  return {unit, fold_lanes<Sum>(pairs, std::plus<>{})};
 }
 
 }  // namespace imkern::cpu

@@ -13,11 +13,9 @@ std::vector<double> held_values(float* row, const std::vector<float>& factors) {
   const int64_t terms = factors.size();
   if constexpr (std::is_integral_v<typename Tile::Sum>) {
     using Plain = RotatedWords<typename Tile::Term, Tile::kRowTop, Tile::kWeightTop>;
-    std::vector<float> x(round_up(terms, kRotationStep));
-    std::vector<typename Tile::Term> words(x.size());
+    std::vector<typename Tile::Term> words(round_up(terms, kRotationStep));
     const BalancedRow<false> balanced{{{(char*)row, 1}, 0}, nullptr, factors.data(), terms};
-    const float unit =
-        rotate_to_words<Plain, IsWeight>(balanced, x.data(), {(char*)words.data(), 1}).scale;
+    const float unit = rotate_to_words<Plain, IsWeight>(balanced, {(char*)words.data(), 1}).scale;
     std::vector<double> values(words.begin(), words.end());
     for (double& value : values) value *= unit;
     return values;
@@ -34,16 +32,13 @@ double trial_error(int64_t rows, int64_t terms, int64_t outputs) {
   std::minstd_rand random;
   for (float& value : x) value = random() % 4;
   for (float& value : w) value = int(random() % 7) - 3;
-  std::vector<StoredRow> stored;
-  for (int64_t j = 0; j < outputs; ++j)
-    stored.push_back({StoredRow::kFloat32, (char*)&w[j * terms], sizeof(float)});
   std::vector<float> words(PackedShape::of<Tile>(outputs, terms).size() + kLine);
   std::vector<float> scales(columns), excesses(columns), f(terms, 1);
   std::vector<float> room((rows + 2 * kLine) * width);
   const PackedWeight packed{on_line(words.data()), nullptr, scales.data(), excesses.data(),
                             f.data()};
   const WordRows converted{on_line(room.data()), rows, width, Tile::kGroup};
-  pack_stored<Tile>({1}, stored, terms, packed);
+  pack_stored<Tile>({1}, Matrix<float>{w.data(), outputs, terms, terms}, packed);
   convert_rows<Tile>({1}, Matrix<float>{x.data(), rows, terms, terms}, {}, f.data(), converted);
   packed_gemm<Tile>({1}, converted, terms, packed,
                     {Matrix<float>{y.data(), rows, outputs, outputs}});

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -33,6 +34,14 @@ IMKERN_INLINE To read_as(const From* from) {
 
 // The first line that starts at or after this word.
 inline float* on_line(float* word) { return word + -uintptr_t(word) % 64 / sizeof(float); }
+
+// This thread's memory for one use, which `Use` names. It starts at a line.
+template <class Use>
+float* scratch(size_t size) {
+  static thread_local std::vector<float> room;
+  if (room.size() < size + kLine) room.assign(size + kLine, 0);
+  return on_line(room.data());
+}
 
 struct WordRow {
   char* start;

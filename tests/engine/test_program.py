@@ -92,7 +92,6 @@ def test_a_wide_model_in_each_precision():
     for precision in PRECISIONS:
         fast = frozen(model, precision)
         assert f"product {best(precision)}(" in str(fast.engine.plan)
-        assert "float32[tokens, 328] = convert" not in str(fast.engine.plan)  # which is ragged
         h = fast(**batch)[0]
         assert torch.equal(fast(batch["input_ids"][1:])[0], h[1:])
         errors[precision] = error(h, model(**batch)[0])

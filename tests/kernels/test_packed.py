@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import gelu
 
+from imkern.on_torch.kernels import cpu
 from imkern.on_torch.kernels.cpu.packed import PackedProduct
 from imkern.runtime.compiled import processor
 from imkern.runtime.compiled.processor import INSTRUCTIONS
@@ -13,6 +14,7 @@ from tests.judging import OPERATION, assert_as_accurate, error
 from tests.portable import running_sum
 
 SHAPES = [(1, 3, [2]), (17, 70, [26] * 3), (2, 3100, [5]), (300, 9, [20]), (9, 448, [320])]
+SHAPES += [(9, 257, [260])]
 
 
 @pytest.fixture(
@@ -31,6 +33,11 @@ def held(precision, *operands):
     return [(x.bfloat16() if precision == "bf16" else x).double() for x in operands]
 
 
+def skip_if_too_short(kind, terms):
+    if kind[1] == "winograd_fp32" and terms < processor.WINOGRAD_WIDTH:
+        pytest.skip("no sum this short takes the rule")
+
+
 def rounding_error(kind, terms):
     """Of a product of integers, on normal operands. Each side adds step / √12.
 
@@ -45,8 +52,7 @@ def rounding_error(kind, terms):
 def test_it_is_the_product_of_the_rounded_operands(kind, tokens, inputs, heights):
     outputs = sum(heights)
     weight, bias = torch.randn(outputs, inputs), torch.randn(outputs)
-    if kind[1] == "winograd_fp32" and inputs % 64:
-        pytest.skip("no plan takes it for such a width")
+    skip_if_too_short(kind, inputs)
     x, dy = (torch.randint(-40, 83, (tokens, width)) / 37 for width in (inputs, outputs))
     skip, dx = torch.randn(tokens, outputs), torch.randn(tokens, inputs)
     product = PackedProduct(weight.split(heights), bias.split(heights), *kind)
@@ -71,10 +77,13 @@ def test_it_is_the_product_of_the_rounded_operands(kind, tokens, inputs, heights
         assert_as_accurate(got, results(*(running_sum(a, b.T) for a, b in pairs)), truth, OPERATION)
 
 
-@pytest.mark.parametrize(("tokens", "inputs", "heights"), [*SHAPES, (0, 3, [2])])
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "heights"), [*SHAPES, (0, 3, [2]), (257, 70, [9]), (3100, 9, [2])]
+)
 def test_a_weights_gradient_is_the_sum_over_the_rounded_tokens(kind, tokens, inputs, heights):
-    if kind[1] not in ("fp32", "avx512_bf16", "amx_bf16"):
+    if kind[0] == "int8" or kind[1] == "portable_bf16":
         pytest.skip("nothing trains on these")
+    skip_if_too_short(kind, tokens)
     x, dy = torch.randn(tokens, inputs), torch.randn(tokens, 130 + heights[0])
     before = torch.randn(dy.shape[1], inputs)
     PackedProduct([before], None, *kind).accumulate(got := before.clone(), dy, x, -0.5)
@@ -83,7 +92,10 @@ def test_a_weights_gradient_is_the_sum_over_the_rounded_tokens(kind, tokens, inp
         assert torch.equal(got, before)
         return
     eager, truth = before - 0.5 * running_sum(a, b.T), before - 0.5 * a @ b.T
-    assert_as_accurate({"sum": got}, {"sum": eager}, {"sum": truth}, OPERATION)
+    if kind[0] == "int16":
+        assert error(got, truth) < 1.5 * rounding_error(kind, tokens)
+    else:
+        assert_as_accurate({"sum": got}, {"sum": eager}, {"sum": truth}, OPERATION)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -98,9 +110,9 @@ def test_a_weight_that_is_stored_in_16_bits_gives_what_its_values_give(kind, dty
 def test_recycled_memory_is_never_that_of_a_living_weight():
     x, weights = torch.randn(3, 20), torch.randn(3, 30, 20)
     first, second = (PackedProduct([one], None, "fp32") for one in weights[:2])
-    expected, address = second.apply(x, bias=False), first.forwards.arrays[0].data_ptr()
+    expected, address = second.apply(x, bias=False), first.forwards.words.data_ptr()
     del first
-    assert PackedProduct([weights[2]], None, "fp32").forwards.arrays[0].data_ptr() == address
+    assert PackedProduct([weights[2]], None, "fp32").forwards.words.data_ptr() == address
     assert torch.equal(second.apply(x, bias=False), expected)
 
 
@@ -184,3 +196,20 @@ def test_the_best_that_the_processor_has_is_used(recwarn):
     for precision in INSTRUCTIONS:
         assert processor.best.__wrapped__(precision) == processor.usable(precision)[0]
     assert not [one for one in recwarn if "wrong answer" in str(one.message)]
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_wide_live_product_is_right_and_answers_alike_in_any_batch(dtype, repeated):
+    """On Zen, these are wide and tall enough for Winograd's rule."""
+    weight, x, dy = torch.randn(320, 260), torch.randn(400, 260), torch.randn(400, 320)
+    product = cpu.product(weight.chunk(2), None, dtype, repeated=repeated)
+    product.accumulate(gradient := torch.zeros_like(weight), dy, x, 1.0)
+    got = {"y": product.apply(x, bias=False), "dx": product.transpose(dy), "dw": gradient}
+    sides = {"y": (x, weight.T), "dx": (dy, weight), "dw": (dy.T, x)}
+    eager = {name: running_sum(a.to(dtype), b.to(dtype)) for name, (a, b) in sides.items()}
+    truth = {name: a.double() @ b.double() for name, (a, b) in sides.items()}
+    assert_as_accurate(got, eager, truth, OPERATION)
+    assert torch.equal(product.apply(x[7:9], bias=False), got["y"][7:9])
+    if repeated:
+        assert torch.equal(product.transpose(dy[7:9]), got["dx"][7:9])

@@ -13,7 +13,7 @@ import imkern
 from imkern import IMConfig
 from imkern.on_torch.kernels import cpu
 from imkern.on_torch.kernels.cpu.packed import PackedProduct
-from imkern.runtime.compiled import processor
+from imkern.runtime.compiled import processor, snapshots
 from imkern.runtime.contract import Sequences
 from tests.support import batch_of, outputs_and_gradients, tiny_layer
 
@@ -29,7 +29,8 @@ def real_calls():
 
     int8 = library.packed.portable_int8
     found = [(library, name) for name in dir(library) if inspect.isbuiltin(getattr(library, name))]
-    found += [(int8, "pack_stored"), (int8, "gemm"), (library.packed.portable_bf16, "pack")]
+    found += [(int8, name) for name in ("pack_stored", "pack", "gemm")]
+    found += [(library.packed.portable_bf16, "pack")]
     with pytest.MonkeyPatch.context() as patch:
         for key in found:
             patch.setattr(*key, functools.partial(record, key, getattr(*key)))
@@ -47,6 +48,7 @@ def real_calls():
         live.accumulate(torch.zeros_like(e), live.apply(e, bias=True, skip=e @ e.T), e, 1.0)
         PackedProduct([e], [e[:, 0]], "int8", "portable_int8").apply(e, bias=True, skip=e @ e.T)
         PackedProduct([e], None, "bf16", "portable_bf16").apply(e, bias=False)
+        snapshots.pack([e.numpy()], [], "portable_int8")
     assert calls.keys() == set(found)
     return calls
 

@@ -35,6 +35,7 @@ INSTRUCTIONS = {
         "portable_int8": "",
     },
 }
+WINOGRAD_WIDTH = 256  # with fewer inputs or outputs, the rule saves less than its rows cost
 _OMP_PAUSE_SOFT = 1
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 DTYPES = {"fp32": DType.FLOAT32, "bf16": DType.BFLOAT16}
 # Each rises whenever a frozen model comes to round otherwise.
-_ARITHMETIC, _TORCH_ARITHMETIC, _GPU_ARITHMETIC = 6, 4, 5
+_ARITHMETIC, _TORCH_ARITHMETIC, _GPU_ARITHMETIC = 7, 4, 6
 
 
 def own_precision(dtype: DType | torch.dtype, backend: str, device: Device) -> str | None:

@@ -6,7 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from imkern.runtime.arrays import DType
-from imkern.runtime.compiled.processor import best, for_attention, library, native_instructions
+from imkern.runtime.compiled.processor import (
+    WINOGRAD_WIDTH,
+    best,
+    for_attention,
+    library,
+    native_instructions,
+)
 from imkern.runtime.compiled.snapshots import LINE
 from imkern.runtime.contract import Attended
 from imkern.runtime.engine.operations import Buffer, Kernel, Operation
@@ -20,8 +26,6 @@ PRECISION_OF = {
     DType.INT8: "int8",
 }
 _NATIVE_BF16 = "amx_bf16", "avx512_bf16"
-_ROTATION_STEP = 64  # as in rotation.h
-_WINOGRAD_WIDTH = 256  # with fewer inputs or outputs, the rule saves less than its rows cost
 
 
 def _instructions(operation: Operation) -> str:
@@ -29,9 +33,7 @@ def _instructions(operation: Operation) -> str:
         tables = (relative := operation["heads"].relative) and (relative.keys or relative.queries)
         return for_attention(PRECISION_OF[operation["heads"].dtype], bool(tables))
     matrix = operation["matrix"]
-    # A few channels that are rotated by themselves give equal terms, whose roundings add up.
-    ragged = matrix.dtype is DType.FLOAT32 and matrix.shape[1] % _ROTATION_STEP
-    winograd = min(matrix.shape) >= _WINOGRAD_WIDTH and not (matrix.all_bits or ragged)
+    winograd = min(matrix.shape) >= WINOGRAD_WIDTH and not matrix.all_bits
     return best(PRECISION_OF[matrix.dtype], winograd)
 
 

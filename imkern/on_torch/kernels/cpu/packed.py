@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from imkern.runtime.arrays import as_numpy, as_tensor
 from imkern.runtime.caching import cached_property
-from imkern.runtime.compiled import snapshots
 from imkern.runtime.compiled.processor import best, library
 
 _unused: dict[int, list[Tensor]] = defaultdict(list)  # by size, and at most one layer's at a time
+_MOST_TOKENS = 3072  # in one sum: int16 rounds a longer one more coarsely, and it leaves the cache
 
 
 class _PackedTensor:
@@ -33,38 +32,38 @@ class _PackedTensor:
         self._kernel = kernel = getattr(library().packed, instructions)
         self.outputs, inputs = weight.shape
         self._converted_width = kernel.converted_width(inputs)
-        if kernel.rotated:
-            offset = None if bias is None else as_numpy(bias)
-            packed = snapshots.pack([as_numpy(weight)], [offset], instructions)
-            self.arrays: list[Tensor | None] = [*map(as_tensor, packed)]
-            return
         if (precision, weight.dtype) != ("bf16", torch.bfloat16):
             weight = weight.float()
-        size = kernel.size(self.outputs, inputs)
+        size, spare = kernel.size(self.outputs, inputs), -self.outputs % kernel.block_columns
         try:
-            words = (_unused[size] if recycled else []).pop()
+            self.words = (_unused[size] if recycled else []).pop()
         except IndexError:
-            words = weight.new_empty(size, dtype=torch.float32)
+            self.words = weight.new_empty(size, dtype=torch.float32)
         if recycled:
-            weakref.finalize(self, _unused[size].append, words)
+            weakref.finalize(self, _unused[size].append, self.words)
+        self._bias = None if bias is None else pad(bias, (0, spare))
+        self._scaling: tuple[Tensor | None, ...] = None, None, None
+        if kernel.rotated:
+            self._scaling = *weight.new_zeros(2, self.outputs + spare), weight.new_ones(inputs)
         transposed = weight.stride(0) == 1
         source = weight.T if transposed else weight
-        kernel.pack(source if source.stride(1) == 1 else source.contiguous(), transposed, words)
-        spare = (0, -self.outputs % kernel.block_columns)
-        self.arrays = [words, None if bias is None else pad(bias, spare), None, None, None]
+        source = source if source.stride(1) == 1 else source.contiguous()
+        kernel.pack(source, transposed, self._arrays(bias=False))
+
+    def _arrays(self, bias: bool) -> tuple[Tensor | None, ...]:
+        return self.words, self._bias if bias else None, *self._scaling
 
     def multiply(
         self, x: Tensor, bias: bool, skip: Tensor | None, activated: Tensor | None, out: Tensor
     ) -> Tensor:
-        words, offset, *columns = self.arrays
         scratch = None if self._instructions == "fp32" else self._scratch(out)
-        offset = offset if bias else None
-        self._kernel.gemm(x, False, scratch, words, offset, *columns, 1.0, skip, activated, out)
+        self._kernel.gemm(x, False, scratch, self._arrays(bias), 1.0, skip, activated, out)
         return out
 
     def add_product(self, into: Tensor, x: Tensor, scale: float) -> None:
         """into += scale * xᵀ Wᵀ."""
-        self._kernel.gemm(x, True, self._scratch(into), *self.arrays, scale, into, None, into)
+        arrays = self._arrays(bias=False)
+        self._kernel.gemm(x, True, self._scratch(into), arrays, scale, into, None, into)
 
     def _scratch(self, out: Tensor) -> Tensor:
         return out.new_empty((len(out) + -len(out) % self._kernel.group) * self._converted_width)
@@ -80,13 +79,16 @@ class PackedProduct:
         precision: str,
         instructions: str | None = None,
     ) -> None:
-        self._weight = weights[0] if len(weights) == 1 else torch.cat(list(weights))
-        self._bias = None if biases is None else torch.cat(list(biases)).float()
-        self._kind = precision, instructions
+        self._weights, self._biases, self._kind = weights, biases, (precision, instructions)
+
+    @cached_property
+    def _weight(self) -> Tensor:
+        return self._weights[0] if len(self._weights) == 1 else torch.cat(list(self._weights))
 
     @cached_property
     def forwards(self) -> _PackedTensor:
-        return _PackedTensor(self._weight, self._bias, *self._kind)
+        bias = None if self._biases is None else torch.cat(list(self._biases)).float()
+        return _PackedTensor(self._weight, bias, *self._kind)
 
     @cached_property
     def backwards(self) -> _PackedTensor:
@@ -105,6 +107,8 @@ class PackedProduct:
         return self.backwards.multiply(dy, False, into, None, dx)
 
     def accumulate(self, into: Tensor, dy: Tensor, x: Tensor, scale: float) -> None:
-        """The sum is over tokens, so x takes the weight's place. For fp32 and native bf16."""
-        if len(x):
-            _PackedTensor(x.T, None, *self._kind, recycled=False).add_product(into, dy, scale)
+        """The sum is over tokens, so x takes the weight's place."""
+        for start in range(0, len(x), _MOST_TOKENS):
+            rows = slice(start, start + _MOST_TOKENS)
+            packed = _PackedTensor(x[rows].T, None, *self._kind, recycled=False)
+            packed.add_product(into, dy[rows], scale)

@@ -9,8 +9,12 @@ from torch import Tensor
 from imkern.on_torch.kernels.blas import BlasProduct
 from imkern.on_torch.kernels.cpu.packed import PackedProduct
 from imkern.on_torch.kernels.rows import NativeRows
-from imkern.runtime.compiled.processor import library, native_instructions
+from imkern.runtime.compiled.processor import WINOGRAD_WIDTH, library, native_instructions
 from imkern.runtime.contract import Product
+
+# A gradient over fewer rows saves less by Winograd's rule than it spends on rotating a side.
+_WINOGRAD_ROWS = 384
+_WINOGRAD_PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "int16"}
 
 
 class _NativeProduct:
@@ -91,6 +95,27 @@ class _RoundingProduct:
         self._exact.accumulate(into, self._rounded(dy), self._rounded(x), scale)
 
 
+class _WinogradProduct:
+    """Takes the rule where it pays. An answer must ignore its batch, so only gradients go by rows.
+
+    A `repeated` weight is packed once for many products, and its transposes give answers too.
+    """
+
+    def __init__(self, plain: Product, winograd: Product, repeated: bool) -> None:
+        self._plain, self._winograd, self._repeated = plain, winograd, repeated
+        forwards = winograd if repeated else plain
+        self.apply, self.apply_gelu = forwards.apply, forwards.apply_gelu
+
+    def _for(self, dy: Tensor) -> Product:
+        return self._winograd if len(dy) >= _WINOGRAD_ROWS else self._plain
+
+    def transpose(self, dy: Tensor, into: Tensor | None = None) -> Tensor:
+        return (self._winograd if self._repeated else self._for(dy)).transpose(dy, into)
+
+    def accumulate(self, into: Tensor, dy: Tensor, x: Tensor, scale: float) -> None:
+        self._for(dy).accumulate(into, dy, x, scale)
+
+
 @cache
 def _torch_is_fast(dtype: torch.dtype) -> bool:
     """Whether it has oneDNN's product for this 16-bit type on this processor."""
@@ -106,6 +131,19 @@ def product(
     repeated: bool = False,
 ) -> Product:
     """A solver's loop is `repeated`: it multiplies often enough to pay for packing in fp32 too."""
+    plain = _plain_product(weights, biases, dtype, repeated)
+    precision = _WINOGRAD_PRECISIONS.get(dtype)
+    if precision and min(sum(map(len, weights)), weights[0].shape[1]) >= WINOGRAD_WIDTH:
+        instructions = native_instructions(precision) or ""
+        if "winograd" in instructions:
+            winograd = PackedProduct(weights, biases, precision, instructions)
+            return _WinogradProduct(plain, winograd, repeated)
+    return plain
+
+
+def _plain_product(
+    weights: Sequence[Tensor], biases: Sequence[Tensor] | None, dtype: torch.dtype, repeated: bool
+) -> Product:
     if dtype == torch.bfloat16 and native_instructions("bf16"):
         return PackedProduct(weights, biases, "bf16")
     if dtype.itemsize == 2 and _torch_is_fast(dtype):
