@@ -10,12 +10,18 @@ from transformers.models.modernbert import modeling_modernbert
 
 from imkern.cli import main
 from imkern.on_torch.reference import eager_connections
-from imkern.runtime.blocks import Differentiable
-from imkern.runtime.folders.families import FAMILIES, SERVED, encoder_layers
+from imkern.runtime.folders.families import SERVED, encoder_layers
 from tests.portable import plain_products
 
+# BERT's near copies and ModernBERT. tests/solvers/test_other_families.py trains the others.
 FUSED_FAMILIES = [
-    name for name, family in FAMILIES.items() if issubclass(family.paths.block, Differentiable)
+    "bert",
+    "roberta",
+    "xlm-roberta",
+    "camembert",
+    "electra",
+    "distilbert",
+    "modernbert",
 ]
 SERVED_FAMILIES = [name for name in SERVED if name in transformers.CONFIG_MAPPING]
 BLOCK_FAMILIES = ["bert", "modernbert"]  # one for each block

@@ -1,4 +1,5 @@
-// context = dropout(p) v, with p = softmax(s) and s = q kᵀ / √width, in its four forms.
+// context = dropout(p) v, with p = softmax(s) and s = q kᵀ / √width, in its four forms. Relative
+// positions change the scale, and add terms to s.
 //
 // A task is one head of one sequence. It takes a block of queries at a time against the keys
 // within its reach, so scratch memory grows linearly with length, and no two tasks write the same
@@ -9,10 +10,12 @@
 #include <cmath>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "cpu/dropout.h"
 #include "cpu/gemm.h"
+#include "cpu/relative.h"
 #include "cpu/special.h"
 #include "math/softmax.h"
 
@@ -62,7 +65,7 @@ template <class T>
 class QueryBlock {
  public:
   QueryBlock(const Heads& heads, Matrix<T> qkv, int64_t sequence, int64_t head, int64_t skipped,
-             T* scratch)
+             T scale, PositionTerms<T>* terms, T* scratch)
       : heads_(heads),
         head_(head),
         width_(qkv.cols / 3 / heads.number),
@@ -72,7 +75,8 @@ class QueryBlock {
         first_query_(start_ + skipped),
         first_key_(std::max(start_, first_query_ - reach_)),
         scratch_(scratch),
-        scale_(1 / std::sqrt(T(width_))),
+        scale_(scale),
+        terms_(terms),
         queries(std::min(heads.block(), length_ - skipped)),
         keys(std::min(start_ + length_, first_query_ + queries + reach_) - first_key_),
         at(split(qkv)) {}
@@ -116,10 +120,9 @@ class QueryBlock {
   }
 
   // p. With whole rows at hand it is normalised afresh, which rounds less than exp(s - lse).
-  Matrix<T> probabilities(Matrix<T> lse = {}) { return softmax(outer(at.q, at.k, scale_), lse); }
-
-  // Of a tile of scores, in place.
-  Matrix<T> softmax(Matrix<T> p, Matrix<T> lse) const {
+  Matrix<T> probabilities(Matrix<T> lse = {}) {
+    const Matrix<T> p = outer(at.q, at.k, scale_);
+    if (terms_) terms_->add(p, first_query_ - start_, at.q, at.k, kValues);
     for (int64_t row = 0; row < queries; ++row) {
       const auto [from, to] = heads_.visible(start_, length_, first_query_ - start_ + row);
       const int64_t first = start_ + from - first_key_, last = start_ + to - first_key_;
@@ -140,6 +143,7 @@ class QueryBlock {
 
   Matrix<T> probability_tangents(Matrix<T> p, const Qkv<T>& t, Matrix<T> tlse = {}) {
     const Matrix<T> tp = outer_tangent(at.q, at.k, t.q, t.k, scale_);
+    if (terms_) terms_->add(tp, first_query_ - start_, t.q, t.k, kTangents);
     for (int64_t row = 0; row < queries; ++row) {
       const T mean = through_softmax(p[row], tp[row]);
       if (tlse.data) scalar(tlse, row) = mean;
@@ -166,15 +170,16 @@ class QueryBlock {
   }
 
   // d.q = ds of.k, d.k += dsᵀ of.q and d.v += pᵀ dcontext, the first two scaled like s.
-  // A block's first call overwrites d.q, and the first block's first call d.k and d.v too.
-  void pull_back(Matrix<T> ds, const Qkv<T>& of, Matrix<T> p, Matrix<T> dcontext, const Qkv<T>& d) {
-    const bool add_keys = pulled_ || first_query_ > start_;
+  // The values come first: they overwrite d.q, and in the first block d.k and d.v too.
+  void pull_back(Matrix<T> ds, const Qkv<T>& of, Form form, Matrix<T> p, Matrix<T> dcontext,
+                 const Qkv<T>& d) {
+    const bool add_keys = form == kTangents || first_query_ > start_;
     for (int64_t key = keys; !add_keys && key < length_; ++key)  // later blocks add to these
       for (const Matrix<T>& part : {d.k, d.v}) std::fill_n(part[key], width_, T(0));
-    multiply(ds, of.k, d.q, {scale_, pulled_});
+    multiply(ds, of.k, d.q, {scale_, form == kTangents});
     multiply(ds.transposed(), of.q, d.k, {scale_, add_keys});
     multiply(p.transposed(), dcontext, d.v, {1, add_keys});
-    pulled_ = true;
+    if (terms_) terms_->pull_back(ds, first_query_ - start_, of.q, of.k, d.q, d.k, form);
   }
 
  private:
@@ -182,47 +187,60 @@ class QueryBlock {
   const int64_t head_, width_, start_, length_, reach_, first_query_, first_key_;
   T* scratch_;
   const T scale_;
-  bool pulled_ = false;
+  PositionTerms<T>* const terms_;  // null without relative positions
 
  public:
   const int64_t queries, keys;
   const Qkv<T> at;
 };
 
-// Calls body(block) for every block of queries, with room for `tiles` tiles.
+// Calls body(block) for every block of queries, with room for `tiles` tiles. All sequences add to a
+// head's part of a table's gradient, so a task then takes them all, in their order.
 template <class T, class Body>
-void for_query_blocks(Threads threads, const Heads& heads, Matrix<T> qkv, int tiles, Body body) {
-  const int64_t step = heads.block();
-  parallel_tasks(threads, heads.sequences.count * heads.number, [&](int64_t task) {
-    const int64_t sequence = task / heads.number, length = heads.sequences.length(sequence);
-    const int64_t keys = std::min(length, step + 2 * heads.reach(length));
-    const std::unique_ptr<T[]> scratch(new T[tiles * std::min(step, length) * keys]);
-    for (int64_t skipped = 0; skipped < length; skipped += step)
-      body(QueryBlock<T>(heads, qkv, sequence, task % heads.number, skipped, scratch.get()));
+void for_query_blocks(Threads threads, const Heads& heads, const Relative<T>& relative,
+                      Matrix<T> qkv, int tiles, Body body) {
+  const int64_t step = heads.block(), count = heads.sequences.count;
+  const int64_t each = relative.into.any() ? std::max<int64_t>(count, 1) : 1;
+  const bool is_relative = relative.buckets.data;
+  const T scale = is_relative ? relative.scale : 1 / std::sqrt(T(qkv.cols / 3 / heads.number));
+  parallel_tasks(threads, count / each * heads.number, [&](int64_t task) {
+    const int64_t first = task / heads.number * each, head = task % heads.number;
+    for (int64_t sequence = first; sequence < first + each; ++sequence) {
+      const int64_t length = heads.sequences.length(sequence);
+      const int64_t keys = std::min(length, step + 2 * heads.reach(length));
+      const std::unique_ptr<T[]> scratch(new T[tiles * std::min(step, length) * keys]);
+      std::optional<PositionTerms<T>> terms;
+      if (is_relative && length)
+        terms.emplace(relative, heads.sequences.offsets[sequence], length, head);
+      for (int64_t skipped = 0; skipped < length; skipped += step)
+        body(QueryBlock<T>(heads, qkv, sequence, head, skipped, scale, terms ? &*terms : nullptr,
+                           scratch.get()));
+    }
   });
 }
 
 template <class T>
-void attention(Threads threads, Matrix<T> qkv, Heads heads, Matrix<T> context, Matrix<T> lse) {
-  for_query_blocks(threads, heads, qkv, 1, [&](QueryBlock<T> b) {
+void attention(Threads threads, Matrix<T> qkv, Heads heads, Matrix<T> context, Matrix<T> lse,
+               Relative<T> relative = {}) {
+  for_query_blocks(threads, heads, relative, qkv, 1, [&](QueryBlock<T> b) {
     b.multiply(b.drop(b.probabilities(lse)), b.at.v, b.own(context));
   });
 }
 
 template <class T>
 void attention_vjp(Threads threads, Matrix<T> qkv, Matrix<T> dcontext, Heads heads,
-                   Matrix<T> dqkv) {
-  for_query_blocks(threads, heads, qkv, 2, [&](QueryBlock<T> b) {
+                   Matrix<T> dqkv, Relative<T> relative = {}) {
+  for_query_blocks(threads, heads, relative, qkv, 2, [&](QueryBlock<T> b) {
     const Matrix<T> p = b.probabilities(), ds = b.drop(b.outer(b.own(dcontext), b.at.v));
     for (int64_t row = 0; row < b.queries; ++row) b.through_softmax(p[row], ds[row]);
-    b.pull_back(ds, b.at, b.drop(p), b.own(dcontext), b.split(dqkv));
+    b.pull_back(ds, b.at, kValues, b.drop(p), b.own(dcontext), b.split(dqkv));
   });
 }
 
 template <class T>
 void attention_jvp(Threads threads, Matrix<T> qkv, Matrix<T> tqkv, Heads heads, Matrix<T> tcontext,
-                   Matrix<T> tlse) {
-  for_query_blocks(threads, heads, qkv, 2, [&](QueryBlock<T> b) {
+                   Matrix<T> tlse, Relative<T> relative) {
+  for_query_blocks(threads, heads, relative, qkv, 2, [&](QueryBlock<T> b) {
     const Qkv<T> t = b.split(tqkv);
     const Matrix<T> p = b.probabilities();
     b.multiply(b.drop(b.probability_tangents(p, t, tlse)), b.at.v, b.own(tcontext));
@@ -232,8 +250,9 @@ void attention_jvp(Threads threads, Matrix<T> qkv, Matrix<T> tqkv, Heads heads, 
 
 template <class T>
 void attention_vjp_tangent(Threads threads, Matrix<T> qkv, Matrix<T> dcontext, Matrix<T> tqkv,
-                           Matrix<T> tdcontext, Heads heads, Matrix<T> tdqkv) {
-  for_query_blocks(threads, heads, qkv, 4, [&](QueryBlock<T> b) {
+                           Matrix<T> tdcontext, Heads heads, Matrix<T> tdqkv,
+                           Relative<T> relative) {
+  for_query_blocks(threads, heads, relative, qkv, 4, [&](QueryBlock<T> b) {
     const Qkv<T> t = b.split(tqkv);
     const Matrix<T> dout = b.own(dcontext), tdout = b.own(tdcontext);
     const Matrix<T> p = b.probabilities(), tp = b.probability_tangents(p, t);
@@ -250,8 +269,8 @@ void attention_vjp_tangent(Threads threads, Matrix<T> qkv, Matrix<T> dcontext, M
         i.store(ds[row], math::softmax_vjp(i.load(p[row]), i.load(dp), mean));
       });
     }
-    b.pull_back(tds, b.at, b.drop(tp), dout, b.split(tdqkv));
-    b.pull_back(ds, t, b.drop(p), tdout, b.split(tdqkv));
+    b.pull_back(tds, b.at, kValues, b.drop(tp), dout, b.split(tdqkv));
+    b.pull_back(ds, t, kTangents, b.drop(p), tdout, b.split(tdqkv));
   });
 }
 

@@ -1,9 +1,9 @@
 // The bindings that only the `cpu` back end has.
+#include "cpu/activations.h"
 #include "cpu/anderson.h"
 #include "cpu/attention.h"
 #include "cpu/backend.h"
 #include "cpu/first_rows.h"
-#include "cpu/relative.h"
 #include "cpu/segments.h"
 #include "cpu/sums.h"
 #include "python/segments.h"
@@ -33,18 +33,28 @@ Heads read_heads(const Arguments<T>& of_qkv, Object h, Object instructions) {
 }
 
 template <class T>
-Relative<T> read_relative(const Arguments<T>& of_qkv, Object r, int64_t heads) {
+Relative<T> read_relative(const Arguments<T>& of_qkv, Object heads) {
+  const py::object r = heads.attr("relative");
+  if (r.is_none()) return {};
+  require(heads.attr("window").is_none(), "no window with relative positions");
   const Matrix<int64_t> buckets = of_qkv.template view<int64_t>(r.attr("buckets"), 1, kAny);
-  const auto table = [&](const char* name, int64_t height, int64_t width) {
-    const py::object given = r.attr(name);
+  const auto table = [&](Object owner, const char* name, int64_t height, int64_t width) {
+    const py::object given = owner.attr(name);
     return given.is_none() ? Matrix<T>{} : of_qkv.template view<T>(given, height, width);
   };
-  const Relative<T> relative{of_qkv.number(r.attr("scale")),
-                             buckets,
-                             table("bias", kAny, heads),
-                             table("keys", of_qkv.cols / 3, kAny),
-                             table("queries", of_qkv.cols / 3, kAny),
-                             of_qkv.template view<int64_t>(r.attr("places"), 1, of_qkv.rows).data};
+  Relative<T> relative{of_qkv.number(r.attr("scale")),
+                       buckets,
+                       table(r, "bias", kAny, heads.attr("number").cast<uint32_t>()),
+                       table(r, "keys", of_qkv.cols / 3, kAny),
+                       table(r, "queries", of_qkv.cols / 3, kAny),
+                       of_qkv.template view<int64_t>(r.attr("places"), 1, of_qkv.rows).data};
+  if (const py::object into = r.attr("into"); !into.is_none()) {
+    const auto like = [&](const char* name, Matrix<T> own) {
+      return own.data ? table(into, name, own.rows, own.cols) : own;
+    };
+    relative.into = {like("bias", relative.bias), like("keys", relative.keys),
+                     like("queries", relative.queries), of_qkv.number(into.attr("scale"))};
+  }
   require(relative.is_sound(), "a bucket for each distance, and an entry for each bucket");
   return relative;
 }
@@ -84,21 +94,16 @@ void bind_attention(py::module_& m) {
   m.def("attention", [](Object qkv, Object heads, Object instructions, Object out) {
     Backend::dispatch(qkv, [&](auto a) {
       const Heads h = read_heads(a, heads, instructions);
-      const auto context = a.state(out.attr("context"), a.cols / 3);
-      const auto lse = a.state(out.attr("lse"), h.number);
-      if (const py::object relative = heads.attr("relative"); !relative.is_none()) {
-        require(!h.places && !h.dropout.seed, "no window and no dropout with relative positions");
-        return Backend::run(a, IMKERN_KERNEL(relative_attention), a.state(qkv), h,
-                            read_relative(a, relative, h.number), context, lse);
-      }
-      Backend::run(a, IMKERN_KERNEL(attention), a.state(qkv), h, context, lse);
+      Backend::run(a, IMKERN_KERNEL(attention), a.state(qkv), h,
+                   a.state(out.attr("context"), a.cols / 3), a.state(out.attr("lse"), h.number),
+                   read_relative(a, heads));
     });
   });
   m.def("attention_vjp", [](Object qkv, Object dcontext, Object heads, Object instructions,
                             Object dqkv) {
     Backend::dispatch(qkv, [&](auto a) {
       Backend::run(a, IMKERN_KERNEL(attention_vjp), a.state(qkv), a.state(dcontext, a.cols / 3),
-                   read_heads(a, heads, instructions), a.state(dqkv));
+                   read_heads(a, heads, instructions), a.state(dqkv), read_relative(a, heads));
     });
   });
   m.def("attention_jvp", [](Object qkv, Object tqkv, Object heads, Object instructions,
@@ -106,7 +111,8 @@ void bind_attention(py::module_& m) {
     Backend::dispatch(qkv, [&](auto a) {
       const Heads h = read_heads(a, heads, instructions);
       Backend::run(a, IMKERN_KERNEL(attention_jvp), a.state(qkv), a.state(tqkv), h,
-                   a.state(tout.attr("context"), a.cols / 3), a.state(tout.attr("lse"), h.number));
+                   a.state(tout.attr("context"), a.cols / 3), a.state(tout.attr("lse"), h.number),
+                   read_relative(a, heads));
     });
   });
   m.def("attention_vjp_tangent", [](Object qkv, Object dcontext, Object tqkv, Object tdcontext,
@@ -114,7 +120,43 @@ void bind_attention(py::module_& m) {
     Backend::dispatch(qkv, [&](auto a) {
       Backend::run(a, IMKERN_KERNEL(attention_vjp_tangent), a.state(qkv),
                    a.state(dcontext, a.cols / 3), a.state(tqkv), a.state(tdcontext, a.cols / 3),
-                   read_heads(a, heads, instructions), a.state(tdqkv));
+                   read_heads(a, heads, instructions), a.state(tdqkv), read_relative(a, heads));
+    });
+  });
+}
+
+template <class Arguments>
+int64_t activated_width(const Arguments& of_z, bool gated) {
+  require(!gated || of_z.cols % 2 == 0, "a gate for each input");
+  return of_z.cols / (1 + gated);
+}
+
+void bind_activations(py::module_& m) {
+  using Name = std::string_view;
+  m.def("activate", [](Object z, Name name, bool gated, Object dropout, Object out) {
+    Backend::dispatch(z, [&](auto a) {
+      Backend::run(a, activate<typename decltype(a)::T>, a.state(z), name,
+                   a.state(out, activated_width(a, gated)), a.dropout(dropout));
+    });
+  });
+  m.def("activate_vjp", [](Object z, Object dm, Name name, bool gated, Object dropout, Object dz) {
+    Backend::dispatch(z, [&](auto a) {
+      Backend::run(a, IMKERN_KERNEL(activate_vjp), a.state(z),
+                   a.state(dm, activated_width(a, gated)), name, a.state(dz), a.dropout(dropout));
+    });
+  });
+  m.def("activate_jvp", [](Object z, Object tz, Name name, bool gated, Object dropout, Object tm) {
+    Backend::dispatch(z, [&](auto a) {
+      Backend::run(a, IMKERN_KERNEL(activate_jvp), a.state(z), a.state(tz), name,
+                   a.state(tm, activated_width(a, gated)), a.dropout(dropout));
+    });
+  });
+  m.def("activate_vjp_tangent", [](Object z, Object dm, Object tz, Object tdm, Name name,
+                                   bool gated, Object dropout, Object tdz) {
+    Backend::dispatch(z, [&](auto a) {
+      const int64_t width = activated_width(a, gated);
+      Backend::run(a, IMKERN_KERNEL(activate_vjp_tangent), a.state(z), a.state(dm, width),
+                   a.state(tz), a.state(tdm, width), name, a.state(tdz), a.dropout(dropout));
     });
   });
 }
@@ -153,6 +195,7 @@ void bind_anderson(py::module_& m) {
 void bind_others(pybind11::module_& m) {
   bind_products(m);
   bind_attention(m);
+  bind_activations(m);
   bind_first_rows(m);
   bind_anderson(m);
   python::bind_segments<Backend>(m);

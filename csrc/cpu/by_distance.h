@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "cpu/relative.h"
+#include "cpu/attention.h"
 
 namespace imkern::cpu {
 

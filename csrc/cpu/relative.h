@@ -1,22 +1,33 @@
-// Attention whose scores depend on the distance from key to query: see `Relative` in contract.py.
+// What the distance from key to query adds to a score: see `Relative` in contract.py.
 //
 // Each position term is one product with the vectors of the buckets in reach, and a gather from its
-// result. No square matrix is stored, so scratch memory grows linearly with length.
+// result. Its VJP sums the scores' cotangents by bucket, and takes that product's transposes. No
+// square matrix is stored, so scratch memory grows linearly with length.
 #pragma once
 
 #include <vector>
 
-#include "cpu/attention.h"
+#include "cpu/gemm.h"
 
 namespace imkern::cpu {
 
-// A table without data adds nothing.
+// One without data is not wanted.
+template <class T>
+struct TableGradients {
+  Matrix<T> bias, keys, queries;
+  T scale;
+
+  bool any() const { return bias.data || keys.data || queries.data; }
+};
+
+// A table without data adds nothing. Without buckets, the scale is the usual one too.
 template <class T>
 struct Relative {
   T scale;
   Matrix<int64_t> buckets;  // one row, by distance
   Matrix<T> bias, keys, queries;
   const int64_t* places;
+  TableGradients<T> into = {};
 
   int32_t bucket(int64_t distance) const {
     const int64_t radius = buckets.cols / 2;
@@ -82,55 +93,118 @@ class PairBuckets {
   std::vector<int32_t> buckets_;
 };
 
-// One head's vectors, each times a table's vector for every bucket of a range.
+// For each query or key, a number for each bucket of a range.
 template <class T>
-class BucketProducts {
+class ByBucket {
  public:
-  BucketProducts(Matrix<T> vectors, Matrix<T> table, int64_t head,
-                 typename PairBuckets<T>::Range range, T scale)
-      : first(range.first),
-        stride((ceil_div(range.count, 16) | 1) * 16),  // odd in cache lines, for a walk downwards
-        values(table.data ? new T[vectors.rows * stride] : nullptr) {
-    if (!values) return;
-    gemm(vectors, table.block(head * vectors.cols, first, vectors.cols, range.count),
-         {values.get(), vectors.rows, range.count, stride}, {scale});
+  using Range = typename PairBuckets<T>::Range;
+
+  void resize(int64_t rows, Range range) {
+    const int64_t stride = (ceil_div(range.count, 16) | 1) * 16;  // odd in lines, to walk downwards
+    if (int64_t(room_.size()) < rows * stride) room_.resize(rows * stride);
+    values = {room_.data(), rows, range.count, stride}, first_ = range.first;
+  }
+  void zero(int64_t rows, Range range) {
+    resize(rows, range);
+    std::fill_n(values.data, rows * values.row_stride, T(0));
   }
 
-  const int64_t first, stride;
-  const std::unique_ptr<T[]> values;
+  // One head's vectors in a [hidden, buckets] table, for this range.
+  Matrix<T> part(Matrix<T> table, int64_t head, int64_t width) const {
+    return table.block(head * width, first_, width, values.cols);
+  }
+
+  // Both call body(key, element) for each pair of one query. The rows are queries, or keys.
+  template <class Body>
+  IMKERN_INLINE void of_query(int64_t row, const int32_t* bucket, int64_t keys, Body body) const {
+    T* const own = values[row];
+    for (int64_t j = 0, first = first_; j < keys; ++j) body(j, own[bucket[j] - first]);
+  }
+  template <class Body>
+  IMKERN_INLINE void of_keys(const int32_t* bucket, Body body) const {
+    const Matrix<T> all = values;
+    for (int64_t j = 0, first = first_; j < all.rows; ++j) body(j, all[j][bucket[j] - first]);
+  }
+
+  Matrix<T> values = {};
+
+ private:
+  std::vector<T> room_;
+  int64_t first_ = 0;
 };
 
+// Whether queries and keys are the values, or their tangents. A table has no tangent.
+enum Form { kValues, kTangents };
+
+// The terms of one head of one sequence. Its blocks of queries must come in their order. In all
+// methods, row i of the scores and of q is query `first + i`, and k has all keys.
 template <class T>
-void relative_attention(Threads threads, Matrix<T> qkv, Heads heads, Relative<T> relative,
-                        Matrix<T> context, Matrix<T> lse) {
-  parallel_tasks(threads, heads.sequences.count * heads.number, [&](int64_t task) {
-    const int64_t sequence = task / heads.number, head = task % heads.number;
-    const int64_t length = heads.sequences.length(sequence), step = heads.block();
-    if (length == 0) return;
-    const std::unique_ptr<T[]> scratch(new T[std::min(step, length) * length]);
-    const auto block = [&](int64_t first) {
-      return QueryBlock<T>(heads, qkv, sequence, head, first, scratch.get());
-    };
-    PairBuckets<T> pairs(relative, heads.sequences.offsets[sequence], length);
-    const T scale = relative.scale;
-    const BucketProducts<T> k(block(0).at.k, relative.queries, head, pairs.range(0, length), scale);
-    for (int64_t first = 0; first < length; first += step) {
-      QueryBlock<T> b = block(first);
-      const BucketProducts<T> q(b.at.q, relative.keys, head, pairs.range(first, b.queries), scale);
-      const Matrix<T> scores = b.outer(b.at.q, b.at.k, scale);
-      for (int64_t row = 0; row < b.queries; ++row) {
-        T* const __restrict s = scores[row];
-        const int32_t* const bucket = pairs.of(first + row);
-        if (const T* const own = q.values.get())
-          for (int64_t j = 0; j < length; ++j) s[j] += own[row * q.stride - q.first + bucket[j]];
-        if (const T* const own = k.values.get())
-          for (int64_t j = 0; j < length; ++j) s[j] += own[j * k.stride - k.first + bucket[j]];
-        if (relative.bias.data)
-          for (int64_t j = 0; j < length; ++j) s[j] += relative.bias[bucket[j]][head];
-      }
-      gemm(b.softmax(scores, lse), b.at.v, b.own(context));
+class PositionTerms {
+ public:
+  PositionTerms(const Relative<T>& relative, int64_t start, int64_t length, int64_t head)
+      : relative_(relative), pairs_(relative, start, length), head_(head) {}
+
+  void add(Matrix<T> s, int64_t first, Matrix<T> q, Matrix<T> k, Form form) {
+    ByBucket<T>&of_queries = of_queries_, &of_keys = of_keys_[form];
+    if (relative_.keys.data) multiply(q, relative_.keys, pairs_.range(first, q.rows), of_queries);
+    if (relative_.queries.data && first == 0)
+      multiply(k, relative_.queries, pairs_.range(0, k.rows), of_keys);
+    for (int64_t row = 0; row < s.rows; ++row) {
+      const int32_t* const bucket = pairs_.of(first + row);
+      const auto add = [scores = s[row]](int64_t j, T term) { scores[j] += term; };
+      if (relative_.keys.data) of_queries.of_query(row, bucket, s.cols, add);
+      if (relative_.queries.data) of_keys.of_keys(bucket, add);
+      if (const Matrix<T> bias = relative_.bias; bias.data && form == kValues)
+        for (int64_t j = 0; j < s.cols; ++j) add(j, bias[bucket[j]][head_]);
     }
-  });
-}
+  }
+
+  // Adds to dq, dk and the tables' gradients. dk is complete only after the last block.
+  void pull_back(Matrix<T> ds, int64_t first, Matrix<T> q, Matrix<T> k, Matrix<T> dq, Matrix<T> dk,
+                 Form form) {
+    const TableGradients<T>& into = relative_.into;
+    const bool bias = form == kValues && into.bias.data;
+    const bool keys = (form == kValues ? relative_.keys : into.keys).data;
+    const bool queries = (form == kValues ? relative_.queries : into.queries).data;
+    ByBucket<T>&dof_queries = of_queries_, &dof_keys = dof_keys_[form];
+    const auto range = pairs_.range(first, q.rows);
+    if (keys || bias) dof_queries.zero(q.rows, range);
+    if (queries && first == 0) dof_keys.zero(k.rows, pairs_.range(0, k.rows));
+    for (int64_t row = 0; row < ds.rows; ++row) {
+      const int32_t* const bucket = pairs_.of(first + row);
+      const auto add = [dscores = ds[row]](int64_t j, T& total) { total += dscores[j]; };
+      if (keys || bias) dof_queries.of_query(row, bucket, ds.cols, add);
+      if (queries) dof_keys.of_keys(bucket, add);
+    }
+    for (int64_t b = 0; bias && b < range.count; ++b) {
+      double total = 0;
+      for (int64_t row = 0; row < ds.rows; ++row) total += dof_queries.values[row][b];
+      into.bias[range.first + b][head_] += into.scale * total;
+    }
+    if (keys) multiply_vjp(dof_queries, q, relative_.keys, dq, into.keys, form);
+    if (queries && first + q.rows == k.rows)
+      multiply_vjp(dof_keys, k, relative_.queries, dk, into.queries, form);
+  }
+
+ private:
+  void multiply(Matrix<T> x, Matrix<T> table, typename ByBucket<T>::Range range, ByBucket<T>& y) {
+    y.resize(x.rows, range);
+    gemm(x, y.part(table, head_, x.cols), y.values, {relative_.scale});
+  }
+
+  void multiply_vjp(const ByBucket<T>& dy, Matrix<T> x, Matrix<T> table, Matrix<T> dx,
+                    Matrix<T> dtable, Form form) const {
+    if (form == kValues)
+      gemm(dy.values, dy.part(table, head_, x.cols).transposed(), dx, {relative_.scale, true});
+    if (dtable.data)
+      gemm(x.transposed(), dy.values, dy.part(dtable, head_, x.cols),
+           {relative_.scale * relative_.into.scale, true});
+  }
+
+  const Relative<T>& relative_;
+  PairBuckets<T> pairs_;
+  const int64_t head_;
+  ByBucket<T> of_queries_, of_keys_[2], dof_keys_[2];  // the keys' last from block to block
+};
 
 }  // namespace imkern::cpu

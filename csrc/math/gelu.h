@@ -24,8 +24,13 @@ IMKERN_MATH V gelu_vjp(V z, Normal<V> n, V dm) {
 }
 
 template <class V>
+IMKERN_MATH V gelu_curvature(V z, Normal<V> n) {
+  return (2 - z * z) * n.density;
+}
+
+template <class V>
 IMKERN_MATH V gelu_vjp_tangent(V z, Normal<V> n, V dm, V tz, V tdm) {
-  return gelu_vjp(z, n, tdm) + (2 - z * z) * n.density * tz * dm;
+  return gelu_vjp(z, n, tdm) + gelu_curvature(z, n) * tz * dm;
 }
 
 template <class V>

@@ -1,8 +1,8 @@
 """A transformers layer whose forward pass runs on the kernels, as an IM connection or as it was."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,9 +17,19 @@ from imkern.on_torch.reference import call_connected
 from imkern.on_transformers.layout import Layout, layout_for_layer
 from imkern.on_transformers.masks import stock_mask
 from imkern.on_transformers.parts import attention_type, read_layer, window
+from imkern.on_transformers.relative import read_relative
 from imkern.on_transformers.variants import Variant
+from imkern.runtime.blocks.block import Packing
 from imkern.runtime.folders.families import Paths, UnfusableError
 from imkern.runtime.solvers.solver import STOCK, Solver
+
+# By the kind of positions: what a stock layer takes after its mask, and what it returns after h.
+_ARGUMENTS = {
+    "rotary": ("position_embeddings",),
+    "bias": ("position_bias", "output_attentions"),
+    "disentangled": ("query_states", "relative_pos", "rel_embeddings", "output_attentions"),
+}
+_RESULTS: dict[str, tuple[None, ...]] = {"bias": (), "disentangled": (None,)}
 
 
 @dataclass(frozen=True)
@@ -34,14 +44,34 @@ class Setup:
     earlier: int = 0  # connections below this one
     run: Callable[..., Tensor] = ops.run
     run_in_onnx: Callable[..., Tensor] = run_padded
+    eager: bool = False  # whether it is meant to run by autograd, and so needs no warning
 
-    def read(self, layer: nn.Module) -> Layer:
-        return read_layer(layer, self.paths, self.heads, self.solver, self.backend)
+    def read(
+        self, layer: nn.Module, x: Tensor | None = None, given: Mapping[str, Any] = {}
+    ) -> Layer:
+        """Given a call's input, and its other arguments by name, it adds any positions' tables."""
+        found = read_layer(layer, self.paths, self.heads, self.solver, self.backend)
+        relative = None if x is None else read_relative(layer, self.paths, self.heads, x, given)
+        return replace(found, relative=relative) if relative else found
 
-    def read_or_warn(self, layer: nn.Module) -> Layer | None:
+    def slot(self, path: str) -> int | None:
+        """The place in `Layer.tensors` of a Linear's weight, if it multiplies tokens alone, whole.
+
+        DeBERTa's queries and keys may also project its positions, outside the kernels.
+        """
+        names = [name for name, own in self.paths.modules.items() if own == path]
+        if len(names) != 1 or (
+            self.paths.positions == "disentangled" and names[0] in ("query", "key")
+        ):
+            return None
+        return 2 * self.paths.block.MODULES.index(names[0])
+
+    def read_or_warn(
+        self, layer: nn.Module, x: Tensor | None = None, given: Mapping[str, Any] = {}
+    ) -> Layer | None:
         """Reads the layer. If it has to run by autograd instead, warns and returns None."""
         try:
-            return self.read(layer)
+            return None if self.eager else self.read(layer, x, given)
         except UnfusableError as error:
             problem = f"imkern cannot fuse a {type(layer).__name__}: {error}."
         if self.backend != "auto":
@@ -67,8 +97,11 @@ class FusedLayer(Variant, nn.Module):
     ) -> Any:
         setup, x = self.im_setup, hidden_states
         radius, kind = window(self, setup.paths), attention_type(self, setup.paths)
-        layout = layout_for_layer(x, attention_mask, imkern_layout, kwargs, radius, args)
-        layer = setup.read_or_warn(self)
+        names = _ARGUMENTS.get(setup.paths.positions, ())
+        others = {name: value for name, value in kwargs.items() if name not in names}
+        layout = layout_for_layer(x, attention_mask, imkern_layout, others, radius, args)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        layer = setup.read_or_warn(self, x, given)
         if layer is None:
             if kind and attention_mask is None and imkern_layout is not None:
                 attention_mask = stock_mask(self.config, kind, x, layout.real)
@@ -76,8 +109,14 @@ class FusedLayer(Variant, nn.Module):
             if config is None:
                 return stock(x, attention_mask, *args, **kwargs)
             return call_connected(stock, layout.real, config, x, attention_mask, *args, **kwargs)
-        angles = {kind: args[0] if args else kwargs["position_embeddings"]} if kind else {}
-        packing = layout.packing(x, angles)
+        rotary = layer.settings.rotary
+        angles = {} if rotary is None else {rotary: given["position_embeddings"]}
+        h = self._on_kernels(layer, x, layout, layout.packing(x, angles, bool(layer.relative)))
+        rest = _RESULTS.get(setup.paths.positions)
+        return h if rest is None else (h, *rest)
+
+    def _on_kernels(self, layer: Layer, x: Tensor, layout: Layout, packing: Packing) -> Tensor:
+        setup = self.im_setup
         if torch.onnx.is_in_onnx_export():
             return setup.run_in_onnx(layer, x, layout.real, packing)
         rows, recompute = layout.pack(x), setup.recompute

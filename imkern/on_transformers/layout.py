@@ -1,16 +1,19 @@
 """Where the real tokens of a padded batch are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Cache
 
 from imkern.errors import ImkernError
 from imkern.runtime.blocks.block import Packing
 from imkern.runtime.contract import Rotary, Sequences, state_dtype
+
+Reader = TypeVar("Reader", bound=Callable[..., Any])
 
 _CACHE = "attend to no keys but their own tokens', so they take no cache and no prefix tuning"
 _ONE_SEQUENCE = "need one sequence in each row"
@@ -25,6 +28,31 @@ _UNREAD = {
     "cu_seq_lens_k": _ONE_SEQUENCE,
     **dict.fromkeys(("position_bias", "sliding_window", "softcap", "s_aux"), _SCORES),
 }
+
+
+def holds(condition: Tensor, problem: str) -> bool:
+    """Compiled code cannot branch on a value, so it raises the `problem` when it runs."""
+    if torch.compiler.is_compiling():
+        torch._assert_async(condition, problem)
+    return torch.compiler.is_compiling() or bool(condition)
+
+
+def once_for_each_tensor(read: Reader) -> Reader:
+    """All layers of a call get the same mask, and to read one waits for the device.
+
+    A tensor of inference mode does not record its changes, so it is read each time.
+    """
+    found = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+    def remembered(tensor: Tensor, *others: Hashable) -> Any:
+        if torch.compiler.is_compiling() or tensor.is_inference():
+            return read(tensor, *others)
+        key = tensor._version, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), others
+        if (known := found.get(tensor)) is None or known[0] != key:  # type: ignore[no-untyped-call]
+            found[tensor] = known = key, read(tensor, *others)
+        return known[1]
+
+    return cast(Reader, remembered)
 
 
 @dataclass(frozen=True)
@@ -44,13 +72,18 @@ class Layout:
         ends = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
         return cls(real, real.flatten().nonzero()[:, 0], ends)
 
-    def packing(self, padded: Tensor, angles: Mapping[str, tuple[Tensor, Tensor]]) -> Packing:
-        """`angles` has transformers' cos and sin for each kind of rotary attention."""
+    def packing(
+        self, padded: Tensor, angles: Mapping[str, tuple[Tensor, Tensor]], placed: bool = False
+    ) -> Packing:
+        """`angles` has transformers' cos and sin for each kind of rotary attention.
+
+        With those, or if `placed`, the packing has the tokens' places.
+        """
         (batch, length, _), device = padded.shape, padded.device
         tokens = batch * length if self.index is None else self.index.shape[0]
         ends = torch.arange(batch + 1, device=device) * length if self.ends is None else self.ends
         sequences = Sequences(ends.to(device), tokens, length)
-        if not angles:
+        if not (angles or placed):
             return Packing(sequences)
 
         def half(both: Tensor) -> Tensor:
@@ -70,7 +103,7 @@ class Layout:
     def unpack(self, rows: Tensor, shape: torch.Size) -> Tensor:
         if self.index is not None:
             zeros = rows.new_zeros(shape[0] * shape[1], shape[2])
-            rows = zeros.index_copy(0, self.index.to(rows.device), rows)
+            rows = zeros.index_copy_(0, self.index.to(rows.device), rows)
         return rows.view(shape)
 
 
@@ -118,18 +151,26 @@ def read_mask(batch: int, mask: object, window: int | None) -> Layout:
             f"IM layers cannot read this attention mask ({given}). "
             "Pass the model a [batch, length] attention_mask."
         )
-    if mask.dim() == 2:
-        return Layout.of(mask)
-    # Additive masks hold no 1. DeBERTa's multiply, and hide everything from a padded query.
-    additive = mask.is_floating_point() and not bool((mask == 1).any())
-    seen = mask == 0 if additive else mask == 1
-    hidden = mask <= -1e4 if additive else mask == 0
+    return Layout.of(mask) if mask.dim() == 2 else _read_square(mask, batch, window)
+
+
+@once_for_each_tensor
+def _read_square(mask: Tensor, batch: int, window: int | None) -> Layout:
+    seen, hidden = mask == 1, mask == 0
+    if mask.is_floating_point():
+        # Additive masks hold no 1. DeBERTa's multiply, and hide everything from a padded query.
+        additive = ~seen.any()
+        seen, hidden = (
+            seen | (additive & hidden),
+            (additive & (mask <= -1e4)) | (~additive & hidden),
+        )
     real = seen.any(2, keepdim=True).any(1, keepdim=True)
     expected = real if window is None else real.expand_as(seen).triu(-window).tril(window)
-    if not bool((seen | hidden).all() & ((seen == expected) | ~real.mT).all()):
-        raise ImkernError(
-            "This attention mask does more than mark padding: it holds a bias, or differs between "
-            "queries or heads, as a causal mask or packed documents do. IM layers need one "
-            "sequence in each row, and a [batch, length] attention_mask."
-        )
+    problem = (
+        "This attention mask does more than mark padding: it holds a bias, or differs between "
+        "queries or heads, as a causal mask or packed documents do. IM layers need one "
+        "sequence in each row, and a [batch, length] attention_mask."
+    )
+    if not holds((seen | hidden).all() & ((seen == expected) | ~real.mT).all(), problem):
+        raise ImkernError(problem)
     return Layout.of(real[:, 0, 0].expand(batch, -1))

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,29 +11,27 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from imkern.on_torch.autograd.layer import Layer
+from imkern.on_torch.engine.interpreter import tensor_of
 from imkern.on_transformers import copies
 from imkern.on_transformers.layer import FusedLayer, solver_of
 from imkern.on_transformers.left_padding import reads_first_token_only
 from imkern.on_transformers.parts import (
+    LIBRARIES,
+    activation_name,
     attention_type,
     check_unhooked,
+    eps_of,
     product_dtype,
     read_layer,
     unwrapped,
 )
-from imkern.runtime.arrays import as_dtype
+from imkern.runtime.arrays import array_types, as_dtype
 from imkern.runtime.contract import Norm
-from imkern.runtime.engine.spec import FIRST_TOKEN, ModelSpec
-from imkern.runtime.folders.families import ALBERT, UnfusableError, encoder_layers, served_family
+from imkern.runtime.engine.spec import FIRST_TOKEN, ModelSpec, Module, Projection, mapped
+from imkern.runtime.folders import positions
+from imkern.runtime.folders.families import UnfusableError, encoder_layers, served_family
 from imkern.runtime.folders.specs import encoder_spec, head_spec
 from imkern.runtime.solvers.config import IMConfig
-
-_ACTIVATIONS = {
-    **{"GELUActivation": "gelu", "NewGELUActivation": "gelu_new", "GELUTanh": "gelu_new"},
-    **{"FastGELUActivation": "gelu_fast", "AccurateGELUActivation": "gelu_accurate"},
-    **{"SiLUActivation": "silu", "SiLU": "silu", "ReLU": "relu", "Tanh": "tanh"},
-}
-_LIBRARIES = ("transformers.", "torch.nn.")
 
 
 def named_backend(model: nn.Module) -> str:
@@ -42,17 +41,20 @@ def named_backend(model: nn.Module) -> str:
 
 
 def read_layers(model: PreTrainedModel, backend: str | None = None) -> list[Layer]:
-    """The model's layers, on its own weights and with derivatives. Raises `UnfusableError`."""
-    if (family := served_family(model.config)) is ALBERT:
-        raise UnfusableError("its shared layers have kernels for inference alone")
+    """The model's layers, on its own weights. Raises `UnfusableError`."""
+    family, relative = served_family(model.config), positions.relative(_Modules(model))
     layers, backend, heads = [], backend or named_backend(model), model.config.num_attention_heads
     for number, module in enumerate(encoder_layers(model)):
         check_unhooked(f"layer {number}", module)
         if not family.has_class_of(module):
             raise UnfusableError(f"its layer {number} is not transformers' {family.layer_class}")
         layer = read_layer(module, family.paths, heads, solver_of(module), backend)
-        tensors = [t if t is None else t.detach() for t in layer.tensors]
-        layers.append(replace(layer, tensors=tensors))
+        tensors: list[Any] = [t if t is None else t.detach() for t in layer.tensors]
+        modules = map(Module, layer.block.MODULES, tensors[::2], tensors[1::2])
+        tables = relative(f"{family.stack}.{number}", {own.name: own for own in modules})
+        on_device = partial(tensor_of, device=tensors[0].device)
+        tables = mapped(tables, (*array_types(), Projection), on_device)
+        layers.append(replace(layer, tensors=tensors, relative=tables))
     return layers
 
 
@@ -76,8 +78,8 @@ class _Modules:
 
     def _take(self, path: str, kind: type[nn.Module]) -> tuple[Any, Tensor]:
         module: Any = self._found.get(path)
-        if type(module).__name__ == "DebertaLayerNorm" or path == "encoder.conv.conv":
-            kind = type(module) if type(module).__module__.startswith(_LIBRARIES) else kind
+        if path == "encoder.conv.conv":
+            kind = type(module) if type(module).__module__.startswith(LIBRARIES) else kind
         if kind is nn.Embedding and (type(module) is not kind or module.max_norm is not None):
             raise UnfusableError(f"its {path} is not a plain Embedding")
         plain = (module, module.weight) if kind is nn.Embedding else unwrapped(module, path, kind)
@@ -108,8 +110,7 @@ class _Modules:
 
     def norm(self, path: str) -> Norm:
         base, weight = self._take(path, nn.LayerNorm)
-        eps = base.eps if type(base) is nn.LayerNorm else base.variance_epsilon
-        return Norm(weight, base.bias, eps, None)
+        return Norm(weight, base.bias, eps_of(base), None)
 
     def tensor(self, path: str) -> Tensor | None:
         owner, _, name = path.rpartition(".")
@@ -118,12 +119,10 @@ class _Modules:
     def activation(self, path: str | None, configured: Any) -> Any:
         if path is None:
             return configured
-        kind = type(module := self._found.get(path))
-        if module is None or not kind.__module__.startswith(_LIBRARIES):
-            return f"{kind.__module__}.{kind.__name__}"
-        check_unhooked(path, module)
-        self._read.add(path)
-        return _ACTIVATIONS.get(kind.__name__, kind.__name__)
+        if (module := self._found.get(path)) is not None:
+            check_unhooked(path, module)
+            self._read.add(path)
+        return activation_name(module)
 
     def layer(self, path: str, number: int) -> tuple[IMConfig | None, str | None, bool]:
         module, family = self._found.get(path), self.family
@@ -142,7 +141,7 @@ class _Modules:
             kind = getattr(module, "stock_class", type(module))
             holds = module._modules and kind is not nn.Sequential
             inert = kind in (nn.Dropout, nn.Identity) or path == "rotary_emb"
-            if not (kind.__module__.startswith(_LIBRARIES) and (holds or inert)):
+            if not (kind.__module__.startswith(LIBRARIES) and (holds or inert)):
                 raise UnfusableError(
                     f"its {path} is a {kind.__name__}, which the kernels would skip"
                 )

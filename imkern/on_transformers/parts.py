@@ -4,20 +4,41 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import GELUActivation
 
 from imkern.on_torch.autograd.layer import Layer
 from imkern.on_transformers import lora
-from imkern.runtime.blocks.block import Differentiable, LayerSettings
-from imkern.runtime.folders.families import LOCAL, Paths, UnfusableError
+from imkern.runtime.blocks.block import LayerSettings
+from imkern.runtime.folders.families import INTERLEAVED, LOCAL, Paths, UnfusableError
+from imkern.runtime.folders.specs import KERNEL_ACTIVATIONS, deinterleaved
 from imkern.runtime.solvers.solver import Solver
+
+LIBRARIES = ("transformers.", "torch.nn.")
+_ACTIVATIONS = {
+    **{"GELUActivation": "gelu", "NewGELUActivation": "gelu_new", "GELUTanh": "gelu_new"},
+    **{"FastGELUActivation": "gelu_fast", "AccurateGELUActivation": "gelu_accurate"},
+    **{"SiLUActivation": "silu", "SiLU": "silu", "ReLU": "relu", "Tanh": "tanh"},
+}
 
 
 def _plain(module: Any, path: str, kind: type[nn.Module]) -> Any:
-    if type(module) is not kind:
-        found = f"{type(module).__module__}.{type(module).__name__}"
+    found = f"{type(module).__module__}.{type(module).__name__}"
+    debertas = found == "transformers.models.deberta.modeling_deberta.DebertaLayerNorm"
+    if type(module) is not kind and not (debertas and kind is nn.LayerNorm):
         raise UnfusableError(f"its {path} is a {found} and not a plain {kind.__name__}")
     return module
+
+
+def eps_of(norm: Any) -> float:
+    eps: float = norm.eps if type(norm) is nn.LayerNorm else norm.variance_epsilon
+    return eps
+
+
+def activation_name(module: object) -> str:
+    """Its name in transformers' configs if the kernels have it, and otherwise that of its class."""
+    kind = type(module)
+    if not kind.__module__.startswith(LIBRARIES):
+        return f"{kind.__module__}.{kind.__name__}"
+    return _ACTIVATIONS.get(kind.__name__, kind.__name__)
 
 
 def check_unhooked(path: str, module: nn.Module) -> None:
@@ -70,27 +91,32 @@ def read_layer(layer: nn.Module, paths: Paths, heads: int, solver: Solver, backe
     """Reads a layer for one forward pass, since modules can be swapped or hooked at any time.
 
     It copies no weight, but adds any LoRA adapter to its base. The products follow autocast.
+    The tables of any relative positions lie outside the layer, so the caller adds them.
     """
-    if not issubclass(paths.block, Differentiable):
-        raise UnfusableError("its rotary or relative positions have kernels for inference alone")
     found, block = dict(layer.named_modules(remove_duplicate=False)), paths.block
     for path, module in found.items():
         if path:
             check_unhooked(path, module)
-    _plain(found.get(paths.activation), paths.activation, GELUActivation)
-    tensors: list[Tensor | None] = []
+    if (activation := activation_name(found.get(paths.activation))) not in KERNEL_ACTIVATIONS:
+        raise UnfusableError(f"its {paths.activation} is a {activation}, which the kernels lack")
+    tensors: list[Any] = []
     bases = {}
     for name in block.MODULES:
         path, kind = paths.modules[name], nn.LayerNorm if name in block.NORMS else nn.Linear
         if name in block.OPTIONAL and type(found.get(path)) is nn.Identity:
             tensors += [None, None]
+            continue
+        bases[name], weight = unwrapped(found.get(path), path, kind)
+        if path == INTERLEAVED:
+            rows, bias = deinterleaved(weight, heads, name)
+            tensors += [rows, bias and getattr(found[path.rpartition(".")[0]], bias)]
         else:
-            bases[name], weight = unwrapped(found.get(path), path, kind)
             tensors += [weight, bases[name].bias]
-    eps = tuple(bases[name].eps if name in bases else 0.0 for name in block.NORMS)
+    eps = tuple(eps_of(bases[name]) if name in bases else 0.0 for name in block.NORMS)
     dropouts = tuple(_dropout(found, path) for path in paths.dropouts)
+    rotary = (attention_type(layer, paths) or "") if paths.positions == "rotary" else None
     settings = LayerSettings(
-        heads, eps, dropouts, window(layer, paths), attention_type(layer, paths)
+        heads, eps, dropouts, window(layer, paths), rotary, KERNEL_ACTIVATIONS[activation]
     )
     down = bases["down"].weight
     return Layer(block, settings, tensors, solver, backend, product_dtype(down.dtype, down.device))

@@ -274,7 +274,7 @@ class Tunable(NamedTuple):
 
     name: str  # of all that decides which is the fastest
     candidates: Sequence[Candidate]
-    run: Callable[[Candidate], tuple[Tensor, Tensor | None]]
+    run: Callable[[Candidate], Sequence[Tensor | None]]
     into: Tensor | None = None  # which a run may change
 
 
@@ -304,10 +304,7 @@ class Forward(Protocol):
         """qkv with each head of q and k turned by its token's angles. The transpose has sign -1."""
 
     def gelu(self, z: Tensor) -> Tensor:
-        """m = z Φ(z)."""
-
-    def geglu(self, z: Tensor, dropout: Dropout | None) -> Tensor:
-        """m = dropout(gelu(z's first half) * its second)."""
+        """m = z Φ(z): `activate` for the one activation that a product can have as its epilogue."""
 
     def activate(self, z: Tensor, name: str, gated: bool, dropout: Dropout | None = None) -> Tensor:
         """m = dropout(f(z)) or, if `gated`, dropout(f(z's first half) * its second).
@@ -377,12 +374,23 @@ class Derivatives(Protocol):
 
     def gelu_vjp_tangent(self, z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor) -> Tensor: ...
 
-    def geglu_vjp(self, z: Tensor, dm: Tensor, dropout: Dropout | None) -> Tensor: ...
+    def activate_vjp(
+        self, z: Tensor, dm: Tensor, name: str, gated: bool, dropout: Dropout | None = None
+    ) -> Tensor: ...
 
-    def geglu_jvp(self, z: Tensor, tz: Tensor, dropout: Dropout | None) -> Tensor: ...
+    def activate_jvp(
+        self, z: Tensor, tz: Tensor, name: str, gated: bool, dropout: Dropout | None = None
+    ) -> Tensor: ...
 
-    def geglu_vjp_tangent(
-        self, z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor, dropout: Dropout | None
+    def activate_vjp_tangent(
+        self,
+        z: Tensor,
+        dm: Tensor,
+        tz: Tensor,
+        tdm: Tensor,
+        name: str,
+        gated: bool,
+        dropout: Dropout | None = None,
     ) -> Tensor: ...
 
     def add_norm_vjp(

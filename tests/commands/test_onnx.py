@@ -16,7 +16,7 @@ from imkern.on_transformers.spelling import spelling_of, with_spelling
 from imkern.runtime.predict.flag import Flag
 from imkern.runtime.text.lexicon import Lexicon
 from imkern.tools.export import export
-from tests.judging import MODEL, assert_as_accurate
+from tests.judging import MODEL, SLOW, assert_as_accurate
 from tests.support import batch_of, clone, command, save, sentences, tiny_classifier, tiny_model
 from tests.test_docs import save_embedder
 from tests.warp.cases import TOKENIZER, problem
@@ -60,6 +60,19 @@ def test_layers_share_one_loop_and_the_certificate_is_checked_in_it(tmp_path, ca
     truth = clone(model, torch.float64)(**batch)
     assert_as_accurate({"logits": run(out, batch)}, model(**batch), truth, MODEL)
     torch.testing.assert_close(run(out, one := batch_of(1)), model(**one).logits)
+
+
+@pytest.mark.skipif(not SLOW, reason="tracing takes long: set IMKERN_SLOW=1")
+@pytest.mark.parametrize(
+    ("family", "solver"),
+    [("deberta-v2", "polyak"), ("mpnet", "anderson"), ("nomic_bert", "anderson")],
+)
+def test_connections_with_relative_or_rotary_positions(family, solver, tmp_path, capsys):
+    model = imkern.apply(tiny_classifier(family, 30, layers=1), IMConfig(solver=solver, steps=2))
+    exported(capsys, save(model, tmp_path / "model"), out := tmp_path / "out")
+    batch = batch_of(19, 1, 5)
+    truth = clone(model, torch.float64)(**batch)
+    assert_as_accurate({"logits": run(out, batch)}, model(**batch), truth, MODEL)
 
 
 def test_an_embedder_with_andersons_history_and_local_attention(tmp_path, capsys):

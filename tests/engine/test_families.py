@@ -122,8 +122,7 @@ def test_a_head_that_runs_on_top_and_a_loss(family, head, options):
 @pytest.mark.parametrize("config", [IMConfig.recipe(), IMConfig(steps=30, tol=1e-2, step_size=0.3)])
 def test_anderson_connections_are_served_fused_and_agree_with_the_reference(family, config):
     stock, batch = tiny_model(family, dtype=torch.float32), batch_of(9, 4, 6)
-    with pytest.warns(RuntimeWarning, match="eager autograd"):
-        model = imkern.apply(clone(stock), config)
+    model = imkern.apply(clone(stock), config)
     fast, outputs = imkern.optimize(model, frozen=True), []
     assert "anderson_step" in str(fast.engine.plan)
     for one in stock, clone(stock, torch.float64):
@@ -192,11 +191,7 @@ def test_an_option_that_the_kernels_lack_is_never_ignored(family, options, reaso
         imkern.optimize(tiny_model(family, dtype=torch.float32, **options), precision="fp32")
 
 
-def test_a_solver_that_needs_derivatives_is_refused_where_there_are_none():
-    with pytest.warns(RuntimeWarning, match="eager autograd"):
-        model = imkern.apply(tiny_model("mpnet"), IMConfig(solver="polyak"))
-    with pytest.raises(imkern.ImkernError, match="needs derivatives"):
-        imkern.optimize(model, precision="fp32")
+def test_shared_layers_take_no_connections():
     with pytest.raises(imkern.ImkernError, match="'albert'"):
         imkern.apply(tiny_model("albert"))
 

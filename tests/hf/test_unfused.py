@@ -33,7 +33,7 @@ def drop_gain(layer):
 
 
 def swap_activation(layer):
-    layer.intermediate.intermediate_act_fn = torch.nn.Tanh()
+    layer.intermediate.intermediate_act_fn = torch.nn.Mish()
 
 
 CHANGES = {
@@ -41,7 +41,7 @@ CHANGES = {
     add_hook: "attention.self.query has a hook",
     swap_forward: "intermediate has its forward method replaced",
     drop_gain: "output.LayerNorm has no floating-point weight",
-    swap_activation: "intermediate_act_fn is a .*Tanh",
+    swap_activation: "intermediate_act_fn is a .*Mish",
 }
 
 
@@ -59,11 +59,12 @@ def test_a_change_made_after_apply_takes_effect(change):
 
 
 @pytest.mark.filterwarnings("ignore:imkern cannot fuse")
-@pytest.mark.parametrize("config", [CONFIG, IMConfig(solver="anderson", steps=3)])
-@pytest.mark.parametrize("family", ["mpnet", "deberta", "deberta-v2"])
-def test_encoders_with_relative_positions(family, config):
-    model, batch = tiny_model(family), batch_of(5, 3)
-    with pytest.warns(RuntimeWarning, match="relative positions.*eager autograd"):
+@pytest.mark.parametrize(
+    ("family", "config"), [("mpnet", CONFIG), ("deberta-v2", IMConfig(solver="anderson", steps=3))]
+)
+def test_layers_that_return_tuples(family, config):
+    model, batch = tiny_model(family, hidden_act="mish"), batch_of(5, 3)
+    with pytest.warns(RuntimeWarning, match="Mish.*eager autograd"):
         patched = imkern.apply(clone(model), config)
     got = outputs_and_gradients(patched, batch)
     assert_exact(got, reference(model, batch, config))
@@ -75,7 +76,7 @@ def test_encoders_with_relative_positions(family, config):
 @pytest.mark.filterwarnings("ignore:imkern cannot fuse")
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_under_gradient_checkpointing(reentrant):
-    model, batch = tiny_model(hidden_act="gelu_new").train(), batch_of(4, 2)
+    model, batch = tiny_model(hidden_act="mish").train(), batch_of(4, 2)
     patched = imkern.apply(clone(model), CONFIG)
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_exact(outputs_and_gradients(patched, batch), reference(model, batch, CONFIG))

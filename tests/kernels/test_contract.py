@@ -105,27 +105,9 @@ def test_gelu_far_from_zero(bench):
     torch.testing.assert_close(bench.kernels.gelu_vjp_tangent(z, one, one, one), slope)
 
 
-@pytest.mark.parametrize(("shape", "p"), [((7, 1152), 0.0), ((45, 13), 0.3)])
-def test_geglu(bench, shape, p):
-    (rows, width), dropout = shape, bench.dropout(p, 1)
-
-    def geglu(z):
-        m = nnf.gelu(z[:, :width]) * z[:, width:]
-        numbers = torch.arange(rows, device=z.device)
-        return m * dropout_mask(dropout, numbers, width, z.dtype) if p else m
-
-    inputs = [bench.random(rows, parts * width, scale=2) for parts in (2, 1, 2, 1)]
-    (z, dm, tz, tdm), k = map(bench.operand, inputs), bench.kernels
-    got = {"y": k.geglu(z, dropout), "dx": k.geglu_vjp(z, dm, dropout)}
-    got |= {"ty": k.geglu_jvp(z, tz, dropout), "tdx": k.geglu_vjp_tangent(z, dm, tz, tdm, dropout)}
-    bench.judge(got, lambda *given: four_forms(geglu, *given), *inputs)
-
-
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
 def test_activate(bench, name, gated):
-    if not hasattr(bench.kernels, "activate_vjp"):
-        pytest.skip("PENDING")
     rows, width, p = (7, 1152, 0.0) if (name, gated) == ("gelu", True) else (19, 75, 0.3 * gated)
     dropout = bench.dropout(p, 1)
 
@@ -148,8 +130,6 @@ def test_activate(bench, name, gated):
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activate_far_from_zero_and_near_it(bench, name):
-    if not hasattr(bench.kernels, "activate_vjp"):
-        pytest.skip("PENDING")
     z = bench.operand(torch.tensor([[-6e4, -192, 192, 6e4]], device=bench.device))
     k, one = bench.kernels, torch.ones_like(z)
     m, slope = (z.sign(), 0 * z) if name == "tanh" else (z.relu(), (z > 0).to(z.dtype))
@@ -231,15 +211,15 @@ def test_attention(bench, lengths, count, width, p, radius):
     [
         ("bias", (21, 2), 0.2, False),
         ("bias queries", (9, 19), 0.0, True),
-        ("keys queries", (3, 0, 101), 0.1, False),
+        ("keys queries", (3, 0, 70), 0.1, False),
         ("keys", (18, 5), 0.0, True),
     ],
 )
 def test_attention_with_relative_positions(bench, terms, lengths, p, holes):
     """MPNet has the bias, and DeBERTa the others. Some distances are past the radius."""
-    if not hasattr(bench.kernels, "activate_vjp"):
-        pytest.skip("PENDING")
     count, width, radius, size, scale = 2, 26, 9, 7, 0.125
+    if 70 in lengths and bench.kernels is backends.module("cpu"):
+        lengths = (*lengths, 141)  # more than one of its blocks of queries
     if "bias" in terms:  # or its gradient would have too few numbers to judge
         radius, size = 15, 61
     tokens, hidden, dropout = sum(lengths), count * width, bench.dropout(p, 2)

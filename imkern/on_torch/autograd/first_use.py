@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
@@ -171,7 +172,7 @@ def forward(
     layer: Layer, kernels: Kernels, x: Tensor, packing: Packing, save: str = NOTHING
 ) -> dict[str, Tensor]:
     seed, solver = torch.ones(1, dtype=torch.int64, device=x.device), layer.solver
-    grads = layer.zero_gradients([True] * len(layer.tensors), joined=True)
+    grads = layer.zero_gradients([True] * len(layer.weights), joined=True)
     equation = layer.equation(x, packing, seed, weights := layer.bind(kernels, grads))
     h, saved = solver.solve(equation, save)
     results = {"output": h}
@@ -181,9 +182,12 @@ def forward(
         dh = x.flip(0, 1).to(h.dtype)  # as good as random, and the same in every precision
         results["input's gradient"] = solver.backward(equation, dh, saved, save)
         weights.flush()
-        for rank, what in enumerate(("vectors' gradient", "matrices' gradient"), 1):
-            own = [grad.flatten() for grad in grads if grad is not None and grad.dim() == rank]
-            results[what] = torch.cat(own)
+        parts = defaultdict(list)
+        for number, grad in enumerate(grads):
+            if grad is not None:
+                kind = "vectors" if grad.dim() == 1 else "matrices"
+                parts[kind if number < len(layer.tensors) else "tables"].append(grad.flatten())
+        results |= {f"{kind}' gradient": torch.cat(own) for kind, own in parts.items()}
     return results
 
 

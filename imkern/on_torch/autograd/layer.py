@@ -17,14 +17,22 @@ from imkern.runtime.blocks.weights import (
     Weights,
     with_zeros,
 )
-from imkern.runtime.contract import Field, Kernels, Relative, Rotary, Sequences, state_dtype
+from imkern.runtime.contract import (
+    Field,
+    Kernels,
+    Relative,
+    Rotary,
+    Sequences,
+    TableGradients,
+    state_dtype,
+)
 from imkern.runtime.solvers.equation import Equation
 from imkern.runtime.solvers.solver import Solver
 
 
 @dataclass(frozen=True)
 class Layer:
-    block: type[Block[Any]]
+    block: type[Block[Any, Any]]
     settings: LayerSettings
     tensors: Sequence[Tensor | None]  # in the order of `block.MODULES`
     solver: Solver
@@ -32,10 +40,19 @@ class Layer:
     dtype: torch.dtype  # of the matrix products
     relative: Relative | None = None
 
+    @property
+    def weights(self) -> list[Tensor | None]:
+        """All that can have a gradient: `tensors`, and then any tables of relative positions."""
+        relative = self.relative
+        return [
+            *self.tensors,
+            *((relative.bias, relative.keys, relative.queries) if relative else ()),
+        ]
+
     def zero_gradients(self, wanted: Sequence[bool], *, joined: bool) -> list[Tensor | None]:
-        """For each of `tensors`. If `joined`, those of a product are chunks of one tensor."""
+        """For each of `weights`. If `joined`, those of a product are chunks of one tensor."""
         state, names = state_dtype(self.dtype), [*self.block.MODULES]
-        likes = [t if want else None for t, want in zip(self.tensors, wanted, strict=True)]
+        likes = [t if want else None for t, want in zip(self.weights, wanted, strict=True)]
         found: dict[int, Tensor] = {}
         for modules in self.block.PRODUCTS.values() if joined else ():
             for part in 0, 1:
@@ -51,11 +68,13 @@ class Layer:
         ]
 
     def bind(self, kernels: Kernels, grads: Sequence[Gradient] | None = None) -> Weights:
-        """`grads` has an entry for each of `tensors`."""
+        """`grads` has an entry for each of `tensors`, or for each of `weights`."""
         modules, dtype, state = self.block.MODULES, self.dtype, state_dtype(self.dtype)
         dense = [t if t is None else t.contiguous() for t in self.tensors]
         weight, bias = (dict(zip(modules, dense[i::2], strict=True)) for i in (0, 1))
-        grads = grads or [None] * len(dense)
+        grads, of_tables = (
+            (grads[: len(dense)], grads[len(dense) :]) if grads else ([None] * len(dense), ())
+        )
         sums = dict(zip(modules, map(Gradients, grads[::2], grads[1::2]), strict=True))
         make = backends.product_of(kernels, repeated=self.solver.config is not None)
 
@@ -71,7 +90,15 @@ class Layer:
         norms = {name: norm(name) for name in self.block.NORMS if weight[name] is not None}
         linears = {name: linear(names) for name, names in self.block.PRODUCTS.items()}
         operand = kernels.operand_dtype(dtype)
-        return Weights(kernels, dtype, operand, state, linears, norms, self.relative)
+        return Weights(kernels, dtype, operand, state, linears, norms, self._relative(of_tables))
+
+    def _relative(self, grads: Sequence[Any]) -> Relative | None:
+        if self.relative is None:
+            return None
+        state, tables = state_dtype(self.dtype), self.weights[len(self.tensors) :]
+        bias, keys, queries = (t if t is None else t.to(state).contiguous() for t in tables)
+        into = TableGradients(*grads) if any(grad is not None for grad in grads) else None
+        return self.relative._replace(bias=bias, keys=keys, queries=queries, into=into)
 
     def equation(
         self, x: Tensor, packing: Packing, seed: Tensor | None, weights: Weights

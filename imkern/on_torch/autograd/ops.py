@@ -1,10 +1,11 @@
 """A layer as one functional `torch.library` op, and its backward pass as another.
 
-Exported programs store an op's name and arguments, so neither may change.
+Exported programs store an op's name and arguments, so neither may change. What later families
+need goes at the end of the list of weights, and after the block's name.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
@@ -18,7 +19,7 @@ from imkern.on_torch.autograd.layer import Layer
 from imkern.runtime import backends
 from imkern.runtime.blocks import BLOCKS
 from imkern.runtime.blocks.block import LayerSettings, Packing
-from imkern.runtime.contract import Rotary, Sequences, state_dtype
+from imkern.runtime.contract import Relative, Rotary, Sequences, state_dtype
 from imkern.runtime.solvers import solver_for
 from imkern.runtime.solvers.config import IMConfig
 from imkern.runtime.solvers.solver import EVERYTHING, ITERATES, NOTHING, Solver
@@ -34,14 +35,14 @@ class Arguments(NamedTuple):
     """The arguments of `_SCHEMA`, by name."""
 
     x: Tensor
-    weights: list[Tensor]  # those that are `present`
+    weights: list[Tensor]  # those that are `present`, of `Layer.weights` and then any buckets
     offsets: Tensor
     places: Tensor | None
     cos: Tensor | None
     sin: Tensor | None
     seed: Tensor | None
     max_length: int
-    block: str
+    block: str  # its name, and then any activation but GELU, or that and a `Relative.scale`
     present: list[bool]
     heads: int
     eps: list[float]
@@ -53,17 +54,21 @@ class Arguments(NamedTuple):
     save: str
 
     def spread(self, values: Sequence[Any]) -> list[Any]:
-        """Lays out a value for each of `weights` in the block's order, with None if absent."""
+        """Lays out a value for each of `weights` in the layer's order, with None if absent."""
         each = iter(values)
         return [next(each) if present else None for present in self.present]
 
     def layer(self) -> Layer:
-        rotary = None if self.cos is None else ""
+        (name, *options), rotary = self.block.split(), None if self.cos is None else ""
         settings = LayerSettings(
-            self.heads, tuple(self.eps), tuple(self.dropouts), self.window, rotary
+            self.heads, tuple(self.eps), tuple(self.dropouts), self.window, rotary, *options[:1]
         )
-        solver, tensors = _solver(self.solver), self.spread(self.weights)
-        return Layer(BLOCKS[self.block], settings, tensors, solver, self.backend, self.dtype)
+        tensors, relative = self.spread(self.weights), None
+        if len(options) > 1:
+            *tensors, bias, keys, queries, buckets = tensors
+            relative = Relative(float(options[1]), buckets.contiguous(), bias, keys, queries)
+        solver = _solver(self.solver)
+        return Layer(BLOCKS[name], settings, tensors, solver, self.backend, self.dtype, relative)
 
     def packing(self) -> Packing:
         sequences = Sequences(self.offsets.contiguous(), self.x.shape[0], self.max_length)
@@ -84,26 +89,38 @@ def _solver(record: str) -> Solver:
 def arguments(
     layer: Layer, x: Tensor, packing: Packing, seed: Tensor | None, save: str
 ) -> tuple[Any, ...]:
-    heads, eps, dropouts, window, rotary, _ = layer.settings
+    heads, eps, dropouts, window, rotary, activation = layer.settings
     cos, sin = (None, None) if rotary is None else packing.rotaries[rotary]
-    weights, sequences = [t for t in layer.tensors if t is not None], packing.sequences
-    present = [t is not None for t in layer.tensors]
+    block, tensors, sequences = layer.block.name, layer.weights, packing.sequences
+    if layer.relative:
+        block = f"{block} {activation} {layer.relative.scale}"
+        tensors.append(layer.relative.buckets)
+    elif activation != "gelu":
+        block = f"{block} {activation}"
+    weights, present = [t for t in tensors if t is not None], [t is not None for t in tensors]
     return (
         *(x, weights, sequences.offsets, packing.places, cos, sin, seed, sequences.max_length),
-        *(layer.block.name, present, heads, list(eps), list(dropouts), window),
+        *(block, present, heads, list(eps), list(dropouts), window),
         *(layer.solver.record, layer.backend, layer.dtype, save),
     )
 
 
 def run(
-    layer: Layer, x: Tensor, packing: Packing, *, recompute: bool = True, seed: Tensor | None = None
+    layer: Layer,
+    x: Tensor,
+    packing: Packing,
+    *,
+    recompute: bool = True,
+    seed: Tensor | None = None,
+    op: Callable[..., Any] | None = None,
 ) -> Tensor:
-    """h for the packed tokens x. It can be differentiated once, in x and the layer's tensors.
+    """h for the packed tokens x. It can be differentiated once, in x and the layer's weights.
 
-    The dropout masks come from torch's generator, unless a `seed` is given.
+    The dropout masks come from torch's generator, unless a `seed` is given. `op` stands for
+    `forward`, as one that replays it from a CUDA graph does.
     """
     layer.block.check(x.shape[1], x.device, layer.tensors)
-    inputs, save = [x, *(t for t in layer.tensors if t is not None)], NOTHING
+    inputs, save = [x, *(t for t in layer.weights if t is not None)], NOTHING
     # torch would drop a tangent without a word when nothing requires a gradient.
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs):
         raise RuntimeError("IM connections do not support forward-mode differentiation.")
@@ -111,7 +128,7 @@ def run(
         save = ITERATES if recompute else EVERYTHING
     if seed is None and max(layer.settings.dropouts) > 0:
         seed = torch.randint(2**63 - 1, (1,), device=x.device)
-    h: Tensor = forward(*arguments(layer, x, packing, seed, save))[0]
+    h: Tensor = (op or forward)(*arguments(layer, x, packing, seed, save))[0]
     return h
 
 
@@ -167,13 +184,13 @@ def backward(
     on_a_gpu = backends.resolve(a.backend, a.x.device) in backends.FOR_GPUS
     joined = on_a_gpu and kernels is not backends.module("torch")
     # Joining saves launches and costs a copy, since an op's results may not share memory.
-    grads = layer.zero_gradients(a.spread(trainable), joined=joined)
+    grads = layer.zero_gradients(a.spread(trainable)[: len(layer.weights)], joined=joined)
     with torch.autocast(a.x.device.type, enabled=False):
         weights = layer.bind(kernels, grads)
         equation = layer.equation(_dense(a.x, a.dtype), a.packing(), a.seed, weights)
         dx = layer.solver.backward(equation, _dense(dh, a.dtype), saved, a.save)
         weights.flush()
-    pairs = zip(layer.tensors, grads, strict=True)
+    pairs = zip(layer.weights, grads, strict=True)
     dweights = [
         g.to(w.dtype, copy=g.untyped_storage().nbytes() > g.nbytes)
         for w, g in pairs

@@ -48,6 +48,10 @@ def gated(z: Tensor) -> Tensor:
     return z.new_empty(z.shape[0], z.shape[1] // 2)
 
 
+def activated(z: Tensor, gated: bool) -> Tensor:
+    return z.new_empty(z.shape[0], z.shape[1] // (1 + gated))
+
+
 def residual(like: Tensor) -> Residual:
     return Residual(torch.empty_like(like), per_row(like))
 

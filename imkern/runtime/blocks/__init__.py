@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from imkern.runtime.blocks.block import Block, Differentiable
-from imkern.runtime.blocks.post_norm import GatedPostNorm, PostNorm, PostNormForward
+from imkern.runtime.blocks.block import Block
+from imkern.runtime.blocks.post_norm import GatedPostNorm, PostNorm
 from imkern.runtime.blocks.pre_norm import PreNorm
 
-__all__ = ["Block", "Differentiable", "GatedPostNorm", "PostNorm", "PostNormForward", "PreNorm"]
+__all__ = ["Block", "GatedPostNorm", "PostNorm", "PreNorm"]
 
-BLOCKS: dict[str, type[Block[Any]]] = {
-    kind.name: kind for kind in (PostNorm, PreNorm, PostNormForward, GatedPostNorm)
+BLOCKS: dict[str, type[Block[Any, Any]]] = {
+    kind.name: kind for kind in (PostNorm, PreNorm, GatedPostNorm)
 }
 """By the names that specs hold and exported programs store."""

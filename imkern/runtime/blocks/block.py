@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeVar
 
 from imkern.errors import ImkernError
+from imkern.runtime.blocks.parts import Activation, Attention
 from imkern.runtime.blocks.weights import Weights
 from imkern.runtime.contract import (
     Constant,
@@ -29,7 +30,9 @@ Values = TypeVar("Values", bound="tuple[Tensor, ...]")
 Cotangents = TypeVar("Cotangents", bound="tuple[Tensor, ...]")
 Rows = Callable[["Tensor"], "Tensor"]
 
-ATTENTION_SITE, FEED_FORWARD_SITE, PROBABILITY_SITE = range(3)
+# Where dropout acts. Attention's probabilities take a site for each head, so in a mask the last,
+# which few layers have, counts from after those.
+ATTENTION_SITE, FEED_FORWARD_SITE, PROBABILITY_SITE, ACTIVATION_SITE = range(4)
 
 
 def all_rows(x: Tensor) -> Tensor:
@@ -41,7 +44,7 @@ class LayerSettings(NamedTuple):
 
     heads: int
     eps: tuple[float, ...]  # in the order of `Block.NORMS`
-    dropouts: tuple[float, ...]  # by site, and 0 where one is off
+    dropouts: tuple[float, ...]  # by site, and 0 where one is off. The last may be left out
     window: int | None = None  # the radius of local attention
     rotary: str | None = None  # which of the packing's angles turn q and k
     activation: str = "gelu"  # one of the contract's `ACTIVATIONS`
@@ -55,7 +58,7 @@ class Packing(NamedTuple):
     rotaries: Mapping[str, Rotary] = {}
 
 
-class Block(ABC, Generic[Values]):
+class Block(ABC, Generic[Values, Cotangents]):
     """A layer's weights, bound to one call's sequences and dropout masks."""
 
     name: ClassVar[str]
@@ -63,12 +66,12 @@ class Block(ABC, Generic[Values]):
     NORMS: ClassVar[tuple[str, ...]]
     NORM_BEFORE: ClassVar[Mapping[str, str]]  # for each product that takes one's output
     OPTIONAL: ClassVar[tuple[str, ...]] = ()  # modules that a layer may lack, as it may any bias
-    GATED: ClassVar[bool] = (
-        False  # whether `up` gives a gate beside each of the activation's inputs
-    )
+    GATED: ClassVar[bool] = False  # whether `up` gives a gate beside each activation's input
+    AFTER_ACTIVATION: ClassVar[int] = ACTIVATION_SITE  # the site of the dropout there
     MODULES: ClassVar[tuple[str, ...]]
     """A list of weights holds the weight and then the bias of each of these, in this order."""
     values: type[Values]
+    cotangents: type[Cotangents]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -81,21 +84,22 @@ class Block(ABC, Generic[Values]):
         self.kernels, self.operand = weights.kernels, weights.operand
         self.input_dtype = self.operand  # in which a pass wants h, beside the state's
         self.sequences = packing.sequences
-        self._dropouts = [
-            Dropout(p, seed, site) if seed is not None and p > 0 else None
+        self._dropouts = {
+            site: Dropout(p, seed, site + (settings.heads - 1) * (site == ACTIVATION_SITE))
             for site, p in enumerate(settings.dropouts)
-        ]
+            if seed is not None and p > 0
+        }
         window = None
         if settings.window is not None:
             assert packing.places is not None
             window = Window(settings.window, packing.places)
         relative = weights.relative and weights.relative._replace(places=packing.places)
-        dropout = self._dropouts[PROBABILITY_SITE]
-        self._heads = Heads(
-            self.sequences, settings.heads, dropout, window, relative, weights.dtype
-        )
-        self._rotary = None if settings.rotary is None else packing.rotaries[settings.rotary]
-        self._activation = settings.activation
+        dropout = self._dropouts.get(PROBABILITY_SITE)
+        heads = Heads(self.sequences, settings.heads, dropout, window, relative, weights.dtype)
+        rotary = None if settings.rotary is None else packing.rotaries[settings.rotary]
+        self._attention = Attention(self.kernels, heads, rotary)
+        dropout = self._dropouts.get(self.AFTER_ACTIVATION)
+        self._activation = Activation(self.kernels, settings.activation, self.GATED, dropout)
         self._qkv, self._project, self._up, self._down = map(
             weights.linears.__getitem__, self.PRODUCTS
         )
@@ -130,18 +134,6 @@ class Block(ABC, Generic[Values]):
     def dual(self, state: Tensor) -> DualPrecision:
         return DualPrecision(state, state.to(self.input_dtype))
 
-    def _rotate(self, qkv: Tensor, sign: float) -> Tensor:
-        return qkv if self._rotary is None else self.kernels.rotate(qkv, self._rotary, sign)
-
-    def _activated(self, a: Tensor, keep: bool, dropout: Dropout | None) -> tuple[Tensor, Tensor]:
-        """z = up(a), and its activation m. `dropout` is for a gated one."""
-        if self._activation == "gelu" and not self.GATED:
-            return self._up.apply_gelu(a, keep=keep)
-        z = self._up.apply(a, bias=True)
-        if self._activation == "gelu":
-            return z, self.kernels.geglu(z, dropout)
-        return z, self.kernels.activate(z, self._activation, self.GATED)
-
     @abstractmethod
     def forward(
         self, h: DualPrecision, *, keep: bool, rows: Rows = all_rows
@@ -151,18 +143,9 @@ class Block(ABC, Generic[Values]):
         `rows` picks the tokens that go on after attention, and so those that y has.
         """
 
-
-class Differentiable(Block[Values], Generic[Values, Cotangents]):
-    """A block with derivatives, which training and the descent solvers need.
-
-    They are for the exact GELU, and for attention without relative positions.
-    """
-
-    cotangents: type[Cotangents]
-
     @abstractmethod
-    def vjp(self, at: Values, dy: Tensor) -> tuple[Tensor, Cotangents]:
-        """Returns dh."""
+    def vjp(self, at: Values, dy: Tensor, scale: float | None = None) -> tuple[Tensor, Cotangents]:
+        """Returns dh. With a `scale`, it accumulates the gradients of any positions' tables."""
 
     @abstractmethod
     def jvp(self, at: Values, th: DualPrecision) -> Tensor:
@@ -176,9 +159,18 @@ class Differentiable(Block[Values], Generic[Values, Cotangents]):
 
     @abstractmethod
     def residual_vjp_tangent(
-        self, at: Values, d: Cotangents, v: DualPrecision, k: Tensor | None, field: Field
+        self,
+        at: Values,
+        d: Cotangents,
+        v: DualPrecision,
+        k: Tensor | None,
+        field: Field,
+        scale: float,
     ) -> tuple[Tensor, Tensor, Values, Cotangents]:
-        """The JVP of v, the turn to u = v - J v + k r, and tdh, along v for h and u for r."""
+        """The JVP of v, the turn to u = v - J v + k r, and tdh, along v for h and u for r.
+
+        It adds `scale` times the tangents of their cotangents to any positions' tables' gradients.
+        """
 
     @abstractmethod
     def accumulate(self, d: Cotangents, at: Values, scale: float, *, bias: bool) -> None:

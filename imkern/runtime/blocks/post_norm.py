@@ -16,7 +16,6 @@ from imkern.runtime.blocks.block import (
     ATTENTION_SITE,
     FEED_FORWARD_SITE,
     Block,
-    Differentiable,
     LayerSettings,
     Packing,
     Rows,
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 
 class Values(NamedTuple):
     h: Tensor
-    qkv: Tensor
+    qkv: Tensor  # rotated
     context: Tensor
     lse: Tensor
     unit: Tensor
@@ -63,11 +62,11 @@ class Cotangents(NamedTuple):
     a: Tensor
     projected: Tensor
     context: Tensor
-    qkv: Tensor
+    qkv: Tensor  # before the rotation
 
 
-class PostNormForward(Block[Values]):
-    name, values = "post_norm_forward", Values
+class PostNorm(Block[Values, Cotangents]):
+    name, values, cotangents = "post_norm", Values, Cotangents
     PRODUCTS: ClassVar = {
         "qkv": ("query", "key", "value"),
         "project": ("project",),
@@ -83,8 +82,8 @@ class PostNormForward(Block[Values]):
         super().__init__(weights, settings, packing, seed)
         self._attention_norm, self._output_norm = map(weights.norms.__getitem__, self.NORMS)
         eps, dropouts = settings.eps, self._dropouts
-        self._first = self._attention_norm.with_settings(eps[0], dropouts[ATTENTION_SITE])
-        self._last = self._output_norm.with_settings(eps[1], dropouts[FEED_FORWARD_SITE])
+        self._first = self._attention_norm.with_settings(eps[0], dropouts.get(ATTENTION_SITE))
+        self._last = self._output_norm.with_settings(eps[1], dropouts.get(FEED_FORWARD_SITE))
 
     @staticmethod
     def shapes(hidden: int, inner: int) -> Mapping[str, tuple[int, int]]:
@@ -93,11 +92,10 @@ class PostNormForward(Block[Values]):
     def _forward(
         self, h: DualPrecision, keep: bool, rows: Rows = all_rows
     ) -> tuple[Branches, tuple[Tensor, ...]]:
-        qkv = self._rotate(self._qkv.apply(h.operand, bias=True), 1)
-        attended = self.kernels.attention(qkv, self._heads)
+        qkv, attended = self._attention.forward(self._qkv.apply(h.operand, bias=True))
         s = Branches(rows(h.state), self._project.apply(rows(attended.context), bias=True))
         a, normed = self.kernels.add_norm(s, self._first)
-        z, m = self._activated(a.operand, keep, None)
+        z, m = self._activation.forward(self._up, a.operand, keep)
         s = Branches(a.state, self._down.apply(m, bias=True))
         return s, (h.operand, qkv, *attended, *normed, a.operand, z, m)
 
@@ -108,61 +106,47 @@ class PostNormForward(Block[Values]):
         y, last = self.kernels.add_norm(s, self._last)
         return y.state, Values._make(values + last)
 
-
-class GatedPostNorm(PostNormForward):
-    """BERT's layer with activation(gate(a)) * up(a) in the place of activation(up(a))."""
-
-    name, GATED = "gated_post_norm", True
-    PRODUCTS: ClassVar = {**PostNormForward.PRODUCTS, "up": ("gate", "up")}
-
-    @staticmethod
-    def shapes(hidden: int, inner: int) -> Mapping[str, tuple[int, int]]:
-        return {**PostNormForward.shapes(hidden, inner), "gate": (inner, hidden)}
-
-
-class PostNorm(PostNormForward, Differentiable[Values, Cotangents]):
-    """BERT's layer with its derivatives, which take no rotary positions."""
-
-    name, cotangents = "post_norm", Cotangents
-
     def _jvp(self, at: Values, th: DualPrecision) -> tuple[Branches, tuple[Tensor, ...]]:
         tqkv = self._qkv.apply(th.operand, bias=False)
-        tattended = self.kernels.attention_jvp(at.qkv, at.attended, tqkv, self._heads)
+        tqkv, tattended = self._attention.jvp(at.qkv, at.attended, tqkv)
         ts = Branches(th.state, self._project.apply(tattended.context, bias=False))
         ta, tnormed = self.kernels.add_norm_jvp(at.normed, ts, self._first)
         tz = self._up.apply(ta.operand, bias=False)
-        tm = self.kernels.gelu_vjp(at.z, tz)
+        tm = self._activation.jvp(at.z, tz)
         ts = Branches(ta.state, self._down.apply(tm, bias=False))
         return ts, (th.operand, tqkv, *tattended, *tnormed, ta.operand, tz, tm)
 
-    def _vjp(self, at: Values, dy: Tensor, ds: Branches) -> tuple[Tensor, Cotangents]:
+    def _vjp(
+        self, at: Values, dy: Tensor, ds: Branches, scale: float | None = None
+    ) -> tuple[Tensor, Cotangents]:
         dm = self._down.transpose(ds.branch)
-        dz = self.kernels.gelu_vjp(at.z, dm)
+        dz = self._activation.vjp(at.z, dm)
         da = self._up.transpose(dz, into=ds.skip)
         dh, dprojected = self.kernels.add_norm_vjp(at.normed, da, self._first, self.operand)
         dcontext = self._project.transpose(dprojected)
-        dqkv = self.kernels.attention_vjp(at.qkv, at.attended, dcontext, self._heads)
+        dqkv = self._attention.vjp(at.qkv, at.attended, dcontext, scale)
         dh = self._qkv.transpose(dqkv, into=dh)
         return dh, Cotangents(dy, ds.branch, dm, dz, da, dprojected, dcontext, dqkv)
 
     def _vjp_tangent(
-        self, at: Values, d: Cotangents, t: Values, tdy: Tensor, tds: Branches
+        self, at: Values, d: Cotangents, t: Values, tdy: Tensor, tds: Branches, scale: float
     ) -> tuple[Tensor, Cotangents]:
         tdm = self._down.transpose(tds.branch)
-        tdz = self.kernels.gelu_vjp_tangent(at.z, d.m, t.z, tdm)
+        tdz = self._activation.vjp_tangent(at.z, d.m, t.z, tdm)
         tda = self._up.transpose(tdz, into=tds.skip)
         tdh, tdprojected = self.kernels.add_norm_vjp_tangent(
             at.normed, d.a, t.normed, tda, self._first, self.operand
         )
         tdcontext = self._project.transpose(tdprojected)
-        tdqkv = self.kernels.attention_vjp_tangent(
-            at.qkv, at.attended, d.context, t.qkv, t.attended, tdcontext, self._heads
+        tdqkv = self._attention.vjp_tangent(
+            at.qkv, at.attended, d.context, t.qkv, t.attended, tdcontext, scale
         )
         tdh = self._qkv.transpose(tdqkv, into=tdh)
         return tdh, Cotangents(tdy, tds.branch, tdm, tdz, tda, tdprojected, tdcontext, tdqkv)
 
-    def vjp(self, at: Values, dy: Tensor) -> tuple[Tensor, Cotangents]:
-        return self._vjp(at, dy, self.kernels.add_norm_vjp(at.last, dy, self._last, self.operand))
+    def vjp(self, at: Values, dy: Tensor, scale: float | None = None) -> tuple[Tensor, Cotangents]:
+        ds = self.kernels.add_norm_vjp(at.last, dy, self._last, self.operand)
+        return self._vjp(at, dy, ds, scale)
 
     def jvp(self, at: Values, th: DualPrecision) -> Tensor:
         return self.kernels.add_norm_jvp(at.last, self._jvp(at, th)[0], self._last)[0].state
@@ -176,13 +160,19 @@ class PostNorm(PostNormForward, Differentiable[Values, Cotangents]):
         return residual, dh, at, d
 
     def residual_vjp_tangent(
-        self, at: Values, d: Cotangents, v: DualPrecision, k: Tensor | None, field: Field
+        self,
+        at: Values,
+        d: Cotangents,
+        v: DualPrecision,
+        k: Tensor | None,
+        field: Field,
+        scale: float,
     ) -> tuple[Tensor, Tensor, Values, Cotangents]:
         ts, tangents = self._jvp(at, v)
         u, tlast, tds = self.kernels.residual_tangent(
             at.last, d.y, ts, v.state, k, self._last, field
         )
-        tdh, td = self._vjp_tangent(at, d, t := Values._make(tangents + tlast), u, tds)
+        tdh, td = self._vjp_tangent(at, d, t := Values._make(tangents + tlast), u, tds, scale)
         return u, tdh, t, td
 
     def accumulate(self, d: Cotangents, at: Values, scale: float, *, bias: bool) -> None:
@@ -192,3 +182,14 @@ class PostNorm(PostNormForward, Differentiable[Values, Cotangents]):
         self._attention_norm.accumulate(d.a, at.unit, scale, bias=bias)
         self._project.accumulate(d.projected, at.context, scale, bias=bias)
         self._qkv.accumulate(d.qkv, at.h, scale, bias=bias)
+
+
+class GatedPostNorm(PostNorm):
+    """BERT's layer with activation(gate(a)) * up(a) in the place of activation(up(a))."""
+
+    name, GATED = "gated_post_norm", True
+    PRODUCTS: ClassVar = {**PostNorm.PRODUCTS, "up": ("gate", "up")}
+
+    @staticmethod
+    def shapes(hidden: int, inner: int) -> Mapping[str, tuple[int, int]]:
+        return {**PostNorm.shapes(hidden, inner), "gate": (inner, hidden)}

@@ -1,7 +1,7 @@
 """ModernBERT's layer. The first of a model has no `attention_norm`.
 
     a = h + project(attention(rotate(qkv(attention_norm(h)))))
-    y = a + down(geglu(up(feed_forward_norm(a))))
+    y = a + down(gated_activation(up(feed_forward_norm(a))))
 
 A norm gives the sum that entered it as `skip`, and its own output as `branch`.
 """
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 from imkern.runtime.blocks.block import (
     ATTENTION_SITE,
     FEED_FORWARD_SITE,
-    Differentiable,
+    Block,
     LayerSettings,
     Packing,
     Rows,
@@ -72,12 +72,12 @@ class Cotangents(NamedTuple):
     h: Tensor  # of the normed h, or empty
 
 
-class PreNorm(Differentiable[Values, Cotangents]):
+class PreNorm(Block[Values, Cotangents]):
     name, values, cotangents = "pre_norm", Values, Cotangents
     PRODUCTS: ClassVar = {name: (name,) for name in ("qkv", "project", "up", "down")}
     NORMS = ("attention_norm", "feed_forward_norm")
     NORM_BEFORE: ClassVar = {"qkv": "attention_norm", "up": "feed_forward_norm"}
-    OPTIONAL, GATED = ("attention_norm",), True
+    OPTIONAL, GATED, AFTER_ACTIVATION = ("attention_norm",), True, FEED_FORWARD_SITE
 
     def __init__(
         self, weights: Weights, settings: LayerSettings, packing: Packing, seed: Tensor | None
@@ -89,8 +89,7 @@ class PreNorm(Differentiable[Values, Cotangents]):
         if self._attention_norm:
             self._first = self._attention_norm.with_settings(eps[0], None)
             self.input_dtype = weights.state  # the norm makes the operand
-        self._second = self._feed_forward_norm.with_settings(eps[1], dropouts[ATTENTION_SITE])
-        self._gate_dropout = dropouts[FEED_FORWARD_SITE]
+        self._second = self._feed_forward_norm.with_settings(eps[1], dropouts.get(ATTENTION_SITE))
 
     @staticmethod
     def shapes(hidden: int, inner: int) -> Mapping[str, tuple[int, int]]:
@@ -103,11 +102,10 @@ class PreNorm(Differentiable[Values, Cotangents]):
             (_, n), first = self.kernels.pre_norm(h.state, None, self._first, self.operand)
         else:
             n, first = h.operand, Normed(*[h.state.new_empty(0)] * 2)
-        qkv = self._rotate(self._qkv.apply(n, bias=True), 1)
-        attended = self.kernels.attention(qkv, self._heads)
+        qkv, attended = self._attention.forward(self._qkv.apply(n, bias=True))
         projected = self._project.apply(rows(attended.context), bias=True)
         a, normed = self.kernels.pre_norm(rows(h.state), projected, self._second, self.operand)
-        z, m = self._activated(a.branch, keep, self._gate_dropout)
+        z, m = self._activation.forward(self._up, a.branch, keep)
         y = self._down.apply(m, bias=True, skip=a.skip)
         return y, Values(*first, n, qkv, *attended, *normed, a.branch, z, m)
 
@@ -117,25 +115,26 @@ class PreNorm(Differentiable[Values, Cotangents]):
             (_, tn), tfirst = kernels.pre_norm_jvp(
                 at.first, th.state, None, self._first, self.operand
             )
-        tqkv = self._rotate(self._qkv.apply(tn, bias=False), 1)
-        tattended = kernels.attention_jvp(at.qkv, at.attended, tqkv, self._heads)
+        tqkv, tattended = self._attention.jvp(at.qkv, at.attended, self._qkv.apply(tn, bias=False))
         tprojected = self._project.apply(tattended.context, bias=False)
         ta, tnormed = kernels.pre_norm_jvp(
             at.normed, th.state, tprojected, self._second, self.operand
         )
         tz = self._up.apply(ta.branch, bias=False)
-        tm = kernels.geglu_jvp(at.z, tz, self._gate_dropout)
+        tm = self._activation.jvp(at.z, tz)
         ty = self._down.apply(tm, bias=False, skip=ta.skip)
         return ty, Values(*tfirst, tn, tqkv, *tattended, *tnormed, ta.branch, tz, tm)
 
-    def _vjp(self, at: Values, dy: DualPrecision) -> tuple[Tensor, Cotangents]:
+    def _vjp(
+        self, at: Values, dy: DualPrecision, scale: float | None = None
+    ) -> tuple[Tensor, Cotangents]:
         kernels = self.kernels
         dm = self._down.transpose(dy.operand)
-        dz = kernels.geglu_vjp(at.z, dm, self._gate_dropout)
+        dz = self._activation.vjp(at.z, dm)
         da = self._up.transpose(dz)
         dh, dprojected = kernels.pre_norm_vjp(at.normed, Branches(dy.state, da), self._second)
         dcontext = self._project.transpose(dprojected)
-        dqkv = self._rotate(kernels.attention_vjp(at.qkv, at.attended, dcontext, self._heads), -1)
+        dqkv = self._attention.vjp(at.qkv, at.attended, dcontext, scale)
         if self._first:
             dn = self._qkv.transpose(dqkv)
             dh = kernels.pre_norm_vjp(at.first, Branches(dh, dn), self._first).skip
@@ -144,20 +143,19 @@ class PreNorm(Differentiable[Values, Cotangents]):
         return dh, Cotangents(*dy, dm, dz, da, dprojected, dcontext, dqkv, dn)
 
     def _vjp_tangent(
-        self, at: Values, d: Cotangents, t: Values, tdy: DualPrecision
+        self, at: Values, d: Cotangents, t: Values, tdy: DualPrecision, scale: float
     ) -> tuple[Tensor, Cotangents]:
         kernels = self.kernels
         tdm = self._down.transpose(tdy.operand)
-        tdz = kernels.geglu_vjp_tangent(at.z, d.m, t.z, tdm, self._gate_dropout)
+        tdz = self._activation.vjp_tangent(at.z, d.m, t.z, tdm)
         tda = self._up.transpose(tdz)
         tdh, tdprojected = kernels.pre_norm_vjp_tangent(
             at.normed, d.a, t.normed, Branches(tdy.state, tda), self._second
         )
         tdcontext = self._project.transpose(tdprojected)
-        tdqkv = kernels.attention_vjp_tangent(
-            at.qkv, at.attended, d.context, t.qkv, t.attended, tdcontext, self._heads
+        tdqkv = self._attention.vjp_tangent(
+            at.qkv, at.attended, d.context, t.qkv, t.attended, tdcontext, scale
         )
-        tdqkv = self._rotate(tdqkv, -1)
         if self._first:
             tdn = self._qkv.transpose(tdqkv)
             tdh = kernels.pre_norm_vjp_tangent(
@@ -167,8 +165,8 @@ class PreNorm(Differentiable[Values, Cotangents]):
             tdn, tdh = d.h, self._qkv.transpose(tdqkv, into=tdh)
         return tdh, Cotangents(*tdy, tdm, tdz, tda, tdprojected, tdcontext, tdqkv, tdn)
 
-    def vjp(self, at: Values, dy: Tensor) -> tuple[Tensor, Cotangents]:
-        return self._vjp(at, DualPrecision(dy, dy.to(self.operand)))
+    def vjp(self, at: Values, dy: Tensor, scale: float | None = None) -> tuple[Tensor, Cotangents]:
+        return self._vjp(at, DualPrecision(dy, dy.to(self.operand)), scale)
 
     def jvp(self, at: Values, th: DualPrecision) -> Tensor:
         return self._jvp(at, th)[0]
@@ -182,11 +180,17 @@ class PreNorm(Differentiable[Values, Cotangents]):
         return residual, dh, at, d
 
     def residual_vjp_tangent(
-        self, at: Values, d: Cotangents, v: DualPrecision, k: Tensor | None, field: Field
+        self,
+        at: Values,
+        d: Cotangents,
+        v: DualPrecision,
+        k: Tensor | None,
+        field: Field,
+        scale: float,
     ) -> tuple[Tensor, Tensor, Values, Cotangents]:
         ty, t = self._jvp(at, v)
         u = self.kernels.bare_residual_tangent(ty, d.y, v.state, k, field, self.operand)
-        tdh, td = self._vjp_tangent(at, d, t, u)
+        tdh, td = self._vjp_tangent(at, d, t, u, scale)
         return u.state, tdh, t, td
 
     def accumulate(self, d: Cotangents, at: Values, scale: float, *, bias: bool) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from imkern.errors import ImkernError
-from imkern.runtime.blocks import Block, GatedPostNorm, PostNorm, PostNormForward, PreNorm
+from imkern.runtime.blocks import Block, GatedPostNorm, PostNorm, PreNorm
 from imkern.runtime.solvers.config import IMConfig
 
 if TYPE_CHECKING:
@@ -29,14 +29,22 @@ class UnfusableError(ImkernError):
 class Paths:
     """Dotted, from a layer."""
 
-    block: type[Block[Any]]
+    block: type[Block[Any, Any]]
     modules: Mapping[str, str]  # keyed by the block's `MODULES`
     activation: str
-    # For training: on attention's output, in the feed-forward part, and on attention's
-    # probabilities. Each names a Dropout, an Identity or a number.
-    dropouts: tuple[str | None, ...] = ()
+    # For training, by site: on attention's output, in the feed-forward part, on attention's
+    # probabilities, and any after the activation. Each names a Dropout, an Identity or a number.
+    dropouts: tuple[str | None, ...]
+    # "table" adds a row for each position, "rotary" turns q and k, "bias" is MPNet's, and
+    # "disentangled" DeBERTa's.
+    positions: str = "table"
     # Names the layer's kind of attention, by which transformers picks its mask and rotary angles.
     attention_type: str | None = None
+
+    @property
+    def interleaved(self) -> bool:
+        """Whether one Linear has q, k and v, as in the first version of DeBERTa."""
+        return INTERLEAVED in self.modules.values()
 
 
 class Part(NamedTuple):
@@ -64,9 +72,6 @@ class Family:
     activation: str = "hidden_act"  # its key in the config
     eps: str | float = "layer_norm_eps"  # likewise, or its value
     words: str = "embeddings.word_embeddings"
-    # "table" adds a row for each position, "rotary" turns q and k, "bias" is MPNet's, and
-    # "disentangled" DeBERTa's.
-    positions: str = "table"
     padding_id: str | int | None = None  # if positions start after it: its key, or its value
     has_types: bool = True
     embeddings: tuple[Part, ...] = (_NORM,)  # what the sum of the tables goes through
@@ -74,6 +79,10 @@ class Family:
     pooler: Part | None = None  # which a base model may have
     classifier: tuple[Part, ...] = (_POOLER, _CLASSIFIER)
     tagger: tuple[Part, ...] = (_CLASSIFIER,)
+
+    @property
+    def positions(self) -> str:
+        return self.paths.positions
 
     @property
     def layer_class(self) -> str:
@@ -132,13 +141,21 @@ _MODERNBERT = Paths(
     },
     activation="mlp.act",
     dropouts=("attn.out_drop", "mlp.drop", "attn.attention_dropout"),
+    positions="rotary",
     attention_type="attention_type",
 )
 
 
-def _post_norm(paths: str, activation: str, block: type[Block[Any]] = PostNormForward) -> Paths:
-    """`paths` has those of the block's `MODULES`, in their order."""
-    return Paths(block, dict(zip(block.MODULES, paths.split(), strict=True)), activation)
+def _post_norm(
+    modules: str,
+    activation: str,
+    dropouts: tuple[str | None, ...],
+    positions: str = "table",
+    block: type[Block[Any, Any]] = PostNorm,
+) -> Paths:
+    """`modules` has the paths of the block's `MODULES`, in their order."""
+    paths = dict(zip(block.MODULES, modules.split(), strict=True))
+    return Paths(block, paths, activation, dropouts, positions)
 
 
 _FEED_FORWARD = "intermediate.dense output.dense"
@@ -146,11 +163,15 @@ _MPNET = _post_norm(
     "attention.attn.q attention.attn.k attention.attn.v attention.attn.o "
     f"{_FEED_FORWARD} attention.LayerNorm output.LayerNorm",
     _BERT.activation,
+    ("attention.dropout", "output.dropout", "attention.attn.dropout"),
+    "bias",
 )
 _DEBERTA_V2 = _post_norm(
     "attention.self.query_proj attention.self.key_proj attention.self.value_proj "
     f"attention.output.dense {_FEED_FORWARD} attention.output.LayerNorm output.LayerNorm",
     _BERT.activation,
+    _BERT.dropouts,
+    "disentangled",
 )
 INTERLEAVED = "attention.self.in_proj"
 """DeBERTa's one Linear for q, k and v, which has the three rows of each head together."""
@@ -161,15 +182,24 @@ _ALBERT = _post_norm(
     "attention.query attention.key attention.value attention.dense ffn ffn_output "
     "attention.LayerNorm full_layer_layer_norm",
     "activation",
+    ("attention.output_dropout", None, "attention.attention_dropout"),
 )
 _ROTARY = (
     "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.o_proj {} "
     "post_attention_layernorm post_mlp_layernorm"
 )
+_ROTARY_DROPOUTS = "post_attention_dropout", "post_mlp_dropout", "self_attn.attention_dropout"
 _GATED = _post_norm(
-    _ROTARY.format("mlp.gate_proj mlp.up_proj mlp.down_proj"), "mlp.act_fn", GatedPostNorm
+    _ROTARY.format("mlp.gate_proj mlp.up_proj mlp.down_proj"),
+    "mlp.act_fn",
+    _ROTARY_DROPOUTS,
+    "rotary",
+    GatedPostNorm,
 )
-_JINA = _post_norm(_ROTARY.format("mlp.fc1 mlp.fc2"), "mlp.activation_fn")
+_GTE = replace(_GATED, dropouts=(*_ROTARY_DROPOUTS, "mlp.dropout"))
+_JINA = _post_norm(
+    _ROTARY.format("mlp.fc1 mlp.fc2"), "mlp.activation_fn", _ROTARY_DROPOUTS, "rotary"
+)
 
 _TANH_HEAD = Part("classifier.dense", activation="tanh"), Part("classifier.out_proj")
 _MODERNBERT_HEAD = (
@@ -185,11 +215,10 @@ _DEBERTA_FAMILY = Family(
     "Deberta",
     "deberta",
     _DEBERTA,
-    positions="disentangled",
     embeddings=(Part("embeddings.embed_proj", projects=True), _NORM),
     classifier=(Part("pooler.dense", activation="pooler_hidden_act"), _CLASSIFIER),
 )
-_NOMIC = Family("NomicBert", "nomic_bert", _GATED, "layers", positions="rotary", pooler=_POOLER)
+_NOMIC = Family("NomicBert", "nomic_bert", _GATED, "layers", pooler=_POOLER)
 
 FAMILIES = {
     "bert": Family("Bert", "bert", _BERT, pooler=_POOLER),
@@ -227,7 +256,6 @@ FAMILIES = {
         activation="hidden_activation",
         eps="norm_eps",
         words="embeddings.tok_embeddings",
-        positions="rotary",
         has_types=False,
         embeddings=(Part("embeddings.norm", is_norm=True),),
         final_norm="final_norm",
@@ -239,14 +267,13 @@ FAMILIES = {
         name="MPNet",
         base="mpnet",
         paths=_MPNET,
-        positions="bias",
         padding_id=1,
         has_types=False,
     ),
     "deberta": _DEBERTA_FAMILY,
     "deberta-v2": replace(_DEBERTA_FAMILY, name="DebertaV2", paths=_DEBERTA_V2),
     "nomic_bert": _NOMIC,
-    "gte": replace(_NOMIC, name="Gte", base="gte"),
+    "gte": replace(_NOMIC, name="Gte", base="gte", paths=_GTE),
     "jina_embeddings_v3": replace(
         _NOMIC, name="JinaEmbeddingsV3", base="roberta", paths=_JINA, classifier=_TANH_HEAD
     ),
@@ -340,14 +367,19 @@ def family_name(model: PreTrainedModel) -> str:
 
 
 def encoder_layers(model: PreTrainedModel) -> Sequence[nn.Module]:
-    stack = model.base_model.get_submodule(family_of(model).stack)
+    """Of an ALBERT, each shared layer once."""
+    stack: Any = model.base_model.get_submodule((family := family_of(model)).stack)
+    if family is ALBERT:
+        return [layer for group in stack for layer in group.albert_layers]
     return cast("Sequence[nn.Module]", stack)
 
 
 def family_of(model: PreTrainedModel) -> Family:
-    return FAMILIES[family_name(model)]
+    """Unlike `family_name`, it takes an ALBERT, whose layers can be fused but not connected."""
+    check_model(model)
+    return ALBERT if model.config.model_type == "albert" else FAMILIES[family_name(model)]
 
 
 def placed(config: IMConfig, model: PreTrainedModel) -> IMConfig:
     """Returns the config, with a named third replaced by this model's layer numbers."""
-    return config.placed(len(encoder_layers(model)), family_of(model).first_normed)
+    return config.placed(len(encoder_layers(model)), FAMILIES[family_name(model)].first_normed)

@@ -1,7 +1,7 @@
 """The tables of relative and rotary positions, which depend on the weights and config alone."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy import float32
 from imkern.runtime.arrays import DType, HostArray, as_numpy, cast
 from imkern.runtime.contract import Relative
 from imkern.runtime.engine.spec import Dense, Frequencies, Module, Projection
-from imkern.runtime.folders.families import IM_PREFIX, INTERLEAVED, UnfusableError
+from imkern.runtime.folders.families import IM_PREFIX, Paths, UnfusableError
 
 ForLayer = Callable[[str, Mapping[str, Module]], Relative | None]
 """From a layer's path and its modules."""
@@ -57,13 +57,13 @@ def relative(parts: Any) -> ForLayer:
     if parts.family.positions != "bias":
         return lambda path, modules: None
     config, bias = parts.config, parts.table("encoder.relative_attention_bias")
-    if len(bias) < _MPNET_BUCKETS:
-        raise UnfusableError(f"its relative bias has fewer than {_MPNET_BUCKETS} buckets")
+    if len(bias) < MPNET_BUCKETS:
+        raise UnfusableError(f"its relative bias has fewer than {MPNET_BUCKETS} buckets")
     scale = (config.hidden_size // config.num_attention_heads) ** -0.5
     return lambda path, modules: Relative(scale, _mpnet_buckets(), bias)
 
 
-_MPNET_BUCKETS, _MPNET_RADIUS = 32, 128  # transformers takes neither from the config
+MPNET_BUCKETS, MPNET_RADIUS = 32, 128  # transformers takes neither from the config
 
 
 def _log(values: HostArray | float) -> HostArray:
@@ -74,9 +74,9 @@ def _log(values: HostArray | float) -> HostArray:
 @cache
 def _mpnet_buckets() -> HostArray:
     """Half are for keys after the query. Of each half, half are exact and half logarithmic."""
-    distances = numpy.arange(-_MPNET_RADIUS, _MPNET_RADIUS + 1)
-    size, half, exact = abs(distances), _MPNET_BUCKETS // 2, _MPNET_BUCKETS // 4
-    share = _log(size.clip(1) / exact) / float32(math.log(_MPNET_RADIUS / exact))
+    distances = numpy.arange(-MPNET_RADIUS, MPNET_RADIUS + 1)
+    size, half, exact = abs(distances), MPNET_BUCKETS // 2, MPNET_BUCKETS // 4
+    share = _log(size.clip(1) / exact) / float32(math.log(MPNET_RADIUS / exact))
     far = (exact + (share * (half - exact)).astype(int)).clip(max=half - 1)
     buckets: HostArray = numpy.where(size < exact, size, far) + half * (distances < 0)
     return buckets
@@ -96,12 +96,21 @@ def _deberta_buckets(logarithmic: int, farthest: int) -> HostArray:
     return (buckets + span).clip(0, 2 * span - 1)
 
 
-def _disentangled(parts: Any) -> ForLayer:
-    config, first_version = parts.config, INTERLEAVED in parts.family.paths.modules.values()
-    terms = config.pos_att_type or []
+def deberta_scale(terms: Sequence[str], width: int, first_version: bool) -> float:
+    """Of its scores, given its `pos_att_type` and a head's width."""
     count = len(terms) if first_version else ("c2p" in terms) + ("p2c" in terms)
-    width = (1 + count) * (config.hidden_size // config.num_attention_heads)
-    scale = 1 / float(numpy.sqrt(float32(width)))
+    return 1 / float(numpy.sqrt(float32((1 + count) * width)))
+
+
+def position_projections(paths: Paths) -> tuple[str, str]:
+    """The Linears of DeBERTa's attention for position keys and queries, unless it shares them."""
+    return ("pos_proj", "pos_q_proj") if paths.interleaved else ("pos_key_proj", "pos_query_proj")
+
+
+def _disentangled(parts: Any) -> ForLayer:
+    config, first_version = parts.config, parts.family.paths.interleaved
+    terms = config.pos_att_type or []
+    scale = deberta_scale(terms, config.hidden_size // config.num_attention_heads, first_version)
     if not getattr(config, "relative_attention", False):
         return lambda path, modules: Relative(scale, _deberta_buckets(0, 1))
     farthest = getattr(config, "max_relative_positions", -1)
@@ -113,7 +122,7 @@ def _disentangled(parts: Any) -> ForLayer:
     norms = [name.strip() for name in getattr(config, "norm_rel_ebd", "").lower().split("|")]
     norm = parts.norm("encoder.LayerNorm") if "layer_norm" in norms and not first_version else None
     shared = not first_version and getattr(config, "share_att_key", False)
-    names = ("pos_proj", "pos_q_proj") if first_version else ("pos_key_proj", "pos_query_proj")
+    names = position_projections(parts.family.paths)
 
     def for_layer(path: str, modules: Mapping[str, Module]) -> Relative:
         def projected(term: str, name: str, own: Module) -> Projection | None:

@@ -6,8 +6,7 @@ from typing import Any, Protocol
 import numpy
 
 from imkern.runtime.arrays import Array, DType, as_dtype
-from imkern.runtime.blocks import BLOCKS
-from imkern.runtime.blocks.block import Differentiable, LayerSettings
+from imkern.runtime.blocks.block import LayerSettings
 from imkern.runtime.contract import Norm
 from imkern.runtime.engine.spec import (
     Convolution,
@@ -32,12 +31,13 @@ from imkern.runtime.folders.families import (
 from imkern.runtime.solvers import solver_for
 from imkern.runtime.solvers.config import IMConfig
 
-_ACTIVATIONS = {
+KERNEL_ACTIVATIONS = {
     **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate"), "gelu_tanh"),
     **dict.fromkeys(("silu", "swish"), "silu"),
     **{"relu": "relu", "tanh": "tanh"},
 }
+"""The contract's `ACTIVATIONS`, by their names in transformers."""
 
 
 class Parts(Protocol):
@@ -79,9 +79,9 @@ class Parts(Protocol):
 
 def _activation(parts: Parts, path: str | None, key: Any) -> str:
     name = parts.activation(path, setting(parts.config, key))
-    if not isinstance(name, str) or name not in _ACTIVATIONS:
+    if not isinstance(name, str) or name not in KERNEL_ACTIVATIONS:
         raise UnfusableError(f"its activation is {name!r}, which the kernels lack")
-    return _ACTIVATIONS[name]
+    return KERNEL_ACTIVATIONS[name]
 
 
 def _step(parts: Parts, part: Part) -> Step:
@@ -105,19 +105,22 @@ def _embeddings(parts: Parts, width: int) -> Embeddings:
     )
 
 
-def _interleaved(parts: Parts, path: str, name: str) -> Module:
-    """One of q, k and v, from the one Linear that DeBERTa has for them."""
-    heads, weight = parts.config.num_attention_heads, parts.linear(path)[0]
+def deinterleaved(weight: Array, heads: int, name: str) -> tuple[Array, str | None]:
+    """The rows for q, k or v of DeBERTa's one Linear, and the name of any bias beside it."""
     if len(weight) % (3 * heads):
-        raise UnfusableError(f"its {path} does not have three parts for each head")
+        raise UnfusableError(f"its {INTERLEAVED} does not have three parts for each head")
     rows = weight.reshape(heads, 3, -1, weight.shape[1])[:, ("query", "key", "value").index(name)]
-    bias = None if name == "key" else parts.tensor(f"{path.rpartition('.')[0]}.{name[0]}_bias")
-    return Module(name, rows.reshape(-1, weight.shape[1]), bias)
+    return rows.reshape(-1, weight.shape[1]), None if name == "key" else f"{name[0]}_bias"
+
+
+def _interleaved(parts: Parts, path: str, name: str) -> tuple[Array, Array | None]:
+    weight, bias = deinterleaved(parts.linear(path)[0], parts.config.num_attention_heads, name)
+    return weight, parts.tensor(f"{path.rpartition('.')[0]}.{bias}") if bias else None
 
 
 @cache
 def check_derivatives(block: str, activation: str, connection: IMConfig | None) -> None:
-    has_them = issubclass(BLOCKS[block], Differentiable) and activation == "gelu"
+    has_them = block != "gated_post_norm" and activation == "gelu"
     if solver_for(connection).transposes and not has_them:
         raise UnfusableError(
             "its solver needs derivatives, and its activation or its relative or rotary positions "
@@ -135,11 +138,13 @@ def _layer(parts: Parts, path: str, number: int, relative: positions.ForLayer) -
             gain, bias, eps[name], _ = parts.norm(own)
             modules[name] = Module(name, gain, bias)
         elif paths.modules[name] == INTERLEAVED:
-            modules[name] = _interleaved(parts, own, name)
+            modules[name] = Module(name, *_interleaved(parts, own, name))
         else:
             modules[name] = Module(name, *parts.linear(own))
     activation = _activation(parts, f"{path}.{paths.activation}", family.activation)
-    check_derivatives(block.name, activation, connection)
+    check_derivatives(
+        block.name, "" if family.positions in ("bias", "disentangled") else activation, connection
+    )
     window = config.sliding_window if kind == LOCAL else None
     rotary = (kind or "") if family.positions == "rotary" else None
     heads, dtype = config.num_attention_heads, as_dtype(modules["down"].weight.dtype)

@@ -42,7 +42,7 @@ class Descent(Iterative):
         """v and k, where None is 0."""
 
     def _step(self, equation: Equation, h: DualPrecision) -> tuple[DualPrecision, Step]:
-        residual, dh, at, d = equation.derivatives.residual_vjp(h, equation.x, equation.field)
+        residual, dh, at, d = equation.block.residual_vjp(h, equation.x, equation.field)
         h, sizing = self._update(equation, h, residual, dh)
         return h, Step(at, d, sizing)
 
@@ -50,9 +50,9 @@ class Descent(Iterative):
         self, equation: Equation, step: Step, c: DualPrecision
     ) -> tuple[DualPrecision, Tensor]:
         """Returns the cotangent of the step's input, and u."""
-        block, field, (at, d, sizing) = equation.derivatives, equation.field, step
+        block, field, (at, d, sizing) = equation.block, equation.field, step
         v, k = self._update_vjp(equation, sizing, c)
-        u, tdh, t, td = block.residual_vjp_tangent(at, d, v, k, field)
+        u, tdh, t, td = block.residual_vjp_tangent(at, d, v, k, field, 2 * field.scale)
         # 2 q, by the product rule on each (cotangent, input) pair.
         block.accumulate(td, at, 2 * field.scale, bias=True)
         block.accumulate(d, t, 2 * field.scale, bias=False)
@@ -87,7 +87,7 @@ class Descent(Iterative):
         return dx.add_(super().backward(equation, c.state, saved, save))
 
     def _recall(self, equation: Equation, saved: list[Tensor], save: str, number: int) -> Step:
-        block = equation.derivatives
+        block = equation.block
         if save == ITERATES:
             return self._step(equation, block.dual(saved[number]))[1]
         steps = saved[len(block.values._fields) :]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from imkern.runtime.blocks.block import Block, Differentiable
+from imkern.runtime.blocks.block import Block
 from imkern.runtime.contract import DualPrecision, Field
 
 if TYPE_CHECKING:
@@ -17,15 +17,9 @@ Operator = Callable[["Tensor"], "Tensor"]
 class Equation:
     """J is the Jacobian of f, and `at` the block's values where J is taken."""
 
-    def __init__(self, block: Block[Any], x: Tensor, field: Field) -> None:
+    def __init__(self, block: Block[Any, Any], x: Tensor, field: Field) -> None:
         self.block, self.x, self.field = block, x, field
         self.kernels, self.sequences = block.kernels, block.sequences
-
-    @property
-    def derivatives(self) -> Differentiable[Any, Any]:
-        """The block, for a caller that needs more than its forward pass."""
-        assert isinstance(self.block, Differentiable)
-        return self.block
 
     def start(self, *, keep: bool) -> tuple[DualPrecision, Any]:
         """The explicit step x + f(x), and the block's values at x."""
@@ -38,9 +32,9 @@ class Equation:
 
     def pull(self, at: Any, c: Tensor, *, accumulate: bool = False) -> Tensor:
         """The layer's VJP of c. It may add (∂f/∂θ)ᵀ c to the weights' gradients."""
-        dh, d = self.derivatives.vjp(at, c)
+        dh, d = self.block.vjp(at, c, self.field.scale if accumulate else None)
         if accumulate:
-            self.derivatives.accumulate(d, at, self.field.scale, bias=True)
+            self.block.accumulate(d, at, self.field.scale, bias=True)
         return dh
 
     def residual(self, h: Tensor) -> Tensor:
@@ -49,7 +43,7 @@ class Equation:
 
     def linearise(self, h: Tensor) -> tuple[Operator, Operator]:
         """The products with J and with Jᵀ, at h."""
-        block = self.derivatives
+        block = self.block
         at = block.forward(block.dual(h), keep=True)[1]
         return (
             lambda v: self.explicit_step(block.jvp(at, block.dual(v)), v).state - v,

@@ -68,6 +68,8 @@ def embed(model: PreTrainedModel, batch: dict[str, Tensor]) -> Activations:
     """The first layer's input."""
     base, device = shared_copy(model).base_model, model.device
     spec = modules.read_spec(base)[0]._replace(layers=(), final_norm=None, head=None)
+    if spec.convolution:
+        raise ImkernError("The layers cannot be run one by one: a convolution lies between two.")
     x = run_live(spec, read_batch(base, spec, batch).request, device, "torch")[0]
     x, real = x.to(state_dtype(x.dtype)), batch["attention_mask"].bool()
     offsets, places = pad(real.sum(1).cumsum(0), (1, 0)), real.nonzero()[:, 1].contiguous()

@@ -36,15 +36,15 @@ class _Calls:
         self.kinds: dict[object, tuple[str, Layer, list[list[int]]]] = {}
 
     def __call__(self, layer: Layer, x: Tensor, real: Tensor, packing: Packing) -> Tensor:
-        rotary = layer.settings.rotary
-        angles = (
-            [angle.view(*real.shape, -1) for angle in packing.rotaries[rotary]] if rotary else []
-        )
-        weights = [weight for weight in layer.tensors if weight is not None]
+        rotary, relative = layer.settings.rotary, layer.relative
+        turns = () if rotary is None else packing.rotaries[rotary]
+        angles = [angle.view(*real.shape, -1) for angle in turns]
+        weights = [weight for weight in layer.weights if weight is not None]
+        weights += [relative.buckets] if relative else []
         shapes = [[_BATCH, _LENGTH, int(rows.shape[2])] for rows in (x, *angles)]
         shapes += [list(weight.shape) for weight in weights]
-        sizes = tuple(weight if weight is None else weight.shape for weight in layer.tensors)
-        kind = layer.block, layer.settings, layer.solver, sizes
+        sizes = tuple(weight if weight is None else weight.shape for weight in layer.weights)
+        kind = layer.block, layer.settings, layer.solver, sizes, relative and relative.scale
         name = self.kinds.setdefault(kind, (f"Connection{len(self.kinds)}", layer, shapes))[0]
         return torch.onnx.ops.symbolic(
             f"{_DOMAIN}::{name}",
@@ -121,6 +121,8 @@ def _loop(name: str, steps: int, state_count: int, given_count: int) -> onnx.Fun
 
 def _functions(name: str, layer: Layer, shapes: Sequence[list[int]]) -> list[onnx.FunctionProto]:
     x, *rest = map(torch.zeros, shapes)
+    if layer.relative:
+        rest[-1] = rest[-1].long()  # the buckets
     given = [x, torch.ones(_BATCH, _LENGTH, dtype=torch.bool), *rest]
     tokens, history, gram = {0: _ANY, 1: _ANY}, {1: _ANY, 2: _ANY}, {0: _ANY}
     axes = [tokens, tokens, *(tokens if tensor.dim() == 3 else None for tensor in rest)]

@@ -19,6 +19,7 @@ from imkern.runtime.contract import (
     Field,
     History,
     Kernels,
+    Relative,
     Rotary,
     Sequences,
 )
@@ -58,8 +59,9 @@ class _Resuming:
 class _Part(nn.Module):
     """A part of a connection. The weights are inputs, so it serves every layer of the same kind.
 
-    `given` is x, the mask of real tokens, any rotary angles, and the weights that the layer has.
-    `state` is h and any history. All that has a row for each token is [..., batch, length, width].
+    `given` is x, the mask of real tokens, any rotary angles, the weights that the layer has, and
+    any buckets. `state` is h and any history. All that has a row for each token is
+    [..., batch, length, width].
     """
 
     def __init__(self, layer: Layer) -> None:
@@ -68,13 +70,15 @@ class _Part(nn.Module):
 
     def _equation(self, given: Sequence[Tensor], kernels: Kernels) -> Equation:
         (x, real), rest = given[:2], iter(given[2:])
-        packing = Layout(real).packing(x, {})
-        if kind := self._layer.settings.rotary:
+        layer, packing = self._layer, Layout(real).packing(x, {}, placed=True)
+        if (kind := layer.settings.rotary) is not None:
             angles = Rotary(*(angle.flatten(0, 1) for angle in islice(rest, 2)))
-            places = torch.arange(packing.sequences.tokens)
-            packing = packing._replace(places=places, rotaries={kind: angles})
-        tensors = [weight if weight is None else next(rest) for weight in self._layer.tensors]
-        return padded_equation(replace(self._layer, tensors=tensors), x, real, packing, kernels)
+            packing = packing._replace(rotaries={kind: angles})
+        weights = [weight if weight is None else next(rest) for weight in layer.weights]
+        tensors, tables = weights[: len(layer.tensors)], weights[len(layer.tensors) :]
+        relative = layer.relative and Relative(layer.relative.scale, next(rest), *tables)
+        layer = replace(layer, tensors=tensors, relative=relative)
+        return padded_equation(layer, x, real, packing, kernels)
 
 
 class Start(_Part):

@@ -12,11 +12,11 @@ from imkern.on_torch.kernels.cpu.products import product as product
 from imkern.on_torch.kernels.cpu.products import repeated_product as repeated_product
 from imkern.on_torch.kernels.outputs import history
 from imkern.on_torch.kernels.rows import NativeRows
-from imkern.on_torch.kernels.torch import activate
 from imkern.runtime.compiled.processor import library, native_instructions
 from imkern.runtime.container import follow_quota
 from imkern.runtime.contract import (
     Attended,
+    Dropout,
     DualPrecision,
     Field,
     Heads,
@@ -58,6 +58,38 @@ def operand_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def column_sums(into: Tensor, dy: Tensor, x: Tensor | None, scale: float) -> None:
     library().column_sums(into, dy, x, scale)
+
+
+def activate(z: Tensor, name: str, gated: bool, dropout: Dropout | None = None) -> Tensor:
+    library().activate(z, name, gated, dropout, m := outputs.activated(z, gated))
+    return m
+
+
+def activate_vjp(
+    z: Tensor, dm: Tensor, name: str, gated: bool, dropout: Dropout | None = None
+) -> Tensor:
+    library().activate_vjp(z, dm, name, gated, dropout, dz := torch.empty_like(z))
+    return dz
+
+
+def activate_jvp(
+    z: Tensor, tz: Tensor, name: str, gated: bool, dropout: Dropout | None = None
+) -> Tensor:
+    library().activate_jvp(z, tz, name, gated, dropout, tm := outputs.activated(z, gated))
+    return tm
+
+
+def activate_vjp_tangent(
+    z: Tensor,
+    dm: Tensor,
+    tz: Tensor,
+    tdm: Tensor,
+    name: str,
+    gated: bool,
+    dropout: Dropout | None = None,
+) -> Tensor:
+    library().activate_vjp_tangent(z, dm, tz, tdm, name, gated, dropout, tdz := torch.empty_like(z))
+    return tdz
 
 
 def _rounding(heads: Heads) -> str | None:
