@@ -1,4 +1,4 @@
-// The bindings of inference.cu. Each takes first the tensor that has the operands' dtype.
+// The bindings of inference.cu and quantize.cu. Each takes first a tensor in the operands' dtype.
 #pragma once
 
 #include "cuda/kernels.h"
@@ -56,6 +56,22 @@ void bind_inference(python::py::module_& m) {
                    unit.is_none() ? nullptr : a.per_row(rstd), a.optional(total), a.either(out));
     });
   });
+  m.def("inference_quantize",
+        [](Object operand, Object y, Object origin, Object factors, int group, Object unit,
+           Object rstd, Object total, Object out, Object words, Object scales) {
+          with(operand, [&](auto a, auto) {
+            using T = typename decltype(a)::T;
+            using O = typename decltype(a)::O;
+            python::require(group == 64 || group == 128 || group == 256, "a group of 64 to 256");
+            const int64_t padded = ceil_div(a.cols, group) * group;
+            const Quantized to{a.template view<int64_t>(words, a.rows, padded / kPack),
+                               a.template view<float>(scales, 1, a.rows).data};
+            Backend::run(a, quantize<T, O>, a.deferred(y), a.maybe(origin),
+                         a.template view<float>(factors, 1, a.cols).data, group, a.maybe(unit),
+                         unit.is_none() ? nullptr : a.per_row(rstd), a.optional(total),
+                         out.is_none() ? Either<T, O>{} : a.either(out), to);
+          });
+        });
   m.def("inference_norm_vjp",
         [](Object unit, Object rstd, Object dy, Object dtotal, Object norm, Object ds) {
           with(unit, [&](auto a, auto kernels) {

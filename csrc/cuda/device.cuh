@@ -16,6 +16,7 @@
 namespace imkern::cuda {
 
 constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xFFFFFFFFu;
 
 template <class O>
 using StateOf = std::conditional_t<std::is_same_v<O, double>, double, float>;
@@ -104,24 +105,30 @@ IMKERN_DEVICE T dot(const Pack<T>& a, const Pack<T>& b) {
   return sum;
 }
 
-// Replaces each value by its sum over the block, in a fixed order. All threads must call it.
-template <class T, int N>
-IMKERN_DEVICE void block_sums(T (&values)[N]) {
+// Replaces each value by its fold over the block, from 0 and in a fixed order. All threads must
+// call it.
+template <class T, int N, class Fold>
+IMKERN_DEVICE void block_folds(T (&values)[N], Fold fold) {
   __shared__ T of_warp[kMaxThreads / kWarp][N];
 #pragma unroll
   for (int n = 0; n < N; ++n) {
 #pragma unroll
     for (int step = kWarp / 2; step > 0; step /= 2)
-      values[n] += __shfl_xor_sync(0xFFFFFFFFu, values[n], step);
+      values[n] = fold(values[n], __shfl_xor_sync(kAllLanes, values[n], step));
     if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp][n] = values[n];
     values[n] = 0;
   }
   __syncthreads();  // every warp has written
   for (unsigned warp = 0; warp < blockDim.x / kWarp; ++warp) {
 #pragma unroll
-    for (int n = 0; n < N; ++n) values[n] += of_warp[warp][n];
+    for (int n = 0; n < N; ++n) values[n] = fold(values[n], of_warp[warp][n]);
   }
   __syncthreads();  // every warp has read, so the next call may write
+}
+
+template <class T, int N>
+IMKERN_DEVICE void block_sums(T (&values)[N]) {
+  block_folds(values, [](T a, T b) { return a + b; });
 }
 
 template <class T>
@@ -130,6 +137,17 @@ IMKERN_DEVICE T block_sum(T value) {
   block_sums(values);
   return values[0];
 }
+
+// As Triton's: it waits until the kernel before has finished, and lets the next one start and wait
+// likewise. A kernel that is launched `early` calls it before it touches memory.
+IMKERN_DEVICE void take_turn() {
+#if IMKERN_STARTS_EARLY
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+inline Queue early(Queue queue) { return {queue.stream, true}; }
 
 inline void check(cudaError_t status) {
   if (status != cudaSuccess)
@@ -146,6 +164,12 @@ void launch(Queue queue, void (*kernel)(Parameters...), int64_t blocks, unsigned
   config.gridDim = dim3(unsigned(blocks), across);
   config.blockDim = dim3(threads);
   config.stream = static_cast<cudaStream_t>(queue.stream);
+#if IMKERN_STARTS_EARLY
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &overlap, config.numAttrs = queue.starts_early;
+#endif
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -1,52 +1,23 @@
-// The row kernels of inference alone. imkern/on_torch/kernels/triton/inference.py says what they leave out.
-#include "cuda/norm_row.cuh"
+// The row kernels of inference alone. imkern/on_torch/kernels/triton/inference.py says what they
+// leave out.
+#include "cuda/inference_row.cuh"
 
 namespace imkern::cuda {
 namespace {
 
 template <class T, class O>
-IMKERN_DEVICE Pack<T> load(const Columns& at, const Either<T, O>& from) {
-  return from.state.data ? at.load(from.state[blockIdx.x]) : at.load(from.operand[blockIdx.x]);
-}
-
-// To whichever of the two has data.
-template <class T, class O>
-IMKERN_DEVICE void store(const Columns& at, const Either<T, O>& to, const Pack<T>& pack) {
-  if (to.state.data) at.store(to.state[blockIdx.x], pack);
-  if (to.operand.data) at.store(to.operand[blockIdx.x], pack);
-}
-
-template <class T, class O>
-IMKERN_DEVICE Pack<T> plus(const Columns& at, const Pack<T>& skip, Matrix<O> branches) {
-  if (!branches.data) return skip;
-  const Pack<T> branch = at.load(branches[blockIdx.x]);
-  return generate([&](int i) { return skip[i] + branch[i]; });
-}
-
-// LayerNorm(skip + branch), or just `skip` if there is no branch.
-template <class T, class O>
-IMKERN_DEVICE Pack<T> add_norm(const Pack<T>& skip, const Sublayer<T, O>& sublayer) {
-  if (!sublayer.branch.data) return skip;
-  NormRow<T> n(sublayer.norm, sublayer.branch.cols);
-  return n.normalise(plus(n.at, skip, sublayer.branch), sublayer.norm);
-}
-
-// y.last is applied even without a branch.
-template <class T, class O>
 __global__ void __launch_bounds__(kMaxThreads)
     inference_norm_kernel(Deferred<T, O> y, Matrix<O> unit, T* rstd, Matrix<T> totals,
                           Either<T, O> out) {
-  NormRow<T> n(y.last.norm, y.width);
-  const Pack<T> total = plus(n.at, add_norm(load(n.at, y.skip), y.first), y.last.branch);
-  if (totals.data) n.at.store(totals[n.row], total);
-  store(n.at, out, n.normalise(total, y.last.norm));
-  if (unit.data) n.save(unit, rstd);
+  take_turn();
+  stored_norm(y, unit, rstd, totals, out);
 }
 
 template <class T, class O>
 __global__ void __launch_bounds__(kMaxThreads)
     inference_norm_vjp_kernel(Matrix<O> unit, const T* rstd, Matrix<O> dy, Matrix<O> dtotal,
                               Norm<T> norm, Matrix<O> ds) {
+  take_turn();
   const NormRow<T> n(norm, unit, rstd);
   T unused = 0;
   n.at.store(ds[n.row], plus(n.at, n.pull(n.at.load(dy[n.row]), unused), dtotal));
@@ -57,6 +28,7 @@ template <class T, class O>
 __global__ void __launch_bounds__(kMaxThreads)
     inference_residual_kernel(Deferred<T, O> y, Matrix<T> hs, Either<T, O> xs, math::Field<T> field,
                               Matrix<O> rs, T* squares, Matrix<O> ds) {
+  take_turn();
   const int64_t row = blockIdx.x;
   const Columns at(threadIdx.x, y.width);
   const Pack<T> h = at.load(hs[row]), x = load(at, xs), skip = add_norm(load(at, y.skip), y.first);
@@ -83,6 +55,7 @@ template <class T, class O>
 __global__ void __launch_bounds__(kMaxThreads)
     inference_explicit_step_kernel(Deferred<T, O> ys, Either<T, O> xs, math::Field<T> field,
                                    Either<T, O> h) {
+  take_turn();
   const Columns at(threadIdx.x, ys.width);
   const Pack<T> x = load(at, xs), y = add_norm(add_norm(load(at, ys.skip), ys.first), ys.last);
   store(at, h, generate([&](int i) { return math::plus_field(y[i], x[i], field); }));
@@ -92,6 +65,7 @@ template <class T, class O>
 __global__ void __launch_bounds__(kMaxThreads)
     inference_slope_kernel(Matrix<O> rs, Matrix<O> dhs, math::Field<T> field, Matrix<O> gs,
                            T* shares) {
+  take_turn();
   const int64_t row = blockIdx.x;
   const Columns at(threadIdx.x, rs.cols);
   const Pack<T> r = at.load(rs[row]), dh = at.load(dhs[row]);
@@ -106,6 +80,7 @@ template <class T, class O>
 __global__ void __launch_bounds__(kMaxThreads)
     inference_update_kernel(Matrix<T> hs, Matrix<O> gs, const T* squares, const T* steepness,
                             const int64_t* owner, T lr, Either<T, O> next) {
+  take_turn();
   const int64_t row = blockIdx.x;
   const Columns at(threadIdx.x, hs.cols);
   const Pack<T> h = at.load(hs[row]), g = at.load(gs[row]);
@@ -113,47 +88,43 @@ __global__ void __launch_bounds__(kMaxThreads)
   store(at, next, generate([&](int i) { return h[i] - size * g[i]; }));
 }
 
-template <class T, class O>
-Matrix<T> shape_of(const Deferred<T, O>& y) {
-  return {nullptr, y.rows, y.width, y.width};
-}
-
 }  // namespace
 
 template <class T, class O>
 void Inference<T, O>::norm(Queue queue, Deferred<T, O> y, Matrix<O> unit, T* rstd, Matrix<T> total,
                            Either<T, O> out) {
-  launch_rows(queue, inference_norm_kernel<T, O>, shape_of(y), y, unit, rstd, total, out);
+  launch_rows(early(queue), inference_norm_kernel<T, O>, shape_of(y), y, unit, rstd, total, out);
 }
 
 template <class T, class O>
 void Inference<T, O>::norm_vjp(Queue queue, Matrix<O> unit, const T* rstd, Matrix<O> dy,
                                Matrix<O> dtotal, Norm<T> norm, Matrix<O> ds) {
-  launch_rows(queue, inference_norm_vjp_kernel<T, O>, dy, unit, rstd, dy, dtotal, norm, ds);
+  launch_rows(early(queue), inference_norm_vjp_kernel<T, O>, dy, unit, rstd, dy, dtotal, norm, ds);
 }
 
 template <class T, class O>
 void Inference<T, O>::residual(Queue queue, Deferred<T, O> y, Matrix<T> h, Either<T, O> x,
                                math::Field<T> field, Matrix<O> r, T* squares, Matrix<O> ds) {
-  launch_rows(queue, inference_residual_kernel<T, O>, h, y, h, x, field, r, squares, ds);
+  launch_rows(early(queue), inference_residual_kernel<T, O>, h, y, h, x, field, r, squares, ds);
 }
 
 template <class T, class O>
 void Inference<T, O>::explicit_step(Queue queue, Deferred<T, O> y, Either<T, O> x,
                                     math::Field<T> field, Either<T, O> h) {
-  launch_rows(queue, inference_explicit_step_kernel<T, O>, shape_of(y), y, x, field, h);
+  launch_rows(early(queue), inference_explicit_step_kernel<T, O>, shape_of(y), y, x, field, h);
 }
 
 template <class T, class O>
 void Inference<T, O>::slope(Queue queue, Matrix<O> r, Matrix<O> dh, math::Field<T> field,
                             Matrix<O> g, T* shares) {
-  launch_rows(queue, inference_slope_kernel<T, O>, r, r, dh, field, g, shares);
+  launch_rows(early(queue), inference_slope_kernel<T, O>, r, r, dh, field, g, shares);
 }
 
 template <class T, class O>
 void Inference<T, O>::update(Queue queue, Matrix<T> h, Matrix<O> g, const T* squares,
                              const T* steepness, const int64_t* owner, T lr, Either<T, O> next) {
-  launch_rows(queue, inference_update_kernel<T, O>, h, h, g, squares, steepness, owner, lr, next);
+  launch_rows(early(queue), inference_update_kernel<T, O>, h, h, g, squares, steepness, owner, lr,
+              next);
 }
 
 #define INSTANTIATE(T, O) template struct Inference<T, O>;

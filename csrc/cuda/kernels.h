@@ -9,6 +9,7 @@ namespace imkern::cuda {
 // A stream of the current device.
 struct Queue {
   void* stream;
+  bool starts_early;  // while the kernel before it still runs, from sm_90 on
 };
 
 // A block holds a row of a norm in registers, kPack elements in each thread.
@@ -115,6 +116,18 @@ struct Deferred {
   Either<T, O> skip;
   Sublayer<T, O> first, last;
 };
+
+// Rows for an int8 product, as in imkern/on_torch/kernels/int8.py. A word has kPack values.
+struct Quantized {
+  Matrix<int64_t> words;
+  float* scales;
+};
+
+// H((y - origin) factors), where H mixes `group` channels. Without a last norm, y is the skip.
+// The norm's results are those of `Inference::norm`, and each may be absent.
+template <class T, class O>
+void quantize(Queue, Deferred<T, O> y, Matrix<O> origin, const float* factors, int group,
+              Matrix<O> unit, T* rstd, Matrix<T> total, Either<T, O> out, Quantized);
 
 template <class T, class O>
 struct Inference {

@@ -27,7 +27,7 @@ Device: TypeAlias = "str | torch.device"
 
 NAMES = ("torch", "cpu", "triton", "cuda")
 FOR_GPUS = ("triton", "cuda")
-# "cuda" is taken by name only, since it was slower than "triton" on an H100.
+# As a whole, "cuda" was slower on an H100. A frozen model times its kernels one by one.
 _FASTEST = {"cpu": "cpu", "cuda": "triton"}
 _GPU_DRIVERS = (
     "/dev/nvidiactl",
@@ -52,13 +52,13 @@ def product_of(kernels: Kernels, *, repeated: bool) -> Any:
     return getattr(kernels, "repeated_product", kernels.product) if repeated else kernels.product
 
 
-def for_inference(kernels: Kernels, choose: Choose | None = None) -> Any:
+def for_inference(kernels: Kernels, choose: Choose | None = None, with_cuda: bool = False) -> Any:
     """The back end's kernels for a fused plan, if it has any. See `kernels.triton.inference`."""
     if (rows := getattr(kernels, "inference_rows", None)) is None:
         return None
     from imkern.on_torch.kernels.triton.inference import InferenceKernels
 
-    return InferenceKernels(kernels, rows, choose)
+    return InferenceKernels(kernels, rows, choose, module("cuda") if with_cuda else None)
 
 
 def device_type(device: Device) -> str:

@@ -366,7 +366,7 @@ def test_a_frozen_model_times_its_ways_once_and_takes_the_fastest(timed, monkeyp
     model = tiny_layer(dtype=torch.float16, hidden=16).to(GPU)
     for _ in range(2):
         call = answers_in_fp16(model)
-        assert len(timed) == 5 * 4 + 2  # four products and attention, and then the pooler
+        assert len(timed) == 5 * 4 + 2 * 3 + 2  # four products and attention, two norms, the pooler
     taken, multiply = [], fused_product.multiply
     monkeypatch.setattr(
         inference_product, "multiply", lambda *given: taken.append(given[3:]) or multiply(*given)
@@ -387,7 +387,7 @@ def test_a_faulty_way_is_passed_over_however_fast_it_is(timed, new_card, monkeyp
     with pytest.warns(RuntimeWarning, match="is passed over") as caught:
         answers_in_fp16(tiny_layer(dtype=torch.float16, hidden=16).to(GPU))
     assert sum("passed over" in str(one.message) for one in caught) == 4
-    assert len([*new_card.glob("choices/*")]) == 2  # so that each later process warns too
+    assert len([*new_card.glob("choices/*")]) == 4  # and no layer's product, so later ones warn
 
 
 def test_timing_leaves_a_tensor_that_the_first_way_adds_to_as_it_was(timed):

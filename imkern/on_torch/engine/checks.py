@@ -10,16 +10,16 @@ import numpy
 import torch
 from torch import Tensor
 
+from imkern.errors import warn_slower
 from imkern.on_torch.autograd import first_use
 from imkern.on_torch.autograd.layer import Layer
-from imkern.on_torch.engine.interpreter import Interpreter
+from imkern.on_torch.engine.interpreter import Interpreter, lowered
 from imkern.runtime import backends
 from imkern.runtime.arrays import DType, as_dtype
 from imkern.runtime.blocks import BLOCKS
 from imkern.runtime.blocks.block import Packing
 from imkern.runtime.contract import Choose, Kernels, state_dtype
 from imkern.runtime.engine.forward import plan_of_layer
-from imkern.runtime.engine.fusion import for_gpu
 from imkern.runtime.engine.request import Request
 from imkern.runtime.engine.spec import (
     LayerSpec,
@@ -54,6 +54,7 @@ def layer_call(
     packing: Packing,
     out: torch.dtype,
     choose: Choose | None = None,
+    in_int8: bool = False,
 ) -> Callable[[], tuple[Tensor, ...]]:
     """It gives h in the dtype `out` by the layer's own plan, to check or count its launches."""
     pairs = zip(layer.block.MODULES, layer.tensors[::2], layer.tensors[1::2], strict=True)
@@ -61,9 +62,9 @@ def layer_call(
     dtype, config = as_dtype(layer.dtype), layer.solver.config
     spec = LayerSpec(layer.block.name, layer.settings, modules, config, dtype, layer.relative)
     shapes, arrays = outline(spec)
-    run = Interpreter(arrays, kernels, layer.dtype, x.device, choose)
+    run = Interpreter(arrays, kernels, layer.dtype, x.device, choose, in_int8=in_int8)
     plan = plan_of_layer(shapes, run.target, x.shape[1], as_dtype(x.dtype), as_dtype(out))
-    run.prepare(plan := for_gpu(plan) if run.target.narrow else plan, copy=False)
+    run.prepare(plan := lowered(plan, run.target), copy=False)
     sequences, angles = packing.sequences, packing.rotaries.get(layer.settings.rotary or "")
     inputs: dict[str, Any] = {"offsets": sequences.offsets, "places": packing.places, "vectors": x}
     inputs |= angles._asdict() if angles else {}
@@ -71,18 +72,30 @@ def layer_call(
 
 
 def inference(
-    layer: Layer, kernels: Kernels, x: Tensor, packing: Packing, choose: Choose | None = None
+    layer: Layer,
+    kernels: Kernels,
+    x: Tensor,
+    packing: Packing,
+    choose: Choose | None = None,
+    in_int8: bool = False,
 ) -> dict[str, Tensor]:
     """A `first_use.Use`."""
 
     def output(config: IMConfig | None) -> Tensor:
         own = replace(layer, solver=solver_for(config))
-        return layer_call(own, kernels, x, packing, state_dtype(layer.dtype), choose)()[0]
+        return layer_call(own, kernels, x, packing, state_dtype(layer.dtype), choose, in_int8)()[0]
 
     h = output(config := layer.solver.config)
     if config and config.steps:
         return {"output": h, "correction": h - output(replace(config, steps=0))}
     return {"output": h}
+
+
+def inference_in_int8(
+    layer: Layer, kernels: Kernels, x: Tensor, packing: Packing, choose: Choose | None = None
+) -> dict[str, Tensor]:
+    """A `first_use.Use`. The answer in fp64, which judges the others, rounds nothing."""
+    return inference(layer, kernels, x, packing, choose, layer.dtype != torch.float64)
 
 
 def without_layers(spec: ModelSpec) -> ModelSpec:
@@ -118,13 +131,16 @@ def outer_trial(outer: ModelSpec, dtype: torch.dtype, device: torch.device) -> f
     return results
 
 
-def trusted(spec: ModelSpec, backend: str, dtype: torch.dtype, device: torch.device) -> Kernels:
+def trusted(
+    spec: ModelSpec, backend: str, dtype: torch.dtype, device: torch.device, in_int8: bool = False
+) -> Kernels:
     """The back end if it passes its checks, and else `torch`. One that was named raises."""
     kernels = backends.load(backend, device)
     if not first_use.is_checked(backend, device):
         return kernels
+    use = inference_in_int8 if in_int8 else inference
     for layer in kinds_of_layer(spec, backend, dtype):
-        if first_use.trusted(layer, device, inference) is not kernels:
+        if first_use.trusted(layer, device, use) is not kernels:
             return backends.module("torch")
     outer = without_layers(spec)
     shapes = mapped(outer, Weight, lambda weight: (weight.shape, weight.dtype))
@@ -133,3 +149,22 @@ def trusted(spec: ModelSpec, backend: str, dtype: torch.dtype, device: torch.dev
         return first_use.compare(outer_trial(outer, dtype, device), kernels, spec.dtype.in_torch)
 
     return first_use.passing(backend, device, dtype, repr(shapes), problem)
+
+
+def iterating_layers(spec: ModelSpec) -> list[Layer]:
+    """One of each kind whose later passes may take 8 bits, which they do beside bf16 alone."""
+    layers = kinds_of_layer(spec, "triton", torch.bfloat16)
+    return [layer for layer in layers if layer.solver.config and layer.solver.config.steps]
+
+
+def later_passes_hold(spec: ModelSpec, kernels: Kernels, device: torch.device) -> bool:
+    """Whether those pass their check in int8. If not, 16 bits still serve."""
+    for layer in iterating_layers(spec):
+        try:
+            problem = first_use.mismatch(layer, kernels, device, inference_in_int8)
+        except Exception as error:  # such as a library with no integer product for this card
+            problem = f"{type(error).__name__}: {error}"
+        if problem:
+            warn_slower(f"Later passes keep 16 bits, since int8 fails its check here: {problem}")
+            return False
+    return True

@@ -55,12 +55,14 @@ def sample_passes(outline: ModelSpec, run: Interpreter) -> Iterator[capture.Work
     last = others[-1:] if outline.reads_first_token_only else ()
     between = outline._replace(layers=others[:-1] if last else others).kinds_of_layer
     plan = run.plan(short := outline._replace(layers=first + between + last))
-    for request in sample_requests(short):
-        yield run.bound(plan, request.inputs(short, plan))
+    # Two plans compete only once each has its fastest kernels.
+    for own in *plan.rivals, plan:
+        for request in sample_requests(short):
+            yield run.bound(own, request.inputs(short, plan))
 
 
 class Choices:
-    """A `Choose`. A operation that was never timed takes its first candidate.
+    """A `Choose`. An operation that was never timed takes its first candidate.
 
     A candidate is timed within a whole pass. Alone it would neither find its input in the L2 cache
     nor overlap with the kernels beside it, and the slower one would often win.

@@ -2,8 +2,9 @@
 
 import torch
 
+from imkern.errors import ImkernError, UnavailableError, warn_slower
 from imkern.on_torch.engine import choices
-from imkern.on_torch.engine.checks import trusted
+from imkern.on_torch.engine.checks import later_passes_hold, trusted
 from imkern.on_torch.engine.graphs import graphs_of
 from imkern.on_torch.engine.interpreter import Interpreter
 from imkern.on_torch.kernels.ieee import ieee_products
@@ -13,6 +14,24 @@ from imkern.runtime.contract import state_dtype
 from imkern.runtime.engine.plan import Plan
 from imkern.runtime.engine.request import Inputs
 from imkern.runtime.engine.spec import ModelSpec, outline
+
+
+def beside_int8(capability: tuple[int, int]) -> torch.dtype:
+    """The precision of attention and of the products' results. fp16 could overflow."""
+    return torch.bfloat16 if capability >= (8, 0) else torch.float32
+
+
+def _has_cuda(device: torch.device) -> bool:
+    """Whether the CUDA C++ kernels are built, or can be."""
+    from imkern.on_torch.kernels.cuda.compiled import is_offered  # which needs Triton
+
+    try:
+        if offered := is_offered(device):
+            backends.check("cuda", device)
+    except UnavailableError as error:
+        warn_slower(f"Only Triton's kernels are timed. {error}")
+        return False
+    return offered
 
 
 class TorchRunner:
@@ -28,15 +47,32 @@ class TorchRunner:
         limits: tuple[int, int] | None,
         copy: bool,
     ) -> None:
-        (shapes, arrays), dtype = outline(spec), products.in_torch
+        (shapes, arrays), in_int8 = outline(spec), products is DType.INT8
         device = torch.empty(0, device=device).device  # with its index, for other threads
-        kernels = self.kernels = trusted(spec, backend, dtype, device)
-        competes = choices.has_choices(backends.resolve(backend, device), dtype, device)
+        if in_int8 and device.type not in ("cpu", "cuda"):
+            raise ImkernError(f"There is no int8 on {device}. Take 'bf16', or device='cpu'.")
+        capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (8, 0)
+        dtype = beside_int8(capability) if in_int8 else products.in_torch
+        kernels = self.kernels = trusted(spec, backend, dtype, device, in_int8)
+        competes = kernels is not backends.module("torch") and choices.has_choices(
+            backends.resolve(backend, device), dtype, device
+        )
         chosen = choices.Choices(device, dtype) if competes else None
-        run = self._run = Interpreter(arrays, kernels, dtype, device, chosen)
+        # Later passes in 8 bits err as bf16 does, which is more than a user of fp16 expects.
+        rounds_enough = competes and products is DType.BFLOAT16
+        run = self._run = Interpreter(
+            arrays,
+            kernels,
+            dtype,
+            device,
+            chosen,
+            in_int8=in_int8,
+            later_passes=rounds_enough and later_passes_hold(spec, kernels, device),
+            with_cuda=competes and backend == "auto" and _has_cuda(device),
+        )
         self.plan, self._on_host = run.plan, device.type == "cpu"
         run.prepare(plan := run.plan(shapes), copy=copy)
-        if chosen and not run.pads:
+        if chosen:
             chosen.time(choices.sample_passes(shapes, run))
         self.graphs = graphs_of(plan, ieee_products()(run.run), device, limits, run.pads)
 

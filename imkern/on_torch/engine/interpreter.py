@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,23 +10,35 @@ import torch
 from torch import Tensor
 
 from imkern.on_torch.kernels import torch as formulas
+from imkern.on_torch.kernels.int8 import Int8Product, Quantized, empty_quantized
 from imkern.runtime import backends
 from imkern.runtime.arrays import Array, DType, array_types, as_dtype, as_tensor
 from imkern.runtime.blocks.weights import with_zeros
 from imkern.runtime.contract import Choose, Kernels, Sequences
 from imkern.runtime.engine.forward import plan_of
 from imkern.runtime.engine.fusion import for_gpu
+from imkern.runtime.engine.later_passes import with_later_passes_in_int8
 from imkern.runtime.engine.operations import TEXTS, Buffer, Kernel, Matrix, Operation
 from imkern.runtime.engine.plan import Plan
 from imkern.runtime.engine.planner import Target
+from imkern.runtime.engine.quantizing import with_quantized_rows, with_quantizing_norms
 from imkern.runtime.engine.request import Inputs
 from imkern.runtime.engine.spec import ModelSpec, Projection, Weight, leaves, mapped
 
 
+def lowered(plan: Plan, target: Target) -> Plan:
+    """The planner's plan, in the operations that the target's kernels have."""
+    if not target.narrow:
+        return with_quantized_rows(plan)
+    return with_quantizing_norms(with_quantized_rows(for_gpu(plan)))
+
+
 @lru_cache(maxsize=16)
-def _plan_of(outline: ModelSpec, target: Target) -> Plan:
+def _plan_of(outline: ModelSpec, target: Target, later_passes: bool) -> Plan:
     plan = plan_of(outline, target)
-    return for_gpu(plan) if target.narrow else plan
+    rival = with_later_passes_in_int8(plan) if later_passes else plan
+    differs = rival.operations != plan.operations
+    return replace(lowered(plan, target), rival=lowered(rival, target) if differs else None)
 
 
 def tensor_of(array: Array | Projection, device: torch.device) -> Tensor:
@@ -53,25 +66,43 @@ class Interpreter:
         dtype: torch.dtype,
         device: torch.device,
         choose: Choose | None = None,
+        *,
+        in_int8: bool = False,
+        later_passes: bool = False,
+        with_cuda: bool = False,
     ) -> None:
+        """
+        Args:
+            tensors: The model's, by their numbers in its outline.
+            kernels: The back end.
+            dtype: Of the layers' products or, with `in_int8`, of their other operands.
+            device: Where it runs.
+            choose: Picks among an operation's candidates. Without it, each takes its first.
+            in_int8: Whether the layers' products round their rows and weights to 8 bits.
+            later_passes: Offers `choose` a rival plan, with a solver's later passes in 8 bits.
+            with_cuda: Offers `choose` the CUDA C++ kernels beside Triton's.
+        """
         self._tensors, self._kernels, self._device = tensors, kernels, device
-        self._fused = backends.for_inference(kernels, choose)
+        self._fused = backends.for_inference(kernels, choose, with_cuda)
         operand = as_dtype(kernels.operand_dtype(dtype))
-        self.target = Target(as_dtype(dtype), operand, narrow=self._fused is not None)
+        products = DType.INT8 if in_int8 else as_dtype(dtype)
+        self.target = Target(products, operand, narrow=self._fused is not None)
+        self._later_passes = later_passes
         self.pads = kernels is formulas  # and stores attention's scores
         self._prepared: dict[Weight | Matrix, Any] = {}
 
     def plan(self, outline: ModelSpec) -> Plan:
-        return _plan_of(outline, self.target)  # type: ignore[arg-type]  # an outline has no arrays
+        return _plan_of(outline, self.target, self._later_passes)  # type: ignore[arg-type]  # an outline has no arrays
 
     def prepare(self, plan: Plan, *, copy: bool) -> None:
         """Prepares all that the plan reads. It copies matrices, and with `copy` the rest."""
         self._tensors = [a.detach() if isinstance(a, Tensor) else a for a in self._tensors]
-        for operation in plan.operations:
-            for weight in leaves(operation.operands, Weight):
-                self._constant(weight, plan, operation, copy)
-            for matrix in leaves(operation.operands, Matrix):
-                self._constant(matrix, plan, operation, copy=True)
+        for own in filter(None, (plan, plan.rival)):
+            for operation in own.operations:
+                for weight in leaves(operation.operands, Weight):
+                    self._constant(weight, own, operation, copy)
+                for matrix in leaves(operation.operands, Matrix):
+                    self._constant(matrix, own, operation, copy=True)
         self._tensors = ()
 
     def _constant(
@@ -90,11 +121,23 @@ class Interpreter:
             if self._fused and given in plan.position_tables:
                 dtype = self.target.operand  # or each pass would round it again
             return self._prepared.setdefault(given, tensor(given, dtype))
-        weights = [tensor(weight, given.dtype) for weight in given.weights]
-        biases = with_zeros(weights, [tensor(b, given.dtype) if b else None for b in given.biases])
+        dtype = given.dtype if given.dtype.is_float else DType.FLOAT32
+        weights = [tensor(weight, dtype) for weight in given.weights]
+        biases = [tensor(bias, dtype) if bias else None for bias in given.biases]
+        joinable = with_zeros(weights, biases)
+        if given.dtype is DType.INT8:
+            joined, norm = torch.cat(weights), [tensor(part, dtype) for part in given.norm]
+            rounded = Int8Product(
+                joined.T if given.transposed else joined,
+                torch.cat(joinable) if joinable else None,
+                norm,
+                self.target.operand.in_torch,
+            )
+            fused = self._fused and self._fused.int8_product(rounded)
+            return self._prepared.setdefault(given, fused or rounded)
         repeated = len(plan.products[given]) > 1
         product = backends.product_of(self._fused or self._kernels, repeated=repeated)
-        return self._prepared.setdefault(given, product(weights, biases, given.dtype.in_torch))
+        return self._prepared.setdefault(given, product(weights, joinable, dtype.in_torch))
 
     def __call__(self, plan: Plan, inputs: Inputs) -> tuple[Tensor, ...]:
         return self.bound(plan, inputs)()
@@ -111,6 +154,9 @@ class Interpreter:
         self, plan: Plan, inputs: Mapping[str, Tensor], tokens: int, longest: int
     ) -> tuple[Tensor, ...]:
         """Runs the plan on inputs on the device. It never waits, so a graph can capture it."""
+        if plan.rival:
+            run = partial(self.run, inputs=inputs, tokens=tokens, longest=longest)
+            plan = self._fused.faster_plan(plan, run, tokens)
         given = plan.inputs.items()
         values: dict[Buffer, Any] = {b: inputs[name].to(b.dtype.in_torch) for name, b in given}
         values[plan.inputs["offsets"]] = Sequences(inputs["offsets"], tokens, longest)
@@ -145,9 +191,14 @@ class Interpreter:
         kernel, name = operation.kernel, operation.kernel.function
         operands = mapped(operation.operands, (Buffer, Weight, Matrix, DType), resolved)
         if kernel is Kernel.CAST:
-            return operands["x"].to(operands["dtype"])
+            return operands["x"].to(operands["dtype"], copy=True)
+        if kernel is Kernel.QUANTIZE and not self._fused:
+            return operands.pop("reader").quantize(**operands)
         if kernel is Kernel.APPLY_GELU:
             operands["keep"] = operation["z"] is not None
+        elif kernel is Kernel.APPLY_CHANGE:
+            del operands["origin"]  # which its rows have had taken off
+            operands |= {"keep": operation["z"] is not None, "gelu": operation["m"] is not None}
         elif kernel is Kernel.ATTENTION and self._fused:
             operands["keep"] = operation["out"].lse is not None
         if "matrix" in operands:
@@ -162,9 +213,11 @@ class Interpreter:
         own = getattr(self._fused, name, None) or getattr(self._kernels, name, None)
         return (own or getattr(formulas, name))(*operands.values())
 
-    def _empty(self, buffer: Buffer, sequences: Sequences) -> Tensor:
+    def _empty(self, buffer: Buffer, sequences: Sequences) -> Tensor | Quantized:
         """One number for each row is a vector, as in the contract."""
         rows = sequences.count if buffer.rows == TEXTS else sequences.tokens
+        if buffer.scaled:
+            return empty_quantized(rows, buffer.width, self._device)
         shape = [buffer.copies] * (buffer.copies > 1) + [rows] + [buffer.width] * (buffer.width > 1)
         return torch.empty(shape, dtype=buffer.dtype.in_torch, device=self._device)
 

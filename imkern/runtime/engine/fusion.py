@@ -1,6 +1,6 @@
 """The rewrites that join a plan's operations or drop their results. No back end does that."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -70,11 +70,21 @@ def _in_place(plan: Plan) -> Plan:
 def for_gpu(plan: Plan) -> Plan:
     """There each operation costs a launch, and each stored value a trip to memory."""
     plan = plan.with_operations(part for whole in plan.operations for part in _in_two(whole))
-    plan, operations = without_unread(_with_deferred_norms(plan)), list[Operation]()
+    return with_pairs_joined(without_unread(_with_deferred_norms(plan)), _joined, only_reader=True)
+
+
+def with_pairs_joined(
+    plan: Plan, join: Callable[[Operation, Operation], Operation | None], *, only_reader: bool
+) -> Plan:
+    """Returns the plan with one operation for each two in a row for which `join` gives one.
+
+    With `only_reader`, it is asked only where the second alone reads all that the first writes.
+    """
+    operations: list[Operation] = []
     for number, operation in enumerate(plan.operations):
         links = {*operations[-1].writes} if operations else set()
         alone = all(link in operation.reads and plan.dies_at(link, number) for link in links)
-        joined = _joined(operations[-1], operation) if links and alone else None
+        joined = join(operations[-1], operation) if links and (alone or not only_reader) else None
         operations[len(operations) - bool(joined) :] = [joined or operation]
     return plan.with_operations(operations)
 

@@ -6,7 +6,7 @@ An operation that breaks its declaration cannot be made, so a wrong rewrite fail
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, NamedTuple, Self
 
@@ -60,6 +60,9 @@ class Matrix:
     transposed: bool = False
     all_bits: bool = False  # whether it needs the bit that Winograd's rule takes
 
+    def for_transposes(self) -> Matrix:
+        return replace(self, biases=(), norm=(), transposed=True)
+
     @property
     def shape(self) -> tuple[int, int]:
         """Its outputs and its inputs."""
@@ -103,7 +106,9 @@ _HISTORY = History(_slot(KEPT), _STATE, _slot(STATE, None, TEXTS))
 _ROTARY = Rotary(_slot(STATE, None), _slot(STATE, None))
 _IN, _OUT = _slot(OPERAND, INPUTS), _slot(LIKE_INPUT, OUTPUTS)
 _SPARE_OUT, _DX = _OUT._replace(optional=True), _slot(LIKE_INPUT, INPUTS)
-_PRODUCT, _TRANSPOSE = {"matrix": Matrix, "x": _IN}, {"matrix": Matrix, "dy": _OUT}
+_PRODUCT = {"matrix": Matrix, "x": _IN._replace(packed=True)}
+_TRANSPOSE = {"matrix": Matrix, "dy": _OUT._replace(packed=True)}
+_PACKED, _FOR_READER = _X._replace(packed=True), {"origin": _MAYBE, "reader": Matrix}
 _INTO, _NO_DROPOUT = {"into": _IN._replace(optional=True)}, {"dropout": type(None)}
 _EMBED = {"start": _slot(STATE, optional=True), "lookups": tuple}
 _TURN = {"h": _STATE, "x": _X}
@@ -243,21 +248,24 @@ class Kernel(Enum):
     # What `later_passes` makes: z = skip + W (x - origin), and m is its GELU.
     APPLY_CHANGE = (
         ROW_BY_ROW,
-        _PRODUCT | {"origin": _IN, "skip": _OUT},
+        _PRODUCT | {"origin": _IN._replace(optional=True), "skip": _OUT},
         {"z": _SPARE_OUT, "m": _SPARE_OUT},
+    )
+
+    # What `quantizing` makes: x, or the norm y, less any `origin`, in int8 for the `reader`.
+    QUANTIZE = ROW_BY_ROW, {"x": _X} | _FOR_READER, {"quantized": _PACKED}
+    NORM_QUANTIZE = (
+        ROW_BY_ROW,
+        {"s": _SUM, "norm": Norm} | _FOR_READER,
+        {"normed": _NORMED, "total": _MAYBE, "y": _MAYBE, "quantized": _PACKED},
     )
 
     # What `packing` makes for the CPU. y gets the approximate GELU, or `activated` the exact one.
     # The rows that are converted are x less any `origin`.
-    CONVERT = (
-        ROW_BY_ROW,
-        {"x": _X._replace(packed=True), "origin": _MAYBE, "reader": Matrix},
-        {"y": _X._replace(packed=True)},
-    )
+    CONVERT = ROW_BY_ROW, {"x": _PACKED} | _FOR_READER, {"y": _PACKED}
     PRODUCT = (
         ROW_BY_ROW,
-        {"matrix": Matrix, "x": _IN._replace(packed=True)}
-        | {"bias": bool, "skip": _SPARE_OUT, "approximate_gelu": bool},
+        _PRODUCT | {"bias": bool, "skip": _SPARE_OUT, "approximate_gelu": bool},
         {"y": _OUT._replace(packed=True), "activated": _SPARE_OUT},
     )
 
@@ -319,7 +327,9 @@ class Operation:
         else:
             typed = dtype.is_float
         if isinstance(slot.width, str):
-            sized = width == self["matrix"].shape[slot.width == INPUTS]
+            matrix = self["matrix"]
+            turned = matrix.transposed and "dy" in self.operands  # as a transpose in int8 stores it
+            sized = width == matrix.shape[(slot.width == INPUTS) != turned]
         elif slot.width:
             sized = agreed("width", width / slot.width) == width / slot.width
         else:

@@ -28,6 +28,7 @@ class Plan:
     inputs: dict[str, Buffer]  # the first is "offsets", which stands for the call's sequences
     operations: tuple[Operation, ...]
     outputs: tuple[Buffer, ...]
+    rival: "Plan | None" = None  # has the same inputs, and runs where a card finds it faster
 
     def __post_init__(self) -> None:
         written = set(self.inputs.values())
@@ -40,6 +41,11 @@ class Plan:
 
     def with_operations(self, operations: Iterable[Operation]) -> Self:
         return replace(self, operations=tuple(operations))
+
+    @cached_property
+    def rivals(self) -> tuple["Plan", ...]:
+        """The two between which a card chooses, or none."""
+        return (replace(self, rival=None), self.rival) if self.rival else ()
 
     @cached_property
     def lifetimes(self) -> dict[Buffer, tuple[int, int]]:
@@ -88,7 +94,8 @@ class Plan:
     def __str__(self) -> str:
         inputs = (f"{typed(buffer)} = {name}" for name, buffer in self.inputs.items())
         outputs = ", ".join(map(repr, self.outputs))
-        return "\n".join([*inputs, *map(str, self.operations), f"return {outputs}"])
+        rival = ["or, at the sizes where it is faster:", str(self.rival)] if self.rival else []
+        return "\n".join([*inputs, *map(str, self.operations), f"return {outputs}", *rival])
 
 
 def _runs(plan: Plan, with_products: bool) -> list[range]:

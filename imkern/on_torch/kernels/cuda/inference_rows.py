@@ -1,4 +1,4 @@
-"""The row kernels of `kernels.triton.inference`, from csrc/cuda/inference.cu."""
+"""The row kernels of `kernels.triton.chosen_rows`, from inference.cu and quantize.cu."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -6,6 +6,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from imkern.on_torch.kernels.int8 import Quantized, group_of
+from imkern.on_torch.kernels.triton.quantize import quantize_into
 from imkern.on_torch.kernels.triton.step import sequence_sums
 from imkern.runtime.contract import (
     DeferredNorm,
@@ -16,9 +18,12 @@ from imkern.runtime.contract import (
     Residual,
     Sequences,
 )
+from imkern.runtime.engine.spec import leaves
 
 
 class InferenceRows:
+    MAX_WIDTH = 4096  # kMaxWidth in kernels.h
+
     def __init__(self, library: Callable[[torch.device], ModuleType]) -> None:
         self._on = library
 
@@ -33,6 +38,31 @@ class InferenceRows:
     ) -> None:
         operand, (unit, rstd) = y if branch is None else branch, normed or (None, None)
         self._on(y.device).inference_norm(operand, (skip, branch, norm), unit, rstd, total, y)
+
+    def quantize_into(
+        self,
+        skip: Tensor | DeferredNorm,
+        branch: Tensor | None,
+        norm: Norm | None,
+        origin: Tensor | None,
+        factors: Tensor,
+        normed: Normed | None,
+        total: Tensor | None,
+        y: Tensor | None,
+        quantized: Quantized,
+    ) -> None:
+        if len(factors) > self.MAX_WIDTH:  # as the feed-forward rows of the largest models are
+            return quantize_into(skip, branch, norm, origin, factors, normed, total, y, quantized)
+        unit, rstd = normed or (None, None)
+        matrices = (
+            own for own in leaves((skip, branch, origin, unit, y), Tensor) if own.dim() == 2
+        )
+        operand = min(matrices, key=lambda matrix: matrix.itemsize)
+        self._on(factors.device).inference_quantize(
+            *(operand, (skip, branch, norm) if norm else skip, origin, factors),
+            *(group_of(len(factors)), unit, rstd, total, y),
+            *(quantized.values.view(torch.int64), quantized.scales),
+        )
 
     def norm_vjp_into(
         self, normed: Normed, dy: Tensor, dtotal: Tensor | None, norm: Norm, ds: Tensor

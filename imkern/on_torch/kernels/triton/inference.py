@@ -4,25 +4,29 @@ Those that end in `_into` take the operands and then the results, which the plan
 is no dropout, and a cotangent's skip and branch are one tensor.
 """
 
+from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from imkern.on_torch.kernels.int8 import Quantized
+from imkern.on_torch.kernels.triton.chosen_rows import TRITON_ROWS, ChosenRows
 from imkern.on_torch.kernels.triton.embeddings import embed
-from imkern.on_torch.kernels.triton.inference_attention import chosen_attention
-from imkern.on_torch.kernels.triton.inference_product import InferenceProduct, slope
-from imkern.on_torch.kernels.triton.norm import norm_into, norm_vjp_into, residual_into
-from imkern.on_torch.kernels.triton.step import (
-    bare_residual_into,
-    explicit_step_into,
-    slope_into,
-    update_into,
+from imkern.on_torch.kernels.triton.inference_attention import (
+    chosen_attention,
+    chosen_attention_vjp,
 )
+from imkern.on_torch.kernels.triton.inference_product import (
+    InferenceProduct,
+    Int8InferenceProduct,
+    slope,
+)
+from imkern.on_torch.kernels.triton.tiles import size_of
 from imkern.runtime.contract import (
     Branches,
+    Candidate,
     Choose,
     DeferredNorm,
     DualPrecision,
@@ -33,23 +37,48 @@ from imkern.runtime.contract import (
     Normed,
     Residual,
     Sequences,
+    Tunable,
 )
-
-_ROW_KERNELS = (norm_into, norm_vjp_into, residual_into, bare_residual_into, explicit_step_into)
-TRITON_ROWS = SimpleNamespace(**{f.__name__: f for f in (*_ROW_KERNELS, slope_into, update_into)})
+from imkern.runtime.engine.plan import Plan
 
 
 class InferenceKernels:
     """`rows` has functions like those of `TRITON_ROWS`, and `kernels` is the whole back end.
 
-    Without `choose`, each operation takes its first candidate.
+    Without `choose`, each operation takes its first candidate. With it, Triton's row kernels
+    compete with those of any back end `rival`.
     """
 
-    def __init__(self, kernels: Kernels, rows: Any, choose: Choose | None) -> None:
+    def __init__(self, kernels: Kernels, rows: Any, choose: Choose | None, rival: Any) -> None:
+        if choose and rows is TRITON_ROWS:
+            rows = ChosenRows(choose, rival and rival.inference_rows)
+        self._choose = choose
         self._rows, self.embed_norm, self.update_into = rows, embed, rows.update_into
         self.slope = partial(slope, into=rows.slope_into)
         self.product = partial(InferenceProduct, kernels=kernels, slope=self.slope, choose=choose)
+        self.int8_product = partial(Int8InferenceProduct, choose=choose)
         self.attention = partial(chosen_attention, choose=choose)
+        self.attention_vjp = partial(chosen_attention_vjp, choose=choose)
+
+    def faster_plan(self, plan: Plan, run: Callable[[Plan], Any], tokens: int) -> Plan:
+        """It or its rival. Quantizing costs launches, which only enough rows may pay for."""
+        plans = dict[Candidate, Plan](zip(("16 bits", "8 bits"), plan.rivals, strict=True))
+        in_int8 = (matrix for matrix in plans["8 bits"].products if not matrix.dtype.is_float)
+        shapes = sorted({(*own.shape, own.transposed) for own in in_int8})
+        name = f"later passes: {shapes}, {size_of(tokens)}"
+        tunable = Tunable(name, [*plans], lambda candidate: run(plans[candidate]))
+        return plans[self._choose(tunable) if self._choose else "16 bits"]
+
+    def quantize_into(
+        self, x: Tensor, origin: Tensor | None, reader: Int8InferenceProduct, quantized: Quantized
+    ) -> None:
+        self._rows.quantize_into(x, None, None, origin, reader.factors, None, None, None, quantized)
+
+    def norm_quantize_into(
+        self, s: Branches, norm: Norm, origin: Tensor | None, reader: Int8InferenceProduct,
+        normed: Normed, total: Tensor | None, y: Tensor | None, quantized: Quantized,
+    ) -> None:  # fmt: skip
+        self._rows.quantize_into(*s, norm, origin, reader.factors, normed, total, y, quantized)
 
     def add_norm_into(self, s: Branches, norm: Norm, y: DualPrecision, normed: Normed) -> None:
         (stored,) = {*y} - {None}
