@@ -124,7 +124,7 @@ with compiling_for(90) as compiled:
     for number in range(2):  # as a graph launches them, on inputs that share a buffer
         run = Interpreter(tensors, kernels, torch.bfloat16, meta, choices.nth_candidate(number))
         lazy = graphs.Graphs(run.plan(shapes), run.run, meta, (8, 32), False, None)
-        lazy._work(graphs.bucket_for(15, 3, 5))
+        lazy._work(graphs.bucket_for(15, 3, 5, False))
     build_launchers(compiled)
 """
     # CC is Triton's compiler.

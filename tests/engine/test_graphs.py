@@ -18,7 +18,8 @@ from imkern.on_torch.kernels import blas
 from imkern.on_torch.kernels import torch as formulas
 from imkern.on_transformers.modules import read_spec
 from imkern.runtime import backends
-from imkern.runtime.engine.request import Request
+from imkern.runtime.engine.buckets import bucket_for, common_buckets
+from imkern.runtime.engine.request import MAX_TOKENS, Request
 from imkern.runtime.engine.spec import outline
 from tests.judging import GPU, assert_exact, run_python
 from tests.support import SERVED_FAMILIES, batch_of, tiny_model
@@ -55,22 +56,52 @@ def test_a_graph_answers_every_request_within_its_limits_and_no_other(family, he
     results = [lazy(inputs(*lengths), bool(n % 2)) for n, lengths in enumerate(shapes)]
     for lengths, result in zip(shapes, results, strict=True):  # which were kept meanwhile
         assert_exact(dict(enumerate(result)), dict(enumerate(run(plan, inputs(*lengths)))))
-    assert len(lazy.replays) == 6  # so most requests replay another's graph
+    assert len(lazy.replays) == 8  # so many requests replay another's graph
     assert lazy(inputs(13)) is None
     assert lazy(inputs(*[1] * 11)) is None
 
 
-def test_a_bucket_holds_its_request_and_its_spare_rows_with_little_waste():
-    buckets, generator = set(), numpy.random.default_rng(0)
+@pytest.mark.parametrize("pads", [False, True])
+def test_a_bucket_holds_its_request_and_its_spare_rows_with_little_waste(pads):
+    generator, largest = numpy.random.default_rng(0), bucket_for(MAX_TOKENS, 512, 1, pads)
     for texts, longest in 2 ** generator.uniform(0, 9, (3000, 2)):
         lengths = generator.integers(0, int(longest) + 1, int(texts))
-        if (tokens := int(lengths.sum())) <= graphs.MAX_TOKENS:
-            buckets.add(bucket := graphs.bucket_for(tokens, len(lengths), max(lengths.max(), 1)))
-            assert tokens <= bucket.tokens <= max(16, 1.5 * tokens)
+        if (tokens := int(lengths.sum())) <= MAX_TOKENS:
+            bucket = bucket_for(tokens, len(lengths), max(lengths.max(), 1), pads)
+            assert tokens <= bucket.tokens <= max(tokens + 16, 1.125 * tokens)
             assert lengths.max() <= bucket.longest
             assert bucket.tokens - tokens <= (bucket.texts - len(lengths)) * bucket.longest
-    assert len(buckets) < 120
-    assert graphs.bucket_for(32 * 128, 32, 128) == (32 * 128, 32, 128)
+            assert bucket.texts <= min(2 * len(lengths) + 32, largest.texts)
+            assert bucket.texts % 2 == 0  # or an input would lose its alignment
+    assert bucket_for(32 * 128, 32, 128, pads) == (32 * 128, 34, 128)
+    assert bucket_for(32 * 128 - 99, 32, 128, pads) == (32 * 128, 34, 128)
+
+
+def test_the_common_buckets_hold_every_batch_whose_mean_text_has_eight_tokens():
+    common, generator = {*common_buckets(MAX_TOKENS, 512, False)}, numpy.random.default_rng(0)
+    assert len(common) < 250
+    for tokens in generator.integers(8, MAX_TOKENS + 1, 1000).tolist():
+        sizes = (
+            tokens,
+            int(generator.integers(-(-tokens // 512), tokens // 8 + 1)),
+            min(tokens, 512),
+        )
+        rows = bucket_for(*sizes, False).tokens
+        assert any(bucket.tokens == rows and bucket.holds(*sizes) for bucket in common)
+
+
+def test_after_warming_up_a_common_request_waits_for_no_capture():
+    plan, run, inputs = planned(tiny_model("bert", CLASSIFIER, layers=1))
+    lazy = graphs.graphs_of(plan, run.run, torch.device(GPU), (2048, 150), pads=False)
+    lazy.warm_up(150)
+    captured = {*lazy.replays}
+    for lengths in (3,), (9,) * 7, (140, 2), (8,) * 18, (20,) * 7, (128,), (0, 30, 100):
+        got, expected = lazy(inputs(*lengths)), run(plan, inputs(*lengths))
+        assert_exact(dict(enumerate(got)), dict(enumerate(expected)))
+    assert {*lazy.replays} == captured
+    assert bucket_for(140, 7, 20, False) not in captured  # so another stood in
+    assert_exact({0: lazy(inputs(*[1] * 40))[0]}, {0: run(plan, inputs(*[1] * 40))[0]})
+    assert len(lazy.replays) == len(captured) + 1
 
 
 def replays(fast):
@@ -91,11 +122,11 @@ def test_each_family_is_captured_even_with_eager_attention(family, options):
 @pytest.mark.parametrize("family", ["deberta-v2", "deberta"])
 def test_a_live_graph_follows_the_weights_that_positions_are_derived_from(family):
     model, batch = tiny_model(family, CLASSIFIER).to(GPU), request(5, 2)
-    with torch.inference_mode():
+    with torch.inference_mode(), pytest.warns(RuntimeWarning, match="relative positions"):
         before = (fast := imkern.optimize(model, backend="torch"))(**batch).logits
     model.deberta.encoder.rel_embeddings.weight.data *= 2
     assert not torch.allclose(fast(**batch).logits, before)
-    assert_exact(fast(**batch), imkern.optimize(model, backend="torch", max_batch=1)(**batch))
+    assert_exact(fast(**batch), imkern.optimize(model, backend="torch", frozen=True)(**batch))
     assert replays(fast)
 
 
@@ -158,13 +189,13 @@ def test_on_the_torch_back_end_a_long_context_costs_a_short_request_nothing():
             return result
 
     model = tiny_model("modernbert", CLASSIFIER, layers=1, max_position_embeddings=8192).to(GPU)
-    batch, long = request(30, 4), request(600)
+    batch, long = request(30, 4), request(900)
     with Largest() as largest:
         result = (fast := imkern.optimize(model, frozen=True, backend="torch"))(**batch)
     assert largest.elements < 2**17  # the scores of one text of the full length have 2**27
     assert_exact(result, model(**batch))
     assert_exact(fast(**long), model(**long))
-    assert list(replays(fast)) == [(48, 8, 32)]
+    assert list(replays(fast)) == [(48, 6, 32)]
 
 
 @pytest.mark.skipif(GPU == "cuda", reason="it watches the stand-in")

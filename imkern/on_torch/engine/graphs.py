@@ -1,10 +1,9 @@
 """A whole plan as CUDA graphs: one for each bucket of sizes, captured at its first request."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from itertools import accumulate
 from operator import sub
-from typing import NamedTuple
 
 import numpy
 import torch
@@ -12,41 +11,18 @@ from torch import Tensor
 
 from imkern.errors import warn_slower
 from imkern.on_torch.engine import capture
+from imkern.runtime.engine.buckets import Bucket, bucket_for, common_buckets
 from imkern.runtime.engine.operations import TEXTS
 from imkern.runtime.engine.plan import Plan
 from imkern.runtime.engine.request import MAX_TEXTS, MAX_TOKENS, Inputs
-
-MAX_SCORES = 2**22
-"""For each head, where attention pads the texts and stores their scores, as `torch`'s does."""
 
 RunPlan = Callable[[Plan, dict[str, Tensor], int, int], tuple[Tensor, ...]]
 """As `Interpreter.run`."""
 
 
-class Bucket(NamedTuple):
-    """The sizes that a graph computes. Spare rows form texts of their own, and reach no others."""
-
-    tokens: int
-    texts: int
-    longest: int
-
-
-def _token_capacity(tokens: int) -> int:
-    """16, 24, 32, 48, ...: above 16, at most a third of a graph's rows are spare."""
-    power = 1 << max(tokens - 1, 15).bit_length()
-    return 3 * power // 4 if 16 < tokens <= 3 * power // 4 else power
-
-
-def _coarse_capacity(count: int) -> int:
-    """8, 32, 128, ...: an empty text or tile costs little, and each bucket costs a capture."""
-    return 8 if count <= 8 else 4 * _coarse_capacity(-(-count // 4))
-
-
-@lru_cache(maxsize=4096)
-def bucket_for(tokens: int, texts: int, longest: int) -> Bucket:
-    capacity = _token_capacity(tokens)
-    longest = min(_coarse_capacity(max(longest, 32)), capacity)
-    return Bucket(capacity, _coarse_capacity(texts + -(-(capacity - tokens) // longest)), longest)
+def _looseness(bucket: Bucket) -> tuple[int, int]:
+    """The bound on the length counts first, since it chooses among attention's kernels."""
+    return bucket.longest, bucket.texts
 
 
 class Graphs:
@@ -68,9 +44,8 @@ class Graphs:
         """`limits` has the most texts of a request, and the most tokens of a text."""
         self.plan, self._run, self._pads, self._recorder = plan, run, pads, recorder
         self._max_batch, self._max_length = limits
-        tokens = _token_capacity(min(self._max_batch * self._max_length, MAX_TOKENS))
-        texts = min(_coarse_capacity(2 * self._max_batch + 2), MAX_TEXTS)  # with the spare ones
-        self._largest = Bucket(tokens, texts, tokens)
+        most = min(self._max_batch * self._max_length, MAX_TOKENS), min(self._max_batch, MAX_TEXTS)
+        tokens, texts, _ = self._largest = bucket_for(*most, 1, pads)
         self._given = torch.empty(self._starts(self._largest)[-1], dtype=torch.int64, device=device)
         self._outputs = [
             self._given.new_empty(
@@ -80,6 +55,7 @@ class Graphs:
         ]
         self.replays: dict[Bucket, capture.Work] = {}
         self._layouts: dict[Bucket, tuple[list[int], Tensor]] = {}
+        self._common: dict[int, list[Bucket]] = {}  # by their tokens
         self._can_capture = True
 
     def _starts(self, bucket: Bucket) -> list[int]:
@@ -125,14 +101,33 @@ class Graphs:
             self._can_capture = False
             warn_slower(f"A CUDA graph could not be captured, so no more will be ({error})")
 
+    def _fits(self, bucket: Bucket) -> bool:
+        within = bucket.tokens <= self._largest.tokens and bucket.texts <= self._largest.texts
+        return within and not (self._pads and bucket.is_too_square)
+
+    def warm_up(self, batch_tokens: int) -> None:
+        """Captures graphs that hold the common requests of up to so many tokens."""
+        # Padded attention pays for a bucket's every text, so no graph stands in for another there.
+        most = min(batch_tokens, self._max_length if self._pads else self._largest.tokens)
+        nothing = {name: numpy.zeros(1, numpy.int64) for name in self.plan.inputs}
+        for bucket in filter(self._fits, common_buckets(most, self._max_length, self._pads)):
+            with self._recorder.turn():
+                if self._can_capture and bucket not in self.replays:
+                    self._send(nothing, bucket)
+                    self._capture(bucket)
+                if bucket in self.replays and not self._pads:
+                    others = self._common.get(bucket.tokens, ())
+                    self._common[bucket.tokens] = sorted({*others, bucket}, key=_looseness)
+
     def _bucket(self, offsets: numpy.ndarray) -> Bucket | None:
+        """Its own, unless that has no graph yet and a common one with as many rows holds it."""
         ends = offsets.tolist()
-        texts, longest = len(ends) - 1, max([1, *map(sub, ends[1:], ends)])
-        bucket = bucket_for(ends[-1], texts, longest)
-        within = texts <= self._max_batch and longest <= self._max_length
-        fits = bucket.tokens <= self._largest.tokens and bucket.texts <= self._largest.texts
-        too_square = self._pads and bucket.texts * bucket.longest**2 > MAX_SCORES
-        return bucket if within and fits and not too_square else None
+        tokens, texts, longest = ends[-1], len(ends) - 1, max([1, *map(sub, ends[1:], ends)])
+        own = bucket_for(tokens, texts, longest, self._pads)
+        if texts > self._max_batch or longest > self._max_length or not self._fits(own):
+            return None
+        common = () if own in self.replays else self._common.get(own.tokens, ())
+        return next((bucket for bucket in common if bucket.holds(tokens, texts, longest)), own)
 
     def __call__(self, inputs: Inputs, to_host: bool = False) -> tuple[Tensor, ...] | None:
         """The plan's outputs in new tensors, or None if no graph can take this request."""
