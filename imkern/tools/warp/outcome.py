@@ -95,7 +95,11 @@ def _checked(problem: Problem, left_out: Tensor, stalled: Search | None) -> Stat
     may_repeat = problem.edit.view_count <= len(problem.served)
     for attempt in range(1, _MOST_SOLVES + 1):
         problem.progress.stage("solve", len(problem.decisions))
+        screened = agreed(torch.tensor(int(problem.edit.screen is not None)))
         status = Status(problem, stalled or search.run(targets.only(~left_out)), left_out)
+        if screened and agreed(torch.tensor(int(status.missed_by_the_solve))):
+            problem.edit.screen = None
+            status = Status(problem, search.run(targets.only(~left_out)), left_out)
         if not (may_repeat and agreed(torch.tensor(int(status.failed_only_in_check)))):
             break
         errors = status.errors()

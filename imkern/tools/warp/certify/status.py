@@ -37,6 +37,8 @@ class Status:
         self.name = "repaired" if holds.all() else "partial" if partial else "failed"
         self.dropped = gone & partial  # the rows that a partial repair leaves out
         self.failed_only_in_check = search.solved and self.name == "failed"
+        short = (self._gaps - problem.cushion < margins) & ~gone  # in the model's own precision
+        self.missed_by_the_solve = search.solved and bool(short.any())
         self._margins, self._holds = margins.tolist(), holds.tolist()
 
     def errors(self) -> Tensor:

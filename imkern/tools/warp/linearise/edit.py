@@ -34,6 +34,7 @@ class Edit(ABC):
 
     view_count = 1
     stands_for_model = False  # whether a check may take its logits for rows far from their margins
+    screen: torch.dtype | None = None  # in which a solve may first look at the rows
     batch_rows: int  # whose Jacobians are cheap to hold at once
 
     def __init__(

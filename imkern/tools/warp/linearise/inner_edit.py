@@ -15,7 +15,9 @@ from imkern.on_transformers.patch import overriding
 from imkern.runtime.arrays import as_tensor
 from imkern.runtime.engine.frozen import Engine
 from imkern.runtime.engine.request import Request
+from imkern.runtime.folders import record
 from imkern.runtime.folders.families import UnfusableError
+from imkern.runtime.predict import sixteen_bits
 from imkern.runtime.predict.decisions import spots_of
 from imkern.runtime.predict.runner import request_of
 from imkern.runtime.predict.text_model import Advance, unnoticed
@@ -89,6 +91,9 @@ class InnerEdit(Edit):
         model, below = self._classifier.model, structure.below(layer)
         self._runner = _Cached(model, below, structure.tuple_length)
         self._classifier = classifier.changed(runner=self._runner)
+        # An IM model may amplify rounding in a few rows, which no sample would show.
+        if model.dtype == torch.float32 and not hasattr(model.config, record.KEY):
+            self.screen = torch.float16 if sixteen_bits.candidates(classifier.device) else None
         self._share = 0 if layer in structure.shared_input else 0.5 / classifier.head.sides
         with suppress(UnfusableError):
             spec = read_spec(model)[0]

@@ -12,6 +12,7 @@ from imkern.tools.warp.solve import qp
 from imkern.tools.warp.solve.descent import descend
 from imkern.tools.warp.solve.metric import Metric
 from imkern.tools.warp.solve.patience import Patience
+from imkern.tools.warp.solve.screen import screened_gaps
 
 MAX_ROUNDS = 300
 _CAP = 25.0  # the largest α of a row to repair in one round: WARP's λ / ρ
@@ -95,8 +96,10 @@ class SequentialQP:
         return self._edit.gaps(self._targets.rows[rows], self._targets.labels[rows])
 
     def _refresh(self) -> None:
-        stale = (~self._current).nonzero()[:, 0]
-        self.gaps[stale], self._current[:] = self._measure(stale), True
+        stale = self._targets.only(outdated := ~self._current)
+        aim = self._aim[outdated, 0]
+        self.gaps[outdated] = screened_gaps(self._edit, stale.rows, stale.labels, aim)
+        self._current[:] = True
 
     def _grow_working_set(self) -> bool:
         """Adds constraints against rows' strongest rivals. Returns whether a short row is new."""
