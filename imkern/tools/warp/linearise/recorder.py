@@ -31,10 +31,12 @@ class PairRecorder:
         self._linear = model.get_submodule(layer)
         self._fused: list[nn.Module] = []  # the fused layer that holds the Linear, if there is one
         for name, module in model.named_modules():
-            inside = isinstance(module, FusedLayer) and layer.startswith(f"{name}.")
-            if inside and (prepared := module.im_setup.read_or_warn(module)):
-                paths = [module.im_setup.paths.modules[part] for part in prepared.block.MODULES]
-                self._fused, self._slot = [module], 2 * paths.index(layer.removeprefix(f"{name}."))
+            if not (isinstance(module, FusedLayer) and layer.startswith(f"{name}.")):
+                continue
+            if (slot := module.im_setup.slot(layer.removeprefix(f"{name}."))) is None:
+                overriding([module], eager=True)  # the kernels would miss some of its pairs
+            elif module.im_setup.read_or_warn(module):
+                self._fused, self._slot = [module], slot
         # Differentiating by this leaf runs the backward pass without forming the weight's gradient.
         self._leaf = torch.zeros((), requires_grad=True)
         self._owner: Tensor | None = None  # each token's row, if the batch is packed
