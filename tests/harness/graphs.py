@@ -19,8 +19,16 @@ from torch.utils._pytree import tree_leaves
 from imkern.on_torch.engine import capture
 
 # They wait for the device, or copy from the host.
-_FORBIDDEN = "_local_scalar_dense", "equal", "lift_fresh", "masked_select", "nonzero"
-_OWN = threading.local()
+_FORBIDDEN = (
+    "_local_scalar_dense",
+    "item",
+    "is_nonzero",
+    "equal",
+    "lift_fresh",
+    "masked_select",
+    "nonzero",
+)
+_OWN, _CPU = threading.local(), torch.DispatchKeySet(torch.DispatchKey.CPU)
 
 
 def _tensors(tree):
@@ -49,6 +57,9 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.overloadpacket.__name__ in _FORBIDDEN:
             break_capture(op)
+        if op.namespace == "imkern":  # a graph holds an op's launches, and none of its Python
+            with self:
+                return op.redispatch(_CPU, *args, **kwargs or {})
         call = partial(op, *args, **kwargs or {})
         if op._schema.is_mutable:
             self.steps.append(call)

@@ -1,4 +1,4 @@
-"""Whether a run on the CPU can take its products in bf16."""
+"""Whether a run can take its products in bf16."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from imkern.errors import warn_slower
 from imkern.on_transformers.live import Batch
 from imkern.runtime import backends
 from imkern.runtime.compiled.processor import native_instructions
+from imkern.runtime.predict import sixteen_bits
 from imkern.tools.training.objectives import Passes
 
 # Of the gradient's norm. On BERT-base, rounding to bf16 moves a gradient by 1 to 20% of that, on
@@ -17,9 +18,11 @@ NARROWEST = 256  # in a narrower model, rounding the operands costs as much as i
 
 
 def is_faster_in_bf16(model: PreTrainedModel, backend: str) -> bool:
-    wide = model.config.hidden_size >= NARROWEST
-    on_cpu = wide and backends.resolve(backend, model.device) == "cpu"
-    return on_cpu and bool(native_instructions("bf16"))
+    if model.config.hidden_size < NARROWEST:
+        return False
+    if backends.resolve(backend, model.device) == "cpu":
+        return bool(native_instructions("bf16"))
+    return "bf16" in sixteen_bits.candidates(str(model.device))
 
 
 def bf16_error(model: PreTrainedModel, batch: Batch) -> float:
