@@ -15,6 +15,7 @@ from imkern.runtime.certificates.stored import published
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.rows import Row, stream_rows
 from imkern.runtime.folders.folder import Folder
+from imkern.runtime.loading import as_served
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.shards import Shard
 from imkern.runtime.reading import read_classifier
@@ -42,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reports.add_report_option(parser)
     options.add_keep_option(parser)
     options.add_data_options(parser)
-    options.add_precision_option(options.add_execution_options(parser))
+    options.add_precision_option(options.add_execution_options(parser), options.SERVED_PRECISION)
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -90,11 +91,10 @@ def _models(args: argparse.Namespace) -> list[tuple[str, Folder]]:
 def _frozen(folder: Folder, args: argparse.Namespace, shard: Shard) -> Classifier:
     """Measuring another setting is no fault, so a certificate that lacks it gets a notice."""
     classifier = options.model(read_classifier, folder, args, shard)
-    frozen = classifier.frozen(args.precision, args.backend)
-    if certificate := published(folder):
+    frozen = as_served(classifier, args.precision, args.backend, certificate := published(folder))
+    if certificate:
         reasons = [*mismatches(certificate, classifier)]
-        precision, backend = args.precision, args.backend
-        if precision and (lacking := uncovered(certificate, classifier, precision, backend)):
+        if args.precision and (lacking := uncovered(certificate, frozen)):
             reasons.append(lacking)
         if reasons:
             options.notify(f"The certificate of {folder} may not hold here. {' '.join(reasons)}")

@@ -8,7 +8,7 @@ from pathlib import Path
 from imkern.cli import certificates, options, outputs, processes
 from imkern.errors import ImkernError
 from imkern.runtime import display
-from imkern.runtime.engine import PRECISIONS
+from imkern.runtime.engine import ALL_PRECISIONS
 from imkern.runtime.predict.shards import ALONE, Shard
 from imkern.runtime.reading import read_classifier, read_live_classifier
 from imkern.tools.costs import COSTS
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("wider guarantees").add_argument
     add("--cover", default=(), metavar="typos,synonyms", help="every text one such change away")
     add("--synonyms", type=Path, metavar="FILE", help="your own, a group on each line")
-    add("--precision", choices=PRECISIONS, help="hold in that encoder too; needs no --repair")
+    add("--precision", choices=ALL_PRECISIONS, help="hold in that encoder too; needs no --repair")
 
     add = parser.add_argument_group("method").add_argument
     add("--layer", help="a Linear's dotted name (default: the one before the classifier)")

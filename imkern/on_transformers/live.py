@@ -15,8 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from imkern.errors import ImkernError
+from imkern.on_torch.kernels.ieee import ieee_products
 from imkern.on_transformers.optimized import Frozen
+from imkern.on_transformers.stand_in import check_not_optimized
 from imkern.on_transformers.tokenizer import tokenizer_of
+from imkern.runtime.engine.frozen import Engine
 from imkern.runtime.engine.request import Request
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.decisions import Floats
@@ -91,9 +94,13 @@ class ModuleRunner(Runner):
     pads = True
 
     def __init__(
-        self, model: Any, after: nn.Sequential | None = None, precision: str | None = None
+        self,
+        model: Any,
+        after: nn.Sequential | None = None,
+        precision: str | None = None,
+        engine: Engine | None = None,
     ) -> None:
-        super().__init__(model, precision)
+        super().__init__(model, precision, engine)
         self.after = after
 
     def snapshot(self, precision: str | None, backend: str, limits: GraphLimits) -> Runner:
@@ -101,7 +108,7 @@ class ModuleRunner(Runner):
         outline = fast.engine.outline
         if fast.whole and not outline.hidden and outline.embeddings.words is not None:
             return PlanRunner(fast, fast.engine, precision)
-        return ModuleRunner(fast, self.after, precision)
+        return ModuleRunner(fast, self.after, precision, fast.engine)
 
     def forward(self, request: Request) -> Tensor:
         """The outputs as a tensor, which has gradients where they are on."""
@@ -118,11 +125,13 @@ class ModuleRunner(Runner):
         return torch.stack([found[row] for row in range(len(skipped))])
 
     @torch.no_grad()
+    @ieee_products()
     def __call__(self, request: Request) -> Floats:
         return as_array(self.forward(request))
 
 
 def live_head(model: Any, label_map: Mapping[Any, Any] | None = None) -> Labels:
+    check_not_optimized(model)
     if hasattr(model, "merge_and_unload"):
         raise ImkernError(f"This is a {type(model).__name__}. Call merge_and_unload() first.")
     return head_of(type(model).__name__, model.config, label_map)

@@ -7,18 +7,35 @@ from typing import NoReturn
 
 from imkern.errors import ImkernError, advising_installs
 from imkern.runtime import backends
+from imkern.runtime.certificates import served
 from imkern.runtime.certificates.certificate import Certificate
-from imkern.runtime.certificates.served import NOT_CHECKED, frozen_and_checked, refuse, uncovered
 from imkern.runtime.certificates.stored import certificate_of
-from imkern.runtime.engine import PRECISIONS
+from imkern.runtime.engine import check_precision
 from imkern.runtime.folders.folder import MODULES, Folder
+from imkern.runtime.predict import sixteen_bits
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.model import Model
-from imkern.runtime.predict.sixteen_bits import candidates, in_16_bits
-from imkern.runtime.predict.text_model import TextModel
+from imkern.runtime.predict.text_model import AnyModel, TextModel
 from imkern.runtime.reading import read_model
 from imkern.runtime.storage.evidence import Place
 from imkern.runtime.storage.files import reading
+
+
+def as_served(
+    model: AnyModel, precision: str | None, backend: str, certificate: Certificate | None
+) -> AnyModel:
+    """The snapshot by which `load` and every command answer.
+
+    On a GPU, the default precision has 16 bits where that is safe. A repaired model takes them only
+    if its certificate was made for them on this card and back end.
+    """
+    tried = () if precision else sixteen_bits.candidates(model.device)
+    if model.encoder.certified:
+        tried = tuple(name for name in tried if name in (certificate or {}).get("precisions", ()))
+    fast = sixteen_bits.in_16_bits(model, tried, backend)
+    if certificate and isinstance(fast, Classifier) and served.uncovered(certificate, fast):
+        fast = None
+    return fast or model.frozen(precision, backend, graphs=True)
 
 
 def ready(
@@ -27,38 +44,20 @@ def ready(
     backend: str,
     certificate: Certificate | None,
     *,
-    graphs: bool = False,
     always_rows: bool = False,
 ) -> tuple[TextModel, str]:
-    """Freezes the model and checks `certificate` in it. Also returns how far that check went."""
+    """`as_served`, with `certificate` checked in it. Also returns how far that check went."""
     if certificate is None:
-        return model.frozen(precision, backend, graphs), NOT_CHECKED
+        return as_served(model, precision, backend, None), served.NOT_CHECKED
     if not isinstance(model, Classifier):
-        refuse(["The model has no classification head."])
+        served.refuse(["The model has no classification head."])
     assert isinstance(model, Classifier)
-    return frozen_and_checked(
-        certificate, model, precision, backend, graphs=graphs, always_rows=always_rows
-    )
+    served.refuse([*served.mismatches(certificate, model)])
+    frozen = as_served(model, precision, backend, certificate)
+    return frozen, served.check_rounding(certificate, frozen, always_rows=always_rows)
 
 
-def ready_to_serve(
-    model: TextModel,
-    precision: str | None,
-    backend: str,
-    certificate: Certificate | None,
-    *,
-    always_rows: bool = False,
-) -> tuple[TextModel, str]:
-    """`ready`, with graphs. On a GPU, the default precision has 16 bits where that is safe.
-
-    A repaired model takes them only if its certificate was made for them on this kind of device.
-    """
-    if precision is None and not model.encoder.certified and (fast := in_16_bits(model, backend)):
-        return fast, NOT_CHECKED
-    if precision is None and certificate and isinstance(model, Classifier):
-        named = "bf16" in {*certificate.get("precisions", ())} & {*candidates(model.device)}
-        precision = "bf16" if named and not uncovered(certificate, model, "bf16", backend) else None
-    return ready(model, precision, backend, certificate, graphs=True, always_rows=always_rows)
+ready_to_serve = ready
 
 
 @advising_installs()
@@ -79,8 +78,9 @@ def load(
 
     Args:
         path: A folder or a hub name.
-        precision: Of the layers' products: "fp32", "bf16" or, on a CPU, "int16" or "int8". By
-            default, the model's own. On a GPU that becomes 16 bits, if a check against fp32 passes.
+        precision: Of the layers' products: "fp32", "bf16", "int8", on a CPU "int16", or on a GPU
+            "fp16". By default, the model's own. On a GPU that becomes 16 bits if a check passes,
+            with fp32 for a text that overflows or is near a stored threshold.
         device: By default a GPU, if there is one.
         revision: Of a hub name: a branch, a tag or a commit.
         max_length: In tokens. By default, the saved limit. A tagger reads in windows of it.
@@ -88,8 +88,7 @@ def load(
         verify: Refuse a repaired model in a setting that its certificate does not cover.
         evidence: The folder with that certificate's rows, if it is not beside the model's.
     """
-    if precision not in (None, *PRECISIONS):
-        raise ImkernError(f"precision={precision!r} must be one of {PRECISIONS}.")
+    check_precision(precision)
     backends.check_name(backend)
     name = os.path.abspath(path) if os.path.isdir(path) else os.fspath(path)
     folder = Folder.open(name, revision)
@@ -108,8 +107,8 @@ def load(
         verify=verify,
         evidence=evidence and os.path.abspath(evidence),
     )
-    served = ready_to_serve(model, precision, backend, certificate)[0]
-    return Model(served, partial(_load_again, again, stamp))
+    frozen = ready(model, precision, backend, certificate)[0]
+    return Model(frozen, partial(_load_again, again, stamp))
 
 
 def _stamp(folder: Folder) -> object:

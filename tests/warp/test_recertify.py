@@ -12,6 +12,7 @@ import imkern
 from imkern.runtime.certificates import served
 from imkern.runtime.certificates.stored import certificate_of
 from imkern.runtime.engine import PRECISIONS
+from imkern.runtime.loading import ready
 from imkern.runtime.predict.decisions import gaps
 from imkern.runtime.reading import read_classifier
 from imkern.runtime.storage.evidence import evidence_of
@@ -31,9 +32,7 @@ def repaired(family, folder):
 
 def checked(folder, precision):
     certificate, classifier = certificate_of(folder), read_classifier(folder, "cpu")
-    return served.frozen_and_checked(certificate, classifier, precision, "auto", always_rows=False)[
-        1
-    ]
+    return ready(classifier, precision, "auto", certificate)[1]
 
 
 def margins(folder):

@@ -12,7 +12,7 @@ from imkern.runtime.certificates import conditions
 from imkern.runtime.certificates.requirements import Cover, Requirement
 from imkern.runtime.data.row import Text
 from imkern.runtime.display import some
-from imkern.runtime.engine import PRECISIONS
+from imkern.runtime.engine import ALL_PRECISIONS
 from imkern.runtime.folders.checkpoint import Checkpoint
 from imkern.runtime.folders.folder import CERTIFICATE
 from imkern.runtime.predict.classifier import Classifier
@@ -147,7 +147,7 @@ def read_certificate(folder: Path) -> Certificate:
         sound = sound and found.keys() >= {"fingerprint", "dtype", "max_length"}
         if found["format"] >= _FIRST_WITHOUT_ROWS:
             sound = sound and "precisions" in found and conditions.is_sound(found["conditions"])
-        sound = sound and found.get("precisions", {}).keys() <= set(PRECISIONS)
+        sound = sound and found.get("precisions", {}).keys() <= set(ALL_PRECISIONS)
     except (AttributeError, KeyError, TypeError):
         sound = False
     if not sound:

@@ -2,7 +2,7 @@
 
 import shlex
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from imkern.errors import ImkernError
 from imkern.runtime import display
@@ -10,7 +10,6 @@ from imkern.runtime.arrays import as_dtype
 from imkern.runtime.certificates.certificate import Certificate, dtype_name, misfit, unrecorded
 from imkern.runtime.certificates.conditions import conditions_of, differences
 from imkern.runtime.certificates.fingerprint import fingerprints
-from imkern.runtime.engine import PRECISIONS
 from imkern.runtime.engine.frozen import instructions, own_precision
 from imkern.runtime.folders import record
 from imkern.runtime.folders.checkpoint import Checkpoint
@@ -65,12 +64,16 @@ def default_precision(classifier: Classifier, backend: str) -> str | None:
     return own_precision(classifier.model.dtype, backend, classifier.model.device)
 
 
-def arithmetic(classifier: Classifier, names: Collection[object], backend: str) -> dict[str, str]:
-    """Those of the names that are precisions, each with what it multiplies with here."""
-    device, family = classifier.model.device, classifier.model.config.model_type
-    return {
-        name: instructions(name, backend, device, family) for name in PRECISIONS if name in names
-    }
+def _precision(frozen: Classifier) -> str | None:
+    engine = frozen.runner.engine
+    return engine and (frozen.runner.precision or default_precision(frozen, engine.backend))
+
+
+def arithmetic(frozen: Classifier) -> dict[str, str]:
+    """A snapshot's precision, with what really multiplies in it. Empty if that has no name."""
+    if not ((engine := frozen.runner.engine) and (name := _precision(frozen))):
+        return {}
+    return {name: instructions(name, engine.backend, frozen.device, frozen.model.config.model_type)}
 
 
 def cushion_covers_fp32(classifier: Classifier) -> bool:
@@ -79,24 +82,19 @@ def cushion_covers_fp32(classifier: Classifier) -> bool:
     return as_dtype(model.dtype).in_numpy.itemsize >= 4 and not hasattr(model.config, record.KEY)
 
 
-def uncovered(
-    certificate: Certificate, classifier: Classifier, precision: str | None, backend: str
-) -> str | None:
-    """Why only its rows can tell whether it holds in `classifier.frozen(precision, backend)`."""
-    model = classifier.model
+def uncovered(certificate: Certificate, frozen: Classifier) -> str | None:
+    """Why only its rows can tell whether it holds in this result of `Classifier.frozen`."""
+    model, name = frozen.model, _precision(frozen)
     if "conditions" not in certificate:
         return "It is from an earlier release, which recorded no tokenizer."
-    if not is_fusable(classifier) or (
-        precision is None and as_dtype(model.dtype).in_numpy.itemsize > 4
-    ):
+    if not frozen.runner.engine or (name is None and as_dtype(model.dtype).in_numpy.itemsize > 4):
         return None
-    name = precision or default_precision(classifier, backend)
     made = certificate["precisions"].get(name)
-    if name == "fp32" and (made or cushion_covers_fp32(classifier)):
+    if name == "fp32" and (made or cushion_covers_fp32(frozen)):
         return None
     if name is None or made is None:
         return f"It was not made for {name or dtype_name(model)} products."
-    here = arithmetic(classifier, [name], backend)[name]
+    here = arithmetic(frozen)[name]
     return None if here == made else f"It was made for {name} with {made}, and this is {here}."
 
 
@@ -113,29 +111,16 @@ def without_rows(reason: str | None) -> list[str]:
     )
 
 
-def frozen_and_checked(
-    certificate: Certificate,
-    classifier: Classifier,
-    precision: str | None,
-    backend: str,
-    *,
-    graphs: bool = False,
-    always_rows: bool,
-) -> tuple[Classifier, str]:
-    """`classifier.frozen`, and how far it was checked. Raises unless the certificate holds in it.
+def check_rounding(certificate: Certificate, frozen: Classifier, *, always_rows: bool) -> str:
+    """Raises unless it holds in this snapshot of its model. Returns how far that was checked.
 
     The rows run if they are at hand, and `always_rows` or the setting calls for it.
     """
-    refuse([*mismatches(certificate, classifier)])
-    frozen = classifier.frozen(precision, backend, graphs)
-    reason = uncovered(certificate, classifier, precision, backend)
-    doubt = unrecorded(certificate, classifier)
-    name, made = (
-        precision or default_precision(classifier, backend),
-        certificate.get("precisions", {}),
-    )
-    same = arithmetic(classifier, [name], backend).items() <= made.items()
-    if not (doubt or same) and hasattr(classifier.model.config, record.KEY):
+    runner, name = frozen.runner, _precision(frozen)
+    reason, doubt = uncovered(certificate, frozen), unrecorded(certificate, frozen)
+    made = certificate.get("precisions", {})
+    same = runner.engine and arithmetic(frozen).items() <= made.items()
+    if not (doubt or same) and hasattr(frozen.model.config, record.KEY):
         doubt = "The certificate is for other rounding, which IM connections may amplify."
     if "rows" not in certificate:
         refuse(without_rows(reason))
@@ -145,8 +130,8 @@ def frozen_and_checked(
         from imkern.runtime.certificates.margins import Margins  # slow to import
 
         margins = Margins(certificate, frozen)
-        margins.run(frozen, f" in the served {precision or 'model'}")
-        advice = f"{renewal(classifier.model.name_or_path, name)}\n" if name else ""
-        refuse(margins.problems, advice if is_fusable(classifier) else "")
-        return frozen, VERIFIED
-    return frozen, FINGERPRINT_ONLY
+        margins.run(frozen, f" in the served {runner.precision or 'model'}")
+        advice = f"{renewal(frozen.model.name_or_path, name)}\n" if name else ""
+        refuse(margins.problems, advice)
+        return VERIFIED
+    return FINGERPRINT_ONLY

@@ -17,7 +17,7 @@ from imkern.runtime.engine.spec import ModelSpec, outline
 if TYPE_CHECKING:
     import torch
 
-DTYPES = {"fp32": DType.FLOAT32, "bf16": DType.BFLOAT16}
+DTYPES = {"fp32": DType.FLOAT32, "fp16": DType.FLOAT16, "bf16": DType.BFLOAT16}
 # Each rises whenever a frozen model comes to round otherwise.
 _ARITHMETIC, _TORCH_ARITHMETIC, _GPU_ARITHMETIC = 7, 4, 6
 
@@ -32,8 +32,11 @@ def own_precision(dtype: DType | torch.dtype, backend: str, device: Device) -> s
 def instructions(precision: str, backend: str, device: Device, model_type: str) -> str:
     """What a frozen model multiplies with here, and so how it rounds. Certificates record it."""
     if (resolved := backends.resolve(backend, device)) != "cpu":
+        from imkern.on_torch.kernels import device_cache
+
         number = _GPU_ARITHMETIC if resolved in backends.FOR_GPUS else _TORCH_ARITHMETIC
-        return f"{resolved} on {device_type(device)} (arithmetic {number})"
+        card = device_cache.card(backends.find_device(device)) or device_type(device)
+        return f"{resolved} on {card} (arithmetic {number})"
     used, attention = best(precision), for_attention(precision, "deberta" in model_type)
     used += "" if attention in (used, precision) else f" and {attention} attention"
     return f"{used} (arithmetic {_ARITHMETIC})"
@@ -72,7 +75,7 @@ class Engine:
         Args:
             spec: The model.
             device: Where it runs.
-            precision: Of the layers' products. None is the model's own. A GPU has "fp16" too.
+            precision: Of the layers' products. None is the model's own.
             backend: As in `apply`.
             limits: The most texts, and tokens in one, of a request that replays a CUDA graph.
             copy: False shares the tables and vectors, for a caller who will not change them.
@@ -81,18 +84,26 @@ class Engine:
         precision = precision or own_precision(own, backend, device)
         self.outline, arrays = outline(spec)
         self._run: Runner
+        self.backend = resolved  # which really runs, after the checks on first use
+        if resolved == "cpu" and precision == "fp16":
+            raise ImkernError(
+                "precision='fp16' needs a GPU, and this is the 'cpu' back end. Take 'int16', which "
+                "errs about as little."
+            )
         if resolved == "cpu" and precision:
             backends.check(resolved, device)
             self._run = Programs(self.outline, arrays, precision, copy)
-        elif precision in ("int16", "int8"):
+        elif precision == "int16":
             raise ImkernError(
-                f"precision={precision!r} needs the 'cpu' back end, not {resolved!r} on {device}."
+                f"precision='int16' needs the 'cpu' back end, not {resolved!r} on {device}. On a "
+                "GPU take 'fp16', which errs about as little. Or give device='cpu'."
             )
         else:
             from imkern.on_torch.engine.frozen import TorchRunner
 
-            dtype = (DTYPES | {"fp16": DType.FLOAT16})[precision] if precision else own
-            self._run = TorchRunner(spec, device, dtype, backend, limits, copy)
+            dtype = (DTYPES | {"int8": DType.INT8})[precision] if precision else own
+            self._run = run = TorchRunner(spec, device, dtype, backend, limits, copy)
+            self.backend = resolved if run.kernels is backends.module(resolved) else "torch"
         self.plan, self.graphs = self._run.plan(self.outline), self._run.graphs
         self._plans = {(spec.embeddings.words is None, True, False): (self.outline, self.plan)}
 

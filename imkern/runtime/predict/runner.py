@@ -40,9 +40,14 @@ class Runner(ABC):
     pads = False  # whether every text of a batch costs as much as the longest
     callers = 1  # how many threads keep it busy
 
-    def __init__(self, model: Any, precision: str | None = None) -> None:
-        """`model` is one of transformers or a `Checkpoint`. `precision` is any that was chosen."""
-        self.model, self.precision = model, precision
+    def __init__(
+        self, model: Any, precision: str | None = None, engine: Engine | None = None
+    ) -> None:
+        """`model` is one of transformers or a `Checkpoint`. `precision` is any that was chosen.
+
+        Only a snapshot has an `engine`.
+        """
+        self.model, self.precision, self.engine = model, precision, engine
 
     @abstractmethod
     def __call__(self, request: Request) -> Floats: ...
@@ -51,13 +56,20 @@ class Runner(ABC):
         """Returns one for a frozen copy of the model. Raises `UnfusableError`."""
         raise TypeError("This model is frozen already.")
 
+    def warm_up(self, batch_tokens: int) -> None:
+        """Captures any CUDA graphs that common batches of up to so many tokens will replay."""
+        graphs: Any = self.engine and self.engine.graphs
+        if graphs:
+            graphs.warm_up(batch_tokens)
+
 
 class PlanRunner(Runner):
     """The C++ program, or CUDA graphs."""
 
+    engine: Engine
+
     def __init__(self, model: Any, engine: Engine, precision: str | None = None) -> None:
-        super().__init__(model, precision)
-        self.engine = engine
+        super().__init__(model, precision, engine)
         # While one thread waits for a GPU, a second prepares and sends the next batch.
         self.callers = 2 if engine.graphs else 1
 

@@ -193,4 +193,4 @@ def _certificate_problems(earlier: Certificate, classifier: LiveClassifier) -> l
     problems = [*mismatches(earlier, classifier)]
     if problems or not certificate.unrecorded(earlier, classifier):
         return problems
-    return run_rows(earlier, classifier, None).problems
+    return run_rows(earlier, classifier, None)[0].problems

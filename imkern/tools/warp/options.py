@@ -11,7 +11,7 @@ from imkern.runtime.certificates.certificate import Certificate, certified_requi
 from imkern.runtime.certificates.requirements import Requirement, requirements_of
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.rows import Row, read_rows
-from imkern.runtime.engine import PRECISIONS
+from imkern.runtime.engine import check_precision
 from imkern.tools.costs import check_max_cost
 
 MAX_REPAIR_ROWS, MAX_ROWS = 5_000, 200_000
@@ -49,8 +49,7 @@ class Options:
         for name, choices in (("metric", METRICS), ("preprocess", PREPROCESSING)):
             if getattr(self, name) not in choices:
                 raise ImkernError(f"{name}={getattr(self, name)!r} must be one of {choices}.")
-        if self.precision is not None and self.precision not in PRECISIONS:
-            raise ImkernError(f"precision={self.precision!r} must be None or one of {PRECISIONS}.")
+        check_precision(self.precision)
         backends.check_name(self.backend)
 
 

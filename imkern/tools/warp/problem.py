@@ -28,6 +28,8 @@ from imkern.tools.warp.structure import Structure, trace
 
 _HELD_BACK = 0.2  # the share of the remain texts that a trial repair leaves out
 _FEWEST = 20  # with fewer remain texts, none is left out
+# Off the `cpu` back end, how these round depends on the batch.
+_OPERANDS = {"fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.bfloat16}
 
 
 class Targets(NamedTuple):
@@ -127,8 +129,8 @@ class Problem:
             self.gaps = first(edit.gaps(targets.rows, targets.labels))
 
         dtypes = [edit.weight.dtype]
-        if "bf16" in served and backends.resolve(options.backend, edit.weight.device) != "cpu":
-            dtypes.append(torch.bfloat16)  # on other back ends, its rounding depends on the batch
+        if backends.resolve(options.backend, edit.weight.device) != "cpu":
+            dtypes += (_OPERANDS[name] for name in served if name in _OPERANDS)
         self.cushion = max(cushion(dtype, logits, targets.margins) for dtype in dtypes)
         self._boundary = edit.add(self._boundary_decisions(), all_views=False)
         self.unseen = self._trial_rows(requirements) if holdout is None else self._added(holdout)

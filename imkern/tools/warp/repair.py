@@ -11,15 +11,17 @@ from torch.nn.modules import module as torch_module
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from imkern.errors import ImkernError
+from imkern.on_torch.kernels.ieee import ieee_products
 from imkern.on_transformers.copies import left_out, shared_copy, uncompiled
 from imkern.on_transformers.live import LiveClassifier, live_head
-from imkern.runtime import display
+from imkern.runtime import backends, display
 from imkern.runtime.certificates import served
 from imkern.runtime.certificates.certificate import dtype_name, make_certificate
 from imkern.runtime.certificates.cover import cover_rows, rule_of
 from imkern.runtime.certificates.fingerprint import fingerprints
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.synonyms import Groups
+from imkern.runtime.engine import ALL_PRECISIONS, GPU_PRECISIONS, PRECISIONS
 from imkern.runtime.reading import LabelMap
 from imkern.runtime.storage.evidence import Place
 from imkern.runtime.text.edits import Rule
@@ -150,6 +152,7 @@ def repair(
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@ieee_products()
 def run(
     target: LiveClassifier, sources: Sources, options: Options, history: History, rule: Rule | None
 ) -> RepairResult:
@@ -178,15 +181,13 @@ def run(
             print(f"Variants to cover: {count:,}.", file=sys.stderr)
         if not given:
             raise ImkernError("Every guarded row has been forgotten, so none is left to certify.")
-        asked = {options.precision, *(earlier or {}).get("precisions", ())}
-        if not served.cushion_covers_fp32(classifier) and served.is_fusable(classifier):
-            asked.add(served.default_precision(classifier, options.backend))
-        precisions = served.arithmetic(classifier, asked, options.backend)
+        served_in = _precisions(classifier, options, history)
         measured = None if holdout is None else unseen
-        problem = Problem(classifier, given, options, [*precisions], measured, progress)
+        problem = Problem(classifier, given, options, served_in, measured, progress)
         outcome = solve(problem, patches)
         progress.stage("certify")
         problem, search, rows = outcome.status.problem, outcome.status.search, outcome.status.rows()
+        precisions = outcome.status.checked.arithmetic
         written = outcome.name in ("repaired", "partial")
         patch = make_patch(model, problem.edit.weights) if written else None
 
@@ -213,6 +214,11 @@ def run(
         "truncated": problem.truncated,
         "radius_around": problem.structure.head and problem.structure.head.entry,
         "notices": (findings.shrunk_radii(rows) if patch else [])
+        + [
+            f"The earlier guarantees for {name} have lapsed, since this back end has no {name}."
+            for name in (earlier or {}).get("precisions", ())
+            if name not in served_in
+        ]
         + history.notices
         + _notices(problem),
         "side_effects": outcome.effects,
@@ -227,6 +233,16 @@ def run(
         write_patch(patch, model)
     success = outcome.name == "repaired"
     return RepairResult(success, rows, patch, report, classifier.on(model), patches)
+
+
+def _precisions(classifier: LiveClassifier, options: Options, history: History) -> list[str]:
+    """Those in which the margins must hold too. An earlier repair's stay, if they can run here."""
+    on_cpu = backends.resolve(options.backend, classifier.device) == "cpu"
+    earlier = {*(history.certificate or {}).get("precisions", ())}
+    asked = {options.precision, *earlier.intersection(PRECISIONS if on_cpu else GPU_PRECISIONS)}
+    if not served.cushion_covers_fp32(classifier) and served.is_fusable(classifier):
+        asked.add(served.default_precision(classifier, options.backend))
+    return [name for name in ALL_PRECISIONS if name in asked]
 
 
 def _notices(problem: Problem) -> list[str]:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from imkern.on_transformers.copies import shared_copy
 from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.certificates.served import arithmetic
 from imkern.runtime.folders import record
 from imkern.runtime.predict.decisions import gaps
 from imkern.runtime.predict.text_model import Advance, unnoticed
@@ -32,8 +33,10 @@ class Check:
             problem, self.repaired, known[0], problem.progress.advance
         )
         self.served: dict[str, Tensor] = {}  # the gaps in each precision
+        self.arithmetic: dict[str, str] = {}  # what really multiplied in each
         for name, view in zip(problem.served, known[1:], strict=True):
             frozen = self.repaired.frozen(name, problem.options.backend)
+            self.arithmetic |= arithmetic(frozen)
             self.served[name] = gaps(_logits(problem, frozen, view)[0], problem.targets.labels)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from imkern.errors import ImkernError
+from imkern.on_torch.kernels.ieee import ieee_products
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime.backends import default_device
 from imkern.runtime.certificates import served
@@ -14,6 +15,7 @@ from imkern.runtime.certificates.certificate import Certificate, Record, counts,
 from imkern.runtime.certificates.margins import Margins
 from imkern.runtime.certificates.stored import certificate_of
 from imkern.runtime.folders.folder import CERTIFICATE, PATCH, Folder, Source
+from imkern.runtime.loading import as_served
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.decisions import Floats, spots_of
 from imkern.runtime.predict.shards import ALONE, Shard
@@ -54,28 +56,29 @@ def verify(
         "problems": problems,
     }
     if "rows" not in certificate:
-        problems += served.without_rows(
-            served.uncovered(certificate, classifier, precision, "auto")
-        )
+        frozen = classifier.frozen(precision) if served.is_fusable(classifier) else classifier
+        problems += served.without_rows(served.uncovered(certificate, frozen))
     elif not misfit(certificate, classifier.head):
         loaded = read_classifier(folder, place).changed(shard=shard)
-        margins = run_rows(certificate, classifier, precision, loaded)
+        margins, used = run_rows(certificate, classifier, precision, loaded)
         problems += margins.problems
         result["least_slack"] = margins.least_slack
-        own = {served.default_precision(classifier, "auto")} & {*certificate.get("precisions", ())}
-        result["checked_precisions"] = served.arithmetic(classifier, {*own, precision}, "auto")
+        named = {precision, *certificate.get("precisions", ())}
+        result["checked_precisions"] = {name: used[name] for name in used if name in named}
     return result
 
 
+@ieee_products()
 def run_rows(
     certificate: Certificate,
     classifier: LiveClassifier,
     precision: str | None,
     loaded: Classifier | None = None,
-) -> Margins:
+) -> tuple[Margins, dict[str, str]]:
     """By plain forward passes, as the commands answer by default, and in any `precision`.
 
-    `loaded` is the same model, as `imkern.load` reads it from its folder.
+    `loaded` is the same model, as `imkern.load` reads it from its folder. Also returns the
+    `served.arithmetic` of the snapshots.
     """
     loaded = loaded or classifier
     margins = Margins(certificate, classifier, quote=True)
@@ -88,10 +91,12 @@ def run_rows(
     other = precision is None or precision != served.default_precision(classifier, "auto")
     # Rows that fail already would fail there too, and be listed twice.
     if other and (slack >= 0).all() and served.is_fusable(classifier):
-        frozen[" in the served model"] = loaded.frozen()
+        frozen[" in the served model"] = as_served(loaded, None, "auto", certificate)
+    used: dict[str, str] = {}
     for where, form in frozen.items():
         margins.run(form, where)
-    return margins
+        used |= served.arithmetic(form)
+    return margins, used
 
 
 def _patch_problems(path: Path, model: nn.Module, certificate: Certificate) -> Iterator[str]:
