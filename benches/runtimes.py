@@ -5,7 +5,6 @@ A runtime saves one file for each of its settings. The file's name starts with t
 """
 
 import ctypes
-import os
 import shutil
 import sys
 import tempfile
@@ -19,9 +18,8 @@ import numpy
 import torch
 
 from imkern.on_transformers.copies import shared_copy
-from imkern.tools.bench import onnx_rival
+from imkern.tools.bench import onnx_rival, openvino_rival, tracing
 
-os.environ["CI"] = "true"  # which turns off the telemetry of OpenVINO and NNCF
 INPUTS = ["input_ids", "attention_mask"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 LLAMA_TOKENS = 128  # of short texts in one call: it attends over a call's tokens as over one text
@@ -61,11 +59,8 @@ def save_openvino(model, folder, calibration):
     import nncf
     import openvino
 
-    encoder = onnx_rival.FirstOutput(model, INPUTS).eval()
-    shapes = [([-1, -1], numpy.int64)] * len(INPUTS)
-    graph = openvino.convert_model(encoder, example_input=onnx_rival.example(INPUTS), input=shapes)
-    rows = nncf.Dataset([[row[name].numpy() for name in INPUTS] for row in calibration])
-    calibrated = nncf.quantize(graph, rows, model_type=nncf.ModelType.TRANSFORMER)
+    graph = openvino_rival.convert(model, INPUTS)
+    calibrated = openvino_rival.quantize(graph, INPUTS, calibration)
     graphs = {
         "fp32": graph,
         "bf16": graph,
@@ -79,21 +74,8 @@ def save_openvino(model, folder, calibration):
 
 
 def load_openvino(path):
-    import openvino
-
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "INFERENCE_PRECISION_HINT": "bf16" if "bf16" in path.name else "f32",
-        "ENABLE_CPU_PINNING": False,  # or it would pin the thread that all contenders share
-    }
-    request = openvino.compile_model(path / "model.xml", "CPU", settings).create_infer_request()
-
-    def run(batch):
-        inputs = [batch[name].numpy() for name in INPUTS]
-        return torch.from_numpy(request.infer(inputs, share_inputs=True, share_outputs=True)[0])
-
-    return run
+    run = openvino_rival.load(path / "model.xml", INPUTS, bf16="bf16" in path.name)
+    return lambda batch: run(**batch)[0]
 
 
 def save_ctranslate2(model, folder, calibration):
@@ -199,7 +181,7 @@ def save_inductor(model, folder, calibration, options=()):
     sizes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     options = {"freezing": True, "cpp.dynamic_threads": True, **dict(options)}
     for precision, dtype in DTYPES.items():
-        encoder = onnx_rival.FirstOutput(shared_copy(model).to(dtype), INPUTS).eval()
+        encoder = tracing.FirstOutput(shared_copy(model).to(dtype), INPUTS).eval()
         program = torch.export.export(encoder, example, dynamic_shapes=((sizes, sizes),))
         with torch._inductor.config.patch(options):
             path = str(folder / f"{precision}.pt2")

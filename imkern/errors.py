@@ -4,7 +4,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_EXTRAS = {"onnx": "[onnx]", "sentence_transformers": "[sentence-transformers]"}  # by prefix
+_EXTRAS = {  # by the start of a package's name
+    "onnx": "[onnx]",
+    "openvino": "[openvino]",
+    "nncf": "[openvino]",
+    "sentence_transformers": "[sentence-transformers]",
+}
 
 
 class ImkernError(ValueError):

@@ -46,16 +46,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument("--json", action="store_true", help="print JSON instead of the table")
         threads = "on the CPU (default: one for each core, within a container's quota)"
-        options.add_count(command, "--threads", threads)
+        several = name == "bench"  # which times each
+        kind, shown = (options.counts, "N,N") if several else (options.count, "N")
+        command.add_argument("--threads", type=kind, metavar=shown, help=threads)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
     args = parser.parse_args(argv)
-    if (args.threads or 0) > _MOST_THREADS:
-        parser.error(f"--threads {args.threads} must be at most {_MOST_THREADS}")
+    chosen = max(args.threads) if isinstance(args.threads, list) else args.threads
+    if (chosen or 0) > _MOST_THREADS:
+        parser.error(f"--threads {chosen} must be at most {_MOST_THREADS}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, as in the files
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     _quieten_transformers()
-    if count := args.threads or container.quota_to_follow():
+    if count := chosen or container.quota_to_follow():
         container.use_threads(count)
     try:
         with advising_installs():

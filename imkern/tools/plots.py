@@ -38,12 +38,12 @@ def figure(path: Path, rows: int = 1, columns: int = 1, height: float = 3.6) -> 
             drawing.savefig(draft, format=kind, dpi=130, metadata=blank)
 
 
-def logarithmic(axes: Any) -> None:
-    """Gives the y axis a logarithmic scale, with plain numbers on its ticks."""
+def logarithmic(axes: Any, name: str = "y") -> None:
+    """Gives the x or y axis a logarithmic scale, with plain numbers on its ticks."""
     from matplotlib.ticker import LogLocator, NullFormatter
 
-    axes.set_yscale("log")
-    axis = axes.yaxis
+    axes.set(**{f"{name}scale": "log"})
+    axis = getattr(axes, f"{name}axis")
     low, high = sorted(axis.get_view_interval())
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
     axis.set_major_formatter("{x:g}")

@@ -106,17 +106,17 @@ def test_accelerates_variable(monkeypatch, capsys):
     assert "ACCELERATE_USE_CPU cannot be read as true or false" in train(capsys)
 
 
-@pytest.mark.parametrize("name", ["bench", "diagnose"])
-def test_a_tokenizer_that_cannot_pad(name, tmp_path, capsys):
+@pytest.mark.parametrize("words", [["bench", "--steps=2"], ["diagnose"]])
+def test_a_tokenizer_that_cannot_pad(words, tmp_path, capsys):
     path = tmp_path / "model" / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"pad_token": None}))
-    assert "has no pad_token" in refusal(capsys, name, "model")
+    assert "has no pad_token" in refusal(capsys, *words, "model")
 
 
 def test_the_benchmark_takes_single_texts_beside_pairs(tmp_path, capsys):
     rows = write_rows(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "a", "text_pair": "film"}])
     options = "--batch-sizes", 2, "--mode", "training", "--seconds", 0
-    assert "2 texts (8 tokens" in command(capsys, "bench", "model", "--text", rows, *options)[1]
+    assert "2 texts, 8 tokens" in command(capsys, "bench", "model", "--text", rows, *options)[1]
 
 
 def test_a_step_size_that_overflows(capsys):

@@ -1,6 +1,7 @@
 """`imkern bench`. These check what it measures and reports, never how fast anything is."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -41,18 +42,23 @@ def bench(folder, capsys):
     return call
 
 
-def test_the_table_has_every_contender_in_every_standard_case(folder, capsys):
-    assert main(["bench", folder, *QUICK]) == 0
+def test_with_no_model_one_screen_has_every_contender_in_every_case(folder, capsys, monkeypatch):
+    monkeypatch.setattr("imkern.cli.options.DEFAULT_MODEL", folder)
+    assert main(["bench", *QUICK]) == 0
     out = capsys.readouterr().out
-    for title in ("Inference, 1 x 16", "Inference, 1 x 128", "Inference, 8 texts", "Training step"):
-        assert title in out
-    assert "'cpu' back end" in out
+    assert len(out.splitlines()) <= 24
+    for words in "1 x 16", "1 x 128", "Training, 8 texts", "'cpu' back end":
+        assert words in out
     recipe, unrolled = out.split("The unrolled gradient loop")
     assert ("solver=anderson" in recipe, "solver=polyak" in unrolled) == (True, True)
-    for name in ("imkern", "eager", "stock", "floor"):
-        assert recipe.count(f"\n{name} ") == 4
-        assert unrolled.count(f"\n{name} ") == (0 if name == "stock" else 2)
-    assert out.count("\nstock, imkern ") == out.count("\nstock, onnxruntime ") == 3
+
+    def times(table):
+        rows = (re.split(" {2,}", line) for line in table.splitlines())
+        return {name: len(cells) for name, *cells in rows if cells and cells[0].endswith(" ms")}
+
+    served = dict.fromkeys(("stock, imkern", "stock, onnxruntime"), 3)
+    assert times(recipe) == dict.fromkeys(("imkern", "eager", "stock", "floor"), 4) | served
+    assert times(unrolled) == dict.fromkeys(("imkern", "eager", "floor"), 2)
 
 
 @pytest.mark.parametrize(("options", "most"), [((), 1e-5), (("--precision", "int8"), 0.1)])
@@ -79,12 +85,12 @@ def test_a_grid_as_json(bench):
             assert result["texts_per_s"] == pytest.approx(case["batch_size"] * per_second)
 
 
-def test_the_recipe_is_timed_unless_an_option_asks_for_a_setting(bench):
-    def setting(*options):
-        config = bench("--batch-sizes", "1", "--mode", "inference", *options)["config"]
-        return config["solver"], config["layers"]
-
-    assert (setting(), setting("--steps", "5")) == (("anderson", [0]), ("anderson", None))
+def test_a_model_gets_no_connections_unless_an_option_asks_for_them(bench):
+    record = bench("--batch-sizes", "1", "--mode", "training")
+    assert (record["config"]["steps"], "unrolled" in record) == (0, False)
+    assert [*record["cases"][0]["contenders"]] == ["imkern", "eager", "floor"]
+    config = bench("--batch-sizes", "1", "--mode", "inference", "--steps", "5")["config"]
+    assert (config["solver"], config["layers"], config["steps"]) == ("anderson", None, 5)
 
 
 def test_the_users_own_text(bench, tmp_path):
@@ -136,7 +142,8 @@ def test_a_wrong_kernel_is_never_timed(folder, capsys, monkeypatch, kernel, kind
     ("options", "message"),
     [
         (["--lengths", "161"], "range of 3 to 160"),
-        (["--batch-sizes", "99999999"], "past the benchmark's limit"),
+        (["--batch-sizes", "99999999", "--steps", "2"], "past the benchmark's limit"),
+        (["--steps", "2", "--precision", "fp32,int8"], "in one --precision"),
         (["--layers", "7"], "out of range"),
         (["--steps", "-1"], "steps=-1"),
         (["--backend", "fast"], "backend='fast'"),

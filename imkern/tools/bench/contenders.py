@@ -90,19 +90,19 @@ def stock(
     model: PreTrainedModel, settings: BenchOptions, cases: Sequence[Case]
 ) -> dict[str, Contender]:
     """The model with no IM connections: in transformers, in imkern, and in onnxruntime."""
-    found, precision = {"stock": Contender(model)}, settings.precision
-    if not (limits := _limits(cases)):
-        return found
-    found["stock, imkern"] = Contender(
-        None, served=Frozen(model, precision, settings.backend, limits)
-    )
+    found, precision, limits = {}, settings.precision, _limits(cases)
+    if settings.config.steps:  # or else these two are eager and imkern
+        found["stock"] = Contender(model)
+        if limits:
+            frozen = Frozen(model, precision, settings.backend, limits)
+            found["stock, imkern"] = Contender(None, served=frozen)
     # Its CPU provider has no 16-bit products.
     covered = (
         model.device.type == "cpu"
         and model.dtype == torch.float32
         and precision not in ("bf16", "int16")
     )
-    if covered and find_spec("onnx") and find_spec("onnxruntime"):
+    if limits and covered and find_spec("onnx") and find_spec("onnxruntime"):
         from imkern.tools.bench import onnx_rival
 
         served = onnx_rival.served(model, list(cases[0].batch), int8=precision == "int8")

@@ -10,11 +10,15 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from imkern.on_torch.engine import capture
 from imkern.on_torch.kernels import cpu
 from imkern.on_torch.kernels.blas import BlasProduct
 from imkern.on_torch.kernels.cpu.packed import PackedProduct
+from imkern.on_transformers.modules import read_spec
+from imkern.runtime.arrays import as_tensor
+from imkern.runtime.blocks import BLOCKS
 from imkern.runtime.contract import Kernels, Product, state_dtype
 from imkern.runtime.engine.frozen import DTYPES
 from imkern.runtime.solvers import solver_for
@@ -32,6 +36,14 @@ def count_passes(config: IMConfig, layers: int, *, training: bool, recompute: bo
     connection = solver_for(config).passes(ITERATES if training and recompute else kept)
     changed = len(config.numbers(layers))
     return sum([connection] * changed + [STOCK.passes(kept)] * (layers - changed), Counter())
+
+
+def product_weights(model: PreTrainedModel) -> list[Tensor]:
+    """Those of the first layer's products, each with the modules that it joins."""
+    layer = read_spec(model)[0].layers[0]
+    weights = {module.name: as_tensor(module.weight).detach() for module in layer.modules}
+    joined = BLOCKS[layer.block].PRODUCTS.values()
+    return [torch.cat([weights[name] for name in names]) for names in joined]
 
 
 def verbs(product: Product, x: Tensor, dy: Tensor, grad: Tensor) -> dict[str, Call]:

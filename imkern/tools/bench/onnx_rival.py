@@ -3,35 +3,18 @@
 import logging
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnxruntime
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-Served = Callable[..., list[Tensor]]
-
-
-class FirstOutput(nn.Module):
-    def __init__(self, model: PreTrainedModel, names: Sequence[str]) -> None:
-        super().__init__()
-        self.model, self._names = model, names
-
-    def forward(self, *inputs: Tensor) -> Any:
-        return self.model(**dict(zip(self._names, inputs, strict=True)))[0]
+from imkern.tools.bench.tracing import FirstOutput, Served, example
 
 
-def example(names: Sequence[str]) -> tuple[Tensor, ...]:
-    """Inputs to trace with. They have padding, so that the trace reads the mask."""
-    padded = torch.tensor([[1, 1, 1], [1, 1, 0]])
-    return tuple(padded * (name != "token_type_ids") for name in names)
-
-
-def export(model: PreTrainedModel, names: Sequence[str], path: Path) -> None:
+def export(model: nn.Module, names: Sequence[str], path: Path) -> None:
     """Exports by tracing, which takes seconds where the newer exporter takes a minute."""
     axes = {name: {0: "batch", 1: "length"} for name in names}
     with warnings.catch_warnings(action="ignore"):
@@ -70,7 +53,7 @@ def load(path: Path) -> Served:
     return run
 
 
-def served(model: PreTrainedModel, names: Sequence[str], *, int8: bool) -> Served:
+def served(model: nn.Module, names: Sequence[str], *, int8: bool) -> Served:
     """The model in onnxruntime, as a function of the inputs with these names."""
     with tempfile.TemporaryDirectory() as folder:
         export(model, names, path := Path(folder, "model.onnx"))

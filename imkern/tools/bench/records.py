@@ -21,12 +21,12 @@ FORMAT = 1
 Record = dict[str, Any]
 
 
-def _hardware(device: Device) -> str:
+def hardware(device: Device) -> str:
     """A processor under Linux is named without torch, which a serving machine may lack."""
     if str(device) != "cpu" or sys.platform != "linux":
-        from imkern.tools.training.machine import hardware
+        from imkern.tools.training import machine
 
-        return hardware(find_device(device))
+        return machine.hardware(find_device(device))
     names = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
     return f"{names[0] if names else platform.machine()} ({own_target().upper()})"
 
@@ -43,8 +43,19 @@ def record(device: Device, libraries: Iterable[str] = (), /, **results: object) 
     versions = {name: _version(name) for name in ("torch", "transformers", *libraries)}
     return {
         "format": FORMAT,
-        "hardware": _hardware(device),
+        "hardware": hardware(device),
         "threads": threads(),
         "versions": {"imkern": imkern.__version__, **versions},
         **results,
     }
+
+
+def duration(seconds: float | None) -> str:
+    """In three digits, or a dash for a time that is not known."""
+    if seconds is None:
+        return "-"
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"
+
+
+def spread(noise: float | None) -> str:
+    return "-" if noise is None else f"±{noise:.1%}"

@@ -1,66 +1,60 @@
-"""A benchmark's record as a document."""
+"""The record of the layers' benchmark as a document: a column for each case."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
+from imkern.runtime.data.row import in_groups
+from imkern.runtime.display import counted
 from imkern.runtime.solvers.config import TRAITS
+from imkern.tools.bench.records import Record, duration, spread
 from imkern.tools.reports.document import Document, Section, Table
 
-Record = dict[str, Any]
-_COLUMNS = ("", "p50", "p99", "texts/s", "tokens/s", "peak memory", "first call", "speed-up")
+_CASES_IN_A_TABLE = 4
 
 
-def _time(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.1f} ms"
+def _heading(case: Record) -> str:
+    size, length = case["batch_size"], case["length"]
+    shape = f"{size} x {length}" if length else f"{counted(size, 'texts')}, {case['tokens']} tokens"
+    return f"Training, {shape}" if case["training"] else shape
 
 
-def _memory(size: int | None) -> str:
-    return "-" if size is None else f"{size / 2**20:,.0f} MiB"
+def _column(case: Record) -> dict[str, str]:
+    contenders = case["contenders"]
+    ours, eager = contenders["imkern"], contenders["eager"]
+    peaks = (own["peak_bytes"] for own in (ours, eager))
+    speed_up = f"{eager['median_s'] / ours['median_s']:.2f}x"
+    noise = None if ours["noise"] is None else ours["noise"] + eager["noise"]
+    return {name: duration(result["median_s"]) for name, result in contenders.items()} | {
+        "Speed-up over eager": speed_up if noise is None else f"{speed_up} {spread(noise)}",
+        "Peak MiB: ours, eager": ", ".join("-" if p is None else f"{p / 2**20:.0f}" for p in peaks),
+    }
 
 
-def _case(case: Record) -> Section:
-    eager = case["contenders"]["eager"]
-    rows = [
-        [
-            name,
-            _time(result["median_s"]),
-            _time(result["p99_s"]),
-            f"{result['texts_per_s']:,.1f}",
-            f"{result['tokens_per_s']:,.0f}",
-            _memory(result.get("peak_bytes")),
-            _time(result.get("first_call_s")),
-            f"{eager['median_s'] / result['median_s']:.2f}x",
-        ]
-        for name, result in case["contenders"].items()
-    ]
-    gaps = ", ".join(f"{kind} {gap:.0e}" for kind, gap in case["difference_from_eager"].items())
-    heading = f"{case['name']}; timed runs: {eager['runs']}; difference from eager: {gaps}"
-    note = "Rounding grows here, so one step of one layer was checked against fp64."
-    return Section(heading, [Table(_COLUMNS, rows), note if case["judged_on_one_step"] else ""])
+def _table(cases: Sequence[Record]) -> Table:
+    columns = [*map(_column, cases)]
+    rows = [[name, *(column.get(name, "") for column in columns)] for name in columns[0]]
+    return Table(["", *map(_heading, cases)], rows)  # inference is first, and has every contender
 
 
 def _setting(name: str, record: Record) -> Iterator[Section]:
     config = record["config"] | {"recompute": record["recompute"]}
     unread = {"lr", "tol"} - {*TRAITS[config["solver"]].reads}
-    settings = ", ".join(f"{key}={value}" for key, value in config.items() if key not in unread)
-    yield Section("", [f"{name}: {settings}"])
-    yield from map(_case, record["cases"])
+    shown = {key: value for key, value in config.items() if key not in unread and value is not None}
+    settings = ", ".join(f"{key}={value}" for key, value in shown.items())
+    heading = f"{name}: {settings}" if config["steps"] else "The stock layers"
+    for number, cases in enumerate(in_groups(record["cases"], _CASES_IN_A_TABLE)):
+        yield Section("", ["" if number else heading, _table(cases)])
 
 
 def document(record: Record) -> Document:
     sections = [*_setting("The connection", record)]
     if "unrolled" in record:
-        sections += _setting("The unrolled gradient loop, in every layer", record["unrolled"])
-    key = [
-        "eager: the same connection by autograd. stock: the model with no IM connections.",
-        "imkern: frozen, in inference. floor: its matrix products alone. Speed-up is over eager.",
-        f"Peak memory is above the weights' {_memory(record['weight_bytes'])}. p99 needs 300 runs.",
-    ]
+        sections += _setting("The unrolled gradient loop", record["unrolled"])
+    key = ["Times are medians. eager: the same by autograd. floor: the matrix products alone."]
+    if record["config"]["steps"]:
+        key.append("stock: with no IM connections. To choose how to serve: imkern bench MODEL")
     precision = f", inference in {record['precision']}" if record["precision"] else ""
     title = (
         f"{record['model']!r}, {record['dtype']}{precision}, {record['backend']!r} back end, "
-        f"{record['hardware']}, {record['threads']} threads"
+        f"{record['hardware']}, {counted(record['threads'], 'threads')}"
     )
     return Document(title, [*sections, Section("", key)])

@@ -5,8 +5,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from imkern.errors import ImkernError
@@ -17,7 +15,7 @@ from imkern.runtime.progress import progress_bar
 from imkern.tools.bench.agreement import CLOSE_ENOUGH, differences, judge_correction, judge_one_step
 from imkern.tools.bench.cases import Case
 from imkern.tools.bench.contenders import BenchOptions, Contender, connected, stock
-from imkern.tools.bench.floor import Floor, count_passes
+from imkern.tools.bench.floor import Floor, count_passes, product_weights
 from imkern.tools.bench.meters import watch_memory
 from imkern.tools.bench.records import record
 from imkern.tools.bench.timing import summary, take_turns, timed, timers
@@ -29,7 +27,12 @@ def run_cases(
     model: PreTrainedModel, cases: Sequence[Case], settings: BenchOptions, with_stock: bool = True
 ) -> dict[str, Any]:
     """Time a stock `model`, with and without IM connections, on each case."""
-    _weights(model)  # fails at once if it is going to
+    try:
+        read_layers(model)
+    except UnfusableError as error:
+        raise ImkernError(
+            f"There is nothing to compare: no layer can be fused, since {error}."
+        ) from error
     settings = replace(settings, config=placed(settings.config, model))
     contenders = connected(model.eval(), settings, cases)
     contenders |= stock(model, settings, cases) if with_stock else {}
@@ -70,12 +73,13 @@ def _run_case(
         results[name], seconds = timed(call, model.device)
         first[name] = {"first_call_s": seconds, "peak_bytes": peak()}
     apart = differences(results["imkern"], results["eager"], case)
+    plain = results.get("stock", results["eager"])
     stock_apart = {
-        name: differences(result, results["stock"], case)["outputs"]
+        name: differences(result, plain, case)["outputs"]
         for name, result in results.items()
         if name.startswith("stock, ")
     }
-    del results
+    del results, plain
     if judged := max(apart.values()) > CLOSE_ENOUGH:
         judge_one_step(model, settings, case)
     correction_error = judge_correction(model, settings, case) if is_first else None
@@ -105,18 +109,6 @@ def _run_case(
     }
 
 
-def _weights(model: PreTrainedModel) -> list[Tensor]:
-    """Those of a layer's products, joined."""
-    try:
-        layer = read_layers(model)[0]
-    except UnfusableError as error:
-        raise ImkernError(
-            f"There is nothing to compare: no layer can be fused, since {error}."
-        ) from error
-    weights: dict[str, Any] = dict(zip(layer.block.MODULES, layer.tensors[::2], strict=True))
-    return [torch.cat([weights[name] for name in names]) for names in layer.block.PRODUCTS.values()]
-
-
 def floor_of(model: PreTrainedModel, case: Case, settings: BenchOptions) -> Floor:
     stack = encoder_layers(model)
     kernels = backends.load(settings.backend, model.device)
@@ -127,4 +119,4 @@ def floor_of(model: PreTrainedModel, case: Case, settings: BenchOptions) -> Floo
         recompute=bool(settings.recompute),
     )
     precision = None if case.workload.training else settings.precision
-    return Floor(kernels, _weights(model), case.tokens, passes, precision)
+    return Floor(kernels, product_weights(model), case.tokens, passes, precision)

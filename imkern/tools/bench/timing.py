@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 Call = Callable[[], object]
 
 PERCENTILES = 90, 99
+SETTLE_SECONDS = 0.01  # after a turn, until its threads have stopped spinning
 # If this many runs are expected past a percentile, the chance of meeting none there is 5%.
 _RUNS_PAST = 3
 # The range of this many independent figures holds their true median with a chance of 94%.
