@@ -1,17 +1,17 @@
-"""What the suites share: options, turn-taking, and the record that --benchmark-json saves."""
+"""What the suites share: options, turn-taking, and the record that --record saves."""
 
-import statistics
 from pathlib import Path
 
 import pytest
 
-from benches.machine import DEVICE, record
-from imkern.tools.bench.meters import summary, timed
+from benches.machine import DEVICE, record, save
+from imkern.tools.bench.timing import summary, take_turns, timers
 
 
 def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, help="timed turns of each contender")
     parser.addoption("--data", type=Path, help="sst2/ and advglue/; or real rows are skipped")
+    parser.addoption("--record", type=Path, help="a file for the times")
 
 
 @pytest.fixture(scope="session")
@@ -19,32 +19,28 @@ def data(pytestconfig):
     return pytestconfig.getoption("data") or pytest.skip("needs --data")
 
 
+@pytest.fixture(scope="session")
+def cases(pytestconfig):
+    yield (found := [])
+    if path := pytestconfig.getoption("record"):
+        save(path, record(cases=[case for case in found if "contenders" in case]))
+
+
 @pytest.fixture
-def race(benchmark, pytestconfig):
-    """Times `ours`. The rivals take a turn before each round, so a slow spell hits all alike."""
+def case(cases, request):
+    """The test's entry in the record, to which it may add."""
+    cases.append({"name": request.node.name.removeprefix("test_")})
+    return cases[-1]
+
+
+@pytest.fixture
+def race(case, pytestconfig):
+    """Times `ours` in turns with the rivals, and returns its median."""
 
     def run(ours, rivals, rounds):
-        samples, order = {name: [] for name in rivals}, list(rivals)
-
-        def turns():
-            for name in order:
-                samples[name].append(timed(rivals[name], DEVICE)[1])
-            order.reverse()
-
-        rounds = pytestconfig.getoption("rounds") or rounds
-        benchmark.pedantic(timed, (ours, DEVICE), setup=turns, rounds=rounds)
-        benchmark.extra_info["samples"] = {"imkern": benchmark.stats["data"]} | samples
-        return {n: statistics.median(s) for n, s in benchmark.extra_info["samples"].items()}
+        turns = timers({"imkern": ours} | rivals, DEVICE)
+        samples = take_turns(turns, pytestconfig.getoption("rounds") or rounds)
+        case["contenders"] = {name: summary(seconds) for name, seconds in samples.items()}
+        return case["contenders"]["imkern"]["median_s"]
 
     return run
-
-
-def pytest_benchmark_update_json(config, benchmarks, output_json):
-    """In place of the plugin's record, which has no version of ours and names the host."""
-    cases = []
-    for case in benchmarks:
-        info = dict(case.extra_info)
-        times = {name: summary(seconds) for name, seconds in info.pop("samples").items()}
-        cases.append({"name": case.name.removeprefix("test_"), **info, "contenders": times})
-    output_json.clear()
-    output_json.update(record(cases=cases))

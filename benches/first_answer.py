@@ -10,8 +10,8 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 import venv
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -20,6 +20,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from benches.machine import show
+from imkern.tools.bench.timing import take_turns, timed
 
 ROOT = Path(__file__).resolve().parents[1]
 SLIM = ROOT / "requirements" / "slim.txt"
@@ -89,22 +90,23 @@ def prepared(name, folder):
 
 def measured(python, code, path, exact):
     words = python, "-I", "-c", SCRIPT.format(code), path, TEXT, str(torch.get_num_threads())
-    start = time.perf_counter()
-    with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
-        line, seconds = process.stdout.readline(), time.perf_counter() - start
+    process, starting = timed(partial(subprocess.Popen, words, stdout=subprocess.PIPE))
+    with process:
+        line, answering = timed(process.stdout.readline)
         vector, peak = numpy.array(json.loads(line)), int(process.stdout.readline())
     cosine = vector @ exact / numpy.linalg.norm(vector) / numpy.linalg.norm(exact)
-    return {"seconds": seconds, "peak_mib": peak / 1024, "cosine": float(cosine)}
+    return {"seconds": starting + answering, "peak_mib": peak / 1024, "cosine": float(cosine)}
 
 
 def compared(name, folder, ours, theirs, rounds):
     graphs, exact = prepared(name, folder)
     ways = {"imkern": (ours, IMKERN, folder)}
     ways |= {way: (theirs, ONNXRUNTIME, graph) for way, graph in graphs.items()}
-    # The first round fills the system's cache of files, and does not count.
-    runs = [{way: measured(*ways[way], exact) for way in ways} for _ in range(rounds + 1)][1:]
+    turns = {way: partial(measured, *given, exact) for way, given in ways.items()}
+    take_turns(turns)  # which fills the system's cache of files
     return {
-        way: {key: median(run[way][key] for run in runs) for key in runs[0][way]} for way in ways
+        way: {key: median(run[key] for run in runs) for key in runs[0]}
+        for way, runs in take_turns(turns, rounds).items()
     }
 
 

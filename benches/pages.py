@@ -10,6 +10,8 @@ from pathlib import Path
 
 from benches import guard_tables, speed_tables
 from benches.frozen import MODELS
+from benches.race import precision_of
+from imkern.tools.bench.records import duration
 from imkern.tools.evaluation.report import score
 from imkern.tools.reports.markdown import table as markdown
 from imkern.tools.statistics import mean_interval
@@ -24,10 +26,6 @@ PAGES = ROOT / "README.md", DOCS / "benchmarks.md", *sorted(RESULTS.glob("*/*.md
 
 def read(name, machine=ZEN5):
     return json.loads((RESULTS / machine / f"{name}.json").read_text())
-
-
-def duration(value):
-    return f"{value:.3g} s" if value >= 1 else f"{1e3 * value:.3g} ms"
 
 
 def _frozen():
@@ -50,6 +48,20 @@ def loop():
     return speed_tables.loop(read("loop"))
 
 
+def _training(part, table):
+    recorded = (RESULTS / ZEN5 / "training.json").exists()
+    cases = [case for case in read("training")["cases"] if case["part"] == part] if recorded else []
+    return table(cases) if cases else "It has not been measured yet."
+
+
+def training_step():
+    return _training("step", speed_tables.training_steps)
+
+
+def fine_tuning():
+    return _training("tuning", speed_tables.fine_tunings)
+
+
 def first_answer():
     record, rows = read("first-answer"), []
     for model, runtimes in record["models"].items():
@@ -62,11 +74,10 @@ def first_answer():
 
 def precision():
     rows = [
-        [case["model"], bits, f"{100 * found['accuracy']:.1f}", found["changed"]]
-        for case in read("precision")["cases"]
-        for bits, found in case["results"].items()
+        [precision_of(name), f"{found['changed']} of {found['of']}"]
+        for name, found in read("precision")["changes"].items()
     ]
-    return markdown(["Model", "Products", "Accuracy", "Predictions changed"], rows)
+    return markdown(["Products", "Labels changed"], rows)
 
 
 def bf16_training():

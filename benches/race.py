@@ -4,33 +4,37 @@ A contender is named by its runtime, its precision and perhaps a variant: "OpenV
 """
 
 import ctypes
-import json
 import re
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
 
-from benches.machine import record
+from benches.machine import record, save
 from imkern.tools.bench.floor import prepacked
-from imkern.tools.bench.meters import timed
+from imkern.tools.bench.timing import SETTLE_SECONDS, seconds_of, summary, take_turns
 
 CPU = torch.device("cpu")
 CLOSE = 1.25  # a rival within this factor of the fastest at its width takes every turn
-SETTLE_SECONDS = 0.01  # until the last contender's threads have stopped spinning
+MOST_ROUNDS = 9  # in a run, so that short cases leave their time to long ones
+PEAK = "the peak rate"
 TURN_SECONDS = 0.03  # a shorter call is repeated, as if in use, and its first time is dropped
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def add_options(parser, seconds):
+def add_options(parser, seconds=None, runs=3):
     add = parser.add_argument
     add("data", type=Path, help="with train.tsv and dev.tsv in sst2/ and rte/")
     add("cache", type=Path, help="for the rivals' exported and compiled models")
     add("--prepare", action="store_true", help="fill the cache, and time nothing")
     add("--out", type=Path, help="a folder for the records")
-    add("--runs", type=int, default=3)
-    add("--seconds", type=float, default=seconds, help="in all, if every run's first round fits")
+    add("--runs", type=int, default=runs)
+    if seconds:
+        add(
+            "--seconds", type=float, default=seconds, help="in all, if every run's first round fits"
+        )
 
 
 def runtime_of(name):
@@ -68,7 +72,7 @@ def turn(call):
     time.sleep(SETTLE_SECONDS)
     seconds = []
     while sum(seconds) < TURN_SECONDS:
-        seconds.append(timed(call, CPU)[1])
+        seconds.append(seconds_of(call))
     return median(seconds[1:] or seconds)
 
 
@@ -78,37 +82,14 @@ def peak_gflops(size=768):
     return 2e-9 * size**3 / turn(prepacked(weight, rows))
 
 
-def _contending(samples, once):
-    least = {name: min(seconds) for name, seconds in samples.items()}
-
-    def is_close(name):
-        return least[name] <= CLOSE * min(least[rival] for rival in rivals_of(name, least))
-
-    return [
-        name
-        for name in least
-        if name not in once and (runtime_of(name) == "imkern" or is_close(name))
-    ]
-
-
-def _run(cases, deadline, once):
-    """A round of everyone, and then as many rounds of the close contenders as there is time for."""
-    samples = {case: {name: [] for name in calls} for case, calls in cases.items()}
-    orders, rates = {case: list(calls) for case, calls in cases.items()}, []
-    while True:
-        for case, order in orders.items():
-            rates.append(peak_gflops())
-            for name in order:
-                samples[case][name].append(turn(cases[case][name]))
-        step = (-1) ** len(rates[:: len(cases)])  # so that none always follows the same one
-        orders = {case: _contending(samples[case], once)[::step] for case in cases}
-        needed = sum(
-            SETTLE_SECONDS + max(samples[case][name][-1], TURN_SECONDS)
-            for case, order in orders.items()
-            for name in order
-        )
-        if time.monotonic() + needed > deadline:
-            return samples, median(rates)
+def _stays(name, samples, once):
+    """After the first round, only the close contenders go on."""
+    if name in once or len(samples[name]) >= MOST_ROUNDS:
+        return False
+    if name == PEAK or runtime_of(name) == "imkern":
+        return True
+    rivals = rivals_of(name, samples.keys() - {PEAK})
+    return min(samples[name]) <= CLOSE * min(min(samples[rival]) for rival in rivals)
 
 
 def race(cases, runs, deadline, once=()):
@@ -116,23 +97,44 @@ def race(cases, runs, deadline, once=()):
 
     Returns a record's fields. Each list in them has one figure for each run.
     """
-    times = {case: {name: [] for name in calls} for case, calls in cases.items()}
-    rates, rounds = [], []
-    for left in range(runs, 0, -1):
-        now = time.monotonic()
-        samples, rate = _run(cases, now + (deadline - now) / left, once)
-        for case, found in samples.items():
-            for name, seconds in found.items():
-                times[case][name].append(1e3 * median(seconds))
-        rates.append(rate)
-        rounds.append(max(map(len, found.values())))
-    return {"peak_gflops": rates, "rounds": rounds, "ms": times}
+    found, rates, left = {case: [] for case in cases}, [], runs * len(cases)
+    for _ in range(runs):
+        measured = []
+        for case, calls in cases.items():
+            turns = {name: partial(turn, call) for name, call in calls.items()}
+            share, stays = (deadline - time.monotonic()) / left, partial(_stays, once=once)
+            samples = take_turns(turns | {PEAK: peak_gflops}, seconds=share, stays=stays)
+            measured += samples.pop(PEAK)
+            found[case].append(samples)
+            left -= 1
+        rates.append(median(measured))
+    entries = [
+        {"name": case, "contenders": {name: _entry([run[name] for run in own]) for name in own[0]}}
+        for case, own in found.items()
+    ]
+    return {"peak_gflops": rates, "cases": entries}
+
+
+def _entry(runs):
+    turns = [seconds for run in runs for seconds in run]
+    return summary(turns) | {"run_medians_s": [*map(median, runs)]}
+
+
+def milliseconds_of(results):
+    """For each case and contender, the median of each run."""
+    return {
+        case["name"]: {
+            name: [1e3 * seconds for seconds in entry["run_medians_s"]]
+            for name, entry in case["contenders"].items()
+        }
+        for case in results["cases"]
+    }
 
 
 def report(name, folder, **results):
-    """Prints our least leads, and saves the record with four digits and a line for each list."""
-    print(f"{name}: {results['rounds']} rounds at {[*map(round, results['peak_gflops'])]} GFLOP/s")
-    for case, times in results["ms"].items():
+    """Prints our least leads, and saves the record."""
+    print(f"{name}: at {[*map(round, results['peak_gflops'])]} GFLOP/s")
+    for case, times in milliseconds_of(results).items():
         leads = (
             f"{precision_of(ours)} {median(times[ours]):.4g} ms, "
             f"{least_lead(times, ours, rivals):.2f}×"
@@ -141,9 +143,4 @@ def report(name, folder, **results):
         )
         print(f"  {case}: {'; '.join(leads)}", flush=True)
     if folder:
-        text = json.dumps(record(**results))
-        rounded = json.loads(text, parse_float=lambda digits: float(f"{float(digits):.4g}"))
-        lines = json.dumps(rounded, indent=1)
-        folder.mkdir(parents=True, exist_ok=True)
-        compact = re.sub(r"\[[^]]*]", lambda found: json.dumps(json.loads(found[0])), lines)
-        (folder / f"{name}.json").write_text(compact + "\n")
+        save(folder / f"{name}.json", record(**results))

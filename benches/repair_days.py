@@ -11,8 +11,8 @@ import argparse
 import copy
 import random
 import sys
-import time
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -32,6 +32,7 @@ from imkern.runtime.predict.flag import threshold_for
 from imkern.runtime.predict.text_model import Input, unnoticed
 from imkern.runtime.text.candidates import random_typo
 from imkern.runtime.text.edits import changed, words_of
+from imkern.tools.bench.timing import seconds_of, timed
 from imkern.tools.warp import groups
 from imkern.tools.warp.linearise.head_edit import HeadInputs
 from imkern.tools.warp.structure import trace
@@ -124,10 +125,12 @@ def by_warp(classifier, scorer, remain, stream, holdout, options, chooser):
         for _ in range(DAYS):
             left = topped_up(left, scorer, MISTAKES, chooser)
             rows = scorer.wrong(left)[:MISTAKES]
-            left, start = [row for row in left if row not in rows], time.perf_counter()
+            left = [row for row in left if row not in rows]
             given = classifier.model, classifier.tokenizer, as_dicts(rows), as_dicts(remain)
-            result = imkern.repair(*given, holdout=as_dicts(holdout), **options)
-            days.append((rows, result.report, time.perf_counter() - start))
+            result, seconds = timed(
+                partial(imkern.repair, *given, holdout=as_dicts(holdout), **options)
+            )
+            days.append((rows, result.report, seconds))
     return days
 
 
@@ -135,12 +138,8 @@ def by_fine_tuning(classifier, days, remain):
     """Each day's rows, beside the remain rows and those of the earlier days."""
     model, kept, seconds = copy.deepcopy(classifier.model), [*remain], []
     for rows, *_ in days:
-        start = time.perf_counter()
-        fine_tune(
-            classifier.on(model),
-            *([(r.text, classifier.head.truth(r)[0]) for r in own] for own in (rows, kept)),
-        )
-        seconds.append(time.perf_counter() - start)
+        given = ([(r.text, classifier.head.truth(r)[0]) for r in own] for own in (rows, kept))
+        seconds.append(seconds_of(partial(fine_tune, classifier.on(model), *given)))
         kept += rows
     return classifier.on(model), seconds
 

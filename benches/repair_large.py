@@ -22,7 +22,8 @@ from imkern.on_transformers.loading import load_classifier
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.rows import read_rows
 from imkern.runtime.text.edits import Rule, changed
-from imkern.tools.bench.meters import timed, watch_memory
+from imkern.tools.bench.meters import watch_memory
+from imkern.tools.bench.timing import timed
 from imkern.tools.warp.options import MAX_REPAIR_ROWS, MAX_ROWS
 
 ATTACKED = "advglue/dev_ann.json", "formats/textattack_mr.csv"

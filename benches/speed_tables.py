@@ -1,10 +1,11 @@
-"""The tables and the plot of the records of benches.frozen and benches.loop."""
+"""The tables and the plot of the records of benches.frozen, benches.loop and benches.training."""
 
-from statistics import geometric_mean, median
+from statistics import fmean, geometric_mean, median
 
-from benches.race import bits, least_lead, precision_of, rivals_of, runtime_of
+from benches.race import bits, least_lead, milliseconds_of, precision_of, rivals_of, runtime_of
 from benches.runtimes import RUNTIMES
 from imkern.tools import plots
+from imkern.tools.bench.records import duration
 from imkern.tools.reports.markdown import table as markdown
 
 ACCURATE = 0.0025  # an error that counts as none
@@ -40,7 +41,7 @@ def leads(records, variant=""):
         ours = _ours(errors := record["errors"])
         accurate = [name for name, error in errors.items() if error <= ACCURATE]
         theirs = [name for name in accurate if runtime_of(name) != "imkern"]
-        for case, times in record["ms"].items():
+        for case, times in milliseconds_of(record).items():
             fastest = min(_ours(accurate), key=lambda name: median(times[name]))
             same_width = (_lead(times, name + variant, rivals_of(name, times)) for name in ours)
             rows.append([model, shape(case), *same_width, _lead(times, fastest + variant, theirs)])
@@ -51,7 +52,7 @@ def times(records):
     """Every contender's median time over the runs, beside its error."""
     parts = []
     for model, record in records.items():
-        cases, found = record["ms"], record["errors"]
+        cases, found = milliseconds_of(record), record["errors"]
         rows = [
             [name, percent(found[name]) if name in found else ""]
             + [milliseconds(times[name]) for times in cases.values()]
@@ -66,7 +67,7 @@ def times(records):
 def loop(record):
     """A row for each work and precision, and a column for each rival and batch."""
     rows = {}
-    for case, times in record["ms"].items():
+    for case, times in milliseconds_of(record).items():
         work, batch = case.split(", ")
         for name in _ours(times):
             for rival in rivals_of(name, times):
@@ -76,8 +77,44 @@ def loop(record):
     return markdown(["", *header], [[row, *map(cells.get, header)] for row, cells in rows.items()])
 
 
+def _paired(contenders, rival):
+    """The median over the batches of its time over ours."""
+    if rival not in contenders:
+        return ""
+    pairs = zip(contenders[rival]["samples_s"], contenders["imkern"]["samples_s"], strict=True)
+    return f"{median(theirs / ours for theirs, ours in pairs):.2f}×"
+
+
+def training_steps(cases):
+    rows = []
+    for case in cases:
+        ours, eager, floor = map(case["contenders"].get, ("imkern", "eager", "floor"))
+        leads = (_paired(case["contenders"], rival) for rival in ("eager", "torch.compile"))
+        peaks = " and ".join(f"{own['peak_bytes'] / 2**20:,.0f}" for own in (ours, eager))
+        shares = (
+            f"{part / ours['median_s']:.0%}" for part in (ours["optimiser_s"], floor["median_s"])
+        )
+        rows.append(
+            [case["model"], case["precision"], duration(ours["median_s"]), *leads, peaks, *shares]
+        )
+    header = "Model", "Products", "Our step", "eager", "torch.compile"
+    return markdown([*header, "Peak MiB: ours and eager's", "Optimiser", "Floor"], rows)
+
+
+def fine_tunings(cases):
+    rows = []
+    for title, name in ("Stock", "eager"), ("Fused", "imkern"):
+        runs = [case["contenders"][name] for case in cases]
+        scores = [100 * run["accuracy"] for run in runs]
+        rate = fmean(run["texts_per_s"] for run in runs)
+        rows.append([title, *(f"{score:.1f}" for score in (*scores, fmean(scores))), f"{rate:.0f}"])
+    return markdown(
+        ["", *(f"Seed {case['seed']}" for case in cases), "Mean", "Rows a second"], rows
+    )
+
+
 def _typical(record, name):
-    return geometric_mean(median(times[name]) for times in record["ms"].values())
+    return geometric_mean(median(times[name]) for times in milliseconds_of(record).values())
 
 
 def _plot_model(axes, model, record):
@@ -115,10 +152,12 @@ def plot(path, records, loop_record):
         for axes, model in zip(panels[:2] + panels[3:5], records, strict=True):
             _plot_model(axes, model, records[model])
         compiled = [
-            case for case, times in loop_record["ms"].items() if "torch.compile, fp32" in times
+            case
+            for case, times in milliseconds_of(loop_record).items()
+            if "torch.compile, fp32" in times
         ]
         for axes, case in zip(panels[2::3], compiled, strict=True):
-            _plot_loop(axes, case, loop_record["ms"][case])
+            _plot_loop(axes, case, milliseconds_of(loop_record)[case])
         names = [name for record in records.values() for name in record["errors"]]
         keys = [
             Line2D([], [], color=COLOURS[runtime], linewidth=5, label=runtime)
@@ -129,6 +168,6 @@ def plot(path, records, loop_record):
         ]
         figure = panels[0].figure
         figure.legend(handles=keys, ncols=len(keys), loc="outside upper center", handlelength=1)
-        cases = ", ".join(map(shape, next(iter(records.values()))["ms"]))
+        cases = ", ".join(map(shape, milliseconds_of(next(iter(records.values())))))
         note = f"Two CPU cores. A point's time is the geometric mean over batches of {cases}."
         figure.supxlabel(f"{note} The dotted line is at {ACCURATE:.2%}.", fontsize=9)

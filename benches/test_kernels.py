@@ -1,6 +1,6 @@
 """Each operation at BERT-base's sizes, beside the `torch` back end and the machine's limit.
 
-pytest benches/test_kernels.py --benchmark-json=kernels.json
+pytest benches/test_kernels.py --record=kernels.json
 """
 
 from functools import cache, partial
@@ -13,7 +13,7 @@ from benches.machine import DEVICE, DTYPE, GPU
 from imkern.runtime import backends
 from imkern.runtime.contract import Branches, DualPrecision, Field, Heads, Norm, Sequences
 from imkern.tools.bench.floor import verbs
-from imkern.tools.bench.meters import timed
+from imkern.tools.bench.timing import seconds_of
 
 BACKENDS = {"imkern": "auto", "torch": "torch"} | ({"imkern, cuda": "cuda"} if GPU else {})
 REPEATS = 10 if GPU else 1  # so that launching overlaps running
@@ -73,7 +73,7 @@ def arguments(kernels):
 
 
 def rate(amount, call):
-    return amount / min(timed(call, DEVICE)[1] for _ in range(5))
+    return amount / min(seconds_of(call, DEVICE) for _ in range(5))
 
 
 def copy_rate():
@@ -93,15 +93,15 @@ def loaded():
 
 
 @pytest.fixture
-def measure(race, benchmark):
+def measure(race, case):
     def run(calls, amount, unit, limit):
         def repeated(call):
             call()
             return lambda: [call() for _ in range(REPEATS)]
 
         calls = {name: repeated(call) for name, call in calls.items()}
-        reached = REPEATS * amount / race(calls.pop("imkern"), calls, 9)["imkern"]
-        benchmark.extra_info.update(unit=unit, rate=reached / 1e9, limit=limit() / 1e9)
+        reached = REPEATS * amount / race(calls.pop("imkern"), calls, 9)
+        case.update(unit=unit, rate=reached / 1e9, limit=limit() / 1e9)
 
     return run
 

@@ -1,6 +1,6 @@
 """A repair's solve and its Jacobians, each beside its baseline.
 
-pytest benches/test_repair.py --data DATA --benchmark-json=repair.json
+pytest benches/test_repair.py --data DATA --record=repair.json
 """
 
 import copy
@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benches.machine import DEVICE
 from benches.repair_rows import INNER, MODEL, REMAIN, Rows, labels
 from imkern.on_torch.reference.warp import gap_jacobian, published_repair
-from imkern.tools.bench.meters import timed
+from imkern.tools.bench.timing import seconds_of
 from imkern.tools.warp.options import Options
 from imkern.tools.warp.problem import Problem, edit_of
 from imkern.tools.warp.solve.search import Search
@@ -27,9 +27,9 @@ def rows(data):
 
 
 @pytest.fixture
-def repair(rows, benchmark):
+def repair(rows, case):
     found = rows.split(SEED)[0]
-    benchmark.extra_info.update(model=MODEL, repairs=len(found))
+    case.update(model=MODEL, repairs=len(found))
     return found
 
 
@@ -60,7 +60,7 @@ def test_solve(rows, repair, remain, race):
     race(ours, {"published": published}, 1)
 
 
-def test_jacobians(rows, repair, remain, race, benchmark):
+def test_jacobians(rows, repair, remain, race, case):
     """The rivals start from the tokens. Ours need `cache_s` once, and their own time each round."""
     requirements = (repair[: JACOBIANS // 4] + remain)[:JACOBIANS]
     problem = Problem(rows.classifier, requirements, Options(INNER))
@@ -94,7 +94,7 @@ def test_jacobians(rows, repair, remain, race, benchmark):
                 )
 
     empty = edit_of(rows.classifier, problem.structure, INNER, "auto")
-    cache = timed(lambda: empty.add(problem.decisions), DEVICE)[1]
+    cache = seconds_of(lambda: empty.add(problem.decisions), DEVICE)
     dots = {"rows": torch.stack([(jacobian * probe).sum() for jacobian in by_rows()])}
     dots["vmap"] = torch.empty_like(dots["rows"])
     for batch, found in by_vmap():
@@ -102,6 +102,6 @@ def test_jacobians(rows, repair, remain, race, benchmark):
     got = ours().dots(probe)
     apart = {name: float((got - value).norm() / value.norm()) for name, value in dots.items()}
     assert max(apart.values()) < 1e-3
-    benchmark.extra_info.update(layer=INNER, rows=len(truth), cache_s=cache, difference=apart)
+    case.update(layer=INNER, rows=len(truth), cache_s=cache, difference=apart)
     rivals = {"per-row autograd": lambda: sum(1 for _ in by_rows()), "vmap": lambda: all(by_vmap())}
     race(ours, rivals, 3)

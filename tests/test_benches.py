@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import imkern
-from benches import frozen, pages, race, rivals
+from benches import frozen, pages, race, rivals, training
 from imkern.runtime.engine import PRECISIONS
+from imkern.tools.bench import timing
 from tests.judging import assert_exact, run_python
 from tests.support import batch_of, clone, save, sentences, tiny_classifier, tiny_model
 
@@ -43,15 +44,19 @@ def test_only_close_contenders_take_more_turns_until_the_time_is_spent(monkeypat
     seconds = {"imkern, fp32": 9, "imkern, fp32, recipe": 9, "a, fp32": 4, "b, fp32": 5}
     seconds |= {"c, fp32": 6, "c, int8": 7}
     taken = []
-    clock = SimpleNamespace(monotonic=lambda: sum(map(seconds.get, taken)))
-    monkeypatch.setattr(race, "time", clock)
+
+    def now():
+        return sum(map(seconds.get, taken))
+
+    for module in race, timing:
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=now, perf_counter=now))
     monkeypatch.setattr(race, "turn", lambda name: taken.append(name) or seconds[name])
     monkeypatch.setattr(race, "peak_gflops", lambda: 100)
     cases = {"1x16": {name: name for name in seconds}}
     found = race.race(cases, runs=2, deadline=190, once=["imkern, fp32, recipe"])
     assert [taken.count(name) for name in seconds] == [6, 2, 6, 6, 2, 6]
-    assert found["rounds"] == [3, 3]
-    assert found["ms"]["1x16"]["b, fp32"] == [5000, 5000]
+    assert found["peak_gflops"] == [100, 100]
+    assert race.milliseconds_of(found)["1x16"]["b, fp32"] == [5000, 5000]
 
 
 def test_a_prepared_rival_is_timed_beside_each_precision(tmp_path, monkeypatch):
@@ -67,17 +72,46 @@ def test_a_prepared_rival_is_timed_beside_each_precision(tmp_path, monkeypatch):
     frozen.main([*words, "--prepare"])
     frozen.main([*words, "--shapes=8xsst2", "--runs=2", "--seconds=0", f"--out={tmp_path}"])
     record = json.loads((tmp_path / "frozen-tiny.json").read_text())
-    errors, times = record["errors"], record["ms"]["8xsst2"]
+    errors, times = record["errors"], race.milliseconds_of(record)["8xsst2"]
     assert max(errors["imkern, fp32"], errors["onnxruntime, fp32, fused"]) < 1e-5
     assert 1e-5 < errors["onnxruntime, int8"] < 0.1
     assert {f"imkern, {precision}, classifier" for precision in PRECISIONS} < {*times}
     assert {len(runs) for runs in (*times.values(), record["peak_gflops"])} == {2}
 
 
+def test_training_runs_in_parts_that_join_one_record(tmp_path, monkeypatch):
+    (tmp_path / "sst2").mkdir()
+    rows = [f"{text}\t{number % 2}" for number, text in enumerate(sentences(12))]
+    for split in "train", "dev":
+        (tmp_path / "sst2" / f"{split}.tsv").write_text("\n".join(["sentence\tlabel", *rows]))
+    folder = save(tiny_classifier(dropout=0.1, layers=1), tmp_path / "model")
+    monkeypatch.setattr(training, "MODELS", {training.TUNED: folder})
+    monkeypatch.setattr(training, "BATCH", 4)
+    monkeypatch.setattr(race, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr(pages, "RESULTS", tmp_path)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")  # so that it is put back
+    assert pages.training_step() == "It has not been measured yet."
+    words = [str(tmp_path), str(tmp_path), f"--out={tmp_path / pages.ZEN5}", "--runs=2", "--rivals"]
+    training.main([*words, "--parts", "step"])
+    training.main([*words, "--parts", "tuning", "--rows=8", "--seeds=2"])
+    training.main([*words, "--parts", "step", "--precisions", "fp32"])
+    fp32, bf16, *tunings = (case["contenders"] for case in pages.read("training")["cases"])
+    assert fp32["imkern"]["gradient_error"] < 1e-5 < bf16["imkern"]["gradient_error"] < 0.1
+    assert {len(own["samples_s"]) for own in fp32.values()} == {2}
+    assert [own["imkern"]["runs"] for own in tunings] == [2, 2]
+    assert [table().count("\n") for table in (pages.training_step, pages.fine_tuning)] == [3, 3]
+
+
+def test_the_one_entry_lists_the_scripts():
+    listed = {line.split()[0] for line in run_python("-m", "benches").splitlines()}
+    assert {"frozen", "pages", "training"} <= listed
+    assert "race" not in listed
+
+
 def test_a_suite_saves_a_versioned_record_with_every_contender(tmp_path):
     suite, path = "benches/test_kernels.py::test_product[apply-16]", tmp_path / "kernels.json"
-    options = "--rounds=2", f"--benchmark-json={path}"
-    run_python("-m", "pytest", suite, *options, PYTEST_XDIST_WORKER=None)  # or it times nothing
+    options = "--rounds=2", f"--record={path}"
+    run_python("-m", "pytest", suite, *options)
     record = json.loads(path.read_text())
     assert list(record) == ["format", "hardware", "threads", "versions", "cases"]
     assert record["versions"]["torch"] == torch.__version__
