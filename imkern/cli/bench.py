@@ -135,8 +135,7 @@ def _serving(args: argparse.Namespace, files: ExitStack) -> None:
     sizes = sorted({min(size, count) for size in sizes})
 
     def serve(precision: str | None) -> TextModel:
-        how = {"graphs": True, "always_rows": bool(args.verify)}
-        model = ready(saved, precision, args.backend, certificate, **how)[0]
+        model, _ = ready(saved, precision, args.backend, certificate, always_rows=bool(args.verify))
         return answering.zero_shot(model, args)
 
     field = contenders.Field(asked, args.backend, args.precision)

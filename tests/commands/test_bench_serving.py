@@ -255,7 +255,7 @@ def test_changes_count_what_a_user_acts_on():
 class Scripted:
     """A model on a clock of its own. Every `period`th batch takes `slow`, and not `usual`."""
 
-    device, runner = "cpu", SimpleNamespace(precision="chosen", warm_up=lambda tokens: None)
+    device, runner = "cpu", SimpleNamespace(precision="chosen")
 
     def __init__(self, clock, usual, slow=0, period=10**9):
         self.clock, self.times, self.period, self.calls = clock, (usual, slow), period, 0

@@ -104,13 +104,14 @@ def settings_of(
 ) -> list[Setting]:
     """Every combination, not yet timed, with how its answers differ from those of `reference`."""
     texts, settings = texts_to_compare(traffic), []
-    truth = answers(reference, texts)
+    truth, most_tokens = answers(reference, texts), max(batch_sizes) * max(traffic.tokens)
     for contender in progress_bar("Comparing answers", unit="model", iterable=contenders):
         models = {}
         for threads in thread_counts:
             with on_threads(threads):
                 models[threads] = contender.load()
-        found = changes(reference.head, truth, answers(models[max(models)], texts))
+        (model := models[max(models)]).runner.warm_up(min(model.batch_tokens, most_tokens))
+        found = changes(reference.head, truth, answers(model, texts))
         settings += [
             Setting(contender, threads, size, model, found)
             for threads, model in models.items()
