@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -86,11 +87,17 @@ def meta_spec(
     return spec._replace(layers=tuple(layers))
 
 
-def trace_inference(spec: ModelSpec, dtype: torch.dtype, every_candidate: bool) -> None:
+def trace_inference(
+    spec: ModelSpec, dtype: torch.dtype, every_candidate: bool, in_int8: bool = False
+) -> None:
     """All that serving this model launches: its checks on first use, and its plan at each size."""
     kernels, (shapes, tensors), counts = backends.module("triton"), outline(spec), [1]
+    use = checks.inference_in_int8 if in_int8 else checks.inference
     for layer in checks.kinds_of_layer(spec, "triton", dtype):
-        layer_trial(layer, _META, checks.inference)(kernels, False)
+        layer_trial(layer, _META, use)(kernels, False)
+    if later_passes := every_candidate and dtype == torch.bfloat16 and not in_int8:
+        for layer in checks.iterating_layers(spec):
+            layer_trial(layer, _META, checks.inference_in_int8)(kernels, False)
     checks.outer_trial(checks.without_layers(spec), dtype, _META)(kernels, False)
     number = 0
 
@@ -99,10 +106,14 @@ def trace_inference(spec: ModelSpec, dtype: torch.dtype, every_candidate: bool) 
         counts.append(len(tunable.candidates))
         return choices.nth_candidate(number)(tunable)
 
-    run = Interpreter(tensors, kernels, dtype, _META, choose if every_candidate else None)
+    chosen = choose if every_candidate else None
+    run = Interpreter(
+        tensors, kernels, dtype, _META, chosen, in_int8=in_int8, later_passes=later_passes
+    )
+    plan = run.plan(shapes)
     while number < max(counts):
-        for request in choices.sample_requests(shapes):
-            run(plan := run.plan(shapes), request.inputs(shapes, plan))
+        for own, request in product(plan.rivals or [plan], choices.sample_requests(shapes)):
+            run(own, request.inputs(shapes, plan))
         number += 1
     request = request._replace(vectors=torch.empty(len(request.ids), spec.width, device=_META))
     plan = run.plan(variant := request.variant(shapes, with_head=True))
