@@ -165,7 +165,6 @@ class Kernel(Enum):
     APPLY_GELU = ROW_BY_ROW, _PRODUCT, {"z": _SPARE_OUT, "m": _OUT}
     ROTATE = ROW_BY_ROW, {"into": _QKV, "rotary": _ROTARY, "sign": int}, {"qkv": _QKV}
     ATTENTION = MIXES_ROWS, {"qkv": _QKV._replace(packed=True), "heads": Heads}, {"out": _ATTENDED}
-    GEGLU = ROW_BY_ROW, {"z": _GATED} | _NO_DROPOUT, {"m": _LIKE}
     ACTIVATE = ROW_BY_ROW, {"z": _X, "name": str, "gated": bool}, {"m": _ANY}
     ADD_NORM = (
         ROW_BY_ROW,
@@ -186,6 +185,7 @@ class Kernel(Enum):
         {"dqkv": _QKV},
     )
     GELU_VJP = ROW_BY_ROW, {"z": _X, "dm": _X}, {"dz": _X}
+    ACTIVATE_VJP = ROW_BY_ROW, {"z": _X, "dm": _ANY, "name": str, "gated": bool}, {"dz": _X}
     GEGLU_VJP = ROW_BY_ROW, {"z": _GATED, "dm": _X} | _NO_DROPOUT, {"dz": _GATED}
     ADD_NORM_VJP = (
         ROW_BY_ROW,
