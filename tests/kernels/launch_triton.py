@@ -6,8 +6,8 @@ from unittest.mock import patch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benches import host_time
 from imkern import IMConfig
+from tests.harness import driver
 
 DESCRIPTOR = "map", "i32", "i32", "i64", "i64"  # with its shape and its strides
 ENCODE = "(long* map, int, int, long address) { *map = address; return 0; }"
@@ -67,13 +67,13 @@ def report():
     kinds, found, address = {}, {}, ctypes.cast(note, ctypes.c_void_p).value
     hook = f"(void* a, long b, void* c) {{ ((void (*)(void*, long, void*)){address})(a, b, c); return 0; }}"  # noqa: E501
     with (
-        host_time.idle_gpu(cuLaunchKernelEx=hook, cuTensorMapEncodeTiled=ENCODE),
+        driver.idle_gpu(cuLaunchKernelEx=hook, cuTensorMapEncodeTiled=ENCODE),
         patch.object(triton.compiler.CompiledKernel, "_init_handles", loaded),
         patch.object(triton.JITFunction, "run", dispatch),
     ):
         for solver in ("polyak", "anderson"):
-            call, memory = host_time.frozen_layer(IMConfig(solver=solver)), SameMemory()
-            with host_time.through_tritons_dispatch():
+            call, memory = driver.frozen_layer(IMConfig(solver=solver)), SameMemory()
+            with driver.through_tritons_dispatch():
                 theirs = launches(call)
             call()
             found[solver] = {"triton": theirs, "imkern": launches(call)}
