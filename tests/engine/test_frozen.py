@@ -212,12 +212,11 @@ def test_a_cast_of_the_snapshot_leaves_its_engine_whole():
 
 
 @pytest.mark.parametrize("family", BLOCK_FAMILIES)
-def test_other_back_ends_take_fp32_and_bf16(family):
+def test_other_back_ends_take_bf16_and_refuse_int16(family):
     model, batch = imkern.apply(tiny_classifier(family), IMConfig.recipe(), "torch"), batch_of(7, 2)
     assert 1e-4 < error(frozen(model, "bf16")(**batch).logits, model(**batch).logits) < 0.1
-    for precision in "int16", "int8":
-        with pytest.raises(ValueError, match=f"'{precision}' needs the 'cpu' back end"):
-            frozen(model, precision)
+    with pytest.raises(ValueError, match=r"'int16' needs the 'cpu' back end.* take 'fp16'"):
+        frozen(model, "int16")
 
 
 def test_a_lora_adapter_is_folded_in():
