@@ -157,13 +157,14 @@ def test_later_passes_in_8_bits_err_no_more_than_in_bf16(monkeypatch, family, so
     model, batch = wide_model(family, config), batch_of(40, 40)
     fast = {precision: frozen(model, precision) for precision in ("bf16", "int16")}
     monkeypatch.setattr(program, "with_later_passes_in_int8", lambda plan: plan)
+    monkeypatch.setattr(program, "with_solvers_in_int16", lambda plan: plan)
     truth = model(**batch)[0]
     most = 1.1 * error(frozen(model, "bf16")(**batch)[0], truth)
     assert all(error(run(**batch)[0], truth) < most for run in fast.values())
     uses = fast["int16"].engine.plan.products.items()
     narrow = sum(len(numbers) for matrix, numbers in uses if matrix.dtype is DType.INT8)
     products = 3 if family == "modernbert" else 4  # whose last adds a skip
-    assert narrow == {"anderson": 2 * products, "polyak": 3 * products + 4 * 4}[solver]
+    assert narrow == {"anderson": products, "polyak": 3 * products + 4 * 4}[solver]
 
 
 def test_shared_layers_and_a_solver_with_a_tolerance_keep_their_bits():

@@ -17,20 +17,32 @@ from imkern.runtime.engine.operations import Buffer, Kernel, Matrix, Operation
 from imkern.runtime.engine.plan import Plan
 
 
-def with_later_passes_in_int8(plan: Plan) -> Plan:
-    """BERT and MiniLM then err as with every pass in bf16, within a tenth; RoBERTa, within a third.
+def with_solvers_in_int16(plan: Plan) -> Plan:
+    """Full passes that err less than bf16 leave room for the later passes' error."""
+    products = [operation for operation in plan.operations if "matrix" in operation.values]
+    uses = Counter(id(product["matrix"]) for product in products)
+    matrices = {id(product["matrix"]): product["matrix"] for product in products}
+    finer = {key: replace(matrices[key], dtype=DType.INT16) for key in uses if uses[key] > 1}
+    return plan.with_operations(
+        operation.changed(matrix=matrix)
+        if (matrix := finer.get(id(operation.values.get("matrix"))))
+        else operation
+        for operation in plan.operations
+    )
 
-    For that, Anderson's method needs three full passes, since its first steps are long. A descent
-    needs two, and under int16 it can spare the bit that Winograd's rule takes. A solver that stops
-    at a tolerance keeps all its bits, or it might stop elsewhere.
+
+def with_later_passes_in_int8(plan: Plan) -> Plan:
+    """A descent keeps two full passes, and Anderson's method four, since its first steps are long.
+
+    With one fewer, RoBERTa erred more than with every pass in bf16. A solver that stops at a
+    tolerance keeps all its bits, or it might stop elsewhere.
     """
     andersons = [step for step in plan.operations if step.kernel is Kernel.ANDERSON_STEP]
     if any(step["tol"] for step in andersons):
         return plan
 
     def narrow(matrix: Matrix) -> Matrix:
-        all_bits = bool(andersons) or matrix.dtype is DType.BFLOAT16
-        return replace(matrix, dtype=DType.INT8, all_bits=all_bits)
+        return replace(matrix, dtype=DType.INT8)
 
     writes = Counter(buffer for operation in plan.operations for buffer in {*operation.writes})
     new = {
@@ -38,7 +50,7 @@ def with_later_passes_in_int8(plan: Plan) -> Plan:
         for operation in plan.operations
         if operation.kernel is Kernel.TRANSPOSE
     }
-    for last_full, *later in _passes(plan, 3 if andersons else 2):
+    for last_full, *later in _passes(plan, 4 if andersons else 2):
         x, (z, m) = last_full["x"], _results(last_full)
         z = z or replace(m, name=f"{m.name}z")
         # What is changed in place later needs a copy.

@@ -58,7 +58,6 @@ class Matrix:
     dtype: DType  # in which it multiplies. Two products may take one weight in two precisions
     norm: tuple[Weight, ...] = ()  # the weight and any bias of the norm whose output it takes
     transposed: bool = False
-    all_bits: bool = False  # whether it needs the bit that Winograd's rule takes
 
     def for_transposes(self) -> Matrix:
         return replace(self, biases=(), norm=(), transposed=True)

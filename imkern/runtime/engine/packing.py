@@ -33,8 +33,7 @@ def _instructions(operation: Operation) -> str:
         tables = (relative := operation["heads"].relative) and (relative.keys or relative.queries)
         return for_attention(PRECISION_OF[operation["heads"].dtype], bool(tables))
     matrix = operation["matrix"]
-    winograd = min(matrix.shape) >= WINOGRAD_WIDTH and not matrix.all_bits
-    return best(PRECISION_OF[matrix.dtype], winograd)
+    return best(PRECISION_OF[matrix.dtype], min(matrix.shape) >= WINOGRAD_WIDTH)
 
 
 def _is_finer_than_bf16(operation: Operation) -> bool:

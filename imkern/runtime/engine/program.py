@@ -13,7 +13,7 @@ from imkern.runtime.compiled.snapshots import LINE, PackedWeight, copied, on_lin
 from imkern.runtime.container import threads
 from imkern.runtime.engine.forward import plan_of
 from imkern.runtime.engine.fusion import for_cpu
-from imkern.runtime.engine.later_passes import with_later_passes_in_int8
+from imkern.runtime.engine.later_passes import with_later_passes_in_int8, with_solvers_in_int16
 from imkern.runtime.engine.operations import TEXTS, TOKENS, Buffer, Matrix
 from imkern.runtime.engine.packing import PRECISION_OF, packed
 from imkern.runtime.engine.plan import Plan, chains, fusions, places
@@ -48,7 +48,8 @@ def _plan_of(outline: ModelSpec, products: DType) -> Plan:
     # Beside AMX's bf16, converting the rows might cost more than 8 bits save.
     slow = products in (DType.BFLOAT16, DType.INT16) and "amx" not in best(PRECISION_OF[products])
     if slow and native_instructions("int8"):
-        plan = with_later_passes_in_int8(plan)
+        finer = with_solvers_in_int16(plan) if native_instructions("int16") else plan
+        plan = with_later_passes_in_int8(finer)
     return packed(for_cpu(plan))
 
 
