@@ -39,7 +39,7 @@ def _try(name: str, device: "torch.device") -> str:
 
     from imkern.on_torch.autograd import first_use
     from imkern.on_torch.autograd.layer import Layer
-    from imkern.on_torch.engine.checks import inference
+    from imkern.on_torch.engine.checks import inference, inference_in_int8
 
     shapes = [(64, 64), (64,)] * 6 + [(64,)] * 4
     tensors = [torch.empty(shape, device="meta") for shape in shapes]
@@ -51,7 +51,7 @@ def _try(name: str, device: "torch.device") -> str:
         kernels = backends.load(name, device)
         if device.type == "cpu" and name == "triton":
             return "runs in Triton's interpreter"
-        for use in (inference, first_use.backward):
+        for use in (inference, first_use.backward, *[inference_in_int8] * (device.type == "cuda")):
             if problem := first_use.mismatch(layer, kernels, device, use):
                 return f"gives a wrong answer: {problem}"
     except Exception as error:  # whatever it is, showing it is this command's job

@@ -18,10 +18,10 @@ from imkern.runtime.contract import Choose, Kernels
 if TYPE_CHECKING:  # only the back ends import torch, and a frozen model on the CPU needs none
     import torch
 
-    from imkern.on_torch.kernels import cpu, cuda, triton
+    from imkern.on_torch.kernels import cpu, triton
     from imkern.on_torch.kernels import torch as plain
 
-    _EACH_MEETS_THE_CONTRACT: list[Kernels] = [plain, cpu, triton, cuda]
+    _EACH_MEETS_THE_CONTRACT: list[Kernels] = [plain, cpu, triton]  # `cuda` has no static names
 
 Device: TypeAlias = "str | torch.device"
 
@@ -52,13 +52,16 @@ def product_of(kernels: Kernels, *, repeated: bool) -> Any:
     return getattr(kernels, "repeated_product", kernels.product) if repeated else kernels.product
 
 
-def for_inference(kernels: Kernels, choose: Choose | None = None, with_cuda: bool = False) -> Any:
+def for_inference(
+    kernels: Kernels, choose: Choose | None = None, with_cuda: bool = False, in_int8: bool = False
+) -> Any:
     """The back end's kernels for a fused plan, if it has any. See `kernels.triton.inference`."""
     if (rows := getattr(kernels, "inference_rows", None)) is None:
         return None
     from imkern.on_torch.kernels.triton.inference import InferenceKernels
 
-    return InferenceKernels(kernels, rows, choose, module("cuda") if with_cuda else None)
+    cuda_rows = cast(Any, module("cuda")).inference_rows if with_cuda else None
+    return InferenceKernels(kernels, rows, choose, cuda_rows, in_int8)
 
 
 def device_type(device: Device) -> str:

@@ -13,7 +13,8 @@ import torch
 
 from imkern.errors import UnavailableError
 from imkern.runtime import backends
-from tests.judging import ROOT
+from imkern.runtime.compiled.native import CSRC
+from tests.judging import ROOT, SLOW
 
 triton = pytest.importorskip("triton")
 
@@ -84,6 +85,17 @@ def test_compiles_without_spills_and_with_wide_loads():
     assert all(re.match(scalars, code) for code in narrow)
     with pytest.raises(ValueError, match="CUDA tensors"):
         built.load().gelu(torch.ones(1, 8), torch.ones(1, 8))
+
+
+@pytest.mark.parametrize("source", ["cuda/quantize.cu", "cuda/inference.cu"][: 1 + SLOW])
+def test_a_kernel_that_starts_early_waits_before_it_touches_memory(source):
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    flags = dict(extension(90).sources)[source].flags
+    command = ["nvcc", *flags, f"-I{CSRC}", "-ptx", CSRC / source, "-o", "-"]
+    kernels = subprocess.check_output(command, text=True).split(".entry ")[1:]
+    firsts = [re.search(r"griddepcontrol\.wait|\b(ld|st)\.global", code)[0] for code in kernels]
+    assert {*firsts} == {"griddepcontrol.wait"}
 
 
 def test_what_it_needs_is_named(monkeypatch, tmp_path):

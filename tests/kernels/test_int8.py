@@ -1,5 +1,6 @@
 """int8 off the C++ program: its formulas, its kernels for a GPU, and whole models on them."""
 
+import numpy
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ from imkern.on_transformers.modules import read_spec
 from imkern.runtime import backends
 from imkern.runtime.contract import DeferredNorm, Norm, Normed
 from imkern.runtime.engine.frozen import instructions
+from imkern.runtime.engine.request import Request
 from imkern.runtime.engine.spec import outline
 from tests.judging import BACKENDS, GPU, SLOW, error
 from tests.support import (
@@ -194,6 +196,35 @@ def test_a_layers_norms_quantize_their_own_rows(family, dtype):
 
     fewer, more = launches(2), launches(3)
     assert [more.count(own) - fewer.count(own) for own in ("norm_quantize", "quantize")] == [2, 2]
+
+
+def test_a_batch_decides_nothing_that_rounds_and_changes_no_bit():
+    shapes, tensors = outline(read_spec(tiny_layer(dtype=torch.float32))[0]._replace(head=None))
+    names = set()
+
+    def choose(job):
+        names.add(job.name)
+        return job.candidates["int8" in job.name and len(ids) > 3]
+
+    kernels, device = backends.module("triton"), torch.device(GPU)
+    run = Interpreter(tensors, kernels, torch.bfloat16, device, choose, in_int8=True)
+    run.prepare(plan := run.plan(shapes), copy=False)
+    outputs = []
+    for offsets in [0, 3], [0, 3, 5]:
+        ids = numpy.arange(offsets[-1])
+        outputs += run(plan, Request(numpy.array(offsets), ids).inputs(shapes, plan))
+    assert torch.equal(outputs[0], outputs[1][:3])
+    assert {"int8" in name for name in names if "up to" in name} == {True}
+
+
+@pytest.mark.usefixtures("with_graphs")
+@pytest.mark.parametrize("name", ["torch", "triton"])
+def test_a_graph_replays_it(name):
+    model = tiny_layer(dtype=torch.float32).to(GPU)
+    fast = imkern.optimize(model, precision="int8", backend=name)
+    for ids in torch.randint(3, 50, (2, 1, 5), device=GPU):
+        assert 1e-3 < error(fast(ids)[0], model(ids)[0]) < 0.05
+    assert len(fast.engine.graphs.replays) == 1
 
 
 def test_load_takes_int8_and_a_certificate_tells_it_from_the_cpus(tmp_path):

@@ -18,10 +18,13 @@ from imkern.runtime.engine.request import Request
 from imkern.runtime.engine.spec import ModelSpec
 
 SHAPES = (
-    *((texts, 127) for texts in (1, 2, 4, 8, 32)),
+    *((texts, 127) for texts in (32, 8, 4, 2, 1)),
     *((1, 254), (1, 508), (2, 508), (8, 508)),
 )
-"""The texts and lengths that stand for each size of operation. Their last tiles are ragged."""
+"""The texts and lengths that stand for each size of operation. Their last tiles are ragged.
+
+A choice that serves every size is made at the first.
+"""
 
 _TOLERANCE = 4  # rounding errors, by which a candidate may differ from the first
 

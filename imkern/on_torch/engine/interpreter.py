@@ -83,7 +83,7 @@ class Interpreter:
             with_cuda: Offers `choose` the CUDA C++ kernels beside Triton's.
         """
         self._tensors, self._kernels, self._device = tensors, kernels, device
-        self._fused = backends.for_inference(kernels, choose, with_cuda)
+        self._fused = backends.for_inference(kernels, choose, with_cuda, in_int8)
         operand = as_dtype(kernels.operand_dtype(dtype))
         products = DType.INT8 if in_int8 else as_dtype(dtype)
         self.target = Target(products, operand, narrow=self._fused is not None)

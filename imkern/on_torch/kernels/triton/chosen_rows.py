@@ -30,16 +30,17 @@ TRITON_ROWS = SimpleNamespace(**{kernel.__name__: kernel for kernel in _OPERANDS
 class ChosenRows:
     """Has the functions of `TRITON_ROWS`, each of which runs the candidate that `choose` takes."""
 
-    def __init__(self, choose: Choose, cuda_rows: Any) -> None:
-        """`cuda_rows` may be None."""
-        self._choose, self._cuda_rows = choose, cuda_rows
+    def __init__(self, choose: Choose, cuda_rows: Any, *, by_size: bool) -> None:
+        """`cuda_rows` may be None. Without `by_size`, one choice serves every batch."""
+        self._choose, self._cuda_rows, self._by_size = choose, cuda_rows, by_size
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return partial(self._run, getattr(TRITON_ROWS, name))
 
     def _run(self, kernel: Callable[..., None], *given: Any) -> None:
-        tensors, ways = leaves(given, Tensor), dict[Candidate, Callable[..., None]](triton=kernel)
+        tensors = leaves(given, Tensor)
         rows, width = tensors[0].shape
+        ways: dict[Candidate, Callable[..., None]] = {"triton": kernel}
         if kernel in _TILED:
             ways = {tile: partial(kernel, tile=tile) for tile in norm.tiles_for(tensors[0])}
         if self._cuda_rows and width <= self._cuda_rows.MAX_WIDTH:
@@ -54,7 +55,9 @@ class ChosenRows:
             ways[candidate](*given)
             return results
 
-        long = any(own.max_length > step.SHORT for own in leaves(given, Sequences))
-        sizes = "".join(str(tensor.itemsize) for tensor in tensors)  # which tell its forms apart
-        words = f"rows: {kernel.__name__} of {width}", sizes, *["long"] * long, size_of(rows)
+        form = "".join(str(tensor.itemsize) for tensor in tensors)
+        words = [f"rows: {kernel.__name__} of {width}", form]
+        if self._by_size:
+            long = any(own.max_length > step.SHORT for own in leaves(given, Sequences))
+            words += ["long"] * long + [size_of(rows)]
         return ways[self._choose(Tunable(", ".join(words), [*ways], trial))](*given)

@@ -300,6 +300,7 @@ def multiply_in_int8(
     Tensor cores read both sides along their terms, so a transpose has a weight of its own.
     """
     then = then._replace(transposed=False)
+    sums: Tensor | None
     if sizes is None:
         tile, sums = _FINISHING, library_sums(x.values, weight.values)
     else:

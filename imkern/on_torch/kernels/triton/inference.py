@@ -46,19 +46,24 @@ class InferenceKernels:
     """`rows` has functions like those of `TRITON_ROWS`, and `kernels` is the whole back end.
 
     Without `choose`, each operation takes its first candidate. With it, Triton's row kernels
-    compete with those of any back end `rival`.
+    compete with any `cuda_rows`.
+
+    Rounding to 8 bits magnifies any change in the bits before it. So `in_int8`, the size of a
+    batch decides only the products' tiles, whose sums are exact.
     """
 
-    def __init__(self, kernels: Kernels, rows: Any, choose: Choose | None, rival: Any) -> None:
+    def __init__(
+        self, kernels: Kernels, rows: Any, choose: Choose | None, cuda_rows: Any, in_int8: bool
+    ) -> None:
         if choose and rows is TRITON_ROWS:
-            rows = ChosenRows(choose, rival and rival.inference_rows)
+            rows = ChosenRows(choose, cuda_rows, by_size=not in_int8)
         self._choose = choose
         self._rows, self.embed_norm, self.update_into = rows, embed, rows.update_into
         self.slope = partial(slope, into=rows.slope_into)
         self.product = partial(InferenceProduct, kernels=kernels, slope=self.slope, choose=choose)
         self.int8_product = partial(Int8InferenceProduct, choose=choose)
-        self.attention = partial(chosen_attention, choose=choose)
-        self.attention_vjp = partial(chosen_attention_vjp, choose=choose)
+        self.attention = partial(chosen_attention, choose=None if in_int8 else choose)
+        self.attention_vjp = partial(chosen_attention_vjp, choose=None if in_int8 else choose)
 
     def faster_plan(self, plan: Plan, run: Callable[[Plan], Any], tokens: int) -> Plan:
         """It or its rival. Quantizing costs launches, which only enough rows may pay for."""
