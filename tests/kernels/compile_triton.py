@@ -20,15 +20,31 @@ from imkern import IMConfig
 from imkern.on_torch.autograd.first_use import backward
 from imkern.on_torch.engine.checks import inference
 from imkern.on_torch.engine.choices import nth_candidate
-from imkern.on_torch.kernels.triton import attention_kernels, fused_product
+from imkern.on_torch.kernels.triton import attention_kernels, fused_product, norm, self_attention
 from imkern.on_torch.kernels.triton.ahead import compiling_for, resources
 from imkern.on_transformers.dry_run import meta_spec, trace_inference, trace_layers, trace_repair
-from imkern.runtime.contract import POOLINGS
+from imkern.runtime import backends
+from imkern.runtime.contract import (
+    ACTIVATIONS,
+    POOLINGS,
+    Attended,
+    DeferredNorm,
+    Dropout,
+    Field,
+    Heads,
+    Norm,
+    Relative,
+    Residual,
+    Sequences,
+    TableGradients,
+)
 from imkern.runtime.engine.spec import HeadSpec, Normalize
 from tests.kernels import launch_triton
 
 FEATURES = {
     "tf32": ("ptx", r"\.tf32"),
+    "mma": ("ptx", r"mma\.sync"),
+    "loop": ("ttgir", r"scf\.for"),
     "wgmma": ("ptx", r"wgmma\.mma_async"),
     "tcgen05": ("ptx", r"tcgen05\.mma"),
     "wide_loads": ("ptx", r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.(cg\S* .*0x10|bulk)"),
@@ -69,6 +85,32 @@ def only_products():
     triton.JITFunction.run = chosen
 
 
+def options_of_a_layer(dtype, hidden, count):
+    """What BERT's first tiles do not reach: other tiles, activations and relative positions."""
+    kernels = backends.module("triton")
+    with torch.device("meta"):
+        qkv, x = (torch.empty(2048, n * hidden, dtype=dtype) for n in (3, 1))
+        offsets, places, buckets, seed = (torch.empty(n).long() for n in (65, 2048, 513, 1))
+        vectors, biases = torch.empty(hidden, 512), torch.empty(32, count)
+        out, gain = Attended(x, torch.empty(2048, count)), torch.empty(hidden)
+    heads = Heads(Sequences(offsets, 2048, 128), count, Dropout(0.1, seed, 2))  # which are ragged
+    kernels.attention_vjp(qkv, out, x, heads, self_attention.tiles_for("vjp", qkv, heads)[-1])
+
+    deberta = Relative(0.1, buckets, None, vectors, vectors, places)
+    heads = heads._replace(relative=deberta)
+    kernels.attention_jvp(qkv, out, qkv, heads)
+    kernels.attention_vjp_tangent(qkv, out, x, qkv, out, x, heads)
+    mpnet = Relative(0.1, buckets, biases, places=places, into=TableGradients(biases))
+    kernels.attention_vjp(qkv, out, x, heads._replace(relative=mpnet))
+
+    for name in ACTIVATIONS[1:]:
+        kernels.activate_vjp_tangent(x, x, x, x, name, gated=name == "silu")
+    settings = Norm(gain, gain, 1e-5)
+    y = DeferredNorm(DeferredNorm(x, x, settings), x, settings)  # which takes the most registers
+    for tile in norm.tiles_for(x)[1:]:
+        norm.residual_into(y, x.float(), x, Field(1.0, 1.0), Residual(x, out.lse), x, tile=tile)
+
+
 def report(options):
     parser = argparse.ArgumentParser()
     parser.add_argument("architecture", type=int)
@@ -81,6 +123,7 @@ def report(options):
     parser.add_argument("--reshape", action="store_true", help="then try other batches")
     parser.add_argument("--products", action="store_true", help="leave out the row kernels")
     parser.add_argument("--families", nargs="+", help="whole models, and nothing else")
+    parser.add_argument("--options", action="store_true", help="a layer's, and nothing else")
     parser.add_argument("--every-candidate", action="store_true")
     args = parser.parse_args(options)
     torch.set_float32_matmul_precision(args.precision)
@@ -145,6 +188,8 @@ def report(options):
             only_products()
         if args.families:
             whole_models()
+        elif args.options:
+            options_of_a_layer(dtype, args.hidden, args.heads)
         else:  # for small and large tiles, and for short and long texts
             every_solver((32, 128), (8, 512), *[(1, 128)] * (args.frozen == "all"))
         first = len(compiled.kernels)

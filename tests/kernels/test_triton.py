@@ -22,26 +22,36 @@ SOME = "" if SLOW else " --products"
 FP32 = "90 --dtype float32 --reshape" + " --both-blocks" * SLOW
 TF32 = "90 --dtype float32 --precision high" + SOME
 BLACKWELL = "100 --dtype float16 --hidden 312 --frozen stock" + SOME
+RTX_50 = "120 --dtype bfloat16 --frozen stock" + SOME
 BUILDS = [
-    "80 --dtype bfloat16 --both-blocks" + SOME,
+    "86 --dtype bfloat16 --both-blocks" + SOME,
     HOPPER,
-    "89 --dtype bfloat16" + SOME,
+    RTX_50,
     FP32,
     TF32,
     BLACKWELL,
     "75 --dtype float16 --hidden 384",
 ]
 FAMILIES = ["90 --families deberta-v2 mpnet"]
-if not SOME:
+OPTIONS = ["90 --options"]
+if SLOW:  # sm_80 and sm_89 take the instructions of sm_86, and have no less shared memory
+    BUILDS += ["80 --dtype bfloat16 --both-blocks", "89 --dtype bfloat16"]
+    OPTIONS += [f"{card} --options" for card in (86, 100, 120, "75 --dtype float16")]
+    OPTIONS += [f"90 --dtype float32 --options --precision {one}" for one in ("highest", "high")]
     EVERY = "--families bert deberta-v2 mpnet albert modernbert nomic_bert"
-    FAMILIES += [f"{card} {EVERY} --every-candidate" for card in (80, 89, 90, 100)]
+    FAMILIES += [f"{card} {EVERY} --every-candidate" for card in (80, 86, 90, 100, 120)]
     FAMILIES += [f"75 --dtype float16 {EVERY}", f"90 --dtype float32 {EVERY}"]
 ATTENTION = {"forward", "jvp", "vjp"}
 
 
 @cache
 def reports():
-    jobs = [*BUILDS, *FAMILIES, "launches"]  # the stand-in driver stays loaded, so it comes last
+    jobs = [
+        *BUILDS,
+        *FAMILIES,
+        *OPTIONS,
+        "launches",
+    ]  # the stand-in driver stays loaded, so it comes last
     variables = {"TRITON_INTERPRET": None, "TRITON_DISABLE_LINE_INFO": "1"}
     lines = run_python("-m", "tests.kernels.compile_triton", *" + ".join(jobs).split(), **variables)
     return dict(zip(jobs, map(json.loads, lines.splitlines()), strict=True))
@@ -91,16 +101,32 @@ def test_whole_models_compile_and_fit(options):
     spills = {(k["name"], k["registers"], k["spilled"]) for k in kernels if k["spilled"]}
     assert spills <= ({("_product", 128, 16)} if options.startswith("90") else set())
     if options == FAMILIES[0]:  # in which every row is wide enough
-        assert not having(options, "wide_loads", False)
+        assert having(options, "wide_loads", False) == {"_list_tiles"}
 
 
-@pytest.mark.parametrize("options", BUILDS + FAMILIES)
+@pytest.mark.parametrize("options", OPTIONS)
+def test_other_tiles_activations_and_relative_derivatives_compile_and_fit(options):
+    kernels = reports()[options]["kernels"]
+    names = {"jvp", "vjp", "vjp_means", "_sum_by_bucket", "_list_tiles", "_activate", "_forward"}
+    assert {kernel["name"] for kernel in kernels} == names
+    assert not [one for one in kernels if one["spilled"] or one["shared"] > T4_SHARED_MEMORY]
+
+
+def test_the_vjp_of_a_whole_text_has_no_loop_in_which_a_load_could_race():
+    whole, *streamed = (one for one in reports()[OPTIONS[0]]["kernels"] if one["name"] == "vjp")
+    assert (whole["wgmma"], whole["loop"]) == (True, False)
+    assert {one["loop"] for one in streamed} == {True}
+
+
+@pytest.mark.parametrize("options", BUILDS + FAMILIES + OPTIONS)
 def test_a_kernel_that_starts_early_waits_before_it_touches_memory(options):
     early = int(options.split()[0]) >= 90
     assert not having(options, "takes_its_turn", not early)
 
 
-@pytest.mark.parametrize("options", [one for one in BUILDS + FAMILIES if one.startswith("90")])
+@pytest.mark.parametrize(
+    "options", [one for one in BUILDS + FAMILIES + OPTIONS if one.startswith("90")]
+)
 def test_no_load_can_overwrite_a_tile_that_tensor_cores_still_read(options):
     assert not having(options, "lacks_a_buffer")
 
@@ -154,6 +180,9 @@ def test_products_use_each_cards_newest_instructions_and_rows_load_16_bytes():
         assert having(options, instruction) == {*ATTENTION, "_product"}
         assert "_product" not in having(options, instruction, False)
     assert not ATTENTION & having(HOPPER, "wgmma", False)
+    # sm_120 has neither of those, though its number is higher.
+    assert not having(RTX_50, "wgmma") | having(RTX_50, "tcgen05")
+    assert not {*ATTENTION, "_product"} & having(RTX_50, "mma", False)
     assert having(HOPPER, "wide_loads", False) <= {
         "_segment_products",
         "_anderson_solve",

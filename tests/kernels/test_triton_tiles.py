@@ -23,7 +23,13 @@ from tests.judging import GPU, assert_exact, error
 pytest.importorskip("triton")
 
 from imkern.on_torch.kernels import triton as kernels
-from imkern.on_torch.kernels.triton import attention_tiles, inference_attention, norm, tiles
+from imkern.on_torch.kernels.triton import (
+    attention_tiles,
+    inference_attention,
+    norm,
+    self_attention,
+    tiles,
+)
 
 FORMULAS = backends.module("torch")
 
@@ -65,6 +71,13 @@ def test_the_grid_is_known_without_reading_a_length():
     assert attention_tiles.programs_for(sequences, 64).number == 47  # and not 32 * 8
 
 
+@pytest.fixture
+def hoppers_tiles(monkeypatch):
+    """Only sm_90 lists the whole tile, since it spills elsewhere."""
+    monkeypatch.setattr(self_attention, "architecture", lambda device: 90)
+
+
+@pytest.mark.usefixtures("hoppers_tiles")
 @pytest.mark.parametrize("masked", [False, True])
 def test_each_tile_of_attentions_vjp(masked):
     sequences, jobs = sequences_of(3, 0, 128 - 59 * masked), []
@@ -84,6 +97,7 @@ def test_each_tile_of_attentions_vjp(masked):
         assert error(jobs[0].run(tile)[0], truth) < torch.finfo(torch.float16).eps, tile
 
 
+@pytest.mark.usefixtures("hoppers_tiles")
 def test_a_choice_of_the_whole_tile_never_reaches_a_longer_text():
     offered = {}
 
