@@ -40,6 +40,12 @@ def models_in(holder: Any) -> list[PreTrainedModel]:
     if not is_sentence_transformer(holder):
         check_model(model := lora.unwrapped(holder))
         return [model]
+    for module in holder.modules():
+        if (expansion := getattr(module, "query_expansion", None)) and not expansion["attend"]:
+            raise ImkernError(
+                f"This {type(holder).__name__} scores masked tokens, by its query_expansion, and "
+                "imkern computes nothing for those. Use the model as it is."
+            )
     if not (models := list(dict.fromkeys(_outermost(holder)))):
         raise ImkernError(
             f"This {type(holder).__name__} holds no transformers model, and imkern needs one. "

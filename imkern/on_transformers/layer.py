@@ -13,6 +13,7 @@ from imkern.on_torch.autograd import format1, ops  # noqa: F401
 from imkern.on_torch.autograd.layer import Layer
 from imkern.on_torch.autograd.memory import must_recompute
 from imkern.on_torch.autograd.padded import run_padded
+from imkern.on_torch.engine import training
 from imkern.on_torch.reference import call_connected
 from imkern.on_transformers.layout import Layout, layout_for_layer
 from imkern.on_transformers.masks import stock_mask
@@ -34,7 +35,7 @@ _RESULTS: dict[str, tuple[None, ...]] = {"bias": (), "disentangled": (None,)}
 
 @dataclass(frozen=True)
 class Setup:
-    """What `apply` was told, and what it read from the model's config."""
+    """What `apply` or `fuse` was told, and what it read from the model's config."""
 
     solver: Solver
     backend: str
@@ -42,7 +43,7 @@ class Setup:
     paths: Paths
     heads: int
     earlier: int = 0  # connections below this one
-    run: Callable[..., Tensor] = ops.run
+    run: Callable[..., Tensor] = training.run
     run_in_onnx: Callable[..., Tensor] = run_padded
     eager: bool = False  # whether it is meant to run by autograd, and so needs no warning
 

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Cache
 
 from imkern.errors import ImkernError
+from imkern.on_torch.autograd.zeros import gathered, is_mapped, zeros
 from imkern.runtime.blocks.block import Packing
 from imkern.runtime.contract import Rotary, Sequences, state_dtype
 
@@ -98,12 +99,16 @@ class Layout:
 
     def pack(self, padded: Tensor) -> Tensor:
         rows = padded.flatten(0, 1)
-        return rows if self.index is None else rows.index_select(0, self.index.to(rows.device))
+        if self.index is None:
+            return rows
+        index = self.index.to(rows.device)
+        large = is_mapped(rows.numel() * rows.element_size(), rows)
+        return gathered(rows, index) if large else rows.index_select(0, index)
 
     def unpack(self, rows: Tensor, shape: torch.Size) -> Tensor:
         if self.index is not None:
-            zeros = rows.new_zeros(shape[0] * shape[1], shape[2])
-            rows = zeros.index_copy_(0, self.index.to(rows.device), rows)
+            (padded,) = zeros([(shape[0] * shape[1], shape[2])], rows.dtype, rows)
+            rows = padded.index_copy_(0, self.index.to(rows.device), rows)
         return rows.view(shape)
 
 
@@ -148,7 +153,7 @@ def read_mask(batch: int, mask: object, window: int | None) -> Layout:
     if not isinstance(mask, Tensor) or mask.dim() not in (2, 4):
         given = f"{mask.dim()} dimensions" if isinstance(mask, Tensor) else type(mask).__name__
         raise ImkernError(
-            f"IM layers cannot read this attention mask ({given}). "
+            f"imkern's layers cannot read this attention mask ({given}). "
             "Pass the model a [batch, length] attention_mask."
         )
     return Layout.of(mask) if mask.dim() == 2 else _read_square(mask, batch, window)
@@ -168,7 +173,7 @@ def _read_square(mask: Tensor, batch: int, window: int | None) -> Layout:
     expected = real if window is None else real.expand_as(seen).triu(-window).tril(window)
     problem = (
         "This attention mask does more than mark padding: it holds a bias, or differs between "
-        "queries or heads, as a causal mask or packed documents do. IM layers need one "
+        "queries or heads, as a causal mask or packed documents do. imkern's layers need one "
         "sequence in each row, and a [batch, length] attention_mask."
     )
     if not holds((seen | hidden).all() & ((seen == expected) | ~real.mT).all(), problem):

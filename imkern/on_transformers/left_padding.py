@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from imkern.on_transformers.masks import Call
 
-_PER_TOKEN = "input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds"
+PER_TOKEN = "input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds"
 _SHIFT = "imkern_shift"  # a keyword that carries each row's rotation from one hook to the other
 
 
@@ -53,7 +53,7 @@ def _gathered(values: Tensor, places: Tensor) -> Tensor:
     return values.expand_as(places).gather(1, places)
 
 
-def _tokens_in(inputs: Mapping[str, Any]) -> Any:
+def tokens_in(inputs: Mapping[str, Any]) -> Any:
     return inputs.get("inputs_embeds") if (ids := inputs.get("input_ids")) is None else ids
 
 
@@ -66,7 +66,7 @@ def right_padded(inputs: Mapping[str, Any]) -> dict[str, Any]:
     length = (mask := inputs["attention_mask"]).shape[1]
     places = torch.arange(length, device=mask.device) + _first_tokens(mask)
     places = places.where(places < length, places - length)  # ONNX takes no remainder by a length
-    given = (name for name in _PER_TOKEN if inputs.get(name) is not None)
+    given = (name for name in PER_TOKEN if inputs.get(name) is not None)
     return {**inputs, **{name: _gathered(inputs[name], places) for name in given}}
 
 
@@ -76,9 +76,9 @@ def pad_right(base: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, An
         return None
     if _starts_with_tokens(mask):
         return None
-    names = _PER_TOKEN if len(args) <= 2 else [*inspect.signature(base.forward).parameters]
+    names = PER_TOKEN if len(args) <= 2 else [*inspect.signature(base.forward).parameters]
     inputs = dict(zip(names, args, strict=False)) | kwargs
-    if (tokens := _tokens_in(inputs)) is None or tokens.shape[:2] != mask.shape:
+    if (tokens := tokens_in(inputs)) is None or tokens.shape[:2] != mask.shape:
         return None  # the model says what is wrong
     return (), right_padded(inputs) | {_SHIFT: _first_tokens(mask)}
 
@@ -87,7 +87,7 @@ def _restore(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: A
     """Rotates the hidden states back. In the last ones, position 0 keeps the first token too."""
     if (shift := kwargs.get(_SHIFT)) is None:
         return None
-    length = _tokens_in(kwargs).shape[1]
+    length = tokens_in(kwargs).shape[1]
     columns = torch.arange(length, device=shift.device)
     places = (columns - shift).where(columns >= shift, columns - shift + length)
     last = _gathered(output[0], places.where(columns > 0, 0))

@@ -1,6 +1,7 @@
-"""peft's LoRA: an adapted Linear as one weight, and the IM settings in a saved adapter."""
+"""peft's LoRA: the terms of an adapted Linear, and the IM settings in a saved adapter."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,24 +25,35 @@ def active(module: Any) -> list[str]:
 
 
 def obstacle(module: Any) -> str | None:
-    """Why the module is not x (W + s B A)ᵀ + b, if it is not."""
+    """Why the module is not x Wᵀ + b + s dropout(x) Aᵀ Bᵀ, if it is not."""
     if module.disable_adapters and module.merged:
         return "is merged and disabled at once"
     for name in active(module):
-        dropout = module.lora_dropout[name]
         if name in module.lora_variant or module.lora_B[name].bias is not None:
             return "has a variant of LoRA, such as DoRA or a bias"
-        if dropout.training and getattr(dropout, "p", 0) > 0:
-            return "has lora_dropout above 0"
+        if type(module.lora_dropout[name]) not in (nn.Dropout, nn.Identity):
+            return "has a lora_dropout that is not a plain Dropout"
     return None
+
+
+def is_training(module: Any) -> bool:
+    """Whether it is LoRA in training, whose `terms` stay apart from its weight."""
+    return is_lora(module) and any(module.lora_dropout[name].training for name in active(module))
+
+
+def terms(module: Any) -> Iterator[tuple[float, Tensor, Tensor]]:
+    """For each active adapter, its dropout's present rate, A, and s B."""
+    for name in active(module):
+        dropout, b = module.lora_dropout[name], module.lora_B[name].weight
+        p = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+        yield float(p), module.lora_A[name].weight, b * module.scaling[name]
 
 
 def adapted_weight(module: Any) -> Tensor:
     """W + s B A. Autograd takes its gradient on to A and B."""
     weight: Tensor = module.base_layer.weight
-    for name in active(module):
-        low_rank = module.lora_B[name].weight @ module.lora_A[name].weight
-        weight = weight + low_rank * module.scaling[name]
+    for _, a, b in terms(module):
+        weight = weight + b @ a
     return weight
 
 

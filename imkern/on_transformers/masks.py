@@ -36,8 +36,8 @@ def pass_layout(base: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, 
 def check_call(config: Any, mask: object, given: Mapping[str, Any]) -> None:
     if given.get("output_attentions", config.output_attentions):
         raise ImkernError(
-            "output_attentions is not available on imkern's layers: an IM connection attends once "
-            "for each step, and the kernels never store the probabilities."
+            "output_attentions is not available on imkern's layers, which never store the "
+            "probabilities. Leave it out, or call the stock model, which imkern.remove gives back."
         )
     if "flash" in (config._attn_implementation or ""):
         _check_unpacked(mask, given.get("position_ids"))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from imkern.on_torch.autograd.layer import Layer
+from imkern.on_torch.autograd.low_rank import Adapter
 from imkern.on_transformers import lora
 from imkern.runtime.blocks.block import LayerSettings
 from imkern.runtime.folders.families import INTERLEAVED, LOCAL, Paths, UnfusableError
@@ -13,6 +14,8 @@ from imkern.runtime.folders.specs import KERNEL_ACTIVATIONS, deinterleaved
 from imkern.runtime.solvers.solver import Solver
 
 LIBRARIES = ("transformers.", "torch.nn.")
+# With the first, transformers records hidden states and attentions. The second is `fuse`'s.
+_INERT_HOOKS = "output_capturing_hook", "_look_up_again"
 _ACTIVATIONS = {
     **{"GELUActivation": "gelu", "NewGELUActivation": "gelu_new", "GELUTanh": "gelu_new"},
     **{"FastGELUActivation": "gelu_fast", "AccurateGELUActivation": "gelu_accurate"},
@@ -51,13 +54,19 @@ def check_unhooked(path: str, module: nn.Module) -> None:
         module._backward_hooks,
     ):
         for hook in hooks.values():
-            # transformers hooks modules to record hidden states and attentions.
-            if getattr(hook, "__name__", "") != "output_capturing_hook":
+            if getattr(hook, "__name__", "") not in _INERT_HOOKS:
                 raise UnfusableError(f"its {path} has a hook")
 
 
 def unwrapped(module: Any, path: str, kind: type[nn.Module]) -> tuple[Any, Tensor]:
     """The plain module, and its weight with any LoRA adapter added."""
+    base = _base(module, path, kind)
+    if lora.is_training(module) and any(p > 0 for p, _, _ in lora.terms(module)):
+        raise UnfusableError(f"its {path} is in training mode, with lora_dropout above 0")
+    return base, base.weight if base is module else lora.adapted_weight(module)
+
+
+def _base(module: Any, path: str, kind: type[nn.Module]) -> Any:
     adapted = lora.is_lora(module)
     if adapted and (obstacle := lora.obstacle(module)):
         raise UnfusableError(f"its {path} {obstacle}")
@@ -65,7 +74,7 @@ def unwrapped(module: Any, path: str, kind: type[nn.Module]) -> tuple[Any, Tenso
     for name, tensor in (("weight", base.weight), ("bias", base.bias)):
         if name == "weight" if tensor is None else not tensor.is_floating_point():
             raise UnfusableError(f"its {path} has no floating-point {name}")
-    return base, lora.adapted_weight(module) if adapted else base.weight
+    return base
 
 
 def _dropout(found: dict[str, nn.Module], path: str | None) -> float:
@@ -90,7 +99,7 @@ def window(layer: Any, paths: Paths) -> int | None:
 def read_layer(layer: nn.Module, paths: Paths, heads: int, solver: Solver, backend: str) -> Layer:
     """Reads a layer for one forward pass, since modules can be swapped or hooked at any time.
 
-    It copies no weight, but adds any LoRA adapter to its base. The products follow autocast.
+    It copies no weight, but in eval mode adds LoRA to its base. The products follow autocast.
     The tables of any relative positions lie outside the layer, so the caller adds them.
     """
     found, block = dict(layer.named_modules(remove_duplicate=False)), paths.block
@@ -100,13 +109,23 @@ def read_layer(layer: nn.Module, paths: Paths, heads: int, solver: Solver, backe
     if (activation := activation_name(found.get(paths.activation))) not in KERNEL_ACTIVATIONS:
         raise UnfusableError(f"its {paths.activation} is a {activation}, which the kernels lack")
     tensors: list[Any] = []
-    bases = {}
+    sites: dict[tuple[str, int], int] = {}
+    bases, adapters = {}, []
     for name in block.MODULES:
         path, kind = paths.modules[name], nn.LayerNorm if name in block.NORMS else nn.Linear
         if name in block.OPTIONAL and type(found.get(path)) is nn.Identity:
             tensors += [None, None]
             continue
-        bases[name], weight = unwrapped(found.get(path), path, kind)
+        if lora.is_training(own := found.get(path)):
+            bases[name] = _base(own, path, kind)
+            weight = bases[name].weight
+            for number, (p, a, b) in enumerate(lora.terms(own)):
+                b = deinterleaved(b, heads, name)[0] if path == INTERLEAVED else b
+                adapters.append(
+                    Adapter(name, p, sites.setdefault((path, number), len(sites)), a, b)
+                )
+        else:
+            bases[name], weight = unwrapped(own, path, kind)
         if path == INTERLEAVED:
             rows, bias = deinterleaved(weight, heads, name)
             tensors += [rows, bias and getattr(found[path.rpartition(".")[0]], bias)]
@@ -118,8 +137,8 @@ def read_layer(layer: nn.Module, paths: Paths, heads: int, solver: Solver, backe
     settings = LayerSettings(
         heads, eps, dropouts, window(layer, paths), rotary, KERNEL_ACTIVATIONS[activation]
     )
-    down = bases["down"].weight
-    return Layer(block, settings, tensors, solver, backend, product_dtype(down.dtype, down.device))
+    dtype = product_dtype(bases["down"].weight.dtype, bases["down"].weight.device)
+    return Layer(block, settings, tensors, solver, backend, dtype, adapters=adapters)
 
 
 def product_dtype(own: torch.dtype, device: torch.device) -> torch.dtype:

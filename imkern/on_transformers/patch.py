@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from imkern.errors import ImkernError, warn_slower
-from imkern.on_transformers import auto_classes, hooks, left_padding, record, sync
+from imkern.on_transformers import auto_classes, embeddings, hooks, left_padding, record, sync
 from imkern.on_transformers.holders import models_in
 from imkern.on_transformers.layer import FusedLayer, Setup, solver_of
 from imkern.on_transformers.masks import pass_layout
@@ -66,6 +66,8 @@ def _can_fuse(model: PreTrainedModel, backend: str) -> bool:
     try:
         served_family(model.config)
         _check_classes(model, encoder_layers(model))
+        if any(kind.__name__.endswith("ForQuestionAnswering") for kind in type(model).__mro__):
+            raise UnfusableError("its scores and its loss read the hidden states of padding")
     except ImkernError as error:
         problem = f"imkern cannot fuse this {type(model).__name__}: {str(error).rstrip('.')}"
         if backend != "auto":
@@ -85,6 +87,7 @@ def _fuse(model: PreTrainedModel, backend: str) -> None:
             _connect(layer, setup)
     _unhook(model)
     _hook(model)
+    vars(model.base_model)["im_hooks"] += embeddings.register(model)
     vars(model.base_model)[_FUSED] = backend
 
 

@@ -56,7 +56,7 @@ def test_disabling_and_merging():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"use_dora": True}, "DoRA"), ({"lora_dropout": 1e-12}, "lora_dropout")],
+    [({"use_dora": True}, "DoRA"), ({"lora_bias": True}, "a bias")],
 )
 def test_other_adapters_run_by_autograd(options, message):
     model, batch = adapt(classifier(), **options).train(), batch_of(4, 2)

@@ -150,7 +150,7 @@ def layer_trial(layer: Layer, device: torch.device, use: Use) -> Trial:
         plain = {"step_size": 0.5, "phi": "increment", "tol": None}
         plain |= {"lr": 0.02} if "lr" in TRAITS[config.solver].reads else {}
         config = replace(config, steps=min(config.steps, 2), **plain)  # type: ignore[arg-type]
-    small = replace(layer, tensors=tensors, solver=solver_for(config))
+    small = replace(layer, tensors=tensors, solver=solver_for(config), adapters=())
     hidden = next(t.shape[1] for t in tensors if t is not None and t.dim() == 2)
     x = random(OFFSETS[-1], hidden).to(layer.dtype)
     angles = 3 * random(len(x), hidden // layer.settings.heads // 2)

@@ -37,7 +37,7 @@ def token_bytes(layer: Layer, x: Tensor) -> int:
     if key not in _TOKEN_BYTES:
         tensors = [s if s is None else torch.empty(s, device="meta") for s in shapes]
         layer, token = (
-            replace(layer, tensors=tensors, dtype=operand, relative=None),
+            replace(layer, tensors=tensors, dtype=operand, relative=None, adapters=()),
             torch.empty(1, x.shape[1], dtype=operand, device="meta"),
         )
         packing, weights = layer.empty_packing(token, 1, 1), layer.bind(backends.module("torch"))

@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,6 +17,8 @@ from torch.autograd import forward_ad
 
 from imkern.on_torch.autograd import first_use
 from imkern.on_torch.autograd.layer import Layer
+from imkern.on_torch.autograd.low_rank import Adapter
+from imkern.on_torch.autograd.read_rows import read_rows
 from imkern.runtime import backends
 from imkern.runtime.blocks import BLOCKS
 from imkern.runtime.blocks.block import LayerSettings, Packing
@@ -42,7 +45,9 @@ class Arguments(NamedTuple):
     sin: Tensor | None
     seed: Tensor | None
     max_length: int
-    block: str  # its name, and then any activation but GELU, or that and a `Relative.scale`
+    # Its name, and then any activation but GELU, or that and a `Relative.scale`. Each `Adapter`
+    # follows after a semicolon, as its module, its p and its site.
+    block: str
     present: list[bool]
     heads: int
     eps: list[float]
@@ -59,16 +64,21 @@ class Arguments(NamedTuple):
         return [next(each) if present else None for present in self.present]
 
     def layer(self) -> Layer:
-        (name, *options), rotary = self.block.split(), None if self.cos is None else ""
+        (name, *options), *adapted = (part.split() for part in self.block.split(";"))
+        rotary = None if self.cos is None else ""
         settings = LayerSettings(
             self.heads, tuple(self.eps), tuple(self.dropouts), self.window, rotary, *options[:1]
         )
-        tensors, relative = self.spread(self.weights), None
-        if len(options) > 1:
-            *tensors, bias, keys, queries, buckets = tensors
-            relative = Relative(float(options[1]), buckets.contiguous(), bias, keys, queries)
+        block, each = BLOCKS[name], iter(self.spread(self.weights))
+        tensors = list(islice(each, 2 * len(block.MODULES)))
+        tables = list(islice(each, 3 if len(options) > 1 else 0))
+        adapters = [
+            Adapter(module, float(p), int(site), next(each), next(each))
+            for module, p, site in adapted
+        ]
+        relative = Relative(float(options[1]), next(each).contiguous(), *tables) if tables else None
         solver = _solver(self.solver)
-        return Layer(BLOCKS[name], settings, tensors, solver, self.backend, self.dtype, relative)
+        return Layer(block, settings, tensors, solver, self.backend, self.dtype, relative, adapters)
 
     def packing(self) -> Packing:
         sequences = Sequences(self.offsets.contiguous(), self.x.shape[0], self.max_length)
@@ -97,6 +107,7 @@ def arguments(
         tensors.append(layer.relative.buckets)
     elif activation != "gelu":
         block = f"{block} {activation}"
+    block += "".join([f";{own.module} {own.p} {own.site}" for own in layer.adapters])
     weights, present = [t for t in tensors if t is not None], [t is not None for t in tensors]
     return (
         *(x, weights, sequences.offsets, packing.places, cos, sin, seed, sequences.max_length),
@@ -123,10 +134,10 @@ def run(
     inputs, save = [x, *(t for t in layer.weights if t is not None)], NOTHING
     # torch would drop a tangent without a word when nothing requires a gradient.
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs):
-        raise RuntimeError("IM connections do not support forward-mode differentiation.")
+        raise RuntimeError("imkern's layers do not support forward-mode differentiation.")
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
         save = ITERATES if recompute else EVERYTHING
-    if seed is None and max(layer.settings.dropouts) > 0:
+    if seed is None and layer.drops:
         seed = torch.randint(2**63 - 1, (1,), device=x.device)
     h: Tensor = (op or forward)(*arguments(layer, x, packing, seed, save))[0]
     return h
@@ -181,12 +192,14 @@ def backward(
     """Returns the gradients of x and of the trainable weights."""
     a = Arguments(*given)
     kernels = first_use.trusted(layer := a.layer(), a.x.device, first_use.backward)
-    on_a_gpu = backends.resolve(a.backend, a.x.device) in backends.FOR_GPUS
-    joined = on_a_gpu and kernels is not backends.module("torch")
+    backend = backends.resolve(a.backend, a.x.device)
+    joined = backend in backends.FOR_GPUS and kernels is not backends.module("torch")
+    # On a GPU, finding them would wait for the device. A solver's steps mix all rows.
+    rows = read_rows(dh) if backend == "cpu" and layer.solver.config is None else None
     # Joining saves launches and costs a copy, since an op's results may not share memory.
     grads = layer.zero_gradients(a.spread(trainable)[: len(layer.weights)], joined=joined)
     with torch.autocast(a.x.device.type, enabled=False):
-        weights = layer.bind(kernels, grads)
+        weights = layer.bind(kernels, grads, rows)
         equation = layer.equation(_dense(a.x, a.dtype), a.packing(), a.seed, weights)
         dx = layer.solver.backward(equation, _dense(dh, a.dtype), saved, a.save)
         weights.flush()
@@ -225,7 +238,7 @@ def _backward(ctx: Any, dh: Tensor | None, _: list[None]) -> tuple[Any, ...]:
     weights, saved = rest[: ctx.weight_count], rest[ctx.weight_count :]
     a = Arguments(x, weights, offsets, places, cos, sin, seed, *ctx.settings)
     if a.save == NOTHING:
-        raise RuntimeError("This IM connection ran with save='nothing', so it has no gradient.")
+        raise RuntimeError("This fused layer ran with save='nothing', so it has no gradient.")
     trainable = ctx.needs_input_grad[1]
     dx, dweights = backward(torch.zeros_like(x) if dh is None else dh, saved, trainable, *a)
     grads = [dweights.pop(0) if wanted else None for wanted in trainable]
@@ -234,7 +247,7 @@ def _backward(ctx: Any, dh: Tensor | None, _: list[None]) -> tuple[Any, ...]:
 
 def _refuse_second_derivative(*_: Any) -> NoReturn:
     raise RuntimeError(
-        "An IM connection can be differentiated once: its backward pass is written by hand. "
+        "A fused layer can be differentiated once: its backward pass is written by hand. "
         "Gradient penalties and Hessian-vector products through it are not supported."
     )
 

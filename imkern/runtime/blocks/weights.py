@@ -54,9 +54,16 @@ class Linear:
 
     def __init__(self, kernels: Kernels, product: Product, grads: Sequence[Gradients]) -> None:
         self._kernels, self._product, self._grads = kernels, product, _joined(grads)
-        self.apply, self.apply_gelu = product.apply, product.apply_gelu
-        self.transpose = product.transpose
         self._waiting: list[tuple[Tensor, Tensor, float]] = []
+
+    def apply(self, x: Tensor, *, bias: bool, skip: Tensor | None = None) -> Tensor:
+        return self._product.apply(x, bias=bias, skip=skip)
+
+    def apply_gelu(self, x: Tensor, *, keep: bool) -> tuple[Tensor, Tensor]:
+        return self._product.apply_gelu(x, keep=keep)
+
+    def transpose(self, dy: Tensor, into: Tensor | None = None) -> Tensor:
+        return self._product.transpose(dy, into)
 
     def _by_module(self, dy: Tensor) -> Iterator[tuple[Gradients, Tensor]]:
         count = len(self._grads)

@@ -1,0 +1,67 @@
+"""Large zeros on huge pages: for gradients, and for the padding around real tokens.
+
+The system takes large tensors' memory back after each step. Touching it again in pages of 4 KB
+took a sixth of BERT-base's step in bf16.
+"""
+
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_LINE, _HUGE_PAGE = 64, 2**21  # bytes
+
+
+def is_mapped(size: int, like: Tensor) -> bool:
+    """Whether zeros of this many bytes get pages of their own. A trace can record no mapping."""
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    plain = type(like) in (Tensor, torch.nn.Parameter)  # and not fake or sharded
+    return not traced and plain and like.is_cpu and size >= 2 * _HUGE_PAGE
+
+
+def zeros(shapes: Sequence[Sequence[int]], dtype: torch.dtype, like: Tensor) -> list[Tensor]:
+    """On the device of `like`. Each has a storage of its own, as the results of an op must."""
+    sizes = [prod(shape) * dtype.itemsize for shape in shapes]
+    if not (is_mapped(sum(sizes), like) and all(sizes)):
+        return [like.new_zeros(shape, dtype=dtype) for shape in shapes]
+    *starts, total = accumulate((size + -size % _LINE for size in sizes), initial=0)
+    pages = mmap.mmap(-1, total + -total % _HUGE_PAGE, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # only Linux takes this advice, and not every build
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    storages = (
+        torch.frombuffer(pages, dtype=torch.uint8, count=size, offset=start).untyped_storage()
+        for size, start in zip(sizes, starts, strict=True)
+    )
+    pairs = zip(storages, shapes, strict=True)
+    return [like.new_empty(0, dtype=dtype).set_(storage, 0, shape) for storage, shape in pairs]
+
+
+def gathered(table: Tensor, index: Tensor, frozen_row: int | None = None) -> Tensor:
+    """These rows of the table. Its gradient starts as `zeros`, and stays so in `frozen_row`."""
+    rows: Tensor = _Gathered.apply(table, index, frozen_row)
+    return rows
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(table: Tensor, index: Tensor, frozen_row: int | None) -> Tensor:
+        return table.index_select(0, index)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, int | None], output: Tensor) -> None:
+        table, index, ctx.frozen_row = inputs
+        ctx.shape = table.shape
+        ctx.save_for_backward(index)
+
+    @staticmethod
+    def backward(ctx: Any, drows: Tensor) -> tuple[Tensor, None, None]:
+        (dtable,) = zeros([ctx.shape], drows.dtype, drows)
+        dtable.index_add_(0, ctx.saved_tensors[0], drows)
+        if ctx.frozen_row is not None:
+            dtable[ctx.frozen_row] = 0
+        return dtable, None, None
