@@ -18,7 +18,7 @@ from transformers import AutoConfig, BertConfig, ModernBertConfig
 from benches.targets import DEBERTA_V3
 from imkern import IMConfig
 from imkern.on_torch.autograd.first_use import backward
-from imkern.on_torch.engine.checks import inference
+from imkern.on_torch.engine.checks import inference, inference_in_int8
 from imkern.on_torch.engine.choices import nth_candidate
 from imkern.on_torch.kernels.triton import attention_kernels, fused_product, norm, self_attention
 from imkern.on_torch.kernels.triton.ahead import compiling_for, resources
@@ -44,6 +44,7 @@ from tests.kernels import launch_triton
 FEATURES = {
     "tf32": ("ptx", r"\.tf32"),
     "mma": ("ptx", r"mma\.sync"),
+    "integer_product": ("ptx", r"mma\S*\.s8\.s8|tcgen05\.mma\S*kind::i8"),
     "loop": ("ttgir", r"scf\.for"),
     "wgmma": ("ptx", r"wgmma\.mma_async"),
     "tcgen05": ("ptx", r"tcgen05\.mma"),
@@ -124,6 +125,7 @@ def report(options):
     parser.add_argument("--products", action="store_true", help="leave out the row kernels")
     parser.add_argument("--families", nargs="+", help="whole models, and nothing else")
     parser.add_argument("--options", action="store_true", help="a layer's, and nothing else")
+    parser.add_argument("--int8", action="store_true", help="the families', or a stock layer's")
     parser.add_argument("--every-candidate", action="store_true")
     args = parser.parse_args(options)
     torch.set_float32_matmul_precision(args.precision)
@@ -150,13 +152,14 @@ def report(options):
             config = IMConfig(solver="polyak", layers=[0]) if family == "bert" else None
             spec = meta_spec(AutoConfig.for_model(family, **fields), config, dtype)
             for one in spec, spec.with_head(HeadSpec(POOLINGS, (Normalize(),), skips_prompt=True)):
-                trace_inference(one, dtype, args.every_candidate)
+                trace_inference(one, dtype, args.every_candidate, args.int8)
         if args.architecture >= 80:  # a split sum
             model = BertConfig(num_hidden_layers=1, intermediate_size=args.hidden, **sizes)
             trace_layers(model, None, dtype, partial(inference, choose=split), [(1, 128)])
 
     def every_solver(*shapes):
-        for solver, p in (("polyak", 0.1), ("gradient", 0.0), ("anderson", 0.0)):
+        solvers = ("polyak", 0.1), ("gradient", 0.0), ("anderson", 0.0)
+        for solver, p in solvers[:1] if args.products else solvers:  # which has all four forms
             model = BertConfig(
                 intermediate_size=4 * args.hidden,
                 num_hidden_layers=1,
@@ -188,6 +191,9 @@ def report(options):
             only_products()
         if args.families:
             whole_models()
+        elif args.int8:
+            model = BertConfig(num_hidden_layers=1, intermediate_size=4 * args.hidden, **sizes)
+            trace_layers(model, None, dtype, partial(inference_in_int8, choose=fused), [(32, 128)])
         elif args.options:
             options_of_a_layer(dtype, args.hidden, args.heads)
         else:  # for small and large tiles, and for short and long texts

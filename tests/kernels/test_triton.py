@@ -34,12 +34,15 @@ BUILDS = [
 ]
 FAMILIES = ["90 --families deberta-v2 mpnet"]
 OPTIONS = ["90 --options"]
+INT8 = [f"{card} --int8" for card in (86, 90, 120)]
 if SLOW:  # sm_80 and sm_89 take the instructions of sm_86, and have no less shared memory
     BUILDS += ["80 --dtype bfloat16 --both-blocks", "89 --dtype bfloat16"]
     OPTIONS += [f"{card} --options" for card in (86, 100, 120, "75 --dtype float16")]
     OPTIONS += [f"90 --dtype float32 --options --precision {one}" for one in ("highest", "high")]
+    INT8 += ["100 --int8", "75 --int8 --dtype float32"]
     EVERY = "--families bert deberta-v2 mpnet albert modernbert nomic_bert"
     FAMILIES += [f"{card} {EVERY} --every-candidate" for card in (80, 86, 90, 100, 120)]
+    FAMILIES += [f"{card} --families bert --int8 --every-candidate" for card in (86, 90)]
     FAMILIES += [f"75 --dtype float16 {EVERY}", f"90 --dtype float32 {EVERY}"]
 ATTENTION = {"forward", "jvp", "vjp"}
 
@@ -50,6 +53,7 @@ def reports():
         *BUILDS,
         *FAMILIES,
         *OPTIONS,
+        *INT8,
         "launches",
     ]  # the stand-in driver stays loaded, so it comes last
     variables = {"TRITON_INTERPRET": None, "TRITON_DISABLE_LINE_INFO": "1"}
@@ -112,20 +116,29 @@ def test_other_tiles_activations_and_relative_derivatives_compile_and_fit(option
     assert not [one for one in kernels if one["spilled"] or one["shared"] > T4_SHARED_MEMORY]
 
 
+@pytest.mark.parametrize("options", INT8)
+def test_int8_compiles_and_fits_and_takes_the_tensor_cores(options):
+    kernels = reports()[options]["kernels"]
+    assert {"_quantize", "_product"} <= {kernel["name"] for kernel in kernels}
+    assert not [one for one in kernels if one["spilled"] or one["shared"] > shared_memory(options)]
+    if not options.startswith("75"):  # where the library multiplies, and `_product` only finishes
+        assert "_product" not in having(options, "integer_product", False)
+
+
 def test_the_vjp_of_a_whole_text_has_no_loop_in_which_a_load_could_race():
     whole, *streamed = (one for one in reports()[OPTIONS[0]]["kernels"] if one["name"] == "vjp")
     assert (whole["wgmma"], whole["loop"]) == (True, False)
     assert {one["loop"] for one in streamed} == {True}
 
 
-@pytest.mark.parametrize("options", BUILDS + FAMILIES + OPTIONS)
+@pytest.mark.parametrize("options", BUILDS + FAMILIES + OPTIONS + INT8)
 def test_a_kernel_that_starts_early_waits_before_it_touches_memory(options):
     early = int(options.split()[0]) >= 90
     assert not having(options, "takes_its_turn", not early)
 
 
 @pytest.mark.parametrize(
-    "options", [one for one in BUILDS + FAMILIES + OPTIONS if one.startswith("90")]
+    "options", [one for one in BUILDS + FAMILIES + OPTIONS + INT8 if one.startswith("90")]
 )
 def test_no_load_can_overwrite_a_tile_that_tensor_cores_still_read(options):
     assert not having(options, "lacks_a_buffer")

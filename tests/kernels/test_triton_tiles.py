@@ -150,3 +150,29 @@ def test_several_rows_in_a_program_of_the_norms(tile, monkeypatch):
 
     monkeypatch.setattr(norm, "tiles_for", lambda rows: [tile])
     assert_exact(forms(kernels), forms(FORMULAS))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hoppers_tiles")
+@pytest.mark.parametrize("relative", [False, True], ids=["whole", "relative"])
+def test_a_ragged_vjp_on_a_full_gpu_is_right_and_the_same_each_time(relative):
+    """A race within a program shows only when many programs share a multiprocessor."""
+    sequences = sequences_of(*torch.randint(129, (128,)).tolist(), *[5] * 128, longest=128)
+    places, buckets = torch.arange(sequences.tokens, device=GPU), torch.arange(201, device=GPU)
+    qkv, d = (torch.randn(len(places), 768 * n, device=GPU).half() for n in (3, 1))
+    tables = [torch.randn(shape, device=GPU) for shape in ((201, 12), (768, 201), (768, 201))]
+
+    def gradients(back_end, operand, state, *tile):
+        own = [table.to(state) for table in tables]
+        into = TableGradients(*map(torch.zeros_like, own))
+        positions = Relative(0.07, buckets, *own, places, into) if relative else None
+        heads, x = Heads(sequences, 12, dropout(), None, positions), qkv.to(operand)
+        dqkv = back_end.attention_vjp(x, back_end.attention(x, heads), d.to(x), heads, *tile)
+        return [dqkv, *into[:3]] if relative else [dqkv]
+
+    tile = None if relative else tiles.tiles("attention vjp", 90)[-1]
+    first = gradients(kernels, torch.float16, torch.float32, tile)
+    truth = gradients(FORMULAS, torch.float64, torch.float64)
+    assert max(map(error, first, truth)) < 2 * torch.finfo(torch.float16).eps
+    for _ in range(20):
+        assert all(map(torch.equal, gradients(kernels, torch.float16, torch.float32, tile), first))
