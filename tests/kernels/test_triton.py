@@ -49,13 +49,8 @@ ATTENTION = {"forward", "jvp", "vjp"}
 
 @cache
 def reports():
-    jobs = [
-        *BUILDS,
-        *FAMILIES,
-        *OPTIONS,
-        *INT8,
-        "launches",
-    ]  # the stand-in driver stays loaded, so it comes last
+    # The stand-in driver stays loaded, so it comes last.
+    jobs = [*BUILDS, *FAMILIES, *OPTIONS, *INT8, "launches"]
     variables = {"TRITON_INTERPRET": None, "TRITON_DISABLE_LINE_INFO": "1"}
     lines = run_python("-m", "tests.kernels.compile_triton", *" + ".join(jobs).split(), **variables)
     return dict(zip(jobs, map(json.loads, lines.splitlines()), strict=True))

@@ -167,14 +167,14 @@ def own_rows(
     The last program repeats the last row, which needs no mask, so no output may be an input.
     """
     if ROWS == 1:
-        return own_row(WIDTH, BLOCK)
+        rows, columns, _, _ = own_row(WIDTH, BLOCK)
     else:
         take_turn()
         rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
         rows = tl.minimum(rows, count - 1)
         # A thread then has the same columns of the fp32 weights as of the rows, and exchanges none.
         columns = tl.max_contiguous(tl.arange(0, BLOCK), 4)[None, :]
-        return rows, columns, rows * WIDTH + columns, columns < WIDTH
+    return rows, columns, rows * WIDTH + columns, columns < WIDTH
 
 
 @triton.jit

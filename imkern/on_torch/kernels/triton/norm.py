@@ -166,15 +166,10 @@ def tiles_for(rows: Tensor) -> list[Tile]:
 
 
 def _launch(
-    kernel: Any,
-    norm: Norm,
-    first: Tensor,
-    *others: Any,
-    total: Tensor | None = None,
-    tile: Tile | None = None,
+    kernel: Any, norm: Norm, *given: Any, total: Tensor | None = None, tile: Tile | None = None
 ) -> None:
-    (count, width), (rows, warps) = first.shape, tile or tiles_for(first)[0]
-    arguments = first, *others, *dropout_args(norm.dropout), total, count
+    (count, width), (rows, warps) = given[0].shape, tile or tiles_for(given[0])[0]
+    arguments: tuple[Any, ...] = *given, *dropout_args(norm.dropout), total, count
     if rows == 1:
         launch_rows(kernel, *arguments, ROWS=1)
     else:
