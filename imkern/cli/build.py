@@ -9,7 +9,7 @@ from itertools import product
 
 from imkern.cli import options
 from imkern.errors import ImkernError
-from imkern.runtime.arrays import as_dtype
+from imkern.runtime.arrays import DType, as_dtype
 from imkern.runtime.compiled import extensions
 from imkern.runtime.compiled.native import OLDEST_GPU
 from imkern.runtime.compiled.processor import own_target
@@ -21,6 +21,19 @@ _NO_LAUNCHERS = (
     "Triton's first launch will still need a C compiler and a writable cache. To avoid that, set "
     "TRITON_LIBCUDA_PATH to any one folder, both now and when serving."
 )
+_PRECISIONS = (*options.DTYPES, "int8")
+
+
+def _precisions(given: str) -> list[str]:
+    names = [name.strip() for name in given.split(",")]
+    if not {*names} <= {*_PRECISIONS}:
+        raise argparse.ArgumentTypeError(f"{given!r} must list some of {', '.join(_PRECISIONS)}")
+    return names
+
+
+def _served_in(stored: DType) -> list[str]:
+    own = [name for name, dtype in options.DTYPES.items() if dtype is stored]
+    return own if stored in (DType.FLOAT16, DType.BFLOAT16) else ["fp16", "fp32"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="avx512, avx2, baseline, sm_80, sm_90, ... (default: this machine's)",
     )
     add("--backend", choices=("cuda", "triton"), default="cuda", help="triton alone needs no nvcc")
-    add("--dtype", choices=options.DTYPES, default="bf16", help="(default: bf16)")
+    add(
+        "--dtype",
+        type=_precisions,
+        metavar="D,D",
+        help=f"{', '.join(_PRECISIONS)} (default: MODEL's own, and fp16 too if that is fp32)",
+    )
     options.add_connection_options(parser)
 
 
@@ -55,29 +73,40 @@ def _targets(given: str | None) -> list[str]:
 
 
 def _build_triton(architecture: int, args: argparse.Namespace) -> str:
+    import torch
     import triton
 
     from imkern.on_torch.autograd import first_use
+    from imkern.on_torch.engine.frozen import beside_int8
     from imkern.on_torch.kernels.triton.ahead import build_launchers, compiling_for
     from imkern.on_transformers import dry_run
     from imkern.on_transformers.folders import read_config
 
     model_config, saved = read_config(folder := options.folder(args))
     settings = None, options.connection_config(args, saved)
-    dtype, heads = options.DTYPES[args.dtype].in_torch, []
+    heads = []
     if has_no_head(folder):
         with suppress(UnfusableError):  # sentence-transformers then pools, in torch
             heads.append(read_sentence_folder(folder)[1])
-    # Hidden states keep the dtype of a model's files, unless the model itself is cast.
-    hidden = {dtype, as_dtype(model_config.dtype or "float32").in_torch}
-    with compiling_for(architecture) as compiled:
-        for setting, own in product(settings, hidden):
-            spec = dry_run.meta_spec(model_config, setting, own)
+    stored = as_dtype(model_config.dtype or "float32")
+
+    def trace_inference(dtype: torch.dtype, in_int8: bool) -> None:
+        every_candidate = architecture >= 80 and dtype.itemsize == 2
+        # Hidden states keep the dtype of a model's files, unless the model itself is cast.
+        for setting, hidden in product(settings, {dtype, stored.in_torch}):
+            spec = dry_run.meta_spec(model_config, setting, hidden)
             for whole in spec, *map(spec.with_head, heads):
-                dry_run.trace_inference(whole, dtype, architecture >= 80 and dtype.itemsize == 2)
-        with suppress(UnfusableError):  # a family whose kernels are for inference alone
-            for setting, use in product(settings, (first_use.forward, first_use.backward)):
-                dry_run.trace_layers(model_config, setting, dtype, use)
+                dry_run.trace_inference(whole, dtype, every_candidate, in_int8)
+
+    with compiling_for(architecture) as compiled:
+        for name in args.dtype or _served_in(stored):
+            if name == "int8":  # which nothing trains in
+                trace_inference(beside_int8(divmod(architecture, 10)), in_int8=True)
+                continue
+            trace_inference(dtype := options.DTYPES[name].in_torch, in_int8=False)
+            with suppress(UnfusableError):  # a family whose kernels are for inference alone
+                for setting, use in product(settings, (first_use.forward, first_use.backward)):
+                    dry_run.trace_layers(model_config, setting, dtype, use)
         dry_run.trace_repair(model_config)
         if triton.knobs.nvidia.libcuda_path:
             build_launchers(compiled)

@@ -101,7 +101,7 @@ def test_the_cuda_back_end_has_every_operation_of_tritons():
 
 @pytest.mark.parametrize(
     ("family", "solver", "steps"),
-    [("bert", "polyak", 2), ("bert", "anderson", 3), ("modernbert", "anderson", 3)],
+    [("bert", "polyak", 2), ("bert", "anderson", 4), ("modernbert", "anderson", 4)],
 )
 def test_later_passes_in_8_bits_err_as_16_bits_do(family, solver, steps):
     model = tiny_layer(family, dtype=torch.float32, hidden=64, heads=1).to(GPU)

@@ -6,6 +6,7 @@ import torch
 
 import imkern
 from imkern import IMConfig
+from imkern.on_torch.engine import frozen
 from imkern.on_torch.engine.interpreter import Interpreter
 from imkern.on_torch.kernels import int8
 from imkern.on_transformers.modules import read_spec
@@ -14,16 +15,18 @@ from imkern.runtime.contract import DeferredNorm, Norm, Normed
 from imkern.runtime.engine.frozen import instructions
 from imkern.runtime.engine.request import Request
 from imkern.runtime.engine.spec import outline
-from tests.judging import BACKENDS, GPU, SLOW, error
+from tests.judging import BACKENDS, GPU, SLOW, error, run_python
 from tests.support import (
     SERVED_FAMILIES,
     batch_of,
+    command,
     save,
     sentences,
     tiny_classifier,
     tiny_layer,
     tiny_model,
 )
+from tests.test_build import FEW_TILES
 
 pytest.importorskip("triton")
 
@@ -183,6 +186,16 @@ def test_a_quantized_model_errs_on_the_kernels_as_on_the_formulas(name, family, 
     assert 1e-3 < errors[0] < 2 * errors[1] < 0.06
 
 
+@pytest.mark.parametrize("name", GPU_BACKENDS)
+def test_before_sm_80_a_quantized_classifier_has_fp32_beside_its_products(monkeypatch, name):
+    monkeypatch.setattr(frozen, "beside_int8", lambda _, own=frozen.beside_int8: own((7, 5)))
+    model, ids = tiny_classifier(labels=30).to(GPU), batch_of(3, 3)["input_ids"].to(GPU)
+    imkern.apply(model, IMConfig(layers=[0], steps=1), "torch")
+    fast = imkern.optimize(model, precision="int8", backend=name)
+    assert "bfloat16" not in str(fast.engine.plan)
+    assert 1e-3 < error(fast(ids).logits, model(ids).logits) < 0.05
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("family", SERVED_FAMILIES)
 def test_a_layers_norms_quantize_their_own_rows(family, dtype):
@@ -235,3 +248,21 @@ def test_load_takes_int8_and_a_certificate_tells_it_from_the_cpus(tmp_path):
     assert 1e-3 < error(torch.tensor(got), torch.tensor(truth)) < 0.05
     roads = ("cpu", "cpu"), ("torch", GPU), ("triton", GPU)
     assert len({instructions("int8", *road, "bert") for road in roads}) == 3
+
+
+def test_build_names_a_precision_that_it_does_not_know(capsys):
+    with pytest.raises(SystemExit):
+        command(capsys, "build", "--dtype", "int8,int4")
+    assert "must list some of fp32, bf16, fp16, int8" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not SLOW, reason="it compiles for a minute")
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+def test_build_compiles_it_ahead_for_a_model_and_for_later_passes(tmp_path, precision):
+    tiny_layer(hidden=64, inner=64, dtype=torch.bfloat16).save_pretrained(tmp_path / "model")
+    build = FEW_TILES + "from imkern.cli import main; sys.exit(main(sys.argv[1:]))"
+    options = "--arch", "sm_90", "--backend", "triton", "--dtype", precision, "--solver", "anderson"
+    variables = {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_INTERPRET": None}
+    run_python("-c", build, "build", tmp_path / "model", *options, **variables)
+    assert any(tmp_path.rglob("_quantize.cubin"))
+    assert any(".s32.s8.s8" in own.read_text() for own in tmp_path.rglob("_product.ptx"))

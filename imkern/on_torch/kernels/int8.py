@@ -48,7 +48,7 @@ def quantize(x: Tensor, origin: Tensor | None, factors: Tensor) -> Quantized:
         low, high = y.unflatten(1, (-1, 2, 2**level)).unbind(2)
         y = torch.stack((low + high, low - high), 2).flatten(1)
     scales = y.abs().amax(1).clamp_min(LEAST_PEAK) / TOP
-    return Quantized((y / scales[:, None]).round().to(torch.int8), scales)
+    return Quantized((y / scales[:, None]).round().to(torch.int8).contiguous(), scales)
 
 
 def library_sums(x: Tensor, weight: Tensor) -> Tensor:
