@@ -16,7 +16,7 @@ from imkern.runtime.arrays import Array, DType, array_types, as_dtype, as_tensor
 from imkern.runtime.blocks.weights import with_zeros
 from imkern.runtime.contract import Choose, Kernels, Sequences
 from imkern.runtime.engine.forward import plan_of
-from imkern.runtime.engine.fusion import for_gpu
+from imkern.runtime.engine.fusion import for_gpu, with_stored_slopes
 from imkern.runtime.engine.later_passes import with_later_passes_in_int8
 from imkern.runtime.engine.operations import TEXTS, Buffer, Kernel, Matrix, Operation
 from imkern.runtime.engine.plan import Plan
@@ -26,19 +26,24 @@ from imkern.runtime.engine.request import Inputs
 from imkern.runtime.engine.spec import ModelSpec, Projection, Weight, leaves, mapped
 
 
-def lowered(plan: Plan, target: Target) -> Plan:
-    """The planner's plan, in the operations that the target's kernels have."""
+def lowered(plan: Plan, target: Target, tuned: bool = False) -> Plan:
+    """The planner's plan, in the operations that the target's kernels have.
+
+    Unless it is `tuned`, its products are the library's, after which a slope costs one more store.
+    """
     if not target.narrow:
         return with_quantized_rows(plan)
-    return with_quantizing_norms(with_quantized_rows(for_gpu(plan)))
+    plan = with_quantizing_norms(with_quantized_rows(for_gpu(plan)))
+    return with_stored_slopes(plan) if tuned else plan
 
 
 @lru_cache(maxsize=16)
-def _plan_of(outline: ModelSpec, target: Target, later_passes: bool) -> Plan:
+def _plan_of(outline: ModelSpec, target: Target, later_passes: bool, tuned: bool) -> Plan:
     plan = plan_of(outline, target)
     rival = with_later_passes_in_int8(plan) if later_passes else plan
     differs = rival.operations != plan.operations
-    return replace(lowered(plan, target), rival=lowered(rival, target) if differs else None)
+    lower = partial(lowered, target=target, tuned=tuned)
+    return replace(lower(plan), rival=lower(rival) if differs else None)
 
 
 def tensor_of(array: Array | Projection, device: torch.device) -> Tensor:
@@ -87,12 +92,12 @@ class Interpreter:
         operand = as_dtype(kernels.operand_dtype(dtype))
         products = DType.INT8 if in_int8 else as_dtype(dtype)
         self.target = Target(products, operand, narrow=self._fused is not None)
-        self._later_passes = later_passes
+        self._later_passes, self._tuned = later_passes, choose is not None
         self.pads = kernels is formulas  # and stores attention's scores
         self._prepared: dict[Weight | Matrix, Any] = {}
 
     def plan(self, outline: ModelSpec) -> Plan:
-        return _plan_of(outline, self.target, self._later_passes)  # type: ignore[arg-type]  # an outline has no arrays
+        return _plan_of(outline, self.target, self._later_passes, self._tuned)  # type: ignore[arg-type]  # an outline has no arrays
 
     def prepare(self, plan: Plan, *, copy: bool) -> None:
         """Prepares all that the plan reads. It copies matrices, and with `copy` the rest."""

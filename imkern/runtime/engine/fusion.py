@@ -73,6 +73,31 @@ def for_gpu(plan: Plan) -> Plan:
     return with_pairs_joined(without_unread(_with_deferred_norms(plan)), _joined, only_reader=True)
 
 
+def with_stored_slopes(plan: Plan) -> Plan:
+    """Where only its VJP reads GELU's input, the product stores GELU's slope there instead.
+
+    Its epilogue has Φ(z) already, and the VJP's epilogue is left with one multiplication.
+    """
+    vjp = Kernel.TRANSPOSE_GELU_VJP
+    slopes = {operation["z"] for operation in plan.operations if operation.kernel is vjp}
+    for operation in plan.operations:
+        if operation.kernel is not vjp:
+            slopes -= {*operation.reads}
+        if operation.kernel not in (Kernel.APPLY_GELU, Kernel.APPLY_CHANGE):
+            slopes -= {*operation.writes}
+
+    def rewritten(old: Operation) -> Operation:
+        if (z := old.values.get("z")) not in slopes:
+            return old
+        if old.kernel is vjp:
+            kept = {name: old[name] for name in ("matrix", "dy", "dz")}
+            return Operation(Kernel.TRANSPOSE_TIMES, **kept, factor=z)
+        kept = {name: old.values.get(name) for name in ("matrix", "x", "skip", "m")}
+        return Operation(Kernel.APPLY_GELU_SLOPE, **kept, slope=z)
+
+    return plan.with_operations(map(rewritten, plan.operations))
+
+
 def with_pairs_joined(
     plan: Plan, join: Callable[[Operation, Operation], Operation | None], *, only_reader: bool
 ) -> Plan:

@@ -231,6 +231,9 @@ class Kernel(Enum):
     EMBED_NORM = ROW_BY_ROW, _EMBED | {"norm": Norm, "dtype": DType}, {"y": _X}
     APPLY_ACTIVATED = ROW_BY_ROW, _PRODUCT | {"activation": str}, {"m": _OUT}
     TRANSPOSE_GELU_VJP = ROW_BY_ROW, _TRANSPOSE | {"z": _IN}, {"dz": _DX}
+    # These two pass on GELU's slope at z, which is W x plus the skip or else the bias.
+    APPLY_GELU_SLOPE = ROW_BY_ROW, _PRODUCT | {"skip": _SPARE_OUT}, {"slope": _OUT, "m": _OUT}
+    TRANSPOSE_TIMES = ROW_BY_ROW, _TRANSPOSE | {"factor": _IN}, {"dz": _DX}
     SLOPE = ROW_BY_ROW, {"r": _X, "dh": _X, "field": Field}, {"g": _X, "shares": _PER_ROW}
     TRANSPOSE_SLOPE = (
         ROW_BY_ROW,

@@ -68,6 +68,7 @@ class Epilogue(NamedTuple):
     keep: bool = False  # also gives what enters the activation
     r: Tensor | None = None  # g = 2 (r - Jᵀ r), with y for the VJP; also gives shares of ‖g‖²
     field: Field = Field(0.0, 0.0)
+    slopes: bool = False  # whether z, or what is kept, is GELU's slope in the place of its input
 
 
 class Scaling(NamedTuple):
@@ -120,7 +121,7 @@ def _finish(
     y: Value, top: Value, left: Value, real: Value, Operand: Pointer, RowScales: Pointer,
     ColumnScales: Pointer, Bias: Pointer, Skip: Pointer, Z: Pointer, Before: Pointer, R: Pointer,
     scale: Value, shift: Value, Shares: Pointer, Out: Pointer, WIDTH: tl.constexpr,
-    ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr, TMA: tl.constexpr,
+    ACTIVATION: tl.constexpr, SLOPES: tl.constexpr, COLUMNS: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
     """The epilogue, on a tile or half of one."""
     within = _below(left, WIDTH, y.shape[1], COLUMNS)[None, :]
@@ -134,9 +135,10 @@ def _finish(
     if Skip is not None:
         y += widen(_read(Skip, top, left, inside, WIDTH, TMA))
     if Z is not None:
-        y *= derivatives(widen(_read(Z, top, left, inside, WIDTH, TMA)), Operand)[1]
+        z = widen(_read(Z, top, left, inside, WIDTH, TMA))
+        y *= z if SLOPES else derivatives(z, Operand)[1]
     if Before is not None:
-        _write(Before, top, left, inside, WIDTH, TMA, y)
+        _write(Before, top, left, inside, WIDTH, TMA, derivatives(y, Operand)[1] if SLOPES else y)
     if ACTIVATION is not None:
         y = activated(y, ACTIVATION, Operand)
     if R is not None:
@@ -153,7 +155,7 @@ def _product(
     Weight: Pointer, Operand: Pointer, RowScales: Pointer, ColumnScales: Pointer, X: Pointer,
     W: Pointer, Sums: Pointer, Bias: Pointer, Skip: Pointer, Z: Pointer, Before: Pointer,
     R: Pointer, scale: tl.float64, shift: tl.float64, Shares: Pointer, Out: Pointer,
-    count: tl.int32, INNER: tl.constexpr, WIDTH: tl.constexpr,
+    count: tl.int32, INNER: tl.constexpr, WIDTH: tl.constexpr, SLOPES: tl.constexpr,
     TRANSPOSED: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr, SPLITS: tl.constexpr, TMA: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -212,7 +214,7 @@ def _product(
             _finish(
                 halves[half] if PERSISTENT else y, split * count + top, left + half * COLUMNS // 2,
                 real, Operand, RowScales, ColumnScales, Bias, Skip, Z, Before, R, scale, shift,
-                Shares, Out, WIDTH, ACTIVATION, COLUMNS, TMA,
+                Shares, Out, WIDTH, ACTIVATION, SLOPES, COLUMNS, TMA,
             )  # fmt: skip
 
 
@@ -252,6 +254,7 @@ def _launch(
         *(*then.field, shares, tiled(out), count),
         INNER=inner,
         WIDTH=width,
+        SLOPES=then.slopes,
         TRANSPOSED=then.transposed,
         ACTIVATION=then.activation,
         ROWS=tile.rows,
@@ -285,6 +288,12 @@ def multiply(
     shape = len(x), weight.shape[then.transposed]
     out = x.new_empty(shape) if then.skip is None else torch.empty_like(then.skip)
     return out, _launch(x, weight, bias, then, tile, sums, out)
+
+
+def finish(y: Tensor, x: Tensor, weight: Tensor, then: Epilogue) -> tuple[Tensor, Tensor | None]:
+    """As `multiply`, given the library's y = x Wᵀ with any bias."""
+    out = torch.empty_like(y)
+    return out, _launch(x, weight, None, then, _FINISHING, y, out)
 
 
 def multiply_in_int8(

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from imkern.on_torch.kernels.blas import BlasProduct
 from imkern.on_torch.kernels.int8 import Int8Product, Quantized
-from imkern.on_torch.kernels.triton.fused_product import Epilogue, Tile, multiply, multiply_in_int8
+from imkern.on_torch.kernels.triton.fused_product import (
+    Epilogue,
+    Tile,
+    finish,
+    multiply,
+    multiply_in_int8,
+)
 from imkern.on_torch.kernels.triton.launch import architecture
 from imkern.on_torch.kernels.triton.tiles import size_of, tiles
 from imkern.runtime.contract import Candidate, Choose, Field, Kernels, Tunable, state_dtype
@@ -31,6 +37,11 @@ class _Epilogues(ABC, Generic[Rows]):
         m, z = self.run(name, x, Epilogue(bias=True, activation="gelu", keep=keep))
         return z, m
 
+    def apply_gelu_slope(self, x: Rows, skip: Tensor | None) -> tuple[Tensor, Tensor]:
+        then = Epilogue(bias=skip is None, skip=skip, activation="gelu", keep=True, slopes=True)
+        m, slopes = self.run("gelu and its slope", x, then)
+        return slopes, m
+
     def apply_activated(self, x: Rows, activation: str) -> Tensor:
         return self.run(activation, x, Epilogue(bias=True, activation=activation))[0]
 
@@ -39,6 +50,9 @@ class _Epilogues(ABC, Generic[Rows]):
 
     def transpose_gelu_vjp(self, dy: Rows, z: Tensor) -> Tensor:
         return self.run("gelu's VJP", dy, Epilogue(True, z=z))[0]
+
+    def transpose_times(self, dy: Rows, factor: Tensor) -> Tensor:
+        return self.run("times a slope", dy, Epilogue(True, z=factor, slopes=True))[0]
 
     def transpose_slope(
         self, dy: Rows, into: Tensor | None, r: Tensor, field: Field
@@ -85,6 +99,10 @@ class InferenceProduct(_Epilogues[Tensor]):
         blas = self._blas
         if isinstance(candidate, tuple):
             return multiply(x, blas.weight, blas.bias, then, candidate)
+        if then.slopes and then.z is not None:
+            return blas.transpose(x).mul_(then.z), None
+        if then.slopes:
+            return finish(blas.apply(x, bias=True), x, blas.weight, then)
         if then.activation == "gelu":
             z, m = blas.apply_gelu(x, keep=then.keep)
             return m, z if then.keep else None
