@@ -23,7 +23,8 @@ from imkern.on_torch.kernels.triton.launch import dropout_args, launch
 from imkern.runtime.contract import Dropout
 
 _BLOCK = 1024  # elements of z for each program
-_ROOT, _CUBIC = tl.constexpr(0.7978845608028654), tl.constexpr(0.044715)  # of GELU's tanh form
+# Of w in GELU's tanh form: √(8 / π) (z + 0.044715 z³).
+_LINEAR, _CUBIC = tl.constexpr(1.5957691216057308), tl.constexpr(1.5957691216057308 * 0.044715)
 
 
 @triton.jit
@@ -43,24 +44,23 @@ def _derivatives_of(z: Value, NAME: tl.constexpr, Operand: Pointer) -> tuple[Val
     """One of the contract's `ACTIVATIONS`, its slope and its curvature."""
     if NAME == "gelu":
         value, slope, curvature = derivatives(z, Operand)
-    elif NAME == "gelu_tanh":  # z (1 + tanh u) / 2
-        t = tanh((z + _CUBIC * z * z * z) * _ROOT)
-        rise, bend = (1 + 3 * _CUBIC * z * z) * _ROOT, z * (6 * _CUBIC * _ROOT)  # of u
-        value = 0.5 * z * (1 + t)
-        slope = 0.5 * (1 + t + (1 - t * t) * z * rise)
-        curvature = (1 - t * t) * (rise + z * (0.5 * bend - t * rise * rise))
     elif NAME == "relu":
         value = tl.where(z < 0, 0.0, z)  # which keeps a NaN
         slope, curvature = (z > 0).to(z.dtype), tl.zeros_like(z)
-    elif NAME == "silu":
-        denominator = 1 + exp(-z, Operand)
-        value, sigmoid = divide(z, denominator), divide(number(1.0, z), denominator)
-        slope = sigmoid * (1 + z * (1 - sigmoid))
-        curvature = sigmoid * (1 - sigmoid) * (2 + z * (1 - 2 * sigmoid))
-    else:
+    elif NAME == "tanh":
         value = tanh(z)
         slope = 1 - value * value
         curvature = -2 * value * slope
+    else:  # z sigmoid(w). As a tanh, GELU's form would cancel in its tails
+        if NAME == "silu":
+            w, w_slope, w_curvature = z, 1.0, 0.0
+        else:
+            w = z * (z * z * _CUBIC + _LINEAR)
+            w_slope, w_curvature = z * z * 3 * _CUBIC + _LINEAR, z * 6 * _CUBIC
+        one, denominator = number(1.0, z), 1 + exp(-w, Operand)
+        on, off = divide(one, denominator), divide(one, 1 + exp(w, Operand))
+        value, slope = divide(z, denominator), on + z * on * off * w_slope
+        curvature = on * off * (2 * w_slope + z * ((off - on) * w_slope * w_slope + w_curvature))
     return value, slope, curvature
 
 
