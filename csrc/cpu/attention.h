@@ -1,15 +1,13 @@
 // context = dropout(p) v, with p = softmax(s) and s = q kᵀ / √width, in its four forms. Relative
 // positions change the scale, and add terms to s.
 //
-// A task is one head of one sequence. It takes a block of queries at a time against the keys
-// within its reach, so scratch memory grows linearly with length, and no two tasks write the same
-// element.
+// A task takes some heads of sequences, each a block of queries at a time against the keys within
+// its reach. So scratch memory grows linearly with length, and no two tasks write the same element.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
 
@@ -17,6 +15,7 @@
 #include "cpu/gemm.h"
 #include "cpu/relative.h"
 #include "cpu/special.h"
+#include "cpu/words.h"
 #include "math/softmax.h"
 
 namespace imkern::cpu {
@@ -38,8 +37,12 @@ struct Heads {
 
   // How many rows away a key can be. Holes only bring keys nearer in rows than in places.
   int64_t reach(int64_t length) const { return places ? std::min(radius, length) : length; }
-  // Queries in a block. With a window, fewer of them leave less of a tile outside it.
-  int64_t block() const { return places ? 48 : 96; }
+  // Queries in a block. Each block packs the keys again, so there are as few as L2 allows. With a
+  // window, fewer queries leave less of a tile outside it.
+  int64_t block(int64_t length) const {
+    const int64_t most = places ? 48 : length <= 256 ? 128 : 96;
+    return length <= most ? most : ceil_div(length, ceil_div(length, most));
+  }
 
   // The keys of a sequence that its query sees. They include its own, whatever `places` holds.
   std::pair<int64_t, int64_t> visible(int64_t start, int64_t length, int64_t query) const {
@@ -61,12 +64,36 @@ struct Qkv {
   Matrix<T> q, k, v;
 };
 
+// Whole cache lines, which are odd in number so that a walk downwards meets every set of a cache.
+template <class T>
+int64_t tile_stride(int64_t keys) {
+  constexpr int64_t kEach = 64 / sizeof(T);
+  return (ceil_div(keys, kEach) | 1) * kEach;
+}
+
+// One head's part of one sequence, in each matrix that a call reads or writes. Its rows lie pages
+// apart, where the processor does not foresee them, so the head before it asks for them.
+template <class T>
+struct HeadAhead {
+  std::initializer_list<Matrix<T>> matrices;
+  int64_t start, length, col, width, hidden;
+
+  void fetch(int64_t row) const {
+    if (row >= length) return;
+    for (const Matrix<T>& m : matrices)
+      for (int64_t part = col; part < m.cols; part += hidden)
+        for (int64_t at = 0; at < width; at += 64 / sizeof(T))
+          prefetch_line(m[start + row] + part + at);
+  }
+};
+
 template <class T>
 class QueryBlock {
  public:
   QueryBlock(const Heads& heads, Matrix<T> qkv, int64_t sequence, int64_t head, int64_t skipped,
-             T scale, PositionTerms<T>* terms, T* scratch)
+             T scale, PositionTerms<T>* terms, const HeadAhead<T>& ahead, T* scratch)
       : heads_(heads),
+        ahead_(ahead),
         head_(head),
         width_(qkv.cols / 3 / heads.number),
         start_(heads.sequences.offsets[sequence]),
@@ -77,7 +104,7 @@ class QueryBlock {
         scratch_(scratch),
         scale_(scale),
         terms_(terms),
-        queries(std::min(heads.block(), length_ - skipped)),
+        queries(std::min(heads.block(length_), length_ - skipped)),
         keys(std::min(start_ + length_, first_query_ + queries + reach_) - first_key_),
         at(split(qkv)) {}
 
@@ -106,8 +133,8 @@ class QueryBlock {
   // The methods that return a matrix take a fresh [queries, keys] tile from the scratch.
 
   Matrix<T> outer(Matrix<T> a, Matrix<T> b, T scale = 1) {
-    const Matrix<T> tile{scratch_, queries, keys, keys};
-    scratch_ += queries * keys;
+    const Matrix<T> tile{scratch_, queries, keys, tile_stride<T>(keys)};
+    scratch_ += queries * tile.row_stride;
     multiply(a, b.transposed(), tile, {scale});
     return tile;
   }
@@ -136,6 +163,7 @@ class QueryBlock {
       for_each<T>(last - first, [&](auto i) { i.store(s, i.load(s) * (1 / total)); });
       std::fill(p[row], s, T(0));
       std::fill(p[row] + last, p[row] + keys, T(0));
+      ahead_.fetch(first_query_ - start_ + row);
       if (lse.data) scalar(lse, row) = top + std::log(total);
     }
     return p;
@@ -184,6 +212,7 @@ class QueryBlock {
 
  private:
   const Heads& heads_;
+  const HeadAhead<T>& ahead_;
   const int64_t head_, width_, start_, length_, reach_, first_query_, first_key_;
   T* scratch_;
   const T scale_;
@@ -194,27 +223,46 @@ class QueryBlock {
   const Qkv<T> at;
 };
 
-// Calls body(block) for every block of queries, with room for `tiles` tiles. All sequences add to a
-// head's part of a table's gradient, so a task then takes them all, in their order.
+// Calls body(block) for every block of queries, with room for `tiles` tiles. `matrices` are qkv and
+// then the others that it reads or writes.
 template <class T, class Body>
 void for_query_blocks(Threads threads, const Heads& heads, const Relative<T>& relative,
-                      Matrix<T> qkv, int tiles, Body body) {
-  const int64_t step = heads.block(), count = heads.sequences.count;
-  const int64_t each = relative.into.any() ? std::max<int64_t>(count, 1) : 1;
+                      std::initializer_list<Matrix<T>> matrices, int tiles, Body body) {
+  constexpr int64_t kLongestAhead = 256;  // two longer heads would not fit in L2
+  const Matrix<T> qkv = *matrices.begin();
+  const Sequences sequences = heads.sequences;
+  const int64_t hidden = qkv.cols / 3, width = hidden / heads.number;
+  const int64_t pairs = sequences.count * heads.number;
+  if (pairs == 0) return;
   const bool is_relative = relative.buckets.data;
-  const T scale = is_relative ? relative.scale : 1 / std::sqrt(T(qkv.cols / 3 / heads.number));
-  parallel_tasks(threads, count / each * heads.number, [&](int64_t task) {
-    const int64_t first = task / heads.number * each, head = task % heads.number;
-    for (int64_t sequence = first; sequence < first + each; ++sequence) {
-      const int64_t length = heads.sequences.length(sequence);
+  const T scale = is_relative ? relative.scale : 1 / std::sqrt(T(width));
+  // All sequences add to a head's part of a table's gradient, so one task then takes them in order.
+  const bool by_head = relative.into.any();
+  const int64_t each =
+      by_head ? sequences.count : std::clamp<int64_t>(pairs / (8 * threads.count), 1, heads.number);
+  const auto sequence_and_head = [&](int64_t pair) {
+    return by_head ? std::pair{pair % each, pair / each}
+                   : std::pair{pair / heads.number, pair % heads.number};
+  };
+  parallel_tasks(threads, ceil_div(pairs, each), [&](int64_t task) {
+    for (int64_t pair = task * each, end = std::min(pairs, pair + each); pair < end; ++pair) {
+      const auto [sequence, head] = sequence_and_head(pair);
+      const int64_t length = sequences.length(sequence), step = heads.block(length);
+      if (length == 0) continue;
+      HeadAhead<T> ahead{matrices, 0, 0, 0, width, hidden};
+      if (const auto [next, its_head] = sequence_and_head(pair + 1);
+          pair + 1 < end && length <= kLongestAhead) {
+        ahead.start = sequences.offsets[next], ahead.length = sequences.length(next);
+        ahead.col = its_head * width;
+      }
       const int64_t keys = std::min(length, step + 2 * heads.reach(length));
-      const std::unique_ptr<T[]> scratch(new T[tiles * std::min(step, length) * keys]);
+      const int64_t bytes = tiles * step * tile_stride<T>(keys) * sizeof(T);
+      T* const room = reinterpret_cast<T*>(scratch<QueryBlock<T>>(bytes / sizeof(float)));
       std::optional<PositionTerms<T>> terms;
-      if (is_relative && length)
-        terms.emplace(relative, heads.sequences.offsets[sequence], length, head);
+      if (is_relative) terms.emplace(relative, sequences.offsets[sequence], length, head);
       for (int64_t skipped = 0; skipped < length; skipped += step)
         body(QueryBlock<T>(heads, qkv, sequence, head, skipped, scale, terms ? &*terms : nullptr,
-                           scratch.get()));
+                           ahead, room));
     }
   });
 }
@@ -222,7 +270,7 @@ void for_query_blocks(Threads threads, const Heads& heads, const Relative<T>& re
 template <class T>
 void attention(Threads threads, Matrix<T> qkv, Heads heads, Matrix<T> context, Matrix<T> lse,
                Relative<T> relative = {}) {
-  for_query_blocks(threads, heads, relative, qkv, 1, [&](QueryBlock<T> b) {
+  for_query_blocks(threads, heads, relative, {qkv, context}, 1, [&](QueryBlock<T> b) {
     b.multiply(b.drop(b.probabilities(lse)), b.at.v, b.own(context));
   });
 }
@@ -230,7 +278,7 @@ void attention(Threads threads, Matrix<T> qkv, Heads heads, Matrix<T> context, M
 template <class T>
 void attention_vjp(Threads threads, Matrix<T> qkv, Matrix<T> dcontext, Heads heads,
                    Matrix<T> dqkv, Relative<T> relative = {}) {
-  for_query_blocks(threads, heads, relative, qkv, 2, [&](QueryBlock<T> b) {
+  for_query_blocks(threads, heads, relative, {qkv, dcontext, dqkv}, 2, [&](QueryBlock<T> b) {
     const Matrix<T> p = b.probabilities(), ds = b.drop(b.outer(b.own(dcontext), b.at.v));
     for (int64_t row = 0; row < b.queries; ++row) b.through_softmax(p[row], ds[row]);
     b.pull_back(ds, b.at, kValues, b.drop(p), b.own(dcontext), b.split(dqkv));
@@ -240,7 +288,7 @@ void attention_vjp(Threads threads, Matrix<T> qkv, Matrix<T> dcontext, Heads hea
 template <class T>
 void attention_jvp(Threads threads, Matrix<T> qkv, Matrix<T> tqkv, Heads heads, Matrix<T> tcontext,
                    Matrix<T> tlse, Relative<T> relative) {
-  for_query_blocks(threads, heads, relative, qkv, 2, [&](QueryBlock<T> b) {
+  for_query_blocks(threads, heads, relative, {qkv, tqkv, tcontext}, 2, [&](QueryBlock<T> b) {
     const Qkv<T> t = b.split(tqkv);
     const Matrix<T> p = b.probabilities();
     b.multiply(b.drop(b.probability_tangents(p, t, tlse)), b.at.v, b.own(tcontext));
@@ -252,7 +300,8 @@ template <class T>
 void attention_vjp_tangent(Threads threads, Matrix<T> qkv, Matrix<T> dcontext, Matrix<T> tqkv,
                            Matrix<T> tdcontext, Heads heads, Matrix<T> tdqkv,
                            Relative<T> relative) {
-  for_query_blocks(threads, heads, relative, qkv, 4, [&](QueryBlock<T> b) {
+  const auto matrices = {qkv, tqkv, dcontext, tdcontext, tdqkv};
+  for_query_blocks(threads, heads, relative, matrices, 4, [&](QueryBlock<T> b) {
     const Qkv<T> t = b.split(tqkv);
     const Matrix<T> dout = b.own(dcontext), tdout = b.own(tdcontext);
     const Matrix<T> p = b.probabilities(), tp = b.probability_tangents(p, t);
