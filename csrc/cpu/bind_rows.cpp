@@ -1,6 +1,5 @@
 // The Python module and its row kernels. The rest are files of their own, to compile side by side.
 #include "cpu/backend.h"
-#include "cpu/geglu.h"
 #include "cpu/gelu.h"
 #include "cpu/norm.h"
 #include "cpu/rotary.h"

@@ -145,14 +145,14 @@ class PositionTerms {
       : relative_(relative), pairs_(relative, start, length), head_(head) {}
 
   void add(Matrix<T> s, int64_t first, Matrix<T> q, Matrix<T> k, Form form) {
-    ByBucket<T>&of_queries = of_queries_, &of_keys = of_keys_[form];
-    if (relative_.keys.data) multiply(q, relative_.keys, pairs_.range(first, q.rows), of_queries);
+    ByBucket<T>& of_keys = of_keys_[form];
+    if (relative_.keys.data) multiply(q, relative_.keys, pairs_.range(first, q.rows), of_queries_);
     if (relative_.queries.data && first == 0)
       multiply(k, relative_.queries, pairs_.range(0, k.rows), of_keys);
     for (int64_t row = 0; row < s.rows; ++row) {
       const int32_t* const bucket = pairs_.of(first + row);
       const auto add = [scores = s[row]](int64_t j, T term) { scores[j] += term; };
-      if (relative_.keys.data) of_queries.of_query(row, bucket, s.cols, add);
+      if (relative_.keys.data) of_queries_.of_query(row, bucket, s.cols, add);
       if (relative_.queries.data) of_keys.of_keys(bucket, add);
       if (const Matrix<T> bias = relative_.bias; bias.data && form == kValues)
         for (int64_t j = 0; j < s.cols; ++j) add(j, bias[bucket[j]][head_]);
@@ -166,7 +166,9 @@ class PositionTerms {
     const bool bias = form == kValues && into.bias.data;
     const bool keys = (form == kValues ? relative_.keys : into.keys).data;
     const bool queries = (form == kValues ? relative_.queries : into.queries).data;
-    ByBucket<T>&dof_queries = of_queries_, &dof_keys = dof_keys_[form];
+    ByBucket<T>& dof_queries = of_queries_;
+    ByBucket<T>& dof_keys = dof_keys_[form];
+    if (!(keys || queries || bias)) return;
     const auto range = pairs_.range(first, q.rows);
     if (keys || bias) dof_queries.zero(q.rows, range);
     if (queries && first == 0) dof_keys.zero(k.rows, pairs_.range(0, k.rows));
@@ -204,7 +206,8 @@ class PositionTerms {
   const Relative<T>& relative_;
   PairBuckets<T> pairs_;
   const int64_t head_;
-  ByBucket<T> of_queries_, of_keys_[2], dof_keys_[2];  // the keys' last from block to block
+  ByBucket<T> of_queries_;                // room for one call
+  ByBucket<T> of_keys_[2], dof_keys_[2];  // by Form. They serve all blocks
 };
 
 }  // namespace imkern::cpu

@@ -28,42 +28,6 @@ void bind_gelu(py::module_& m) {
   });
 }
 
-template <class Arguments>
-int64_t gated_width(const Arguments& of_z) {
-  require(of_z.cols % 2 == 0, "a gate for each input");
-  return of_z.cols / 2;
-}
-
-template <class Backend>
-void bind_geglu(py::module_& m) {
-  m.def("geglu", [](Object z, Object dropout, Object out) {
-    Backend::dispatch(z, [&](auto a) {
-      Backend::run(a, IMKERN_KERNEL(geglu), a.operand(z), a.dropout(dropout),
-                   a.operand(out, gated_width(a)));
-    });
-  });
-  m.def("geglu_jvp", [](Object z, Object tz, Object dropout, Object tm) {
-    Backend::dispatch(z, [&](auto a) {
-      Backend::run(a, IMKERN_KERNEL(geglu_jvp), a.operand(z), a.operand(tz), a.dropout(dropout),
-                   a.operand(tm, gated_width(a)));
-    });
-  });
-  m.def("geglu_vjp", [](Object z, Object dm, Object dropout, Object dz) {
-    Backend::dispatch(z, [&](auto a) {
-      Backend::run(a, IMKERN_KERNEL(geglu_vjp), a.operand(z), a.operand(dm, gated_width(a)),
-                   a.dropout(dropout), a.operand(dz));
-    });
-  });
-  m.def("geglu_vjp_tangent",
-        [](Object z, Object dm, Object tz, Object tdm, Object dropout, Object tdz) {
-          Backend::dispatch(z, [&](auto a) {
-            const int64_t width = gated_width(a);
-            Backend::run(a, IMKERN_KERNEL(geglu_vjp_tangent), a.operand(z), a.operand(dm, width),
-                         a.operand(tz), a.operand(tdm, width), a.dropout(dropout), a.operand(tdz));
-          });
-        });
-}
-
 template <class Backend>
 void bind_rotary(py::module_& m) {
   m.def("rotate", [](Object qkv, Object rotary, Object sign) {
@@ -202,7 +166,6 @@ void bind_step(py::module_& m) {
 template <class Backend>
 void bind_rows(py::module_& m) {
   bind_gelu<Backend>(m);
-  bind_geglu<Backend>(m);
   bind_rotary<Backend>(m);
   bind_norm<Backend>(m);
   bind_pre_norm<Backend>(m);

@@ -180,6 +180,8 @@ def dropped(probabilities, dropout, first):
     ],
 )
 def test_attention(bench, lengths, count, width, p, radius):
+    if lengths == (101,) and bench.kernels is backends.module("cpu"):
+        lengths = (101, 131)  # more than one of its blocks of queries
     tokens, hidden = sum(lengths), count * width
     places = torch.multinomial(torch.tensor([0, 8.0, 1, 1]), tokens, True).cumsum(0)  # with holes
     window = radius and Window(radius, places.to(bench.device))
@@ -219,7 +221,7 @@ def test_attention_with_relative_positions(bench, terms, lengths, p, holes):
     """MPNet has the bias, and DeBERTa the others. Some distances are past the radius."""
     count, width, radius, size, scale = 2, 26, 9, 7, 0.125
     if 70 in lengths and bench.kernels is backends.module("cpu"):
-        lengths = (*lengths, 141)  # more than one of its blocks of queries
+        lengths = (*lengths, 131)  # more than one of its blocks of queries
     if "bias" in terms:  # or its gradient would have too few numbers to judge
         radius, size = 15, 61
     tokens, hidden, dropout = sum(lengths), count * width, bench.dropout(p, 2)

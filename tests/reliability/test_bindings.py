@@ -20,11 +20,12 @@ from tests.support import batch_of, outputs_and_gradients, tiny_layer
 
 @functools.cache
 def real_calls():
-    """The arguments of one call of each binding."""
+    """The arguments of one call of each binding, and of attention's with each kind of table."""
     library, calls = processor.library(), {}
 
     def record(name, binding, *args):
-        calls.setdefault(name, (binding, args))
+        tables = [arg.relative.bias is None for arg in args if getattr(arg, "relative", None)]
+        calls.setdefault((*name, *tables), (binding, args))
         return binding(*args)
 
     int8 = library.packed.portable_int8
@@ -34,7 +35,8 @@ def real_calls():
     with pytest.MonkeyPatch.context() as patch:
         for key in found:
             patch.setattr(*key, functools.partial(record, key, getattr(*key)))
-        for family, solver in (("modernbert", "polyak"), ("bert", "polyak"), ("bert", "anderson")):
+        polyaks = [(family, "polyak") for family in ("modernbert", "bert", "mpnet", "deberta-v2")]
+        for family, solver in (*polyaks, ("bert", "anderson")):
             model = tiny_layer(family, dtype=torch.float32, dropout=0.1)
             imkern.apply(model, IMConfig(steps=1, solver=solver), "cpu")
             outputs_and_gradients(model.train(), batch_of(5, 2))
@@ -49,7 +51,7 @@ def real_calls():
         PackedProduct([e], [e[:, 0]], "int8", "portable_int8").apply(e, bias=True, skip=e @ e.T)
         PackedProduct([e], None, "bf16", "portable_bf16").apply(e, bias=False)
         snapshots.pack([e.numpy()], [], "portable_int8")
-    assert calls.keys() == set(found)
+    assert {key[:2] for key in calls} == set(found)
     return calls
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from imkern.on_torch.kernels import outputs
 from imkern.runtime.contract import (
     Branches,
-    Dropout,
     DualPrecision,
     Field,
     Norm,
@@ -35,24 +34,6 @@ class NativeRows:
 
     def gelu_vjp_tangent(self, z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor) -> Tensor:
         self._on(z.device).gelu_vjp_tangent(z, dm, tz, tdm, tdz := torch.empty_like(z))
-        return tdz
-
-    def geglu(self, z: Tensor, dropout: Dropout | None) -> Tensor:
-        self._on(z.device).geglu(z, dropout, m := outputs.gated(z))
-        return m
-
-    def geglu_vjp(self, z: Tensor, dm: Tensor, dropout: Dropout | None) -> Tensor:
-        self._on(z.device).geglu_vjp(z, dm, dropout, dz := torch.empty_like(z))
-        return dz
-
-    def geglu_jvp(self, z: Tensor, tz: Tensor, dropout: Dropout | None) -> Tensor:
-        self._on(z.device).geglu_jvp(z, tz, dropout, tm := outputs.gated(z))
-        return tm
-
-    def geglu_vjp_tangent(
-        self, z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor, dropout: Dropout | None
-    ) -> Tensor:
-        self._on(z.device).geglu_vjp_tangent(z, dm, tz, tdm, dropout, tdz := torch.empty_like(z))
         return tdz
 
     def rotate(self, into: Tensor, rotary: Rotary, sign: float) -> Tensor:
