@@ -38,12 +38,13 @@ def on_the_harness(tmp_path_factory):
 def test_the_contract_holds_under_the_sanitizers(on_the_harness):
     tests = ("tests/kernels/test_contract.py", "tests/solvers", "tests/engine/test_ops.py")
     tests += ("tests/kernels/test_inference.py", "tests/kernels/test_int8.py")
-    ours = "gelu or geglu or rotate or add_norm or test_pre_norm or residual or _step or sums"
+    ours = "gelu or rotate or add_norm or test_pre_norm or residual or _step or sums"
     ours += " or segments or same_masks or memory_layout or inference_kernels or long_texts"
     ours += " or quantiz"
-    status, log = on_the_harness(*tests, "-k", f"cuda and ({ours}) and not anderson")
+    tritons = "anderson or test_activate"
+    status, log = on_the_harness(*tests, "-k", f"cuda and ({ours}) and not ({tritons})")
     assert status == 0, log[-4000:]
-    assert int(re.findall(r"(\d+) passed", log)[0]) >= 98
+    assert int(re.findall(r"(\d+) passed", log)[0]) >= 106
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ class Slot(NamedTuple):
 
 # They stand in the contract's named tuples too, whose fields are typed as tensors.
 _slot: Callable[..., Any] = Slot
-_X, _STATE, _LIKE, _ANY = _slot(OPERAND), _slot(STATE), _slot(LIKE_INPUT), _slot(OPERAND, None)
+_X, _STATE, _ANY = _slot(OPERAND), _slot(STATE), _slot(OPERAND, None)
 _MAYBE, _PER_ROW, _TWIN = _slot(OPERAND, optional=True), _slot(STATE, 0), _slot(OPERAND, twin=True)
 _QKV, _GATED, _LAYER = _slot(OPERAND, 3), _slot(OPERAND, 2), _slot(OPERAND, deferred=2)
 _INDEX, _SEQUENCES = _slot(INDEX, 0, TOKENS), _slot(INDEX, 0, TEXTS)
