@@ -143,3 +143,13 @@ def test_every_verb_takes_a_holder(load, tmp_path):
     assert not any(isinstance(part, Optimized) for part in module.modules())
     assert torch.equal(answers(imkern.remove(holder)), stock)
     assert not fused_layers(module)
+
+
+@pytest.mark.parametrize("verb", ["fuse", "apply", "optimize"])
+def test_a_holder_that_scores_masked_tokens_or_has_no_model_is_refused(verb, tmp_path):
+    holder = embedder(save(tiny_model(dtype=torch.float32), tmp_path))
+    holder[0].query_expansion = {"strategy": "fixed", "length": 8}
+    with pytest.raises(ValueError, match="scores masked tokens"):
+        getattr(imkern, verb)(holder)
+    with pytest.raises(ValueError, match="holds no transformers model"):
+        getattr(imkern, verb)(SentenceTransformer(modules=[holder[1]], device="cpu"))

@@ -33,6 +33,8 @@ def zeros(shapes: Sequence[Sequence[int]], dtype: torch.dtype, like: Tensor) -> 
     pages = mmap.mmap(-1, total + -total % _HUGE_PAGE, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # only Linux takes this advice, and not every build
         pages.madvise(mmap.MADV_HUGEPAGE)
+    # Before Linux 6.13, a huge page that is read before it is written is split into small ones.
+    pages[::_HUGE_PAGE] = bytes(len(pages) // _HUGE_PAGE)
     storages = (
         torch.frombuffer(pages, dtype=torch.uint8, count=size, offset=start).untyped_storage()
         for size, start in zip(sizes, starts, strict=True)
