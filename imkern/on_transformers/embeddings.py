@@ -3,11 +3,11 @@
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
+from imkern.on_torch.autograd.watchers import is_watched
 from imkern.on_torch.autograd.zeros import gathered, is_mapped
 from imkern.on_transformers.copies import has_forward_hooks
 from imkern.on_transformers.left_padding import PER_TOKEN, tokens_in
@@ -33,9 +33,7 @@ def register(model: PreTrainedModel) -> list[RemovableHandle]:
 def _trim(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     """Cuts off the columns that hold no token, as `padding="max_length"` leaves them."""
     mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return None
-    if not (isinstance(mask, Tensor) and mask.is_cpu and mask.dim() == 2):
+    if not (isinstance(mask, Tensor) and mask.is_cpu and mask.dim() == 2) or is_watched(mask):
         return None
     used, length = mask.any(0).nonzero(), mask.shape[1]
     if not len(used) or 4 * (longest := int(used[-1]) + 1) > 3 * length:
@@ -76,7 +74,7 @@ def _look_up_again(table: nn.Module, args: tuple[Tensor, ...], rows: Tensor) -> 
     if type(table) is not nn.Embedding or table.sparse or table.scale_grad_by_freq:
         return None
     weight = table.weight
-    if torch.compiler.is_compiling() or not is_mapped(weight.nbytes, weight) or len(args) != 1:
+    if not is_mapped(weight.numel() * weight.element_size(), weight) or len(args) != 1:
         return None
     if type(rows.grad_fn).__name__ != "EmbeddingBackward0":  # as when it is frozen or hooked
         return None

@@ -43,13 +43,13 @@ def once_for_each_tensor(read: Reader) -> Reader:
 
     A tensor of inference mode does not record its changes, so it is read each time.
     """
-    found = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+    found = WeakIdKeyDictionary()
 
     def remembered(tensor: Tensor, *others: Hashable) -> Any:
         if torch.compiler.is_compiling() or tensor.is_inference():
             return read(tensor, *others)
         key = tensor._version, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), others
-        if (known := found.get(tensor)) is None or known[0] != key:  # type: ignore[no-untyped-call]
+        if (known := found.get(tensor)) is None or known[0] != key:
             found[tensor] = known = key, read(tensor, *others)
         return known[1]
 

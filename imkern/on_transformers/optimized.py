@@ -61,8 +61,14 @@ def optimize(
     backends.check_name(backend or "auto")
     check_precision(precision)
     model, frozen = uncompiled(model), frozen or precision is not None
-    options: dict[str, Any] = {"frozen": frozen, "precision": precision, "backend": backend}
-    again = partial(optimize, max_batch=max_batch, max_length=max_length, **options)
+    again = partial(
+        optimize,
+        max_batch=max_batch,
+        max_length=max_length,
+        frozen=frozen,
+        precision=precision,
+        backend=backend,
+    )
     if is_pipeline(model):
         pipeline = copy.copy(model)
         pipeline.model = again(model.model)

@@ -120,10 +120,9 @@ def read_layer(layer: nn.Module, paths: Paths, heads: int, solver: Solver, backe
             bases[name] = _base(own, path, kind)
             weight = bases[name].weight
             for number, (p, a, b) in enumerate(lora.terms(own)):
-                b = deinterleaved(b, heads, name)[0] if path == INTERLEAVED else b
-                adapters.append(
-                    Adapter(name, p, sites.setdefault((path, number), len(sites)), a, b)
-                )
+                outputs: Any = deinterleaved(b, heads, name)[0] if path == INTERLEAVED else b
+                site = sites.setdefault((path, number), len(sites))
+                adapters.append(Adapter(name, p, site, a, outputs))
         else:
             bases[name], weight = unwrapped(own, path, kind)
         if path == INTERLEAVED:

@@ -14,7 +14,7 @@ from imkern.runtime.contract import Relative
 from imkern.runtime.folders import positions
 from imkern.runtime.folders.families import Paths, UnfusableError
 
-_deberta_scale = torch.compiler.assume_constant_result(positions.deberta_scale)  # type: ignore[no-untyped-call]
+_deberta_scale = torch.compiler.assume_constant_result(positions.deberta_scale)
 
 
 def read_relative(
@@ -52,7 +52,7 @@ def _mpnet_table(bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     radius, length = positions.MPNET_RADIUS, bias.shape[-1]
     distances = torch.arange(-radius, radius + 1, device=bias.device)
-    buckets = MPNetEncoder.relative_position_bucket(-distances)  # type: ignore[no-untyped-call]
+    buckets = MPNetEncoder.relative_position_bucket(-distances)
     outside = buckets != torch.arange(positions.MPNET_BUCKETS, device=bias.device)[:, None]
     shortest = distances[(distances.abs() + 2 * radius * outside).argmin(1)]
     by_distance, nearest = (

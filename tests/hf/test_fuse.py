@@ -139,6 +139,17 @@ def test_gradients_on_pages_of_their_own(head, monkeypatch):
         assert not module.weight.grad.untyped_storage().resizable()
 
 
+def test_a_batch_of_cotangents_takes_ordinary_zeros(monkeypatch):
+    monkeypatch.setattr(zeros, "_HUGE_PAGE", 64)
+    table, index = torch.randn(40, 8, requires_grad=True), torch.tensor([3, 3, 5])
+    cotangents = torch.randn(2, 3, 8)
+    got, expected = (
+        torch.autograd.grad(rows, table, cotangents, is_grads_batched=True)
+        for rows in (zeros.gathered(table, index), table[index])
+    )
+    torch.testing.assert_close(got, expected)
+
+
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
 def test_the_last_layers_backward_pass_skips_the_rows_that_no_loss_reads(family, monkeypatch):
     found = []

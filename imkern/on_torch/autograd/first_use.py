@@ -45,9 +45,9 @@ def trusted(layer: Layer, device: torch.device, use: Use) -> Kernels:
     kernels, config = backends.load(layer.backend, device), layer.solver.config
     if not is_checked(layer.backend, device):
         return kernels
-    shapes = tuple(t if t is None else tuple(t.shape) for t in layer.tensors)
+    weights = replace(layer, adapters=()).weights
+    shapes = tuple(t if t is None else tuple(t.shape) for t in weights)
     solver = config and (config.solver, config.backward, config.steps > 0)
-    shapes += tuple(t if t is None else tuple(t.shape) for t in (layer.relative or ())[1:])
     subject = use.__name__, layer.block.name, layer.settings, solver, shapes
     return passing(
         layer.backend, device, layer.dtype, subject, lambda: mismatch(layer, kernels, device, use)

@@ -14,14 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from imkern.on_torch.autograd.watchers import is_watched
+
 _LINE, _HUGE_PAGE = 64, 2**21  # bytes
 
 
 def is_mapped(size: int, like: Tensor) -> bool:
     """Whether zeros of this many bytes get pages of their own. A trace can record no mapping."""
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     plain = type(like) in (Tensor, torch.nn.Parameter)  # and not fake or sharded
-    return not traced and plain and like.is_cpu and size >= 2 * _HUGE_PAGE
+    return not is_watched(like) and plain and like.is_cpu and size >= 2 * _HUGE_PAGE
 
 
 def zeros(shapes: Sequence[Sequence[int]], dtype: torch.dtype, like: Tensor) -> list[Tensor]:
@@ -40,7 +41,7 @@ def zeros(shapes: Sequence[Sequence[int]], dtype: torch.dtype, like: Tensor) -> 
         for size, start in zip(sizes, starts, strict=True)
     )
     pairs = zip(storages, shapes, strict=True)
-    return [like.new_empty(0, dtype=dtype).set_(storage, 0, shape) for storage, shape in pairs]
+    return [like.new_empty(0, dtype=dtype).set_(own).resize_(shape) for own, shape in pairs]
 
 
 def gathered(table: Tensor, index: Tensor, frozen_row: int | None = None) -> Tensor:
