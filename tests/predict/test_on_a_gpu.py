@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import imkern
+from imkern.runtime import backends
+from imkern.runtime.contract import Sequences
 from imkern.runtime.folders.folder import Folder
 from imkern.runtime.loading import as_served
 from imkern.runtime.predict import sixteen_bits
@@ -21,6 +23,7 @@ from imkern.runtime.reading import read_model
 from imkern.runtime.serving import server
 from imkern.runtime.serving.limits import Limits
 from imkern.runtime.serving.metrics import Metrics
+from imkern.tools.training.precision import is_faster_in_bf16
 from tests.judging import GPU
 from tests.support import (
     command,
@@ -213,3 +216,19 @@ def test_a_second_thread_sends_its_batch_while_the_first_waits(tmp_path, monkeyp
     numpy.testing.assert_allclose(numpy.concatenate(got), expected, atol=1e-5)
     model.runner.warm_up(20)
     assert {16, 32} < {bucket.tokens for bucket in model.runner.engine.graphs.replays}
+
+
+def test_tritons_max_pooling_shows_an_overflow_in_any_token():
+    pytest.importorskip("triton")
+    (rows := torch.ones(40, 8, device=GPU))[3, 1] = torch.nan
+    sequences = Sequences(torch.tensor([0, 38, 40], device=GPU), 40, 38)
+    pooled = backends.module("triton").pool(rows, sequences, None, ("max",))
+    assert pooled.isnan().nonzero().tolist() == [[0, 1]]
+
+
+def test_a_card_with_bf16_trains_in_it_if_the_model_is_wide(monkeypatch):
+    wide, narrow = (tiny_model(hidden=hidden, layers=1) for hidden in (256, 32))
+    for offered, expected in (("fp16", "bf16"), True), (("fp16",), False):
+        monkeypatch.setattr(sixteen_bits, "candidates", lambda device, own=offered: own)
+        assert is_faster_in_bf16(wide, "triton") == expected
+        assert not is_faster_in_bf16(narrow, "triton")

@@ -56,12 +56,14 @@ def _pool(
         rows = top + tl.arange(0, ROWS).to(tl.int64)[:, None]
         x = load(X, rows * WIDTH + columns[None, :], (rows < end) & (columns < WIDTH)[None, :])
         if MODE == "max":
-            found = tl.where(rows < end, tl.maximum(found, x), found)
+            found = tl.where(rows < end, tl.maximum(found, x, tl.PropagateNan.ALL), found)
         elif MODE == "weighted_mean":
             found += x * (rows - start + 1).to(x.dtype)
         else:
             found += x
     pooled = tl.max(found, 0) if MODE == "max" else tl.sum(found, 0)
+    if MODE == "max":  # `tl.max` passes over a NaN, which is how an overflow shows
+        pooled += tl.sum(tl.where(found == found, 0, found), 0)
     count = tl.maximum(end - first, 1).to(pooled.dtype)
     if MODE == "mean":
         pooled = divide(pooled, count)
