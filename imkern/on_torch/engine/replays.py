@@ -5,7 +5,6 @@ graph's memory. One graph then serves all layers of a kind, in any order and any
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -48,11 +47,9 @@ def _tensors(values: Sequence[Any]) -> list[Tensor]:
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """torch copies a list in a few launches only if it has one dtype."""
-    groups = defaultdict(list)
-    for target, source in zip(targets, sources, strict=True):
-        groups[target.dtype].append((target, source))
-    for pairs in groups.values():
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+    for dtype in {target.dtype for target in targets}:
+        to, of = ([t for t in tensors if t.dtype == dtype] for tensors in (targets, sources))
+        torch._foreach_copy_(to, of)
 
 
 def _unowned(tensor: Tensor) -> Tensor:

@@ -65,8 +65,9 @@ def default_precision(classifier: Classifier, backend: str) -> str | None:
 
 
 def _precision(frozen: Classifier) -> str | None:
-    engine = frozen.runner.engine
-    return engine and (frozen.runner.precision or default_precision(frozen, engine.backend))
+    if (engine := frozen.runner.engine) is None:
+        return None
+    return frozen.runner.precision or default_precision(frozen, engine.backend)
 
 
 def arithmetic(frozen: Classifier) -> dict[str, str]:

@@ -100,7 +100,7 @@ class TextModel:
         return self
 
     def in_int8(self, backend: str) -> Self | None:
-        """A snapshot for a search that only ranks texts. None where there is no int8."""
+        """A snapshot for a search that only ranks texts, where int8 is known to be faster."""
         if backends.resolve(backend, self.device) == "cpu":
             with suppress(UnfusableError):
                 return self.snapshot("int8", backend)
