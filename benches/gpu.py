@@ -1,13 +1,14 @@
-"""Everything that needs a GPU, with no network. Each run ends within ten minutes.
+"""Everything that needs a GPU, with no network. Each run ends within thirty minutes.
 
 python benches/gpu.py [check | tiles | more] [--out FOLDER]    writes one archive
 python benches/gpu.py --rehearse                               runs `check` on the CPU, tiny
 python benches/gpu.py report ARCHIVE ...                       needs no GPU
 
-`check` prints agreement and latency as they come, and then runs the most telling tests and the
-other targets' timings. `tiles` searches tile sizes, and `more` has the slower tests. `report` turns
-archives into results, the table of tiles and docs/gpu.md. It needs torch, triton, transformers and
-pytest. imkern need not be installed, and a part that needs another package is skipped without it.
+`check` measures every target, the most important first, and prints the tables as they come. It also
+runs the most telling tests. `tiles` searches tile sizes, and `more` has the slower tests. `report`
+turns archives into results, the table of tiles and docs/gpu.md. It needs torch, triton,
+transformers and pytest. imkern need not be installed, and a part that needs another package is
+skipped without it.
 """
 
 import argparse
@@ -27,7 +28,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from importlib.util import find_spec
-from itertools import groupby
+from itertools import groupby, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ sys.path.insert(0, str(ROOT))
 
 from benches import gpu_report  # noqa: E402
 
-SECONDS = 570
+SECONDS = 1770
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 PYTHON = shlex.quote(sys.executable)
 PYTEST = f"{PYTHON} -m pytest -q -p no:cacheprovider"
@@ -45,12 +46,16 @@ SHARED = " -n 2" if find_spec("xdist") else ""  # for tests whose time is the co
 SANITIZE = "env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --tool"
 BUILDING = ("ninja", "pybind11")  # the `cpu` and `cuda` back ends
 TINY = "--backend triton --compiler aot_eager --layers 1 --heads 1 --batch 2 --length 4 --rounds 1"
+BUILD_CUDA = f"{PYTHON} -c \"from imkern.runtime import backends; backends.check('cuda', 'cuda')\""
+TINY_SERVER = "--layers 1 --texts 8 --callers 2 --rounds 1"
+REPAIRING = "osqp", "symspellpy", "confusable_homoglyphs"
+SERVING = "starlette", "uvicorn", "prometheus_client", "psutil", *REPAIRING[1:]
 
 
 class Part(NamedTuple):
     command: str
-    until: int = SECONDS  # from the start of the run
-    alone: bool = False  # a timing. Other parts that follow one another share the machine
+    seconds: int = SECONDS  # from the start of its stage
+    alone: bool = False  # a timing. Other parts that follow one another are one stage
     needs: tuple[str, ...] = ()  # modules or programs, without which it is skipped
 
 
@@ -59,38 +64,58 @@ def _needs(backend):
 
 
 def _check(rehearse):
-    """The table comes first, after its compilations have had all cores."""
-    timing = f"env TRITON_INTERPRET=1 {TARGETS} {TINY}" if rehearse else TARGETS
-    shares, models = max(CORES - 4, 1), ("polyak", "recipe", "stock", "deberta")
-    compiling = {f"compile-{name}.log": f"{timing} compile --models {name}" for name in models}
-    for i in range(shares):
-        compiling[f"kernels-{i}.log"] = f"{TARGETS} {TINY * rehearse} kernels --share {i} {shares}"
+    """The timings come in the order of their targets, after the compilers have had all cores."""
+    timing = f"env TRITON_INTERPRET=1 {TARGETS} {TINY} --rows 1 3" if rehearse else TARGETS
+    serving, shares = f"{PYTHON} -m benches.serving", max(CORES // 4, 1)
 
-    def tests(words, backend="triton"):
-        return Part(f"{PYTEST} {words}", 390, needs=_needs(backend))
+    def table(name, seconds):
+        return {f"table-{name}.json": Part(f"{timing} table --models {name}", seconds, alone=True)}
 
+    def tests(words, seconds, needs=()):
+        return Part(f"{PYTEST} {words}", seconds, needs=needs)
+
+    first = {
+        f"kernels-{i}.log": f"{TARGETS} {TINY * rehearse} kernels --share {i} {shares}"
+        for i in range(shares)
+    }
+    for name, size in product(gpu_report.MODELS, ("one", "batch", "real")):
+        first[f"compile-{name}-{size}.log"] = f"{timing} compile --models {name} --sizes {size}"
+    first["compile-training.log"] = f"{timing} training --layers 1 --rounds 1"
     inference = "tests/kernels/test_inference.py -k"
     dtypes = ("bfloat16", "float32", "float16 and not bfloat16", "float64")
     return {
-        **{file: Part(command, 100) for file, command in compiling.items()},
-        "table.json": Part(f"{timing} table", 260, alone=True),
-        "graphs.log": tests("tests/engine/test_graphs.py"),
-        "optimize.log": tests("tests/engine/test_optimize.py -k 'not lora'"),
-        "families.log": tests("tests/engine/test_families.py -k 'each_back_end and triton'"),
-        "inference.log": tests(f"{inference} 'not cuda and not budget'"),
-        "devices.log": tests("tests/kernels/test_triton.py -k 'gpu or elements or bias'"),
-        "first-training.log": Part(f"{timing} training --layers 1 --rounds 1", 390),
+        **{file: Part(command, 420) for file, command in first.items()},
+        **({} if rehearse else {"compile-cuda.log": Part(BUILD_CUDA, 420, needs=_needs("cuda"))}),
+        "graphs.log": tests("tests/engine/test_graphs.py", 420),
+        "training-graphs.log": tests("tests/engine/test_training_graphs.py", 420),
+        **table("polyak", 360),
+        **table("stock", 180),
+        "training.json": Part(f"{timing} training", 150, alone=True),
+        "repair.json": Part(f"{timing} repair", 90, alone=True, needs=REPAIRING),
+        "server-card.json": Part(f"{serving} card {TINY_SERVER * rehearse}", 180, True, SERVING),
+        "server-cost.json": Part(f"{serving} cost {'--rounds 1' * rehearse}", 90, True, SERVING),
+        "sixteen-bits.log": tests("tests/predict/test_on_a_gpu.py", 180, SERVING + REPAIRING),
+        "certificates.log": tests("tests/warp/test_on_a_gpu.py", 180, BUILDING + REPAIRING),
+        "int8.log": tests("tests/kernels/test_int8.py tests/kernels/test_candidates.py", 180),
+        "optimize.log": tests("tests/engine/test_optimize.py -k 'not lora'", 180),
+        "families.log": tests("tests/engine/test_families.py -k 'each_back_end and triton'", 180),
+        "inference.log": tests(f"{inference} 'not cuda and not budget'", 180),
+        "devices.log": tests("tests/kernels/test_triton.py -k 'gpu or elements or bias'", 180),
         **{
             f"{backend}-{dtype.split()[0]}.log": tests(
-                f"tests/kernels/test_contract.py -k '{backend} and {dtype}'", backend
+                f"tests/kernels/test_contract.py -k '{backend} and {dtype}'", 180, _needs(backend)
             )
             for backend in ("triton", "cuda")[: 2 - rehearse]
             for dtype in dtypes
         },
-        **({} if rehearse else {"inference-cuda.log": tests(f"{inference} cuda", "cuda")}),
-        "doctor.json": Part(f"{PYTHON} -m imkern doctor --json", 390, needs=BUILDING),
-        "training.json": Part(f"{timing} training", 440, alone=True),
-        "autotune.json": Part(f"{timing} autotune", alone=True),
+        **(
+            {}
+            if rehearse
+            else {"inference-cuda.log": tests(f"{inference} cuda", 180, _needs("cuda"))}
+        ),
+        "doctor.json": Part(f"{PYTHON} -m imkern doctor --json", 180, needs=BUILDING),
+        **table("recipe", 180),
+        **table("deberta", 180),
         **({} if rehearse else {"profile.json": Part(f"{timing} profile", alone=True)}),
     }
 
@@ -102,7 +127,7 @@ def runs(rehearse=False):
     tiles["tiles.json"] = Part(search, alone=True)
     memcheck = f"{SANITIZE} memcheck {CONTRACT} -k 'bfloat16 and"
     racecheck = f"{SANITIZE} racecheck {CONTRACT} -k 'bfloat16 and cuda and not attention'"
-    timings = f"{PYTEST} --benchmark-json={{out}}/kernels.json benches/test_kernels.py"
+    timings = f"{PYTEST} --record={{out}}/kernels.json benches/test_kernels.py"
     more = {
         **{
             f"memcheck-{name}.log": Part(f"{memcheck} {name}'", 280, needs=_needs(name))
@@ -117,7 +142,7 @@ def runs(rehearse=False):
                 ("solvers", ()),
                 ("engine/test_ops.py", ()),
                 ("hf/test_masks.py", ()),
-                ("warp/test_jacobians.py", ("osqp", "symspellpy", "confusable_homoglyphs")),
+                ("warp/test_jacobians.py", REPAIRING),
             )
             for name in ("triton", "cuda")
         },
@@ -125,9 +150,7 @@ def runs(rehearse=False):
             f"sizes-{name}.log": Part(f"{PYTEST} tests/engine/test_real_sizes.py -k {name}", 280)
             for name in ("minilm", "modernbert", "mpnet", "nomic", "large")
         },
-        "backends.json": Part(f"{TARGETS} backends", alone=True, needs=_needs("cuda")),
-        "threads.json": Part(f"{PYTHON} -m benches.serving threads", alone=True),
-        "kernels.log": Part(timings, alone=True, needs=("pytest_benchmark", *_needs("cuda"))),
+        "kernels.log": Part(timings, alone=True, needs=_needs("cuda")),
     }
     return {"check": _check(rehearse), "tiles": tiles, "more": more}
 
@@ -182,13 +205,14 @@ def run(name, parts, card, out):
                 _pack(folder, record, out / f"{card}-{name}.tar.gz")
                 print(f"{time.monotonic() - start:4.0f} s  {news}", flush=True)
 
-        def one(file):
-            deadline = math.inf if card == gpu_report.REHEARSAL else start + parts[file].until
+        def one(file, began):
+            deadline = min(began + parts[file].seconds, start + SECONDS)
+            deadline = math.inf if card == gpu_report.REHEARSAL else deadline
             endings[file] = _run_part(file, parts[file], folder, deadline)
             save(f"{file}: {endings[file]}")
 
         for _, stage in groupby(parts, lambda file: parts[file].alone and file):
-            running = [pool.submit(one, file) for file in stage]
+            running = [pool.submit(one, file, time.monotonic()) for file in stage]
             while running:
                 done, running = wait(running, timeout=1)
                 for future in done:

@@ -13,30 +13,63 @@ ROOT = Path(__file__).resolve().parents[1]
 RESULTS, PAGE = ROOT / "benches" / "results", ROOT / "docs" / "gpu.md"
 TILES = ROOT / "imkern" / "on_torch" / "kernels" / "triton" / "tiles.toml"
 REHEARSAL = "rehearsal"  # stands for the card in a run without one
-TIMINGS = ("table.json", "training.json", "backends.json", "autotune.json", "profile.json")
-CONTENDERS = ("imkern", "imkern, graph", "eager", "eager, graph", "compile, graph")
-# A target's case, the two times that it divides, and the least or the most that their ratio may be.
-# Without a second time, it is in milliseconds.
+MODELS = "polyak", "stock", "recipe", "deberta"
+TIMINGS = "table", *(f"table-{name}" for name in MODELS), "training", "repair"  # later ones replace
+GRAPH, RIVAL = "imkern, graph", "compile, graph"
+CONTENDERS = "imkern", GRAPH, "int8, graph", "eager", "eager, graph", RIVAL
+# A target's case, its figure and any that divides it, and the least or the most that they may give.
+# A contender's name stands for its milliseconds.
 TARGETS = {
-    "1 × 128: speed over eager": ("polyak, one", "eager", "imkern", "≥ 15"),
-    "1 × 128: p99 over the median": ("polyak, one", "p99", "imkern", "≤ 1.1"),
-    "32 × 128: speed over eager as a graph": ("polyak, batch", "eager, graph", "imkern", "≥ 1.7"),
-    "32 × 128: time over the floor": ("polyak, batch", "imkern", "floor", "≤ 1.6"),
-    "A stock model at 1 × 128, in ms": ("stock, one", "imkern", None, "≤ 0.5"),
-    "A stock model at 32 × 128, in ms": ("stock, batch", "imkern", None, "≤ 2.2"),
-    "A stock model: speed over `max-autotune`": ("autotune", "compile", "imkern", "≥ 1"),
-    "The recipe: time over `max-autotune`'s stock": ("autotune", "recipe", "compile", "≤ 2.7"),
-    "Training: speed over eager": ("training", "eager", "imkern", "≥ 2.5"),
+    "The loop at 1 × 128: speed over compile": ("polyak, one", RIVAL, GRAPH, "≥ 2"),
+    "The loop at 1 × 128: error over compile's": (
+        "polyak, one",
+        "imkern error",
+        f"{RIVAL} error",
+        "≤ 1",
+    ),
+    "The loop at 32 × 128: speed over compile": ("polyak, batch", RIVAL, GRAPH, "≥ 2"),
+    "The loop at 32 × 128: error over compile's": (
+        "polyak, batch",
+        "imkern error",
+        f"{RIVAL} error",
+        "≤ 1",
+    ),
+    "Stock at 1 × 128, in ms": ("stock, one", GRAPH, None, "≤ 0.25"),
+    "Stock at 32 × 128, in ms": ("stock, batch", GRAPH, None, "≤ 1.35"),
+    "Stock at 32 × 128 in int8, in ms": ("stock, batch", "int8, graph", None, "≤ 1"),
+    "Stock on real lengths: speed over compile": ("stock, real", RIVAL, GRAPH, "≥ 2"),
+    "The loop on real lengths: speed over compile": ("polyak, real", RIVAL, GRAPH, "≥ 2"),
+    "The loop's training step, in ms": ("training", "imkern", None, "≤ 70"),
+    "That step: speed over compile": ("training", RIVAL, "imkern", "≥ 1"),
+    "That step: speed over no graphs": ("training", "imkern, no graphs", "imkern", "≥ 1"),
+    "A repair of 500 and 8,000 rows, in ms": ("repair", "imkern", None, "≤ 5000"),
+    "The server's share of the engine's rate": ("server-card", "share", None, "≥ 0.8"),
+    "The server's time for a request, over a bare route's": (
+        "server-cost",
+        "request_ratio",
+        None,
+        "≤ 3",
+    ),
+    "The same for each text of 32": ("server-cost", "text_ratio", None, "≤ 1.2"),
+    "Batches that a short query waits for": ("server-cost", "batches_waited", None, "≤ 1"),
 }
 
 
-def _lines(file):
-    """The records that a part finished."""
+def _records(texts):
+    """Those that a part finished."""
     found = []
-    for line in file.read_text().splitlines() if file.exists() else ():
+    for text in texts:
         with suppress(ValueError):
-            found.append(json.loads(line))
+            found.append(json.loads(text))
     return [record for record in found if isinstance(record, dict) and record.get("format") == 1]
+
+
+def _text(file):
+    return file.read_text() if file.exists() else ""
+
+
+def _lines(file):
+    return _records(_text(file).splitlines())
 
 
 def _cards():
@@ -44,19 +77,25 @@ def _cards():
 
 
 def _cases(card):
-    return {case["name"]: case for part in TIMINGS for case in _lines(card / part)}
+    return {case["name"]: case for part in TIMINGS for case in _lines(card / f"{part}.json")}
+
+
+def _figures(card, name):
+    if name.startswith("server"):  # one record, which has them by name
+        return next(iter(_records([_text(card / f"{name}.json")])), {})
+    case = _cases(card).get(name, {})
+    times = {name: 1000 * own["median_s"] for name, own in case.get("contenders", {}).items()}
+    figures = times | {f"{name} error": error for name, error in case.get("errors", {}).items()}
+    return {name: value for name, value in figures.items() if name not in case.get("failed", ())}
 
 
 def _measured(card, case, above, below, limit):
-    times = _cases(card).get(case, {}).get("contenders", {})
-    seconds = {name: summary["median_s"] for name, summary in times.items()}
-    seconds |= {"p99": times["imkern"]["p99_s"], None: 0.001} if times else {}
-    if not {above, below} <= seconds.keys():
+    figures = _figures(card, case) | {None: 1}
+    if not {above, below} <= figures.keys():
         return "not measured"
-    ratio, bound = seconds[above] / seconds[below], float(limit[2:])
-    return f"{ratio:.2f}" + (
-        "" if (ratio >= bound if "≥" in limit else ratio <= bound) else ", missed"
-    )
+    ratio, bound = figures[above] / figures[below], float(limit[2:])
+    met = ratio >= bound if "≥" in limit else ratio <= bound
+    return f"{ratio:.2f}" + ("" if met else ", missed")
 
 
 def targets(cards):
@@ -73,19 +112,27 @@ def _cell(case, name):
     return f"{1000 * times['median_s']:.3f}" if (times := case["contenders"].get(name)) else ""
 
 
+def _table(head, rows):
+    """Without the columns that are empty."""
+    columns = [column for column in zip(head, *rows, strict=True) if any(column[1:])]
+    head, *rows = [*zip(*columns, strict=True)] or [()]
+    return markdown(head, rows) if rows else ""
+
+
 def _tables(card):
-    cases, errors = _cases(card).values(), ("imkern", "eager", "correction")
+    cases, judged = _cases(card).values(), ("imkern", "int8", "eager", RIVAL, "correction")
     agreement = [
-        [case["name"].partition(",")[0]]
-        + [f"{error:.1e}" if (error := case["errors"].get(name)) else "" for name in errors]
+        [case["name"].removesuffix(", agreement")]
+        + [f"{error:.1e}" if (error := case["errors"].get(name)) else "" for name in judged]
         for case in cases
         if "errors" in case
     ]
     latency = [
-        [case["name"].partition(",")[0], "{} × {}".format(*case["shape"])]
+        [name, "real lengths" if size == "real" else "{} × {}".format(*case["shape"])]
         + [_cell(case, name) for name in CONTENDERS]
         for case in cases
         if "shape" in case
+        for name, size in [case["name"].split(", ")]
     ]
     failures = [
         f"- {case['name']}: {name} failed. {' '.join(why.split())}"
@@ -93,8 +140,8 @@ def _tables(card):
         for name, why in case.get("failed", {}).items()
     ]
     parts = [
-        agreement and markdown(["Relative error", "imkern", "eager", "imkern's steps"], agreement),
-        latency and markdown(["Milliseconds", "Batch", *CONTENDERS], latency),
+        _table(["Relative error", *judged[:3], "compile", "imkern's steps"], agreement),
+        _table(["Milliseconds", "Batch", *CONTENDERS], latency),
         "\n".join(failures),
     ]
     return "\n\n".join(filter(None, parts))

@@ -1,6 +1,6 @@
 """The timings behind the GPU targets, on models of BERT-base's size with random weights.
 
-python -m benches.targets table | training | backends | autotune | profile
+python -m benches.targets table | training | repair | profile
 python -m benches.targets kernels --share I N      compiles a share of the table's Triton kernels
 python -m benches.targets compile --models NAME    fills torch.compile's cache for the table
 
@@ -10,30 +10,36 @@ Each case is printed as a line of JSON when it is done. A later line replaces on
 import argparse
 import copy
 import json
+import random
 import sys
 import traceback
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from unittest.mock import patch
 
 import torch
 from torch.profiler import ProfilerActivity
-from transformers import AutoModel, BertConfig, DebertaV2Config
+from transformers import (
+    AutoModel,
+    BertConfig,
+    BertForSequenceClassification,
+    BertTokenizer,
+    DebertaV2Config,
+)
 
 import imkern
 from benches import rivals
 from benches.machine import DEVICE, DTYPE, GPU, record
-from benches.serving import random_batch
 from imkern.on_torch.autograd.first_use import allowance, relative_error
-from imkern.on_torch.engine.graphs import bucket_for
 from imkern.on_transformers import dry_run
+from imkern.runtime.engine.buckets import bucket_for
 from imkern.runtime.folders.families import placed
 from imkern.tools.bench.agreement import DisagreementError, judge_correction, judge_one_step
 from imkern.tools.bench.cases import Case, Workload
-from imkern.tools.bench.contenders import BenchOptions, Contender, with_connections
-from imkern.tools.bench.meters import summary, timed
-from imkern.tools.bench.run import floor_of
+from imkern.tools.bench.contenders import BenchOptions, with_connections
+from imkern.tools.bench.timing import summary, take_turns, timed, timers
 
 DEBERTA_V3 = {
     **{"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]},
@@ -45,22 +51,41 @@ MODELS = {
     "stock": (BertConfig, None),
     "deberta": (partial(DebertaV2Config, **DEBERTA_V3), None),
 }
-_SECONDS, _LEAST_ROUNDS = 0.5, 10  # after both, a rival drops out of a race
+SIZES = "one", "batch", "real"
+# The 32 quantiles of the lengths of QNLI's development pairs, in BERT's tokens.
+REAL_LENGTHS = (
+    *(23, 27, 29, 32, 33, 35, 36, 38, 39, 40, 41, 42, 44, 45, 46, 47),
+    *(48, 49, 51, 52, 54, 56, 57, 59, 61, 63, 65, 68, 73, 80, 88, 109),
+)
+_VOCABULARY = 2048
+_SECONDS, _LEAST_ROUNDS = 2, 10  # after both, a contender drops out of a race
+
+
+def _batch_of(lengths):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    ids = torch.randint(5, _VOCABULARY, mask.shape) * mask
+    return {"input_ids": ids.to(DEVICE), "attention_mask": mask.to(DEVICE)}
+
+
+def _plain(batch):
+    """A rival gets no mask for a batch without padding, since that would slow its attention."""
+    return {"input_ids": batch["input_ids"]} if batch["attention_mask"].all() else batch
 
 
 class Bench:
     def __init__(self, args):
         self.args, self.failed = args, False
         self.settings = BenchOptions(rivals.CONFIG, args.backend, True, 0, 0)
-        self.batches = {
-            name: random_batch(size, args.length)
-            for name, size in (("one", 1), ("batch", args.batch))
-        }
+        real = [-(-length * args.length // 128) for length in REAL_LENGTHS]
+        lengths = [args.length], [args.length] * args.batch, real[:: max(32 // args.batch, 1)]
+        batches = dict(zip(SIZES, map(_batch_of, lengths), strict=True))
+        self.batches = {size: batches[size] for size in args.sizes}
         self._built = cache(self._build)
 
     def config(self, make):
         heads = self.args.heads
-        sizes = {"hidden_size": 64 * heads, "intermediate_size": 256 * heads, "vocab_size": 2048}
+        sizes = {"hidden_size": 64 * heads, "intermediate_size": 256 * heads}
+        sizes["vocab_size"] = _VOCABULARY
         return make(num_hidden_layers=self.args.layers, num_attention_heads=heads, **sizes)
 
     def _build(self, make):
@@ -73,11 +98,14 @@ class Bench:
         make, config = MODELS[name]
         return (model := self._built(make)), config and placed(config, model)
 
-    def served(self, name, backend=None):
-        """The back end is named, so that a failed check is never a timing of `torch`."""
-        (model, config), backend = self.model(name), backend or self.args.backend
+    def served(self, name, precision=None):
+        (model, config), backend = self.model(name), self.args.backend
         fused = with_connections(model, config, backend) if config else model
-        return imkern.optimize(fused, frozen=True, max_batch=self.args.batch, backend=backend)
+        options = {"max_batch": self.args.batch, "precision": precision, "backend": backend}
+        fast = imkern.optimize(fused, frozen=True, **options)
+        if fast.engine.backend == "torch" != backend:
+            raise DisagreementError("its kernels failed their check on first use")
+        return fast
 
     @contextmanager
     def surviving(self, failures, name):
@@ -88,17 +116,14 @@ class Bench:
             traceback.print_exc()
             self.failed, failures[name] = True, f"{type(error).__name__}: {error}"[:200]
 
-    def race(self, calls, rounds=None, floor=None):
+    def race(self, calls, rounds=None):
         """In turns, after three calls of each."""
-        for call in [*calls.values()] * 3:
-            call()
-        samples = {name: [] for name in calls}
-        for number in range(rounds or self.args.rounds):
-            for name, call in calls.items():
-                if number < _LEAST_ROUNDS or name == "imkern" or sum(samples[name]) < _SECONDS:
-                    samples[name].append(timed(call, DEVICE)[1])
-        if floor:
-            samples["floor"] = [floor.measure() for _ in range(min(self.args.rounds, 5))]
+
+        def stays(name, samples):
+            return len(samples[name]) < _LEAST_ROUNDS or sum(samples[name]) < _SECONDS
+
+        take_turns(turns := timers(calls, DEVICE), min(3, self.args.rounds))
+        samples = take_turns(turns, rounds or self.args.rounds, stays=stays)
         return {name: summary(seconds) for name, seconds in samples.items()}
 
     def case(self, size, training=False):
@@ -107,82 +132,87 @@ class Bench:
 
     def ours(self, fast, size):
         """imkern takes its ids from the host, as a server does, so its time has that copy."""
-        return partial(fast, self.batches[size]["input_ids"].cpu())
+        batch = {name: value.cpu() for name, value in _plain(self.batches[size]).items()}
+        return lambda: fast(**batch)[0]
 
-    def rival(self, name, size, compiler=None, mode=None):
-        """One CUDA graph of eager's kernels, or of those of torch.compile."""
-        options = {"backend": compiler, "mode": mode, "dynamic": False}
-        wrap = partial(torch.compile, **options) if compiler else None
-        run = rivals.functional(*self.model(name), wrap)
-        batch = {"input_ids": self.batches[size]["input_ids"]}  # a mask would slow its attention
-        return partial(rivals.graphed(run) if GPU else run, batch)
+    def replay(self, fast, size):
+        """Of the last request, as the rivals' graphs are timed: with no Python and no copy."""
+        lengths = self.batches[size]["attention_mask"].sum(1).tolist()
+        return fast.engine.graphs.replays[
+            bucket_for(sum(lengths), len(lengths), max(lengths), False)
+        ]
+
+    def compiled(self, function):
+        return torch.compile(function, backend=self.args.compiler, dynamic=False, fullgraph=True)
+
+    def rival(self, name, size, compiled):
+        """One CUDA graph of eager's kernels, or of those of torch.compile for the whole model."""
+        run = rivals.functional(*self.model(name))
+        run = self.compiled(run) if compiled else run
+        return partial(rivals.graphed(run) if GPU else run, _plain(self.batches[size]))
 
 
-def _agreement(bench, name, fast):
-    """Errors against eager with twice the bits. Raises if ours is too large."""
-    (model, config), found = bench.model(name), {}
-    exact = copy.deepcopy(model).to(torch.float32 if DTYPE.itemsize == 2 else torch.float64)
-    truths = {size: rivals.eager(exact, config)(batch) for size, batch in bench.batches.items()}
-    for size, batch in bench.batches.items():
-        bench.ours(fast, size)()  # so that what is judged is a replay
-        outputs = bench.ours(fast, size)()[0], rivals.eager(model, config)(batch)
-        ours, eager = (relative_error(one, truths[size]) for one in outputs)
-        if not ours <= allowance(DTYPE, eager):
-            raise DisagreementError(f"imkern's error is {ours:.1e}, and eager's {eager:.1e}")
-        found = {"imkern": ours, "eager": eager}
-    if config:
-        settings = replace(bench.settings, config=config)
-        found["correction"] = judge_correction(model, settings, bench.case("one"))
-    return found, truths
+class _Race:
+    """One model on one batch. Its errors are against eager with twice the bits."""
+
+    def __init__(self, bench, name, size):
+        (model, config), batch = bench.model(name), bench.batches[size]
+        exact = copy.deepcopy(model).to(torch.float32 if DTYPE.itemsize == 2 else torch.float64)
+        self._bench, self._real, self._calls = bench, batch["attention_mask"].bool(), {}
+        self._truth = rivals.eager(exact, config)(batch)[self._real]
+        self._case = {"name": f"{name}, {size}", "shape": self._real.shape}
+        self._case |= {"errors": {}, "failed": {}}
+        self.enter("eager", lambda: partial(rivals.eager(model, config), batch), judged=False)
+
+    def enter(self, name, make, judged=True, replay=None):
+        """`make` gives the call. A judged one takes no part if it errs much more than eager."""
+        errors = self._case["errors"]
+        with self._bench.surviving(self._case["failed"], name):
+            (call := make())()  # so that what is judged is a replay
+            errors[name] = error = relative_error(call()[self._real], self._truth)
+            if not error <= (allowance(DTYPE, errors["eager"]) if judged else 1):
+                raise DisagreementError(
+                    f"its error is {error:.1e}, and eager's {errors['eager']:.1e}"
+                )
+            self._calls |= {name: call} | ({f"{name}, graph": replay()} if replay and GPU else {})
+
+    def run(self):
+        return self._case | {"contenders": self._bench.race(self._calls)}
 
 
 @torch.no_grad()
 def table(bench):
-    """Agreement, then latency, and last torch.compile's, which takes the longest to start."""
-    right, cases = {}, {}
+    """Each race is run again with torch.compile, which takes the longest to start."""
     for name in bench.args.models:
-        found = {"name": f"{name}, agreement", "errors": {}, "failed": {}}
-        with bench.surviving(found["failed"], "imkern"):
-            found["errors"], truths = _agreement(bench, name, fast := bench.served(name))
-            right[name] = fast, truths, found["errors"]["eager"]
-        yield found
-
-    def checked(name, size, compiler=None):
-        _, truths, eager = right[name]
-        (call := bench.rival(name, size, compiler))()
-        if not (error := relative_error(call(), truths[size])) <= allowance(DTYPE, eager):
-            raise DisagreementError(f"its error is {error:.1e}, and eager's {eager:.1e}")
-        return call
-
-    for name, size in ((name, size) for name in right for size in bench.batches):
-        (model, config), batch, fast = bench.model(name), bench.batches[size], right[name][0]
-        case = {"name": f"{name}, {size}", "shape": batch["input_ids"].shape, "failed": {}}
-        calls = {"imkern": bench.ours(fast, size)}
-        if GPU:  # as the rivals' graphs are timed, with no Python and no copy
-            calls["imkern"]()
-            bucket = bucket_for(batch["input_ids"].numel(), *batch["input_ids"].shape)
-            if replay := fast.engine.graphs.replays.get(bucket):
-                calls["imkern, graph"] = replay
-            else:
-                bench.failed, case["failed"]["imkern"] = True, "it ran without a graph"
-        calls["eager"] = partial(rivals.eager(model, config), batch)
-        with bench.surviving(case["failed"], "eager, graph"):
-            calls["eager, graph"] = checked(name, size)
-        floor = floor_of(model, bench.case(size), bench.settings) if name == "polyak" else None
-        case["contenders"] = bench.race(calls, floor=floor)
-        yield cases.setdefault((name, size), case)
-    for (name, size), case in cases.items():
-        with bench.surviving(case["failed"], "compile, graph"):
-            call = checked(name, size, bench.args.compiler)
-            case["contenders"] |= bench.race({"compile, graph": call})
-        yield case
+        (model, config), served = bench.model(name), cache(partial(bench.served, name))
+        if config:
+            found = {"name": f"{name}, agreement", "errors": {}, "failed": {}}
+            with bench.surviving(found["failed"], "imkern"):
+                settings, case = replace(bench.settings, config=config), bench.case("batch")
+                found["errors"]["correction"] = judge_correction(model, settings, case)
+            yield found
+        races = {size: _Race(bench, name, size) for size in bench.batches}
+        for size, race in races.items():
+            for contender, precision in ("imkern", None), ("int8", "int8"):
+                fast = partial(served, precision)
+                race.enter(
+                    contender,
+                    lambda fast=fast, size=size: bench.ours(fast(), size),
+                    judged=precision is None,
+                    replay=lambda fast=fast, size=size: bench.replay(fast(), size),
+                )
+            race.enter("eager, graph", partial(bench.rival, name, size, compiled=False))
+            yield race.run()
+        for size, race in races.items():
+            race.enter("compile, graph", partial(bench.rival, name, size, compiled=True))
+            yield race.run()
 
 
 @torch.no_grad()
 def compile(bench):
     for name in bench.args.models:
         for size in bench.batches:
-            bench.rival(name, size, bench.args.compiler)()
+            bench.rival(name, size, compiled=True)()
     return ()
 
 
@@ -206,36 +236,86 @@ def kernels(bench):
             for hidden in torch.bfloat16, torch.float32:  # the correction is judged in fp32
                 spec = dry_run.meta_spec(bench.config(make), config, hidden).without_head()
                 spec = spec._replace(layers=(spec.layers[0], spec.layers[-1]))
-                dry_run.trace_inference(spec, torch.bfloat16, every_candidate=True)
+                for in_int8 in False, True:
+                    dry_run.trace_inference(spec, torch.bfloat16, True, in_int8)
         if GPU:
             ahead.build_launchers(compiled)
     yield {"name": "kernels", "compiled": len(compiled.kernels), "of": len(numbers)}
 
 
+def _training_step(model, hidden):
+    """The forward and backward passes with dropout, and AdamW on weights in fp32."""
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True, capturable=GPU)
+    direction = torch.arange(model.config.hidden_size, device=DEVICE).cos()
+
+    @torch.enable_grad()
+    def step(batch):
+        optimizer.zero_grad()
+        (loss := (hidden(batch) * direction).mean()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
 def training(bench):
-    model, case = bench.model("polyak")[0], bench.case("batch", training=True)
-    judge_one_step(model, bench.settings, case)
-    ours = Contender(with_connections(model, rivals.CONFIG, bench.args.backend))
-    contenders = {"imkern": ours, "eager": Contender(model, rivals.CONFIG)}
-    calls = {name: partial(one, case.batch, True) for name, one in contenders.items()}
-    yield {"name": "training", "contenders": bench.race(calls, min(bench.args.rounds, 10))}
+    """The rival compiles a pass and a solver's step, which all layers share, and is one graph."""
+    stock, batch = bench.model("polyak")[0], _plain(bench.batches["batch"])
+    judge_one_step(stock, bench.settings, bench.case("batch", training=True))
+    ours, theirs = (copy.deepcopy(stock).float().train() for _ in range(2))
+    imkern.apply(ours, rivals.CONFIG, bench.args.backend)
+    under_autocast = torch.autocast(DEVICE.type, DTYPE, enabled=GPU)
+    step = partial(_training_step(ours, under_autocast(lambda given: ours(**given)[0])), batch)
+    calls = {"imkern": step}
+    calls["imkern, no graphs"] = patch.dict("os.environ", IMKERN_TRAINING_GRAPHS="0")(
+        lambda: step()
+    )
+    case, rounds = {"name": "training", "failed": {}}, min(bench.args.rounds, 20)
+    yield case | {"contenders": bench.race(calls, rounds)}
+    with bench.surviving(case["failed"], "compile, graph"):
+        rival = _training_step(theirs, rivals.functional(theirs, wrap=bench.compiled, dtype=DTYPE))
+        (call := partial(rivals.graphed(rival) if GPU else rival, batch))()
+        calls["compile, graph"] = call
+    yield case | {"contenders": bench.race(calls, rounds)}
 
 
-@torch.no_grad()
-def backends(bench):
-    served = {"imkern": bench.served("polyak"), "cuda": bench.served("polyak", "cuda")}
-    calls = {name: bench.ours(fast, "batch") for name, fast in served.items()}
-    yield {"name": "back ends", "contenders": bench.race(calls)}
+def repair(bench):
+    """A default repair. The texts are random, with real lengths."""
+    from imkern.on_transformers.live import LiveClassifier  # which needs the spelling packages
 
-
-@torch.no_grad()
-def autotune(bench):
-    served = {"imkern": bench.served("stock"), "recipe": bench.served("recipe")}
-    calls = {name: bench.ours(fast, "batch") for name, fast in served.items()}
-    # The whole model under "max-autotune", with torch's own graphs, is much slower than this.
-    mode = "max-autotune-no-cudagraphs" if bench.args.compiler == "inductor" else None
-    calls["compile"] = bench.rival("stock", "batch", bench.args.compiler, mode)
-    yield {"name": "autotune", "contenders": bench.race(calls)}
+    (count, remain), words = bench.args.rows, [f"w{number}" for number in range(5, _VOCABULARY)]
+    vocabulary = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words
+    tokenizer = BertTokenizer({word: number for number, word in enumerate(vocabulary)})
+    lengths = random.choices(
+        bench.batches["real"]["attention_mask"].sum(1).tolist(), k=count + remain
+    )
+    texts = [" ".join(random.choices(words, k=max(length - 2, 1))) for length in lengths]
+    with DEVICE:
+        model = BertForSequenceClassification(bench.config(BertConfig)).eval()
+    logits = LiveClassifier(model, tokenizer).frozen().text_logits([(text,) for text in texts])
+    leads, head = torch.from_numpy(logits[:, 1] - logits[:, 0]), model.classifier
+    # A random head gives every text one label. This one divides them, with gaps of a trained size.
+    head.bias.data[1] -= float(leads.mean())
+    for weight in head.parameters():
+        weight.data *= 4 / float(leads.std())
+    # As a trained model's mistakes do, most of those to repair lie near the boundary.
+    scores = (leads - leads.mean()) / leads.std()
+    order = (scores.abs() + 0.3 * torch.randn_like(scores)).argsort().tolist()
+    rows = [
+        {"text": texts[number], "label": int(bool(scores[number] > 0) != (rank < count))}
+        for rank, number in enumerate(order)
+    ]
+    given, options = (tokenizer, rows[:count], rows[count:]), {"backend": bench.args.backend}
+    case = {"name": "repair", "rows": bench.args.rows, "failed": {}}
+    for _ in range(2):  # the first compiles, and the second's line replaces its own
+        call = partial(imkern.repair, copy.deepcopy(model), *given, max_cost=100, **options)
+        result, seconds = timed(call, DEVICE)
+        if (status := result.report["status"]) != "repaired":
+            bench.failed, case["failed"]["imkern"] = True, f"Its status is {status}."
+        yield case | {
+            "contenders": {"imkern": summary([seconds])},
+            "stages": result.report["seconds"],
+        }
 
 
 @torch.no_grad()
@@ -255,23 +335,25 @@ def profile(bench):
 
 
 def main(words=None):
-    parts = {
-        one.__name__: one
-        for one in (table, compile, kernels, training, backends, autotune, profile)
-    }
+    parts = {one.__name__: one for one in (table, compile, kernels, training, repair, profile)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("part", choices=parts)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=[*MODELS])
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES, help="to compile")
+    parser.add_argument(
+        "--rows", type=int, nargs=2, metavar=("REPAIR", "REMAIN"), default=(500, 8000)
+    )
     parser.add_argument("--share", type=int, nargs=2, metavar=("I", "N"), default=(0, 1))
-    parser.add_argument("--backend", default="triton" if GPU else "cpu")
+    parser.add_argument("--backend", default="auto")
     parser.add_argument("--compiler", default="inductor", help="torch.compile's back end")
     defaults = {"rounds": 300, "layers": 12, "heads": 12, "batch": 32, "length": 128}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args(words)
     torch.manual_seed(0)
+    random.seed(0)
     bench = Bench(args)
     with torch._dynamo.config.patch(recompile_limit=64):
         for case in parts[args.part](bench):

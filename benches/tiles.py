@@ -25,7 +25,7 @@ from imkern.on_torch.engine.interpreter import Interpreter
 from imkern.on_torch.kernels import triton as kernels
 from imkern.on_torch.kernels.triton import ahead, launch, tiles
 from imkern.on_transformers.modules import read_spec
-from imkern.runtime.contract import Heads, Sequences
+from imkern.runtime.contract import Branches, Heads, Norm, Relative, Sequences
 from imkern.runtime.engine.spec import outline
 from imkern.tools.bench.contenders import with_connections
 
@@ -56,11 +56,18 @@ CANDIDATES = {  # beside the default ones
 }
 DERIVATIVES = [[64, *sizes] for sizes in product((16, 32, 64), [4], (2, 3))]
 DERIVATIVES += [[64, 16, 4, 3, 3], [64, 32, 4, 3, 3], [128, 32, 8, 3]]
+RELATIVE = [[*sizes, 4, 1] for sizes in product((16, 32, 64), repeat=2)]
+FORMS = "jvp", "vjp", "tangent"
+FOR_TRAINING = {
+    **{f"attention {form}": DERIVATIVES for form in FORMS},
+    **{f"attention relative {form}": RELATIVE for form in FORMS},
+    "norm": [[2, 2]],
+}
 
 
 def candidates(name, architecture):
     usual = tiles.TABLE["default"][name]
-    others = [one for one in CANDIDATES.get(name, DERIVATIVES) if one not in usual]
+    others = [one for one in (CANDIDATES | FOR_TRAINING)[name] if one not in usual]
     return usual + [one for one in others if architecture >= 90 or not isinstance(one[-1], str)]
 
 
@@ -84,9 +91,12 @@ def passes(name, choose):
 
 
 def list_of(job):
-    if not job.startswith("attention"):
+    """None for a job whose candidates are not searched here."""
+    if job[0].isdigit() and "int8" not in job:
         return f"product {job.rpartition(', ')[2]}"
-    return "attention relative" if "relative" in job else "attention forward"
+    if job.startswith("attention") and "VJP" not in job:
+        return "attention relative" if "relative" in job else "attention forward"
+    return None
 
 
 def fewest(jobs):
@@ -117,7 +127,8 @@ def inference(architecture):
         for name in "stock", "polyak", "deberta":
             chosen.time(passes(name, chosen))
     for job, seconds in chosen.seconds.items():
-        found[list_of(job)][job] = seconds
+        if (name := list_of(job)) in found:
+            found[name][job] = seconds
     for name, jobs in found.items():
         times = {
             job: [*zip(seconds.values(), seconds, strict=True)] for job, seconds in jobs.items()
@@ -126,18 +137,27 @@ def inference(architecture):
 
 
 def derivatives(count=32, length=128):
-    offsets = torch.arange(count + 1, device=PLACE) * length
-    heads = Heads(Sequences(offsets, count * length, length), HIDDEN // 64, None)
-    random = partial(torch.randn, 2, count * length, device=PLACE, dtype=DTYPE)
-    (qkv, tqkv), (d, td) = random(3 * HIDDEN), random(HIDDEN)
-    out = kernels.attention(qkv, heads)
-    tout = kernels.attention_jvp(qkv, out, tqkv, heads)
+    """A call for each list of `FOR_TRAINING`. The relative positions are DeBERTa-v3's."""
+    tokens, places = count * length, torch.arange(count * length, device=PLACE)
+    sequences = Sequences(torch.arange(count + 1, device=PLACE) * length, tokens, length)
+    random = partial(torch.randn, 2, device=PLACE)
+    (qkv, tqkv), (d, td) = (random(tokens, n * HIDDEN, dtype=DTYPE) for n in (3, 1))
+    buckets = torch.arange(2 * 512 + 1, device=PLACE).clamp(max=1023) // 2
+    relative = Relative(192**-0.5, buckets, None, *random(HIDDEN, 512), places)
     calls = {
-        "jvp": partial(kernels.attention_jvp, qkv, out, tqkv, heads),
-        "vjp": partial(kernels.attention_vjp, qkv, out, d, heads),
-        "tangent": partial(kernels.attention_vjp_tangent, qkv, out, d, tqkv, tout, td, heads),
+        "norm": partial(kernels.add_norm, Branches(d.float(), td), Norm(*random(HIDDEN), 1e-5))
     }
-    return {f"attention {form}": call for form, call in calls.items()}
+    for kind, positions in ("attention", None), ("attention relative", relative):
+        heads = Heads(sequences, HIDDEN // 64, None, None, positions)
+        out = kernels.attention(qkv, heads)
+        tout = kernels.attention_jvp(qkv, out, tqkv, heads)
+        forms = (
+            partial(kernels.attention_jvp, qkv, out, tqkv, heads),
+            partial(kernels.attention_vjp, qkv, out, d, heads),
+            partial(kernels.attention_vjp_tangent, qkv, out, d, tqkv, tout, td, heads),
+        )
+        calls |= {f"{kind} {form}": call for form, call in zip(FORMS, forms, strict=True)}
+    return calls
 
 
 def search(name, call, listed, timer):
@@ -150,11 +170,23 @@ def search(name, call, listed, timer):
                 yield timer(call), sizes
 
 
+def best_of_each_style(found):
+    """Training takes the first that fits, and a tile for whole texts takes only short ones."""
+    best = {}
+    for _, sizes in sorted(found, key=lambda timing: timing[0]):
+        best.setdefault("whole" in sizes, sizes)
+    return [*best.values()]
+
+
 def training(architecture):
     timer = capture.ColdTimer(DEVICE)
     for name, call in derivatives().items():
-        found = sorted(search(name, call, candidates(name, architecture), timer))
-        yield {"name": name, "best": [found[0][1]], "seconds": found}
+        found = [*search(name, call, candidates(name, architecture), timer)]
+        # A frozen model times all of a norm's, and training takes the first.
+        best = (
+            [sizes for _, sizes in sorted(found)] if name == "norm" else best_of_each_style(found)
+        )
+        yield {"name": name, "best": best, "seconds": found}
 
 
 def prepare(own, shares):

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benches import gpu, gpu_report, rivals, targets
 from benches.gpu import Part
 from imkern import IMConfig
+from imkern.tools.bench.contenders import Contender
 from tests.judging import ROOT, assert_exact, run_python
 from tests.support import batch_of, tiny_model
 
@@ -24,7 +25,7 @@ def test_a_run_survives_its_parts_and_leaves_one_archive(tmp_path):
         "a.log": Part("false"),
         "b.log": Part("no-such-program"),
         "c.log": Part("true", needs=("no_such_module",)),
-        "d.log": Part("sh -c 'pwd; sleep 60'", until=1),
+        "d.log": Part("sh -c 'pwd; sleep 60'", seconds=1),
     }
     assert gpu.run("check", parts, "card", tmp_path) == 1
     (archive,) = tmp_path.iterdir()
@@ -49,15 +50,15 @@ def test_a_part_keeps_the_packages_that_were_carried(tmp_path, monkeypatch):
 
 
 def test_a_figure_is_shown_and_kept_before_its_part_ends(tmp_path, capsys):
-    times = {"imkern": {"median_s": 0.0004, "p99_s": 1}}
+    times = {"imkern, graph": {"median_s": 0.0004}}
     case = {"format": 1, "name": "stock, one", "shape": [1, 128], "contenders": times, "failed": {}}
     (tmp_path / "case").write_text(json.dumps(case) + "\n")
     waiting = f"until [ -e {tmp_path}/card-check.tar.gz ]; do sleep 0.1; done"
-    part = Part(f"sh -c 'cat {tmp_path / 'case'}; {waiting}'", until=30, alone=True)
-    assert gpu.run("check", {"table.json": part}, "card", tmp_path) == 0
-    before_the_end = capsys.readouterr().out.partition("table.json: passed")[0]
+    part = Part(f"sh -c 'cat {tmp_path / 'case'}; {waiting}'", seconds=30, alone=True)
+    assert gpu.run("check", {"table-stock.json": part}, "card", tmp_path) == 0
+    before_the_end = capsys.readouterr().out.partition("table-stock.json: passed")[0]
     assert "| stock | 1 × 128 | 0.400 |" in before_the_end
-    assert "in ms | ≤ 0.5 | 0.40 |" in before_the_end
+    assert "in ms | ≤ 0.25 | 0.40, missed |" in before_the_end
 
 
 # imkern's own dependencies, but for those that come with torch, transformers and pytest.
@@ -82,7 +83,13 @@ def test_the_check_needs_only_torch_triton_transformers_and_pytest():
     modules = [file.removesuffix(".py").replace("/", ".") for file in files]
     assert len(modules) > 4
     lines = run_python("-c", ONLY_FOUR_PACKAGES, "benches.tiles", *modules).splitlines()
-    assert set(json.loads(lines[-1])["contenders"]) == {*gpu_report.CONTENDERS} - {"imkern, graph"}
+    assert set(json.loads(lines[-1])["contenders"]) == {
+        "imkern",
+        "int8",
+        "eager",
+        "eager, graph",
+        "compile, graph",
+    }
 
 
 @pytest.mark.parametrize(
@@ -105,9 +112,22 @@ def test_a_rival_is_the_eager_model_and_can_be_captured(family, config):
         got = rivals.functional(model, config)(batch) * batch["attention_mask"][..., None]
         assert_exact({"h": got}, {"h": rivals.eager(model, config)(batch)})
         run, ids = rivals.functional(model.to("meta"), config), batch["input_ids"].to("meta")
-        run({"input_ids": ids})
         with NoHost():
             run({"input_ids": ids})
+
+
+def test_the_training_rival_has_the_loops_gradients_and_dropout():
+    model, batch = tiny_model(layers=1).train(), batch_of(6, 3)
+    expected = Contender(model, rivals.CONFIG)(batch, True)["gradients"]
+    rival = rivals.functional(model)
+    # `Contender` calls the model and reads its parameters.
+    model.forward = lambda **given: (rival(given),)
+    got = Contender(model)(batch, True)["gradients"]
+    assert_exact(*({"all": torch.cat([*map(torch.flatten, own)])} for own in (got, expected)))
+    for site in "hidden_dropout_prob", "attention_probs_dropout_prob":
+        setattr(model.config, site, 0.1)
+        assert not torch.equal(rival(batch), rival(batch))
+        setattr(model.config, site, 0.0)
 
 
 def test_every_part_names_files_that_exist():
@@ -129,11 +149,17 @@ def test_timings_and_tiles_reach_the_page_and_the_table(tmp_path, monkeypatch, c
         )
     monkeypatch.setattr(gpu_report, "RESULTS", tmp_path)
     sizes, parts = [f"--{name}=1" for name in ("rounds", "layers", "heads", "batch")], {}
-    for part in ("table", "training", "autotune"):
-        words = [part, "--length=4", "--compiler=eager", *sizes, "--models", "polyak", "stock"]
+    for part in ("table", "training", "repair"):
+        words = [part, "--length=8", "--compiler=eager", *sizes, "--models", "polyak", "stock"]
+        words += ["--rows", "2", "6"]
         assert targets.main(words) == 0
         (tmp_path / part).write_text(capsys.readouterr().out + '{"cut short')
         parts[f"{part}.json"] = Part(f"cat {tmp_path / part}")
+    figures = {"share": 0.9, "request_ratio": 2, "text_ratio": 1, "batches_waited": 1}
+    (tmp_path / "server").write_text(json.dumps({"format": 1} | figures, indent=1))
+    parts |= {
+        f"server-{name}.json": Part(f"cat {tmp_path / 'server'}") for name in ("card", "cost")
+    }
     best = {
         "format": 1,
         "architecture": 90,
@@ -147,10 +173,12 @@ def test_timings_and_tiles_reach_the_page_and_the_table(tmp_path, monkeypatch, c
     after, page = tomllib.loads(gpu_report.TILES.read_text()), gpu_report.PAGE.read_text("utf-8")
     assert after["default"] == before["default"]
     assert after["sm_90"]["product large"] == best["best"]
-    assert "| polyak | 1 × 4 | " in page
+    assert "| polyak | 1 × 8 | " in page
     printed = gpu_report.so_far(tmp_path / "card")
-    assert "p99 over the median | ≤ 1.1 | 1.00 |" in printed  # of one round
-    assert "not measured" not in printed
+    missing = [line for line in printed.splitlines() if "not measured" in line]
+    needs_a_card = {gpu_report.GRAPH, "int8, graph"}
+    assert len(missing) == sum(bool(needs_a_card & {*own}) for own in gpu_report.TARGETS.values())
+    assert "engine's rate | ≥ 0.8 | 0.90 |" in printed
     gpu.run("check", {"training.json": Part("false")}, "card", tmp_path)
     gpu_report.report([tmp_path / "card-check.tar.gz"])
     endings = json.loads((tmp_path / "card" / "status-check.json").read_text())["parts"]
@@ -180,3 +208,11 @@ def test_the_search_keeps_the_few_tiles_that_gain_and_that_every_job_can_take():
     first = {"cublas": 10.0, (1,): 8.0, (2,): 12.0, (3,): 7.99, (4,): 7.0}
     second = {"cublas": 10.0, (1,): 11.0, (2,): 9.0, (3,): 11.0}
     assert tiles.fewest([first, second]) == [(3,), (2,)]
+
+
+def test_the_search_keeps_a_tile_for_long_texts_behind_one_for_whole_texts():
+    pytest.importorskip("triton")
+    from benches import tiles
+
+    found = [(3.0, [64]), (1.0, [128, "whole"]), (2.0, [32])]
+    assert tiles.best_of_each_style(found) == [[128, "whole"], [32]]
