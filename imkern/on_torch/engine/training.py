@@ -10,6 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from imkern.on_torch.autograd import first_use, ops
 from imkern.on_torch.autograd.layer import Layer
+from imkern.on_torch.autograd.watchers import is_watched
 from imkern.on_torch.engine import capture
 from imkern.on_torch.engine.replays import Replays, Results
 from imkern.runtime import backends
@@ -31,18 +32,6 @@ def run(
     return ops.run(layer, x, packing, recompute=recompute, seed=seed, op=_forward)
 
 
-def _is_watched(tensor: Tensor) -> bool:
-    """Whether something traces, transforms or captures the call, and so must see the op itself."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._get_tracing_state() is not None
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._functorch.is_legacy_batchedtensor(tensor)
-        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
-
-
 def _gains_from_graphs(a: ops.Arguments) -> bool:
     """The `torch` back end would pay for every spare text, since its attention pads them."""
     on_a_gpu = backends.resolve(a.backend, a.x.device) in backends.FOR_GPUS and not a.x.is_meta
@@ -51,7 +40,7 @@ def _gains_from_graphs(a: ops.Arguments) -> bool:
 
 
 def _replays(a: ops.Arguments) -> Replays | None:
-    if _is_watched(a.x) or a.save == NOTHING or not 0 < len(a.x) <= MAX_TOKENS:
+    if is_watched(a.x) or a.save == NOTHING or not 0 < len(a.x) <= MAX_TOKENS:
         return None
     keeper = next((weight for weight in a.weights if type(weight) is nn.Parameter), None)
     wanted = os.environ.get("IMKERN_TRAINING_GRAPHS") != "0" and type(a.x) is Tensor
@@ -116,7 +105,7 @@ class _Replayed(torch.autograd.Function):
         weights, saved = rest[: len(trainable)], rest[len(trainable) :]
         a = ops.Arguments(x, weights, offsets, places, cos, sin, seed, *ctx.settings)
         given = dh, saved, trainable, *a
-        if torch.is_grad_enabled() or _is_watched(dh):  # the op refuses a second derivative
+        if torch.is_grad_enabled() or is_watched(dh):  # the op refuses a second derivative
             dx, dweights = ops.backward(*given)
         else:
             dx, dweights = ctx.replays(ops.backward, given, a.dtype, judged=slice(None))
