@@ -177,6 +177,8 @@ class _Race:
             self._calls |= {name: call} | ({f"{name}, graph": replay()} if replay and GPU else {})
 
     def run(self):
+        for call in self._calls.values():  # a bare replay reads the request that was sent last
+            call()
         return self._case | {"contenders": self._bench.race(self._calls)}
 
 
