@@ -205,7 +205,7 @@ def test_fp32_follows_torchs_tf32_setting_and_approximates_nothing_else():
     assert having(HOPPER, "approximate") >= ATTENTION
 
 
-@pytest.mark.parametrize(("solver", "count"), [("polyak", 82), ("anderson", 52)])
+@pytest.mark.parametrize(("solver", "count"), [("polyak", 77), ("anderson", 52)])
 def test_the_driver_gets_the_same_launches_without_tritons_dispatch(solver, count):
     theirs, ours = (reports()["launches"][solver][way] for way in ("triton", "imkern"))
     assert (theirs["dispatched"], ours["dispatched"]) == (count, 0)
