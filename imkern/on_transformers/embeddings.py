@@ -20,7 +20,7 @@ _KNOWN = (*LIBRARIES, "peft.", "imkern.")
 
 
 def register(model: PreTrainedModel) -> list[RemovableHandle]:
-    """Call it after any other hooks are added, since the trimming has to enclose those."""
+    """Call it after adding the hooks that read the mask, since the trimming encloses those."""
     base: Any = model.base_model
     words = dict(base.named_modules()).get(family_of(model).words)
     return [

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from imkern.on_transformers.masks import Call
 
 PER_TOKEN = "input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds"
-_SHIFT = "imkern_shift"  # a keyword that carries each row's rotation from one hook to the other
+SHIFT = "imkern_shift"  # a keyword that carries each row's rotation from one hook to the other
 
 
 def reads_first_token_only(model: PreTrainedModel) -> bool:
@@ -80,12 +80,12 @@ def pad_right(base: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, An
     inputs = dict(zip(names, args, strict=False)) | kwargs
     if (tokens := tokens_in(inputs)) is None or tokens.shape[:2] != mask.shape:
         return None  # the model says what is wrong
-    return (), right_padded(inputs) | {_SHIFT: _first_tokens(mask)}
+    return (), right_padded(inputs) | {SHIFT: _first_tokens(mask)}
 
 
 def _restore(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
     """Rotates the hidden states back. In the last ones, position 0 keeps the first token too."""
-    if (shift := kwargs.get(_SHIFT)) is None:
+    if (shift := kwargs.get(SHIFT)) is None:
         return None
     length = tokens_in(kwargs).shape[1]
     columns = torch.arange(length, device=shift.device)

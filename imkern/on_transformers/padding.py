@@ -1,12 +1,17 @@
 """The kernels compute nothing for padding, and a head in torch may read it all the same."""
 
+import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import is_dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from imkern.on_torch.autograd.watchers import is_watched
+from imkern.on_transformers.left_padding import SHIFT
 from imkern.runtime.folders.families import UnfusableError
 
 Filled = Callable[[float], tuple[object, Tensor | None]]
@@ -37,6 +42,35 @@ class PaddingCheck:
         for score in (results[number] for number in scores):
             score.masked_fill_(~real.to(score.device), torch.finfo(score.dtype).min)
         return output
+
+
+class LossCheck:
+    """A base model's hook. It warns if a loss's gradient reaches the hidden states of padding."""
+
+    def __init__(self) -> None:
+        self._passes_left = 8  # with padding. On a GPU, each check waits for the device
+
+    def __call__(self, base: object, args: object, kwargs: dict[str, Any], output: Any) -> None:
+        hidden, real = output[0], getattr(kwargs.get("imkern_layout"), "real", None)
+        if is_watched(hidden) or real is None or SHIFT in kwargs:
+            return
+        if self._passes_left > 0 and hidden.requires_grad:
+            hidden.register_hook(partial(self._check, real))
+
+    def _check(self, real: Tensor, dhidden: Tensor | None) -> None:
+        if dhidden is None or is_watched(dhidden):
+            return
+        trimmed = dhidden.shape[1] - real.shape[1]
+        padding = dhidden[~torch.nn.functional.pad(real, (0, trimmed)).to(dhidden.device)]
+        self._passes_left -= len(padding) > 0
+        if (padding.abs() > 0).any():  # a masked overflow is NaN, and does not count
+            warnings.warn(
+                "The loss reads the hidden states of padding, which a fused model leaves as zeros, "
+                "so it is not the stock model's. Give padding the label -100, or mask it in the "
+                "head. Or call imkern.remove.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
 
 def _tensors(output: object) -> list[Tensor]:

@@ -15,6 +15,7 @@ from imkern.on_transformers.holders import models_in
 from imkern.on_transformers.layer import FusedLayer, Setup, solver_of
 from imkern.on_transformers.masks import pass_layout
 from imkern.on_transformers.modules import read_layers
+from imkern.on_transformers.padding import LossCheck
 from imkern.on_transformers.stand_in import check_not_optimized
 from imkern.on_transformers.variants import variant_of
 from imkern.runtime import backends
@@ -87,8 +88,10 @@ def _fuse(model: PreTrainedModel, backend: str) -> None:
             _connect(layer, setup)
     _unhook(model)
     _hook(model)
-    vars(model.base_model)["im_hooks"] += embeddings.register(model)
-    vars(model.base_model)[_FUSED] = backend
+    base: Any = model.base_model
+    base.im_hooks += embeddings.register(model)
+    base.im_hooks.append(base.register_forward_hook(LossCheck(), with_kwargs=True))
+    setattr(base, _FUSED, backend)
 
 
 def apply(

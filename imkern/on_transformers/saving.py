@@ -10,12 +10,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from imkern.errors import ImkernError
 from imkern.on_transformers import lora
 from imkern.on_transformers.folders import HUB_OPTIONS, parse_config
-from imkern.on_transformers.modules import read_layers
-from imkern.on_transformers.patch import apply, fuse_stock_layers
+from imkern.on_transformers.patch import apply, fuse
 from imkern.on_transformers.pretrained import load_pretrained
 from imkern.runtime import backends
 from imkern.runtime.folders.config import config_fields
-from imkern.runtime.folders.families import UnfusableError
 from imkern.runtime.folders.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, Source
 from imkern.runtime.folders.record import ADAPTER_KEY
 
@@ -49,7 +47,7 @@ def from_pretrained(
     Args:
         path: A folder or a hub name.
         backend: As in `apply`. A model with no IM connections stays transformers' own, unless a
-            back end is named: its layers then run on that.
+            back end is named: it is then fused, as by `fuse`.
         recompute: As in `apply`.
         **kwargs: For transformers' `from_pretrained`, such as `dtype`, `revision` or
             `output_loading_info`. For an adapter also peft's, such as `is_trainable`.
@@ -67,14 +65,7 @@ def from_pretrained(
     def connected(model: Any) -> Any:
         if settings is not None:
             return apply(model, settings, backend, recompute=recompute)
-        if backend != "auto":
-            inner = model if adapter is None else model.get_base_model()
-            try:
-                read_layers(inner)
-            except UnfusableError as error:
-                raise ImkernError(f"backend={backend!r} cannot run {path}: {error}.") from error
-            fuse_stock_layers(inner, backend)
-        return model
+        return model if backend == "auto" else fuse(model, backend)
 
     resized = kwargs.keys() & {"num_hidden_layers", "n_layers"}
     config, kwargs = config.from_dict(config.to_dict(), return_unused_kwargs=True, **kwargs)

@@ -27,7 +27,7 @@ from tests.support import (
     tiny_tokenizer,
 )
 
-pytestmark = pytest.mark.filterwarnings("error:imkern cannot fuse")
+pytestmark = pytest.mark.filterwarnings("error:imkern cannot fuse", "error:The loss reads")
 
 
 def fused_layers(model):
@@ -137,6 +137,16 @@ def test_gradients_on_pages_of_their_own(head, monkeypatch):
     weights = fused.bert.encoder.layer[0].output.dense, fused.get_input_embeddings()
     for module in weights[: 1 if "LM" in head else 2]:
         assert not module.weight.grad.untyped_storage().resizable()
+
+
+@pytest.mark.parametrize("lengths", [(9, 4), (4,)])
+def test_a_loss_that_reads_padding_is_named(lengths):
+    model, batch = tiny_model(head="AutoModelForMaskedLM"), padded_to(9, batch_of(*lengths))
+    fused, labels = imkern.fuse(clone(model)), batch["input_ids"]
+    with pytest.warns(RuntimeWarning, match="reads the hidden states of padding"):
+        fused(**batch, labels=labels).loss.backward()
+    batch["labels"] = labels.masked_fill(batch["attention_mask"] == 0, -100)
+    assert_exact(results(fused, batch), results(model, batch))
 
 
 def test_a_batch_of_cotangents_takes_ordinary_zeros(monkeypatch):
