@@ -29,7 +29,7 @@ from imkern.runtime.contract import (
     Window,
     state_dtype,
 )
-from tests.judging import DTYPES, OPERATION, assert_as_accurate
+from tests.judging import DTYPES, OPERATION, SLOW, assert_as_accurate
 from tests.portable import PlainProducts
 
 SEED = torch.tensor([0x7ED5_5D16_C761_C23C])
@@ -217,10 +217,13 @@ def test_attention(bench, lengths, count, width, p, radius):
         ("keys", (18, 5), 0.0, True),
     ],
 )
-def test_attention_with_relative_positions(bench, terms, lengths, p, holes):
+def test_attention_with_relative_positions(backend, bench, terms, lengths, p, holes):
     """MPNet has the bias, and DeBERTa the others. Some distances are past the radius."""
     count, width, radius, size, scale = 2, 26, 9, 7, 0.125
-    if 70 in lengths and bench.kernels is backends.module("cpu"):
+    usual = torch.bfloat16 if 70 in lengths else torch.float64
+    if backend.interpreted and bench.dtype != usual and not SLOW:
+        pytest.skip("the interpreter is slow: set IMKERN_SLOW=1")
+    if 70 in lengths and backend.name == "cpu":
         lengths = (*lengths, 131)  # more than one of its blocks of queries
     if "bias" in terms:  # or its gradient would have too few numbers to judge
         radius, size = 15, 61

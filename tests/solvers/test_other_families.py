@@ -92,7 +92,7 @@ def test_a_fused_stock_model_has_transformers_gradients(backend, case):
 )
 @pytest.mark.parametrize("case", [*UNLIKE_EACH_OTHER, "deberta"])
 def test_connections(backend, case, config, recompute):
-    if backend.name != "cpu" and config is not POLYAK and not SLOW:
+    if backend.name != "cpu" and (case, config) != ("deberta-v3", POLYAK) and not SLOW:
         pytest.skip("the schedules are those of every back end: set IMKERN_SLOW=1")
     model, batch = model_of(case, backend, layers=1), batch_of(5, 3)
     got = connected(model, batch, config, backend, recompute=recompute)

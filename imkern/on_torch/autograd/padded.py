@@ -30,7 +30,7 @@ class _PaddedSequences(Sequences):
 
     def pad(self, rows: Tensor) -> Tensor:
         real = self.real.reshape(self.real.shape + (1,) * (rows.dim() - 1))
-        return torch.where(real, rows.reshape(self.real.shape + rows.shape[1:]), 0.0)
+        return torch.where(real, rows.reshape(self.real.shape + rows.shape[1:]), rows.new_zeros(()))
 
     def pack(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1)
