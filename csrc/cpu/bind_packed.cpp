@@ -128,21 +128,16 @@ void bind_packed(py::module_& parent, const char* name) {
     step_kernels()[std::string("attention_vjp ") + name] = [](Threads threads, Operand a) {
       Heads heads = a["heads"];
       heads.rounding = gemm_on_tiles<Tile>;
-      attention_vjp<float>(threads, a["qkv"], a["dcontext"], heads, a["dqkv"]);
+      attention_vjp<float>(threads, a["qkv"], a["dcontext"], heads, a["dqkv"],
+                           a["heads"]["relative"]);
     };
   }
   if constexpr (kNativeFloats || (kRotated && Tile::kTerms == 2 && !Tile::kWinograd)) {
     step_kernels()[std::string("attention ") + name] = [](Threads threads, Operand a) {
       const Activations qkv = a["qkv"].activations();
       const Heads heads = a["heads"];
-      const Operand r = a["heads"]["relative"];
-      const Relative<float> relative{float(r["scale"].number()),
-                                     r["buckets"],
-                                     r["bias"],
-                                     r["keys"],
-                                     r["queries"],
-                                     r["places"]};
-      if (r.is_given() && !threads.team)  // as a program is made
+      const Relative<float> relative = a["heads"]["relative"];
+      if (relative.buckets.data && !threads.team)  // as a program is made
         require(relative.is_sound(PackedHead<Tile>::words(qkv.cols / 3 / heads.number)),
                 "an entry for each bucket");
       require(!kRotated || !(relative.keys.data || relative.queries.data),

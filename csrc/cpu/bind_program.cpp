@@ -7,7 +7,6 @@
 #include "cpu/anderson.h"
 #include "cpu/embeddings.h"
 #include "cpu/first_rows.h"
-#include "cpu/geglu.h"
 #include "cpu/gelu.h"
 #include "cpu/norm.h"
 #include "cpu/pooling.h"
@@ -54,8 +53,7 @@ void name_kernels(std::map<std::string, StepKernel>& k) {
   };
   IMKERN_STEP(first_rows) { first_rows<float>(t, a["x"], a["sequences"], a["y"]); };
   IMKERN_STEP(rotate) { rotate<float>(t, a["into"], a["rotary"], a["sign"].number()); };
-  IMKERN_STEP(geglu) { geglu<float>(t, a["z"], {}, a["m"]); };
-  IMKERN_STEP(activate) { activate(t, a["z"], a["name"].name(), a["m"]); };
+  IMKERN_STEP(activate) { activate<float>(t, a["z"], a["name"].name(), a["m"]); };
   IMKERN_STEP(add_norm) { add_norm<float>(t, a["s"], a["norm"], a["y"], a["normed"]); };
   IMKERN_STEP(pre_norm) {
     pre_norm<float>(t, {a["skip"], a["branch"]}, a["norm"], a["y"], a["normed"]);
@@ -69,10 +67,11 @@ void name_kernels(std::map<std::string, StepKernel>& k) {
                          a["tol"].number(), a["sequences"], a["after"]["state"], &a.call.converged);
   };
   IMKERN_STEP(attention_vjp) {
-    attention_vjp<float>(t, a["qkv"], a["dcontext"], a["heads"], a["dqkv"]);
+    attention_vjp<float>(t, a["qkv"], a["dcontext"], a["heads"], a["dqkv"], a["heads"]["relative"]);
   };
   IMKERN_STEP(gelu_vjp) { gelu_vjp<float>(t, a["z"], a["dm"], a["dz"]); };
-  IMKERN_STEP(geglu_vjp) { geglu_vjp<float>(t, a["z"], a["dm"], {}, a["dz"]); };
+  IMKERN_STEP(geglu_vjp) { activate_vjp<float>(t, a["z"], a["dm"], "gelu", a["dz"]); };
+  IMKERN_STEP(activate_vjp) { activate_vjp<float>(t, a["z"], a["dm"], a["name"].name(), a["dz"]); };
   IMKERN_STEP(add_norm_vjp) { add_norm_vjp<float>(t, a["normed"], a["dy"], a["norm"], a["ds"]); };
   IMKERN_STEP(pre_norm_vjp) { pre_norm_vjp<float>(t, a["normed"], a["dy"], a["norm"], a["ds"]); };
   IMKERN_STEP(residual) {

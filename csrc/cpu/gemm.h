@@ -61,9 +61,16 @@ void copy_transposed(Matrix<T> from, Matrix<T> to) {
         transpose_square<T>(square);
 #pragma GCC unroll 16
         for (int i = 0; i < lanes; ++i) Whole{row}.store(to[col + i], square[i]);
-      } else {
-        for (int i = 0; i < height; ++i)
-          for (int j = 0; j < width; ++j) to[col + j][row + i] = from[row + i][col + j];
+      } else {  // the edges, which are most of a short text's keys
+        Vec<T> square[lanes];
+        for (int i = 0; i < lanes; ++i) {
+          const T* const own = from[row + std::min(i, height - 1)];
+          square[i] = width == lanes ? Whole{col}.load(own) : Tail{col, width}.load(own);
+        }
+        transpose_square<T>(square);
+        for (int j = 0; j < width; ++j)
+          if (height == lanes) Whole{row}.store(to[col + j], square[j]);
+          else Tail{row, height}.store(to[col + j], square[j]);
       }
     }
   }

@@ -136,6 +136,8 @@ class Operand {
   IMKERN_READS(Polyak<float>, a["g"], a["size"], a["steepness"])
   IMKERN_READS(Heads, a["sequences"], int64_t(a["number"].number()), {}, a["window"]["places"],
                int64_t(a["window"]["radius"].number()))
+  IMKERN_READS(Relative<float>, float(a["scale"].number()), a["buckets"], a["bias"], a["keys"],
+               a["queries"], a["places"])
 #undef IMKERN_READS
 
  private:

@@ -25,16 +25,6 @@ void gelu_vjp(Queue, Matrix<O> z, Matrix<O> dm, Matrix<O> dz);
 template <class O>
 void gelu_vjp_tangent(Queue, Matrix<O> z, Matrix<O> dm, Matrix<O> tz, Matrix<O> tdm, Matrix<O> tdz);
 
-template <class O>
-void geglu(Queue, Matrix<O> z, Dropout, Matrix<O> m);
-template <class O>
-void geglu_jvp(Queue, Matrix<O> z, Matrix<O> tz, Dropout, Matrix<O> tm);
-template <class O>
-void geglu_vjp(Queue, Matrix<O> z, Matrix<O> dm, Dropout, Matrix<O> dz);
-template <class O>
-void geglu_vjp_tangent(Queue, Matrix<O> z, Matrix<O> dm, Matrix<O> tz, Matrix<O> tdm, Dropout,
-                       Matrix<O> tdz);
-
 template <class T, class O>
 void rotate(Queue, Matrix<O> qkv, Rotary<T>, T sign);
 

@@ -45,9 +45,9 @@ def test_narrower_vectors_meet_the_contract(target):
 )
 def test_compiles_to_vector_instructions(compiler, flags, instruction):
     source = """
+        #include "cpu/activations.h"
         #include "cpu/anderson.h"
         #include "cpu/attention.h"
-        #include "cpu/geglu.h"
         #include "cpu/gelu.h"
         #include "cpu/norm.h"
         #include "cpu/rotary.h"
@@ -57,7 +57,7 @@ def test_compiles_to_vector_instructions(compiler, flags, instruction):
         auto a = attention_vjp_tangent<float>; auto b = gelu_vjp_tangent<float>;
         auto c = residual<float>; auto d = residual_tangent<float>; auto e = polyak_step<float>;
         auto f = column_sums<float>; auto g = parallel_gemm<float>; auto h = anderson_step<float>;
-        auto i = geglu_vjp_tangent<float>; auto j = rotate<float>; auto k = pre_norm<float>;
+        auto i = activate_vjp_tangent<float>; auto j = rotate<float>; auto k = pre_norm<float>;
     """
     command = [tool(compiler), *FLAGS, *flags, f"-I{native.CSRC}", "-Wall", "-Wextra", "-Werror"]
     assembly = subprocess.check_output(

@@ -79,7 +79,7 @@ def test_compiles_without_spills_and_with_wide_loads():
 
     usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", dump("--dump-resource-usage"))
     kernels = [(name, int(stack)) for name, _, stack in usage if "kernelId" not in name]  # no fp64
-    assert len(kernels) == 3 * 103
+    assert len(kernels) == 3 * 91
     assert not [name for name, stack in kernels if stack]
     narrow = [code for code in dump("-sass").split("Function : ")[1:] if "LDG.E.128" not in code]
     scalars = r"\S*(polyak_size|polyak_k|segment_products)_kernel"  # or rows at any offset

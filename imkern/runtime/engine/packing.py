@@ -17,7 +17,7 @@ from imkern.runtime.compiled.snapshots import LINE
 from imkern.runtime.contract import Attended
 from imkern.runtime.engine.operations import Buffer, Kernel, Operation
 from imkern.runtime.engine.plan import Plan
-from imkern.runtime.engine.spec import mapped
+from imkern.runtime.engine.spec import Weight, mapped
 
 PRECISION_OF = {
     DType.FLOAT32: "fp32",
@@ -26,6 +26,14 @@ PRECISION_OF = {
     DType.INT8: "int8",
 }
 _NATIVE_BF16 = "amx_bf16", "avx512_bf16"
+
+
+class _Unpacked(Weight):
+    """A table of positions as attention's VJP reads it. Its forward pass reads a packed one."""
+
+
+def _unpacked(table: Weight) -> Weight:
+    return _Unpacked(table.number, table.shape, table.dtype, table.device)
 
 
 def _instructions(operation: Operation) -> str:
@@ -55,6 +63,7 @@ def packed(plan: Plan) -> Plan:
             # It gives only a step's direction, so bf16 will do under int16 too.
             rounding = values["heads"].dtype is not DType.FLOAT32 and native_instructions("bf16")
             values["out"] = Attended._make((None, None))
+            values["heads"] = mapped(values["heads"], Weight, _unpacked)
             yield Operation(Kernel.ATTENTION_VJP, rounding or "", **values)
         else:
             yield operation
@@ -65,7 +74,7 @@ def packed(plan: Plan) -> Plan:
 def _product(instructions: str, **given: Any) -> Iterator[Operation]:
     matrix, origin = given["matrix"], given.get("origin")
     if "dy" in given:
-        matrix = replace(matrix, biases=(), norm=(), transposed=True)
+        matrix = matrix.for_transposes()
         given = {"x": given["dy"], "bias": False, "skip": given["into"], "y": given["dx"]}
     approximate = "m" in given and not given["z"] and matrix.dtype is not DType.FLOAT32
     if "m" in given:
