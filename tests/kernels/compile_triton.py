@@ -125,7 +125,7 @@ def report(options):
     parser.add_argument("--products", action="store_true", help="leave out the row kernels")
     parser.add_argument("--families", nargs="+", help="whole models, and nothing else")
     parser.add_argument("--options", action="store_true", help="a layer's, and nothing else")
-    parser.add_argument("--int8", action="store_true", help="the families', or a stock layer's")
+    parser.add_argument("--int8", action="store_true", help="a stock layer in int8, alone")
     parser.add_argument("--every-candidate", action="store_true")
     args = parser.parse_args(options)
     torch.set_float32_matmul_precision(args.precision)
@@ -152,7 +152,7 @@ def report(options):
             config = IMConfig(solver="polyak", layers=[0]) if family == "bert" else None
             spec = meta_spec(AutoConfig.for_model(family, **fields), config, dtype)
             for one in spec, spec.with_head(HeadSpec(POOLINGS, (Normalize(),), skips_prompt=True)):
-                trace_inference(one, dtype, args.every_candidate, args.int8)
+                trace_inference(one, dtype, args.every_candidate)
         if args.architecture >= 80:  # a split sum
             model = BertConfig(num_hidden_layers=1, intermediate_size=args.hidden, **sizes)
             trace_layers(model, None, dtype, partial(inference, choose=split), [(1, 128)])
@@ -193,7 +193,8 @@ def report(options):
             whole_models()
         elif args.int8:
             model = BertConfig(num_hidden_layers=1, intermediate_size=4 * args.hidden, **sizes)
-            trace_layers(model, None, dtype, partial(inference_in_int8, choose=fused), [(32, 128)])
+            choose = fused if args.architecture >= 80 else None  # as `has_choices` decides
+            trace_layers(model, None, dtype, partial(inference_in_int8, choose=choose), [(32, 128)])
         elif args.options:
             options_of_a_layer(dtype, args.hidden, args.heads)
         else:  # for small and large tiles, and for short and long texts

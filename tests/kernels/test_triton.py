@@ -42,7 +42,6 @@ if SLOW:  # sm_80 and sm_89 take the instructions of sm_86, and have no less sha
     INT8 += ["100 --int8", "75 --int8 --dtype float32"]
     EVERY = "--families bert deberta-v2 mpnet albert modernbert nomic_bert"
     FAMILIES += [f"{card} {EVERY} --every-candidate" for card in (80, 86, 90, 100, 120)]
-    FAMILIES += [f"{card} --families bert --int8 --every-candidate" for card in (86, 90)]
     FAMILIES += [f"75 --dtype float16 {EVERY}", f"90 --dtype float32 {EVERY}"]
 ATTENTION = {"forward", "jvp", "vjp"}
 
