@@ -25,7 +25,8 @@ _KINDS = {
     "embed": "embeddings",
     "pool": "pooling",
     "first_rows": "pooling",
-    "cast": "rounding rows for products",
+    "convert": "rounding for products",
+    "cast": "rounding for products",
     "step": "IM steps",
     "residual": "IM steps",
     "history": "IM steps",
@@ -103,4 +104,5 @@ def profile(setting: Setting, traffic: Traffic, seconds: float) -> dict[str, flo
     # The operations were timed in a second pass, so the rest can come out a little below 0.
     rest = max(watched.seconds - sum(kinds.values()), 0)
     parts = kinds | {TOKENIZER: tokenizing, AROUND: answering - watched.seconds, OTHERS: rest}
-    return {name: parts[name] / batches for name in sorted(parts, key=lambda name: -parts[name])}
+    longest_first = sorted(parts.items(), key=lambda part: -part[1])
+    return {name: spent / batches for name, spent in longest_first if spent}
