@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 
 import imkern
@@ -17,7 +18,6 @@ _NAMES = (
     "bench harden train eval predict diagnose study repair verify revert serve export build doctor"
 )
 _COMMANDS = {name: import_module(f"imkern.cli.{name}") for name in _NAMES.split()}
-_MOST_THREADS = 4096
 
 
 def _is_expected(error: Exception) -> bool:
@@ -46,19 +46,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument("--json", action="store_true", help="print JSON instead of the table")
         threads = "on the CPU (default: one for each core, within a container's quota)"
-        several = name == "bench"  # which times each
-        kind, shown = (options.counts, "N,N") if several else (options.count, "N")
-        command.add_argument("--threads", type=kind, metavar=shown, help=threads)
-        command.set_defaults(run=module.run)
+        add_threads = partial(command.add_argument, "--threads", help=threads)
+        if name == "bench":  # which sets each of several itself
+            add_threads(dest="thread_counts", type=options.thread_counts, metavar="N,N")
+        else:
+            add_threads(type=options.thread_count, metavar="N")
+        command.set_defaults(run=module.run, threads=None)
         module.add_arguments(command)
     args = parser.parse_args(argv)
-    chosen = max(args.threads) if isinstance(args.threads, list) else args.threads
-    if (chosen or 0) > _MOST_THREADS:
-        parser.error(f"--threads {chosen} must be at most {_MOST_THREADS}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, as in the files
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     _quieten_transformers()
-    if count := chosen or container.quota_to_follow():
+    if count := args.threads or container.quota_to_follow():
         container.use_threads(count)
     try:
         with advising_installs():

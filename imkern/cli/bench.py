@@ -23,8 +23,6 @@ from imkern.runtime.predict.text_model import TextModel
 from imkern.runtime.solvers.config import PRESETS, IMConfig
 from imkern.runtime.storage.files import write_json
 from imkern.tools import plots
-from imkern.tools.bench import comparison
-from imkern.tools.bench.records import Record
 from imkern.tools.bench.serving import OURS, RIVALS
 from imkern.tools.reports import terminal
 from imkern.tools.reports.document import Document
@@ -75,6 +73,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from imkern.tools.bench import comparison
+    from imkern.tools.bench.timing import on_threads
+
     if args.compare and args.model:
         raise ImkernError("--compare reads two saved runs, and times nothing. Leave out MODEL.")
     if args.text_column and not args.text:
@@ -85,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     for output in args.out, args.plot:
         check_not_input(output, inputs, models, args.evidence, quotes_rows=False)
     backends.check_name(args.backend)
-    with ExitStack() as files:
+    with on_threads(max(args.thread_counts or [container.threads()])), ExitStack() as files:
         if args.model and not _asks_for_layers(args):
             _serving(args, files)
         elif given := [name for name in _ONLY_FOR_SERVING if vars(args)[name]]:
@@ -110,7 +111,7 @@ def _asks_for_layers(args: argparse.Namespace) -> bool:
     return any(fixed) or _asks_for_connections(args)
 
 
-def _show(args: argparse.Namespace, record: Record, document: Document) -> None:
+def _show(args: argparse.Namespace, record: object, document: Document) -> None:
     options.show(args, record, terminal.render(document))
     if args.out:
         write_json(args.out, record)
@@ -141,7 +142,7 @@ def _serving(args: argparse.Namespace, files: ExitStack) -> None:
     field = contenders.Field(asked, args.backend, args.precision)
     entered = field.ours(serve) if OURS in runtimes else []
     entered += field.rivals([name for name in runtimes if name != OURS], folder, traffic, files)
-    threads = sorted({*(args.threads or [container.threads()])})
+    threads = sorted({*(args.thread_counts or [container.threads()])})
     settings = sweep.settings_of(entered, field.reference, traffic, threads, sizes)
     max_changed = _MAX_CHANGED if args.max_changed is None else args.max_changed
     limits = sweep.Limits((args.budget or _BUDGET_MS) / 1000, max_changed)
@@ -196,7 +197,7 @@ def _layers(args: argparse.Namespace, files: ExitStack) -> None:
     from imkern.tools.bench.contenders import BenchOptions
     from imkern.tools.bench.run import run_cases
 
-    if len(args.precision or ()) > 1 or len(args.threads or ()) > 1:
+    if len(args.precision or ()) > 1 or len(args.thread_counts or ()) > 1:
         raise ImkernError(
             "Layers are timed in one --precision, and with one number of --threads. To compare "
             "several, give a MODEL and no option for layers or connections."

@@ -28,6 +28,7 @@ Group = argparse._ActionsContainer  # a parser, or a group of its options
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 DTYPES = {"fp32": DType.FLOAT32, "bf16": DType.BFLOAT16, "fp16": DType.FLOAT16}
 SERVED_PRECISION = "the model's own, or on a GPU 16 bits if a check against fp32 passes"
+_MOST_THREADS = 4096
 _NUMBERS = {"steps": int, "lr": float, "step_size": float, "tol": float}
 
 
@@ -43,6 +44,16 @@ def share(text: str) -> float:
 
 def counts(text: str) -> list[int]:
     return [count(part) for part in text.split(",")]
+
+
+def thread_count(text: str) -> int:
+    if (threads := count(text)) > _MOST_THREADS:
+        raise argparse.ArgumentTypeError(f"{threads} must be at most {_MOST_THREADS}")
+    return threads
+
+
+def thread_counts(text: str) -> list[int]:
+    return [thread_count(part) for part in text.split(",")]
 
 
 def numbers(text: str) -> list[int]:

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 from itertools import islice
 from types import SimpleNamespace
 
@@ -35,13 +34,9 @@ NLI = {"labels": 2, "id2label": {0: "contradiction", 1: "entailment"}}
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_a_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", os.environ.copy())  # which keeps the number of threads
     monkeypatch.setattr(timing, "SETTLE_SECONDS", 0)
     save(tiny_classifier(layers=1), tmp_path / "model")
     write_rows(tmp_path / "rows.jsonl", [{"text": text} for text in TEXTS])
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture
@@ -63,7 +58,8 @@ def test_every_setting_answers_the_files_texts_in_its_own_threads(bench, monkeyp
 
     monkeypatch.setattr(TextModel, "answers", watched)
     sweeps = "--precision", "fp32,int8", "--batch-sizes", "3,2", "--threads", "1,2"
-    record = bench("--text", "rows.jsonl", *sweeps, "--rounds", 10)
+    threads, record = container.threads(), bench("--text", "rows.jsonl", *sweeps, "--rounds", 10)
+    assert container.threads() == threads
     assert [(case["threads"], case["batch_size"]) for case in record["cases"]] == [
         *((1, 2), (1, 3), (2, 2), (2, 3))
     ]

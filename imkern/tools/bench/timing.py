@@ -3,12 +3,14 @@
 import math
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import count, pairwise
 from statistics import fmean, median
 from typing import Any, TypeVar
 
+from imkern.runtime import container
 from imkern.runtime.backends import Device, device_type
 
 Name = TypeVar("Name")
@@ -21,6 +23,17 @@ SETTLE_SECONDS = 0.01  # after a turn, until its threads have stopped spinning
 _RUNS_PAST = 3
 # The range of this many independent figures holds their true median with a chance of 94%.
 _STRETCHES = 5
+
+
+@contextmanager
+def on_threads(count: int) -> Iterator[None]:
+    """The tokenizers keep the threads that they started with."""
+    before = container.threads()
+    container.use_threads(count)
+    try:
+        yield
+    finally:
+        container.use_threads(before)
 
 
 def timed(call: Callable[[], Result], device: Device = "cpu") -> tuple[Result, float]:

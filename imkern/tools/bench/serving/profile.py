@@ -8,9 +8,9 @@ from imkern.runtime.engine.request import Request
 from imkern.runtime.predict.decisions import Floats
 from imkern.runtime.predict.runner import PlanRunner, Runner
 from imkern.runtime.predict.text_model import TextModel
-from imkern.tools.bench.serving.sweep import Setting, on_threads
+from imkern.tools.bench.serving.sweep import Setting
 from imkern.tools.bench.serving.traffic import Traffic
-from imkern.tools.bench.timing import seconds_of, timed
+from imkern.tools.bench.timing import on_threads, seconds_of, timed
 
 TOKENIZER, AROUND, OTHERS = "tokenizer", "batching and the head", "other operations"
 # By a part of the kernel's name. The first that fits counts, and any other goes by its own name.

@@ -3,13 +3,11 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean, median
 from typing import Any, Self
 
-from imkern.runtime import container
 from imkern.runtime.predict.text_model import TextModel
 from imkern.runtime.progress import progress_bar
 from imkern.tools.bench import timing
@@ -84,17 +82,6 @@ def best(settings: Iterable[Setting], limits: Limits) -> Setting | None:
     )
 
 
-@contextmanager
-def on_threads(count: int) -> Iterator[None]:
-    """The tokenizers keep the threads that they started with."""
-    before = container.threads()
-    container.use_threads(count)
-    try:
-        yield
-    finally:
-        container.use_threads(before)
-
-
 def settings_of(
     contenders: Sequence[Contender],
     reference: TextModel,
@@ -108,7 +95,7 @@ def settings_of(
     for contender in progress_bar("Comparing answers", unit="model", iterable=contenders):
         models = {}
         for threads in thread_counts:
-            with on_threads(threads):
+            with timing.on_threads(threads):
                 models[threads] = contender.load()
         (model := models[max(models)]).runner.warm_up(min(model.batch_tokens, most_tokens))
         found = changes(reference.head, truth, answers(model, texts))
@@ -125,7 +112,7 @@ def _turns(setting: Setting, traffic: Traffic, runs: int, seconds: float) -> Ite
     batches, shortest = traffic.batches(setting.batch_size), traffic.shortest
     warming = next(traffic.batches(setting.batch_size))[0]  # its workspace is made then
     while True:
-        with on_threads(setting.threads):
+        with timing.on_threads(setting.threads):
             time.sleep(timing.SETTLE_SECONDS)
             answers(setting.model, warming)
             warming, spent = [shortest], 0.0  # which brings its weights back into the cache
