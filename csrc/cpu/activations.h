@@ -90,8 +90,8 @@ void for_activated(Threads threads, Matrix<T> z, Activation activation, Dropout 
   });
 }
 
-template <class T = float>
-void activate(Threads threads, Matrix<std::common_type_t<T>> z, std::string_view name, Matrix<std::common_type_t<T>> m,
+template <class T>
+void activate(Threads threads, Matrix<T> z, std::string_view name, Matrix<T> m,
               Dropout dropout = {}) {
   for_activated(threads, z, activation_named(name), dropout, m.cols,
                 [=](auto at, auto f, auto gate) { at.drop_into(m, f.value * gate); });

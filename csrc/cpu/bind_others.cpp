@@ -135,7 +135,7 @@ void bind_activations(py::module_& m) {
   using Name = std::string_view;
   m.def("activate", [](Object z, Name name, bool gated, Object dropout, Object out) {
     Backend::dispatch(z, [&](auto a) {
-      Backend::run(a, activate<typename decltype(a)::T>, a.state(z), name,
+      Backend::run(a, IMKERN_KERNEL(activate), a.state(z), name,
                    a.state(out, activated_width(a, gated)), a.dropout(dropout));
     });
   });

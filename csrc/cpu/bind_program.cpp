@@ -70,7 +70,6 @@ void name_kernels(std::map<std::string, StepKernel>& k) {
     attention_vjp<float>(t, a["qkv"], a["dcontext"], a["heads"], a["dqkv"], a["heads"]["relative"]);
   };
   IMKERN_STEP(gelu_vjp) { gelu_vjp<float>(t, a["z"], a["dm"], a["dz"]); };
-  IMKERN_STEP(geglu_vjp) { activate_vjp<float>(t, a["z"], a["dm"], "gelu", a["dz"]); };
   IMKERN_STEP(activate_vjp) { activate_vjp<float>(t, a["z"], a["dm"], a["name"].name(), a["dz"]); };
   IMKERN_STEP(add_norm_vjp) { add_norm_vjp<float>(t, a["normed"], a["dy"], a["norm"], a["ds"]); };
   IMKERN_STEP(pre_norm_vjp) { pre_norm_vjp<float>(t, a["normed"], a["dy"], a["norm"], a["ds"]); };

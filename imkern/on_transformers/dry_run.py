@@ -24,7 +24,6 @@ from imkern.runtime.contract import Candidate, Sequences, Tunable
 from imkern.runtime.engine.spec import ModelSpec, outline
 from imkern.runtime.folders.families import served_family
 from imkern.runtime.folders.kinds import is_tagger
-from imkern.runtime.folders.specs import check_derivatives
 from imkern.runtime.solvers import solver_for
 from imkern.runtime.solvers.config import IMConfig
 
@@ -83,7 +82,6 @@ def meta_spec(
     config = config.placed(len(layers), served_family(model_config).first_normed)
     for number in config.numbers(len(layers)):
         layers[number] = layers[number]._replace(connection=config)
-        check_derivatives(layers[number].block, layers[number].settings.activation, config)
     return spec._replace(layers=tuple(layers))
 
 

@@ -33,7 +33,7 @@ CASES = {
     "deberta, absolute": ("deberta-v2", {"relative_attention": False}),
     "nomic_bert": ("nomic_bert", {}),
     "gte": ("gte", {}),
-    "jina": ("jina_embeddings_v3", {}),
+    "jina, tanh": ("jina_embeddings_v3", {"hidden_act": "gelu_new"}),
     "albert": ("albert", {"layers": 3, "inner_group_num": 2}),
     "bert, relu": ("bert", {"hidden_act": "relu"}),
     "modernbert, silu": ("modernbert", {"hidden_activation": "silu"}),
@@ -97,6 +97,19 @@ def test_connections(backend, case, config, recompute):
     model, batch = model_of(case, backend, layers=1), batch_of(5, 3)
     got = connected(model, batch, config, backend, recompute=recompute)
     assert_exact(got, as_one(reference(model, batch, config)))
+
+
+@pytest.mark.parametrize("case", [*UNLIKE_EACH_OTHER, "jina, tanh"])
+def test_the_unrolled_loop_is_served_frozen(backend, case):
+    if backend.name != "cpu" and case != "deberta-v3" and not SLOW:
+        pytest.skip("the other plans have no other kernels: set IMKERN_SLOW=1")
+    model, batch = model_of(case, backend, dtype=torch.float32, layers=1), batch_of(19, 9)
+    batch, config = backend.put(batch), IMConfig(solver="polyak", steps=1, lr=0.1)
+    fast = imkern.optimize(imkern.apply(clone(model), config), frozen=True, backend=backend.name)
+    assert "attention_vjp" in str(fast.engine.plan)
+    got = fast(**batch)[0][batch["attention_mask"].bool()]
+    eager, truth = (reference(one, batch, config) for one in (model, clone(model, torch.float64)))
+    assert_as_accurate({"h": got}, {"h": eager["output"]}, {"h": truth["output"]}, MODEL)
 
 
 @pytest.mark.parametrize("case", UNLIKE_EACH_OTHER)

@@ -94,7 +94,7 @@ class Slot(NamedTuple):
 _slot: Callable[..., Any] = Slot
 _X, _STATE, _ANY = _slot(OPERAND), _slot(STATE), _slot(OPERAND, None)
 _MAYBE, _PER_ROW, _TWIN = _slot(OPERAND, optional=True), _slot(STATE, 0), _slot(OPERAND, twin=True)
-_QKV, _GATED, _LAYER = _slot(OPERAND, 3), _slot(OPERAND, 2), _slot(OPERAND, deferred=2)
+_QKV, _LAYER = _slot(OPERAND, 3), _slot(OPERAND, deferred=2)
 _INDEX, _SEQUENCES = _slot(INDEX, 0, TOKENS), _slot(INDEX, 0, TEXTS)
 _DUAL, _COTANGENTS = DualPrecision(_STATE, _TWIN), Branches(_slot(KEPT), _TWIN)
 _SPARE_DUAL = DualPrecision(_STATE._replace(optional=True), _TWIN._replace(optional=True))
@@ -108,7 +108,7 @@ _SPARE_OUT, _DX = _OUT._replace(optional=True), _slot(LIKE_INPUT, INPUTS)
 _PRODUCT = {"matrix": Matrix, "x": _IN._replace(packed=True)}
 _TRANSPOSE = {"matrix": Matrix, "dy": _OUT._replace(packed=True)}
 _PACKED, _FOR_READER = _X._replace(packed=True), {"origin": _MAYBE, "reader": Matrix}
-_INTO, _NO_DROPOUT = {"into": _IN._replace(optional=True)}, {"dropout": type(None)}
+_INTO = {"into": _IN._replace(optional=True)}
 _EMBED = {"start": _slot(STATE, optional=True), "lookups": tuple}
 _TURN = {"h": _STATE, "x": _X}
 _STEP = {"dh": _X, "field": Field, "lr": float}
@@ -185,7 +185,6 @@ class Kernel(Enum):
     )
     GELU_VJP = ROW_BY_ROW, {"z": _X, "dm": _X}, {"dz": _X}
     ACTIVATE_VJP = ROW_BY_ROW, {"z": _X, "dm": _ANY, "name": str, "gated": bool}, {"dz": _X}
-    GEGLU_VJP = ROW_BY_ROW, {"z": _GATED, "dm": _X} | _NO_DROPOUT, {"dz": _GATED}
     ADD_NORM_VJP = (
         ROW_BY_ROW,
         {"normed": _NORMED, "dy": _X, "norm": Norm, "operand": DType},

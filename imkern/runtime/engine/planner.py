@@ -121,7 +121,7 @@ class Planner:
         return self.note(Kernel.ROTATE, into, *rest, qkv=into)
 
     def activate_vjp(self, z: Value, dm: Value, name: str, gated: bool, dropout: None) -> Any:
-        return self.note(Kernel.GEGLU_VJP, z, dm, None)
+        return self.note(Kernel.ACTIVATE_VJP, z, dm, name, gated)
 
     def activate(self, z: Value, name: str, gated: bool, dropout: None = None) -> Any:
         m = self.like(z, z.buffer.dtype, z.buffer.width // (1 + gated))

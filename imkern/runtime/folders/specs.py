@@ -28,7 +28,6 @@ from imkern.runtime.folders.families import (
     UnfusableError,
     setting,
 )
-from imkern.runtime.solvers import solver_for
 from imkern.runtime.solvers.config import IMConfig
 
 KERNEL_ACTIVATIONS = {
@@ -118,16 +117,6 @@ def _interleaved(parts: Parts, path: str, name: str) -> tuple[Array, Array | Non
     return weight, parts.tensor(f"{path.rpartition('.')[0]}.{bias}") if bias else None
 
 
-@cache
-def check_derivatives(block: str, activation: str, connection: IMConfig | None) -> None:
-    has_them = block != "gated_post_norm" and activation == "gelu"
-    if solver_for(connection).transposes and not has_them:
-        raise UnfusableError(
-            "its solver needs derivatives, and its activation or its relative or rotary positions "
-            "have kernels for the forward pass alone"
-        )
-
-
 def _layer(parts: Parts, path: str, number: int, relative: positions.ForLayer) -> LayerSpec:
     config, family, paths = parts.config, parts.family, parts.family.paths
     block, (connection, kind, bare) = paths.block, parts.layer(path, number)
@@ -142,9 +131,6 @@ def _layer(parts: Parts, path: str, number: int, relative: positions.ForLayer) -
         else:
             modules[name] = Module(name, *parts.linear(own))
     activation = _activation(parts, f"{path}.{paths.activation}", family.activation)
-    check_derivatives(
-        block.name, "" if family.positions in ("bias", "disentangled") else activation, connection
-    )
     window = config.sliding_window if kind == LOCAL else None
     rotary = (kind or "") if family.positions == "rotary" else None
     heads, dtype = config.num_attention_heads, as_dtype(modules["down"].weight.dtype)

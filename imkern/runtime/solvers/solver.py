@@ -45,11 +45,6 @@ class Solver(ABC):
         """Whether the data decides how many passes run."""
         return False
 
-    @property
-    def transposes(self) -> bool:
-        """Whether inference needs the layer's derivatives."""
-        return self.passes(NOTHING)["transpose"] > 0
-
     @abstractmethod
     def solve(self, equation: Equation, save: str) -> tuple[Tensor, list[Tensor]]:
         """h, and the tensors that `backward` needs."""

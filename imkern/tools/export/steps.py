@@ -75,9 +75,11 @@ class _Part(nn.Module):
             angles = Rotary(*(angle.flatten(0, 1) for angle in islice(rest, 2)))
             packing = packing._replace(rotaries={kind: angles})
         weights = [weight if weight is None else next(rest) for weight in layer.weights]
-        tensors, tables = weights[: len(layer.tensors)], weights[len(layer.tensors) :]
-        relative = layer.relative and Relative(layer.relative.scale, next(rest), *tables)
-        layer = replace(layer, tensors=tensors, relative=relative)
+        if layer.relative:
+            *weights, bias, keys, queries = weights
+            relative = Relative(layer.relative.scale, next(rest), bias, keys, queries)
+            layer = replace(layer, relative=relative)
+        layer = replace(layer, tensors=weights)
         return padded_equation(layer, x, real, packing, kernels)
 
 

@@ -97,21 +97,3 @@ def gelu_vjp(z: Tensor, dm: Tensor) -> Tensor:
 
 
 gelu_vjp_tangent = partial(activate_vjp_tangent, name="gelu", gated=False)
-
-
-def geglu(z: Tensor, dropout: Dropout | None) -> Tensor:
-    return activate(z, "gelu", True, dropout)
-
-
-def geglu_vjp(z: Tensor, dm: Tensor, dropout: Dropout | None) -> Tensor:
-    return activate_vjp(z, dm, "gelu", True, dropout)
-
-
-def geglu_jvp(z: Tensor, tz: Tensor, dropout: Dropout | None) -> Tensor:
-    return activate_jvp(z, tz, "gelu", True, dropout)
-
-
-def geglu_vjp_tangent(
-    z: Tensor, dm: Tensor, tz: Tensor, tdm: Tensor, dropout: Dropout | None
-) -> Tensor:
-    return activate_vjp_tangent(z, dm, tz, tdm, "gelu", True, dropout)
