@@ -29,6 +29,7 @@ _UNREAD = {
     "cu_seq_lens_k": _ONE_SEQUENCE,
     **dict.fromkeys(("position_bias", "sliding_window", "softcap", "s_aux"), _SCORES),
 }
+_READINGS = WeakIdKeyDictionary()
 
 
 def holds(condition: Tensor, problem: str) -> bool:
@@ -43,17 +44,23 @@ def once_for_each_tensor(read: Reader) -> Reader:
 
     A tensor of inference mode does not record its changes, so it is read each time.
     """
-    found = WeakIdKeyDictionary()
 
     def remembered(tensor: Tensor, *others: Hashable) -> Any:
         if torch.compiler.is_compiling() or tensor.is_inference():
             return read(tensor, *others)
-        key = tensor._version, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), others
-        if (known := found.get(tensor)) is None or known[0] != key:
-            found[tensor] = known = key, read(tensor, *others)
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        key = read, tensor._version, modes, others
+        if (known := _READINGS.get(tensor)) is None or known[0] != key:
+            _READINGS[tensor] = known = key, read(tensor, *others)
         return known[1]
 
     return cast(Reader, remembered)
+
+
+def forget(mask: object) -> None:
+    """A caller's own mask is read anew in each call: torch records no edit through `.data`."""
+    if isinstance(mask, Tensor) and not torch.compiler.is_compiling():
+        _READINGS.pop(mask, None)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
 from imkern.errors import ImkernError
-from imkern.on_transformers.layout import Layout
+from imkern.on_transformers.layout import Layout, forget
 from imkern.runtime.folders.families import LOCAL, encoder_layers, family_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -24,6 +24,7 @@ def pass_layout(base: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, 
     elif mask is None and len(args) <= 2 and kwargs.get("position_ids") is None:
         layout = Layout()  # positions could mark packed documents
     else:
+        forget(mask)
         return args, kwargs
     kwargs = {**kwargs, "imkern_layout": layout}
     paths, stack = family_of(base).paths, encoder_layers(base)

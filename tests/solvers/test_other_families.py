@@ -195,3 +195,11 @@ def test_a_mask_that_changes_in_place_is_read_again():
     fused(x, mask)
     mask[1, :, :, 3:] = 0
     assert_exact({"h": fused(x, mask)[0][:, :3]}, {"h": model.encoder(x, mask)[0][:, :3]})
+
+
+def test_an_edit_of_a_mask_that_torch_does_not_record_takes_effect():
+    model, ids = model_of("mpnet"), batch_of(5, 5)["input_ids"]
+    fused, mask = imkern.fuse(clone(model)), torch.zeros(2, 1, 5, 5, dtype=torch.float64)
+    fused(ids, mask)
+    mask.data[1, :, :, 3:] = -torch.inf
+    assert_exact({"h": fused(ids, mask)[0][:, :3]}, {"h": model(ids, mask)[0][:, :3]})
