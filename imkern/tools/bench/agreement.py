@@ -102,13 +102,17 @@ def judge_correction(model: PreTrainedModel, settings: BenchOptions, case: Case)
             h = with_head_on_top(around, spec, engine)(**batch)[0]
         return h[mask.bool()].double()
 
-    def correction(backend: str | None) -> Tensor:
-        return hidden(backend, config) - hidden(backend, replace(config, steps=0))
-
-    truth = (h := hidden(None, config)) - hidden(None, replace(config, steps=0))
-    if not truth.norm() > _LEAST_CORRECTION * h.norm():
+    stock = replace(config, steps=0)
+    truth = (exact_h := hidden(None, config)) - (exact_start := hidden(None, stock))
+    if not truth.norm() > _LEAST_CORRECTION * exact_h.norm():
         return None
-    ours, plain = (_difference([correction(name)], [truth]) for name in (settings.backend, "torch"))
+
+    def error(backend: str) -> float:
+        """h₀ rounds as in a stock layer, or far less where a solver's full passes take int16."""
+        h, starts = hidden(backend, config), (hidden(backend, stock), exact_start)
+        return min(_difference([h - start], [truth]) for start in starts)
+
+    ours, plain = error(settings.backend), error("torch")
     if not ours <= min(allowance(model.dtype, plain), _NO_CORRECTION):
         raise DisagreementError(
             f"{case.name}: the correction of imkern's steps is {ours:.1e} from the fp64 answer, "
