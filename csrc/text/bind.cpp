@@ -1,4 +1,4 @@
-// The decoder, for Python. Threads may share one: it changes only under the interpreter's lock.
+// The decoder, for Python. Threads may share one: it learns only under the interpreter's lock.
 #include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -13,7 +13,6 @@ using namespace imkern::text;
 namespace {
 
 using Groups = std::vector<std::pair<int, std::u32string>>;  // a number, and words between spaces
-using Spans = std::vector<std::pair<int, int>>;
 
 template <class Visit>
 void for_words(Text text, Visit visit) {
@@ -59,41 +58,48 @@ py::str text_of(const std::u32string& characters) {
       PyUnicode_FromKindAndData(PyUnicode_4BYTE_KIND, characters.data(), characters.size()));
 }
 
+py::bytes bytes_of(const std::vector<int32_t>& numbers) {
+  return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int32_t)};
+}
+
 struct Decoder {
   Knowledge known;
-  Alphabet alphabet;
+  Characters characters;
 
-  Reading read(const py::str& text, const Spans& kept, int caution) {
-    Cells cells = alphabet.cells(characters_of(text));  // which may call Python, and so yield
+  Reading read(const py::str& text, std::string_view spared, int caution, bool with_spans) {
+    const std::u32string given = characters_of(text);
+    if (!spared.empty() && spared.size() != given.size())
+      throw py::value_error("imkern's decoder needs a byte for each character, or none");
+    for (const char32_t c : given) characters.learn(c);  // which may call Python, and so yield
     // Winning the lock back can take longer than a short text does.
-    constexpr size_t kLong = 4096;
+    constexpr size_t kShort = 256;
     std::optional<py::gil_scoped_release> released;
-    if (cells.size() > kLong) released.emplace();
-    return decode(known, std::move(cells), kept, std::clamp(caution, 0, 1000));
+    if (given.size() > kShort) released.emplace();
+    return decode({known, characters, {given, spared}, std::clamp(caution, 0, 1000), with_spans});
   }
 };
 
 }  // namespace
 
 PYBIND11_MODULE(IMKERN_MODULE, m) {
-  using Described = std::tuple<int, uint32_t, std::string>;
+  using Described = std::tuple<int, uint32_t, std::string, int, bool>;
   py::class_<Decoder>(m, "Decoder")
-      .def(py::init([](const Groups& costs, const Groups& pairs,
+      .def(py::init([](int format, const Groups& costs, const Groups& pairs,
                        decltype(Knowledge::drawings) drawings, std::array<uint32_t, 26> touching,
                        std::function<Described(uint32_t)> describe) {
         const auto character = [describe](char32_t c) {
-          const auto [kind, lower, letters] = describe(c);
-          return Character{Kind(kind), lower, letters};
+          const auto [kind, lower, letters, script, is_rare] = describe(c);
+          Character described{Kind(kind), uint8_t(script), is_rare, {}, lower};
+          letters.copy(described.letters.data(), described.letters.size());
+          return described;
         };
-        return Decoder{{vocabulary_of(costs, pairs), drawings, touching}, Alphabet(character)};
+        return Decoder{{format, vocabulary_of(costs, pairs), drawings, touching},
+                       Characters(character)};
       }))
-      .def("read",
-           [](Decoder& decoder, const py::str& text, const Spans& kept, int caution) {
-             const Reading reading = decoder.read(text, kept, caution);
-             return py::make_tuple(reading.cost, text_of(reading.text));
-           })
-      .def("spans", [](Decoder& decoder, const py::str& text, const Spans& kept, int caution) {
-        const Reading reading = decoder.read(text, kept, caution);
-        return py::make_tuple(reading.starts, reading.ends);
+      .def("read", [](Decoder& decoder, const py::str& text, const py::bytes& spared, int caution,
+                      bool with_spans) {
+        const Reading reading = decoder.read(text, std::string_view(spared), caution, with_spans);
+        return py::make_tuple(text_of(reading.text), reading.cost, reading.work,
+                              bytes_of(reading.starts), bytes_of(reading.ends));
       });
 }

@@ -13,21 +13,21 @@ inline bool connects(const Lattice& lattice, int at) {
 }
 
 // Slips, for each run of letters and digits that has an unknown word or a digit inside.
-inline void add_slips(Lattice& lattice) {
+inline void add_slips(Lattice& lattice, int horizon) {
   const Cells& cells = lattice.cells;
   std::vector<int> best(lattice.size, kNever);  // of the words that start there and end with a run
   for (const Arc& arc : lattice.arcs)
     if (arc.form == Arc::kWord && !lattice.in_word(arc.end))
       best[arc.start] = std::min(best[arc.start], arc.costs[kDisguised]);
-  for (int start = 0, end; start < lattice.size; start = end + 1) {
+  for (int start = 0, end; start < horizon; start = end + 1) {
     int letters = 0;
-    bool suspect = false, is_protected = false;
+    bool suspect = false, is_kept = false;
     for (end = start; lattice.in_word(end); ++end) {
-      letters += cells[end].kind == kLetter, is_protected |= cells[end].is_protected;
+      letters += cells[end].kind == kLetter, is_kept |= cells[end].is_kept();
       suspect |= lattice.is_unknown[end] ||
                  (cells[end].kind == kDigit && letters && lattice.in_word(end + 1));
     }
-    if (!suspect || is_protected || letters < 2 ||
+    if (!suspect || is_kept || letters < 2 || !lattice.may_change(start, end) ||
         lattice.known.words.find(lattice.lower(start, end)) >= 0)
       continue;
     const bool tagged = start && (cells[start - 1].shown == U'@' || cells[start - 1].shown == U'#');
@@ -43,7 +43,7 @@ inline void add_spaced_out(Lattice& lattice, int start, size_t own) {
   constexpr int kMost = 24, kMostMistyped = 12, kLongestGap = 4;
   const Cells& cells = lattice.cells;
   const auto single = [&](int at) {
-    return at < lattice.size && !cells[at].is_protected && !lattice.in_word(at + 1) &&
+    return at < lattice.size && !cells[at].is_kept() && !lattice.in_word(at + 1) &&
            (cells[at].kind == kLetter || cells[at].kind == kDigit);
   };
   if (lattice.in_word(start - 1) || !single(start)) return;
@@ -87,7 +87,7 @@ inline void add_unmarked(Lattice& lattice, int start) {
   const int marks = end - start - letters;
   if (letters < 4 || marks < letters - 1) return;
   const int cost = lattice.unknown_cost(start, end) - marks * cost::kAccent + lattice.caution;
-  lattice.add_change(start, end, Arc::kCompact, -1, cost, price::kLookAlike);
+  lattice.add_change(start, end, Arc::kCompact, -1, cost, price::kLookAlike, kGuarded);
 }
 
 // Pictures that stand for spaces, and a symbol that does so several times in a row.
@@ -111,9 +111,9 @@ inline void add_symbols_for_spaces(Lattice& lattice) {
       end = lattice.unit_end[end];
     const bool between =
         at && end < lattice.size && cells[at - 1].kind != kSpace && cells[end].kind != kSpace;
-    if (cell.kind == kSpace || cell.is_protected) end_run();
+    if (cell.kind == kSpace || cell.is_kept()) end_run();
     if (cell.kind == kSpace) add(pictures, kFewestPictures);
-    if (!between || cell.is_protected) continue;
+    if (!between || cell.is_kept()) continue;
     if (cell.kind == kPicture) pictures.push_back({at, end});
     const bool beside_letter = cells[at - 1].is_latin() || cells[end].is_latin();
     if (cell.kind != kSymbol || cell.lower == U'\'' || !beside_letter || !lattice.in_word(end))
@@ -138,21 +138,27 @@ inline void add_overlong(Lattice& lattice, int start) {
 
 }  // namespace changes_detail
 
-inline void add_changes(Lattice& lattice) {
+// Returns the cell up to which it has added them. That is the last, unless they are too many: a run
+// such as "(*(*" can be read in hundreds of ways at each cell.
+inline int add_changes(Lattice& lattice) {
   using namespace changes_detail;
+  constexpr size_t kMostArcs = 250000;
   DisguisedWords words(lattice);
   std::vector<bool> reached(lattice.size + 1);
-  for (int start = 0; start < lattice.size; ++start) {
+  reached[lattice.first] = true;
+  int start = lattice.first;
+  for (; start < lattice.size && lattice.arcs.size() < kMostArcs; ++start) {
     const Cell& cell = lattice.cells[start];
-    if (!(reached[start] || lattice.starts_unit(start)) || cell.kind == kSpace || cell.is_protected)
+    if (!(reached[start] || lattice.starts_unit(start)) || cell.kind == kSpace || cell.is_kept())
       continue;
     const size_t before = lattice.arcs.size();
     words.from(start), add_spaced_out(lattice, start, before), add_unmarked(lattice, start),
         add_overlong(lattice, start);
     for (size_t i = before; i < lattice.arcs.size(); ++i) reached[lattice.arcs[i].end] = true;
   }
-  add_slips(lattice);
+  add_slips(lattice, start);
   add_symbols_for_spaces(lattice);
+  return start;
 }
 
 }  // namespace imkern::text

@@ -7,13 +7,25 @@
 
 namespace imkern::text {
 
+// A known word, alone or with a number after it, as in "table1".
+inline bool is_known_already(const Lattice& lattice, int start, int end) {
+  const int next = lattice.unit_end[start];
+  if (!lattice.cells[start].is_latin() || lattice.is_unknown[start] || !lattice.starts_unit(start))
+    return false;
+  return next == end || (next - start >= 3 && next < end && lattice.cells[next].kind == kDigit &&
+                         lattice.unit_end[next] == end);
+}
+
 // Adds the arc of a known word that `price` changes, if it could beat the cells as they are.
-inline void add_word(Lattice& lattice, int start, int end, int word, Price price) {
+inline void add_word(Lattice& lattice, int start, int end, int word, Price price,
+                     Spared passes = kFree) {
   const int cost = lattice.known.words[word].cost;
+  if (lattice.known.format >= 5 && !lattice.in_word(end) && is_known_already(lattice, start, end))
+    price += price::kOnlyIfDisguised;
   price.honest += std::max(cost - cost::kCommon, 0) * 3 / 4;
   const bool whole = lattice.starts_unit(start) && lattice.starts_unit(end);
   if (!whole || cost + price.disguised < lattice.disguised[end] - lattice.disguised[start] + 10)
-    lattice.add_change(start, end, Arc::kWord, word, cost, price);
+    lattice.add_change(start, end, Arc::kWord, word, cost, price, passes);
 }
 
 // Walks the trie along the cells from one start. Its steps are limited, so a text takes linear
@@ -42,6 +54,7 @@ class DisguisedWords {
   void from(int start) {
     start_ = start, steps_ = kMostSteps;
     step({start, words_.root()});
+    lattice_.steps += kMostSteps - steps_;
   }
 
  private:
@@ -79,7 +92,7 @@ class DisguisedWords {
 
   // Takes the next cell.
   void step(Path path) {
-    if (path.at == lattice_.size || cells_[path.at].is_protected) return;
+    if (path.at == lattice_.size || cells_[path.at].is_kept()) return;
     const Cell& cell = cells_[path.at];
     path.ends_in_stand_in = false;
     if (cell.kind != kSpace) {
@@ -168,7 +181,7 @@ class DisguisedWords {
   }
 
   bool is_gap(int at) const {
-    return at < lattice_.size && !cells_[at].is_protected && !cells_[at].in_word();
+    return at < lattice_.size && !cells_[at].is_kept() && !cells_[at].in_word();
   }
 
   bool repeats_gap(const Path& path, int at, int size) const {
@@ -267,12 +280,69 @@ class DisguisedWords {
     const bool is_article =
         !changed && (cells_[start_].lower == U'a' || cells_[start_].lower == U'i');
     if (path.letters < fewest && !is_article) price += price::kOnlyIfDisguised;
+    Spared passes = kFree;
+    if (lattice_.known.format >= 5) {
+      if (path.gaps && path.digits > path.written + path.look_alikes) return;  // a list of numbers
+      if (may_be_honest(path)) price += price::kOnlyIfDisguised;
+      passes = passed_by(path);
+    }
     // A separator after the last letter goes too, unless it may end a sentence.
     if (const int after = end + path.gap_size;
         path.gaps > 1 && repeats_gap(path, end, path.gap_size))
       if (cells_[end].kind == kPicture && (after == lattice_.size || cells_[after].kind == kSpace))
         end = after;
-    add_word(lattice_, start_, end, word, price);
+    add_word(lattice_, start_, end, word, price, passes);
+  }
+
+  template <class Test>
+  int count_cells(const Path& path, Test test) const {
+    return std::count_if(cells_.begin() + start_, cells_.begin() + path.at, test);
+  }
+
+  static bool is_foreign(const Cell& cell) { return cell.kind == kOtherScript && !cell.is_rare; }
+
+  // A short word of another script, a measure such as "50ft", or a code such as "RS55".
+  bool may_be_honest(const Path& path) const {
+    constexpr int kShort = 3;
+    if (path.letters <= kShort && count_cells(path, is_foreign) == path.letters) return true;
+    const int second = lattice_.unit_end[start_];
+    const bool has_two_units = second < path.at && lattice_.unit_end[second] == path.at;
+    if (!has_two_units || !path.digits || path.written > kShort) return false;
+    return cells_[start_].kind == kDigit || words_[path.node->word].cost > cost::kEveryday;
+  }
+
+  // Guarded text gives way to a whole word that is disguised beyond doubt. A dotted name does so
+  // only if all of it is one word with a stray dot.
+  Spared passed_by(const Path& path) const {
+    constexpr int kShortest = 4;
+    if (lattice_.in_word(start_ - 1) || lattice_.in_word(path.at) || path.repeats || path.masks)
+      return kFree;
+    const int cells = path.at - start_;
+    if (cells_[start_].spared == kDotted) {
+      const bool is_all = (!start_ || cells_[start_ - 1].spared != kDotted) &&
+                          (path.at == lattice_.size || cells_[path.at].spared != kDotted);
+      return is_all && cells == path.written + 1 ? kDotted : kFree;
+    }
+    if (path.has_gap_for_letter) return kFree;
+    const int foreign = count_cells(path, is_foreign);
+    bool is_sure = path.letters >= kShortest;
+    if (path.gaps) {
+      const char32_t gap = cells_[start_ + 1].shown;
+      const int alike = count_cells(path, [&](const Cell& cell) { return cell.shown == gap; });
+      is_sure &= path.gaps == path.letters - 1 && alike == path.gaps && !foreign &&
+                 cells == path.letters + path.gaps;
+    } else if (path.stand_ins) {
+      const int others = count_cells(path, [](const Cell& cell) {
+        return !cell.in_word() && cell.shown != U'@' && cell.shown != U'$' && cell.shown != U'!';
+      });
+      is_sure &= path.written && cells == path.letters && !others && cells_[start_].in_word() &&
+                 cells_[path.at - 1].shown != U'!';
+    } else if (foreign) {
+      is_sure = path.letters >= kShortest - 1 && foreign < path.letters;
+    } else {
+      is_sure &= 2 * path.look_alikes > path.letters;  // one accent is common in other languages
+    }
+    return is_sure ? kGuarded : kFree;
   }
 
   // A letter or a digit stands where the space after this word should.

@@ -25,31 +25,38 @@ struct Arc {
 
 // All that a decoder knows.
 struct Knowledge {
+  int format;  // of spelling, whose rules apply
   Vocabulary words;
   std::vector<std::pair<std::u32string, char>> drawings;  // letters that several symbols draw
   std::array<uint32_t, 26> touching;                      // for each key, a bit for each beside it
 };
 
 // A unit is a run of Latin letters, of digits or of another script, or any other single cell.
+// Paths start at `first`, and the cells before it are context.
 struct Lattice {
   const Knowledge& known;
   const Cells& cells;
-  const int size;
+  const int size, first;
   const int caution;  // how much less an unknown word costs in an honest text
   std::vector<Arc> arcs;
+  size_t units;                        // the first arcs are those of the units, in order
+  int64_t steps = 0;                   // that finding the others took
   std::vector<int> unit_end;           // for each cell
   std::vector<int> honest, disguised;  // the cost of the units that start before each cell
   std::vector<bool> is_unknown;        // for each cell: its unit is a Latin word that is not known
 
-  Lattice(const Knowledge& known, const Cells& cells, int caution)
+  Lattice(const Knowledge& known, const Cells& cells, int caution, int first)
       : known(known),
         cells(cells),
         size(cells.size()),
+        first(first),
         caution(caution),
         unit_end(size),
         honest(size + 1),
         disguised(size + 1),
-        is_unknown(size) {
+        is_unknown(size),
+        guarded_(size + 1),
+        dotted_(size + 1) {
     arcs.reserve(size);
     for (int start = 0, end; start < size; start = end) {
       const Kind kind = unit_kind(start);
@@ -57,13 +64,17 @@ struct Lattice {
       while (end < size &&
              (cells[end].kind == kMark || (kind <= kOtherScript && unit_kind(end) == kind)))
         ++end;
-      const Arc& arc = arcs.emplace_back(as_written(start, end));
+      const Arc arc = as_written(start, end);
+      if (end > first) arcs.push_back(start < first ? as_written(first, end) : arc);
       for (int i = start; i < end; ++i) {
         disguised[i + 1] = disguised[start] + arc.costs[kDisguised];
         unit_end[i] = end, honest[i + 1] = honest[start] + arc.costs[kHonest];
         is_unknown[i] = kind == kLetter && arc.word < 0;
+        guarded_[i + 1] = guarded_[i] + (cells[i].spared == kGuarded);
+        dotted_[i + 1] = dotted_[i] + (cells[i].spared == kDotted);
       }
     }
+    units = arcs.size();
   }
 
   bool in_word(int at) const { return at >= 0 && at < size && cells[at].in_word(); }
@@ -105,7 +116,15 @@ struct Lattice {
     return {start, end, Arc::kAsWritten, word, {cost, disguised, foreign}};
   }
 
-  void add_change(int start, int end, Arc::Form form, int word, int cost, Price price) {
+  // `passes` is the one kind of spared cell that the change may have.
+  bool may_change(int start, int end, Spared passes = kFree) const {
+    return start >= first && (passes == kGuarded || guarded_[start] == guarded_[end]) &&
+           (passes == kDotted || dotted_[start] == dotted_[end]);
+  }
+
+  void add_change(int start, int end, Arc::Form form, int word, int cost, Price price,
+                  Spared passes = kFree) {
+    if (!may_change(start, end, passes)) return;
     const int honest = cost + price.honest;
     arcs.push_back({start,
                     end,
@@ -139,6 +158,7 @@ struct Lattice {
                     glue + (word < 0 ? unknown_cost(start, end) : known.words[word].cost));
   }
 
+  std::vector<int> guarded_, dotted_;  // how many such cells come before each
   mutable std::u32string scratch_;
 };
 

@@ -55,6 +55,16 @@ constexpr int kForeignWord = 15, kForeignLetter = 26, kChangeIfForeign = 70;
 constexpr int kCleanIfDisguised = 15, kEnterDisguised = 130, kEnterForeign = 100, kLeave = 10;
 constexpr int kMostBonus = 30;  // that a word gets for the word before it
 constexpr int kCommon = 110;    // an honest text is seldom changed into a word that costs more
+constexpr int kEveryday = 95;   // a word that costs less is believed even where it looks like a code
+
+// Of words in another alphabet. A rare glyph that has a letter's shape is evidence by itself.
+constexpr int kEnterAlphabet = 80, kSkippedWord = 20, kMixing = 25;
+constexpr int kWordEnd = 20, kDearestGlyph = 33;
+constexpr int kShape = 7, kRareShape = -12, kSharedLetter = 55;
+constexpr int kFreeLetter[7] = {32, 30, 28, 25, 21, 15, 7};  // when 0, 4, 8, ... letters are taken
+constexpr int kEnglishLetters[26] = {25, 42, 36, 32, 21, 38, 39, 28, 27, 65, 49, 32, 37,
+                                     27, 26, 40, 69, 28, 28, 24, 36, 46, 37, 65, 39, 72};
+constexpr int kSavedInWords = 6;  // how much less a letter costs in a known word than alone
 
 }  // namespace cost
 

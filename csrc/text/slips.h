@@ -31,6 +31,7 @@ class Slips {
     for (allowed_ = 1; allowed_ <= (size_ >= 6 ? 2 : 1); ++allowed_) {
       steps_ = kMostSteps;
       walk(0, words_.root(), {}, allowed_);
+      lattice_.steps += kMostSteps - steps_;
     }
     std::sort(found_.begin(), found_.end());
     found_.resize(std::min<size_t>(found_.size(), kMostFound));

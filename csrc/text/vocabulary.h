@@ -7,15 +7,13 @@
 #include <cstdint>
 #include <numeric>
 #include <string>
-#include <string_view>
 #include <unordered_map>
 #include <vector>
 
+#include "text/cells.h"
 #include "text/prices.h"
 
 namespace imkern::text {
-
-using Text = std::u32string_view;
 
 inline bool is_ascii_letter(char32_t c) { return c - U'a' < 26; }
 

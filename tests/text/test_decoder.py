@@ -5,8 +5,10 @@ import pickle
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache
 from html.entities import html5
+from string import ascii_lowercase
 
 import pytest
 
@@ -14,9 +16,10 @@ from imkern.runtime.compiled import extensions
 from imkern.runtime.compiled.native import Command, cxx
 from imkern.runtime.data.rows import built_in_rows
 from imkern.runtime.text import english, look_alikes
+from imkern.runtime.text.alphabets import ALPHABETS
 from imkern.runtime.text.disguises import DISGUISES, LOSSY, UNFORESEEN, disguised
 from imkern.runtime.text.edits import typos
-from imkern.runtime.text.learning import learn
+from imkern.runtime.text.learning import learn, unknown_words
 from imkern.runtime.text.spelling import spelling_from
 from tests.harness import sanitized
 from tests.judging import ROOT
@@ -29,6 +32,12 @@ PIECES += ["terrible", "n't", "www.", "|\\/|", "x" * 40, "\ud83d", "\U000e007f",
 @cache
 def general():
     return learn([], []).with_caution(40)
+
+
+@cache
+def earlier():
+    """The same words, under the rules of format 4."""
+    return replace(general(), version=4)
 
 
 def tags(text):
@@ -145,18 +154,23 @@ def test_kept_words_stay_even_in_a_disguised_text():
     )
 
 
-def test_a_private_word_is_stored_only_if_three_different_rows_have_it():
-    def stored(*rows):
-        return "zorblat" in json.dumps(learn(rows, []).record())
-
-    assert stored(("Zorblat is in",), ("ask zorblat",), ("ZORBLAT!",))
-    assert not stored(("ask zorblat zorblat",), ("Ask  Zorblat zorblat!",), ("see zorblat.com",))
-    assert not stored(*[("ask zorblat", second) for second in ("yes", "no", "maybe")])
+def test_no_word_count_or_order_of_the_rows_is_stored():
+    rows = [(f"{word} zorblat hunter2 the the",) for word in ("ask", "see", "call")] * 20
+    assert learn(rows, []).record() | {"caution": 40} == general().record()
 
 
-def test_it_learns_honest_slang_and_no_disguise_of_the_flagged_rows():
-    honest, spam = ([(f"{word} {n}",) for n in "abc"] for word in ("thanx gr8", "m0ney"))
-    assert learn(honest + spam, [], (), honest).correct("thanx gr8 m0ney") == "thanx gr8 money"
+def test_a_kept_word_is_known():
+    assert learn([], [], ["Zorblat"]).correct("ask z0rblat") == "ask zorblat"
+    assert general().correct("ask z0rblat") != "ask zorblat"
+
+
+def test_a_word_is_a_candidate_to_keep_if_three_different_rows_have_it():
+    def found(*rows):
+        return unknown_words(general(), rows)
+
+    assert found(("Zorblat is in",), ("ask zorblat in",), ("in ZORBLAT!",)) == {"zorblat": 3}
+    assert not found(("ask zorblat zorblat",), ("Ask  Zorblat zorblat!",), ("see zorblat.com",))
+    assert not found(*[("ask zorblat", second) for second in ("yes", "no", "maybe")])
 
 
 def test_it_is_as_cautious_as_the_honest_texts_need():
@@ -175,12 +189,12 @@ def random_texts(count):
 
 def test_each_character_has_a_span_in_order():
     for text in random_texts(1500):
-        clean, (starts, ends) = general().correct(text), general().spans(text)
-        assert len(starts) == len(ends) == len(clean)
-        assert starts == sorted(starts)
+        clean, _, _, starts, ends = general().read(text, with_spans=True)
+        assert (clean, len(starts), len(ends)) == (general().correct(text), len(clean), len(clean))
+        assert "\u202e" in text or [*starts] == sorted(starts)
         assert all(0 <= a <= b <= len(text) for a, b in zip(starts, ends, strict=True))
-    starts, ends = general().spans(text := "so b.a.d, \u200b73rr1bl3")
-    assert general().correct(text) == "so bad, terrible"
+    clean, _, _, starts, ends = general().read(text := "so b.a.d, \u200b73rr1bl3", with_spans=True)
+    assert clean == "so bad, terrible"
     assert [text[starts[a] : ends[b]] for a, b in ((3, 5), (8, 15))] == ["b.a.d", "73rr1bl3"]
 
 
@@ -200,20 +214,22 @@ def test_it_runs_clean_under_the_sanitizers(tmp_path):
     )
     words = {"40": "a the 's n't", "90": "terrible late tell all café"}
     texts = random_texts(400) + [disguised(SENTENCES[1], kind, 0)[0] for kind in DISGUISES]
+    fancy = "terrible late tell all".translate(str.maketrans(ascii_lowercase, ALPHABETS["Yi"]))
+    texts += [fancy, "".join(texts), *(unit * 9000 for unit in ("x", "1", "好", "\U000e0061"))]
     script = (
         "import json, sys, importlib.util as u; from imkern.runtime.text import decoder as d\n"
         "spec = u.spec_from_file_location('imkern_text', sys.argv[1])\n"
         "built = u.module_from_spec(spec); spec.loader.exec_module(built)\n"
         "d._library = lambda: built\n"
         "words, texts = json.load(sys.stdin); one = d.Decoder(words, {'20': 'a late'})\n"
-        "print(sum(len(one.spans(text)) for text in texts))"
+        "print(sum(len(one.read(text, True)) for text in texts))"
     )
     given = json.dumps([words, texts])
     command = sys.executable, "-c", script, checked.build()
     done = subprocess.run(
         command, input=given, text=True, capture_output=True, cwd=ROOT, env=sanitized.preloaded()
     )
-    assert done.stdout.split() == [str(2 * len(texts))], done.stderr[-3000:]
+    assert done.stdout.split() == [str(5 * len(texts))], done.stderr[-3000:]
 
 
 def test_it_is_stored_with_a_format():
@@ -221,7 +237,7 @@ def test_it_is_stored_with_a_format():
     for copy in spelling_from(record, "it"), pickle.loads(pickle.dumps(general())):
         assert (copy.record(), copy.correct("b a d flim")) == (record, "bad film")
     with pytest.raises(ValueError, match="upgrade imkern"):
-        spelling_from(record | {"format": 5}, "it")
+        spelling_from(record | {"format": 6}, "it")
     for change in {"words": None}, {"words": {"x": "a"}}, {"keep": [1]}, {"caution": "1"}:
         with pytest.raises(ValueError, match="damaged"):
             spelling_from(record | change, "it")

@@ -98,7 +98,7 @@ def test_it_is_stored_with_a_format():
     for copy in spelling_from(LEXICON.record(), "it"), pickle.loads(pickle.dumps(LEXICON)):
         assert (copy.words, copy.correct("xood")) == (LEXICON.words, "food")
     with pytest.raises(ValueError, match="upgrade imkern"):
-        spelling_from(LEXICON.record() | {"format": 5}, "it")
+        spelling_from(LEXICON.record() | {"format": 6}, "it")
     with pytest.raises(ValueError, match="damaged"):
         spelling_from({"format": 1}, "it")
 

@@ -32,7 +32,8 @@ def entities_of(
     """With the fields of transformers' pipeline. A score is the mean of its words' scores."""
     entities = []
     for first, last, kind in spans_of(tags):
-        start, end = words[first].start, words[last].end
+        own = words[first : last + 1]  # which run backwards in a right-to-left override
+        start, end = min(word.start for word in own), max(word.end for word in own)
         score = fsum(scores[first : last + 1]) / (last + 1 - first)
         word = text[start:end]
         entities.append(

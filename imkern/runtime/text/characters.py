@@ -1,11 +1,12 @@
-"""What the decoder takes each character for. Spelling of format 4 depends on all of this."""
+"""What the decoder takes each character for. Stored spellings depend on all of this."""
 
 import unicodedata
 from enum import IntEnum
+from typing import NamedTuple
 
 import regex
 
-from imkern.runtime.text import look_alikes
+from imkern.runtime.text import alphabets, look_alikes
 
 
 class Kind(IntEnum):
@@ -13,6 +14,14 @@ class Kind(IntEnum):
 
     LETTER, ACCENTED, MARK, DIGIT, OTHER_SCRIPT, SPACE, SYMBOL, PICTURE = range(8)
     COMPATIBLE, INVISIBLE, JOINER, HIDDEN, DECORATION = range(8, 13)
+
+
+class Character(NamedTuple):
+    kind: Kind
+    lower: int  # the code of its lower case
+    letters: str  # that it may stand for, or the ASCII that it is
+    script: int = alphabets.Script.NONE
+    is_rare: bool = False
 
 
 STAND_INS = {"0": "o", "1": "il", "2": "z", "3": "e", "4": "a", "5": "s", "6": "gb", "7": "t"}
@@ -37,6 +46,7 @@ _NAMED = regex.compile(r"(?:LATIN|INDICATOR SYMBOL).* LETTER (?:[A-Z]{2,} )*([A-
 _ENCLOSED = regex.compile(
     "CIRCLED|SQUARED|PARENTHESIZED|FULLWIDTH|MATHEMATICAL|LIGATURE|DOUBLE-STRUCK|^SCRIPT|BLACK-LETTER|OUTLINED"
 )
+_INDICATORS = range(0x1F1E6, 0x1F1E6 + 26)  # two of them make a flag
 _APOSTROPHES = "’‘`\x92"  # the last is from a Windows code page that was misread
 _EMOJI = regex.compile(r"\p{Extended_Pictographic}")
 
@@ -87,15 +97,22 @@ def _kind(character: str) -> Kind:
     return Kind.SYMBOL if category[0] == "P" or category in ("Sc", "Cc") else Kind.PICTURE
 
 
-def describe(code: int) -> tuple[Kind, int, str]:
-    """Its kind, its lower case, and the letters that it may stand for or the ASCII that it is."""
+def describe(version: int, code: int) -> Character:
+    """For spelling of that format."""
     character, name = chr(code), unicodedata.name(chr(code), "")
     for start, codes in _HIDING:
         if code - start in codes:
-            return Kind.HIDDEN, code, chr(code - start)
+            return Character(Kind.HIDDEN, code, chr(code - start))
     if not character.isascii() and (plain := _compatible(character, name)):
-        return Kind.COMPATIBLE, code, plain
+        return Character(Kind.COMPATIBLE, code, plain)
+    if version >= 5 and code in _INDICATORS:
+        return Character(Kind.COMPATIBLE, code, chr(ord("a") + _INDICATORS.index(code)))
     kind = _kind(character)
     readable = kind not in (Kind.LETTER, Kind.MARK, Kind.SPACE) and kind < Kind.COMPATIBLE
-    lower = "'" if character in _APOSTROPHES else character.lower()[0]
-    return kind, ord(lower), _letters(character, name) if readable else ""
+    lower = ord("'" if character in _APOSTROPHES else character.lower()[0])
+    letters = _letters(character, name) if readable else ""
+    if version < 5 or not (readable or kind == Kind.LETTER):
+        return Character(kind, lower, letters)
+    letters = "".join(dict.fromkeys(alphabets.SHAPES.get(character, "") + letters))[:2]
+    script = alphabets.script_of(character, name, bool(letters))
+    return Character(kind, lower, letters, script, alphabets.is_rare(character, script))

@@ -1,35 +1,40 @@
-"""Spelling of format 4: the likeliest clean reading of a whole text. csrc/text finds it."""
+"""Spelling of formats 4 and 5: the likeliest clean reading of a whole text. csrc/text finds it."""
 
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
-from functools import cache
-from html.entities import html5
+from functools import cache, partial
 from string import ascii_lowercase
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import numpy
+from numpy.typing import NDArray
 
 from imkern.errors import ImkernError, UnavailableError
 from imkern.runtime.caching import cached_property
 from imkern.runtime.compiled import extensions
-from imkern.runtime.text import characters
+from imkern.runtime.text import characters, spared
 from imkern.runtime.text.edits import TOUCHING, Text
 
-FORMAT = 4
+# Format 4 spares only addresses, knows no other alphabets, and lists words of the user's rows.
+FORMATS = 4, 5
+FORMAT = FORMATS[-1]
 LONGEST = 2**24  # characters in a text
-_ENDINGS = "com|org|net|edu|gov|info|biz|io|co|uk|de|fr|ru|cn|ly|html?|txt|pdf|py|js|json|csv|exe"
-_MAY_HAVE_ADDRESS = re.compile(r"[&/\\]|\.[a-z]{2}", re.IGNORECASE)
-_ADDRESS = re.compile(
-    r"(?P<entity>&[a-z]\w{1,31};?)|\b(?:[a-z]{2,9}://|www\.|[a-z]:\\\w\w)[!-~]+"
-    r"|(?<![^\s(])[~.]{0,2}/[\w.-]{2,64}/[!-~]*"
-    rf"|(?<![\w.@+-])[\w.@+-]{{2,128}}\.(?:{_ENDINGS})\b(?:/[!-~]*)?",
-    re.IGNORECASE | re.ASCII,
-)
+_SHORT = 1000  # characters. Most such texts are read as they are, with no need to spare anything.
 _RIGHT_TO_LEFT = "\N{RIGHT-TO-LEFT OVERRIDE}"
 _OVERRIDDEN = re.compile(f"(?<={_RIGHT_TO_LEFT})[^\N{POP DIRECTIONAL FORMATTING}\n]+")
 Groups = Mapping[str, str]  # from a number to words, with a space between them
-Spans = tuple[list[int], list[int]]
+Positions = NDArray[numpy.int32]
+
+
+class Reading(NamedTuple):
+    text: str
+    cost: int
+    work: int  # the steps that finding it took
+    starts: Positions  # if they were asked for: of each character, in the given text
+    ends: Positions
 
 
 @cache
@@ -49,16 +54,18 @@ class Decoder:
         pairs: Pairs of them, by how much less the second costs after the first.
         keep: Words that are never changed.
         caution: How much less an unknown word costs, unless the text around it is disguised.
+        version: The format whose rules apply.
     """
 
     words: Groups = field(repr=False)
     pairs: Groups = field(repr=False)
     keep: tuple[str, ...] = ()
     caution: int = 0
+    version: int = FORMAT
 
     def record(self) -> dict[str, Any]:
         tables = {"words": dict(self.words), "pairs": dict(self.pairs), "keep": [*self.keep]}
-        return {"format": FORMAT, "caution": self.caution, **tables}
+        return {"format": self.version, "caution": self.caution, **tables}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], what: str) -> Self:
@@ -72,7 +79,8 @@ class Decoder:
             words and is_table(words) and is_table(pairs) and listed and caution in range(1000)
         ):
             raise ImkernError(f"{what} is damaged: a list of words is missing.")
-        return cls(record["words"], record["pairs"], tuple(record["keep"]), int(record["caution"]))
+        tables = record["words"], record["pairs"], tuple(record["keep"])
+        return cls(*tables, int(record["caution"]), record["format"])
 
     def with_caution(self, caution: int) -> Self:
         other = replace(self, caution=caution)
@@ -84,46 +92,51 @@ class Decoder:
         tables = ([(int(n), some) for n, some in own.items()] for own in (self.words, self.pairs))
         touching = (TOUCHING[letter] for letter in ascii_lowercase)
         keys = [sum(1 << ord(key) - ord("a") for key in around) for around in touching]
-        return _library().Decoder(
-            *tables, [*characters.DRAWINGS.items()], keys, characters.describe
-        )
+        drawings = [*characters.DRAWINGS.items()]
+        describe = partial(characters.describe, self.version)
+        return _library().Decoder(self.version, *tables, drawings, keys, describe)
 
     @cached_property
     def _kept_words(self) -> re.Pattern[str]:
         longest_first = sorted(self.keep, key=len, reverse=True)
         return re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)", re.I)
 
-    def _left_alone(self, text: str) -> list[tuple[int, int]]:
-        found = _ADDRESS.finditer(text) if _MAY_HAVE_ADDRESS.search(text) else ()
-        spans = [match.span() for match in found if not match["entity"] or match[0][1:] in html5]
-        if self.keep:
-            spans = sorted([*spans, *(word.span() for word in self._kept_words.finditer(text))])
-        return spans
+    def _spared(self, text: str) -> bytes:
+        marks = spared.by_kind(text) if self.version >= 5 else bytearray(len(text))
+        spared.keep_addresses(text, marks)
+        for word in self._kept_words.finditer(text) if self.keep else ():
+            spared.mark(marks, word.span(), spared.Spared.KEPT)
+        return bytes(marks)
 
-    def _read(self, text: str) -> tuple[int, str, str]:
-        """The cost, the clean text, and `text` in the order in which it was read.
+    def _search(self, text: str, marks: bytes, with_spans: bool) -> Reading:
+        clean, cost, work, starts, ends = self._native.read(text, marks, self.caution, with_spans)
+        starts, ends = numpy.frombuffer(starts, numpy.int32), numpy.frombuffer(ends, numpy.int32)
+        return Reading(clean, cost, work, starts, ends)
 
-        People see an overridden run backwards and programs do not, so either may be meant.
-        """
+    def _read_in_order(self, text: str, with_spans: bool) -> Reading:
+        if self.version < 5 or len(text) > _SHORT:
+            return self._search(text, self._spared(text), with_spans)
+        reading = self._search(text, b"", with_spans)
+        if reading.text != text and any(marks := self._spared(text)):
+            return self._search(text, marks, with_spans)
+        return reading
+
+    def read(self, text: str, with_spans: bool = False) -> Reading:
+        """People see an overridden run backwards and programs do not, so either may be meant."""
         if len(text) > LONGEST:
             raise ImkernError(f"A text has {len(text):,} characters, and the limit is {LONGEST:,}.")
         if _RIGHT_TO_LEFT not in text:
-            return self._read_in_order(text)
-        shown = _OVERRIDDEN.sub(lambda run: run[0][::-1], text)
-        return min(map(self._read_in_order, (shown, text)), key=lambda found: found[0])
-
-    def _read_in_order(self, text: str) -> tuple[int, str, str]:
-        cost, clean = self._native.read(text, self._left_alone(text), self.caution)
-        return cost, clean, text
+            return self._read_in_order(text, with_spans)
+        order = _shown_order(text)
+        codes = numpy.frombuffer(text.encode("utf-32-le", "surrogatepass"), numpy.uint32)
+        turned = codes[order].tobytes().decode("utf-32-le", "surrogatepass")
+        shown, written = (self._read_in_order(own, False) for own in (turned, text))
+        if written.cost < shown.cost or (written.cost == shown.cost and self.version >= 5):
+            return self._read_in_order(text, True) if with_spans else written
+        return _turned_back(self._read_in_order(turned, True), order) if with_spans else shown
 
     def correct(self, text: str) -> str:
-        return self._read(text)[1]
-
-    def spans(self, text: str) -> Spans:
-        """For each character of the clean text, its start and its end in `text`."""
-        ordered = self._read(text)[2]
-        found: Spans = self._native.spans(ordered, self._left_alone(ordered), self.caution)
-        return found
+        return self.read(text).text
 
     def changes(self, text: str) -> Iterable[tuple[str, str]]:
         """The words between spaces that it changes, each with what it becomes."""
@@ -140,7 +153,24 @@ class Decoder:
         return changed / max(sum(len(part.split()) for part in parts), 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.words, self.pairs, self.keep, self.caution)
+        return type(self), (self.words, self.pairs, self.keep, self.caution, self.version)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # nothing can change it
+
+
+def _shown_order(text: str) -> Positions:
+    """The positions of the characters, in the order in which people see them."""
+    order = numpy.arange(len(text), dtype=numpy.int32)
+    for run in _OVERRIDDEN.finditer(text):
+        order[run.start() : run.end()] = order[run.start() : run.end()][::-1]
+    return order
+
+
+def _turned_back(reading: Reading, order: Positions) -> Reading:
+    """With its spans in the text as it was written. They then run backwards in an override."""
+    first = order[reading.starts]
+    last = order[numpy.maximum(reading.ends - 1, reading.starts)]
+    starts, ends = numpy.minimum(first, last), numpy.maximum(first, last)
+    ends += reading.ends > reading.starts
+    return reading._replace(starts=starts, ends=ends)

@@ -26,6 +26,16 @@ _UNLISTED = (
     "entrée exposé protégé soirée touché voilà jalapeño piñata über crème blasé risqué début "
     "e-mail e-mails t-shirt x-ray co-op"
 )
+# Chat's words are near common ones, and no decoder may learn them from the user's rows.
+_CHAT = (
+    "abt afaik aight alot alright asap atm bday bf bro brb bruh btw cmon congrats cos coz cuz cya "
+    "dat dis dm dude dunno emoji fav fb ffs fyi gf gimme gn gonna gotta gr8 gud haha hahaha hee "
+    "hehe hey hiya hmm hmmm hrs hubby huh idk imho imo irl jk jus kinda l8r lemme lil lmao lmk lol "
+    "luv meh mins mmm msg msgs nah nite nope np nvm ok okay okie omg omw oops outta pic pics pls "
+    "plz ppl prob probs rly rofl selfie sec shld sis smh sorta sry sup tbh tho thru thanx thnx thx "
+    "til tmr tmrw tonite tonight ttyl txt ty ugh umm ur urself wanna wassup wat wen wif wk wknd "
+    "wot wtf xmas xoxo xx xxx ya yay yeah yep yo yr yrs yup b4 2day 2moro 2nite"
+)
 _CONTRACTION, _OTHER = 2e-4, 3e-6  # the chance of each, which the list does not give
 _PAIRS, _BONUS = 100_000, (0.6, 3.0)  # the commonest pairs, and the range of their bonus in nats
 
@@ -58,7 +68,8 @@ def chances() -> dict[str, float]:
     found |= {f"{w[:-1]}'": p / 20 for w, p in found.items() if w.endswith("ing") and p > 1e-6}
     short = [w for w in counts if "'" in w] + [f"{verb}n't" for verb in _NEGATED.split()]
     short += _OTHERS.split()
-    rare = dict.fromkeys([*(w.replace("'", "") for w in short), *_UNLISTED.split()], _OTHER)
+    unlisted = [*(w.replace("'", "") for w in short), *_UNLISTED.split(), *_CHAT.split()]
+    rare = dict.fromkeys(unlisted, _OTHER)
     return rare | found | dict.fromkeys([*short, *_ENDINGS.split()], _CONTRACTION)
 
 

@@ -31,22 +31,14 @@ _RATE_FACTOR = 0.6  # the learning rate, relative to that for learning a new tas
 
 
 def spell(
-    classifier: LiveClassifier,
-    texts: Sequence[Text],
-    keep: Sequence[str] = (),
-    honest: Sequence[Text] | None = None,
-    held_out: Sequence[Text] = (),
+    classifier: LiveClassifier, honest: Sequence[Text], keep: Sequence[str] = ()
 ) -> LiveClassifier:
-    """The words that an earlier spelling knew or kept carry over."""
+    """The words that an earlier spelling kept carry over. Those that it knew may be private."""
     tokenizer, earlier = classifier.tokenizer, classifier.encoder.tokenizer.spelling
     added = (token.strip("<>[]/|") for token in tokenizer.get_added_vocab())
     known = [*classifier.encoder.tokenizer.whole_words(), *added]
-    if isinstance(earlier, Decoder):
-        known, keep = known + " ".join(earlier.words.values()).split(), [*keep, *earlier.keep]
-    elif earlier and earlier.version > 2:  # before that, it held every word, however private
-        known += earlier.words
-    spelling = learn(texts, known, keep, honest, held_out)
-    return classifier.with_tokenizer(with_spelling(tokenizer, spelling))
+    kept = earlier.keep if isinstance(earlier, Decoder) else ()
+    return classifier.with_tokenizer(with_spelling(tokenizer, learn(honest, known, [*keep, *kept])))
 
 
 def soft_targets(frozen: LiveClassifier, texts: Sequence[Text]) -> Tensor:
@@ -75,7 +67,7 @@ def train(
     """
     model = copy.deepcopy(classifier.model).float().requires_grad_()
     student, spelt = classifier.alone().on(model), bool(classifier.encoder.tokenizer.spelling)
-    tie_embeddings(student, search.texts, search.synonyms, with_typos=spelt)
+    tie_embeddings(student, search.synonyms, with_typos=spelt)
     if not spelt:
         fit_pieces(student, search.texts)
     table = model.get_input_embeddings().requires_grad_(False)
