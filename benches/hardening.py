@@ -103,6 +103,7 @@ if __name__ == "__main__":
         report = json.loads((evidence_of(out) / "hardening.json").read_text())["results"]
         if not report["flag"]:
             report["scores"] |= further_scores((model, out), path, holdout, int(args.seed))
-    del report["examples"], (report["spelling"] or {"commonest": None})["commonest"]
+    del report["examples"], report["candidates"]
+    del (report["spelling"] or {"commonest": None})["commonest"]
     given = {"model": Path(args.model).name, "fit": args.fit, "options": options}
     show(**report | given | {"seconds": seconds})

@@ -20,12 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_argument(parser, meaning="a trained classifier: a hub name or a folder")
     add("data", metavar="DATA", help="texts, with labels or without")
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder, or one to resume")
-    add("--holdout", metavar="FILE", help="unseen rows to report on (default: a part of DATA)")
+    add("--holdout", metavar="FILE", help="unseen rows to judge on (default: a part of DATA)")
     add("--seed", type=int, default=0)
 
     add = (stages := parser.add_argument_group("stages")).add_argument
     add("--no-spelling", dest="spelling", action="store_false")
-    add("--keep", type=Path, metavar="FILE", help="words that spelling must leave as they are")
+    add("--keep", type=Path, metavar="FILE", help="words to leave alone, which are published")
     add("--no-training", dest="training", action="store_false")
     add("--im", action="store_true", help="also try training with the recipe's IM connections")
     add("--must-hold", metavar="FILE", help="labelled rows that a final repair makes right")

@@ -73,7 +73,7 @@ def test_every_road_gives_the_highest_window_less_its_correction(labels, tmp_pat
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({KEY: {"format": 2}}, "upgrade imkern"),
+        ({KEY: {"format": 3}}, "upgrade imkern"),
         ({KEY: Flag("spam").record()}, "damaged"),
         ({"thresholds": {}}, "must have that label alone"),
     ],
@@ -110,7 +110,8 @@ def test_eval_attacks_the_flagged_rows_at_the_threshold_for_its_rate(tmp_path, c
 
 
 def test_a_hardened_filter_catches_what_hides_and_can_be_repaired(tmp_path, capsys):
-    given = save(spam_filter(), tmp_path / "m"), write_csv(tmp_path / "a.csv", messages(600))
+    given = save(spam_filter(), tmp_path / "m"), write_csv(tmp_path / "a.csv", messages(600)[:480])
+    given += "--holdout", write_csv(tmp_path / "held.csv", messages(600)[480:])
     options = "--flag spam --attack 8 --queries 6 --certify 0 --epochs 3 --learning-rate 3e-3"
     status, printed, _ = command(
         capsys, "harden", *given, *options.split(), "--out", out := tmp_path / "o"
@@ -151,4 +152,4 @@ def test_a_hardened_filter_catches_what_hides_and_can_be_repaired(tmp_path, caps
 )
 def test_rows_that_cannot_make_a_filter_are_refused(rows, message):
     with pytest.raises(imkern.ImkernError, match=message):
-        imkern.harden(spam_filter(), TOKENIZER, rows, flag="spam")
+        imkern.harden(spam_filter(), TOKENIZER, rows[:20], holdout=rows[20:], flag="spam")

@@ -1,6 +1,7 @@
 """`imkern harden`, and training against words."""
 
 import json
+from collections import Counter
 from functools import cache
 from html.parser import HTMLParser
 
@@ -17,6 +18,7 @@ from imkern.runtime.text import english
 from imkern.tools.hardening import report as reports
 from imkern.tools.hardening import run, stages, training_set
 from imkern.tools.hardening.anchors import anchors
+from imkern.tools.hardening.judge import Change, Comparison
 from imkern.tools.hardening.tying import tie_embeddings
 from imkern.tools.statistics import paired_change
 from imkern.tools.training import checkpoint, resuming
@@ -58,7 +60,9 @@ def _trained():
 @pytest.fixture(autouse=True)
 def _no_other_english(monkeypatch):
     """This task rests on two short words, and typos such as "hood" and "poo" would be spared."""
-    monkeypatch.setattr(english, "chances", dict)
+    counts = Counter(word for row in reviews(200) for word in row["text"].split())
+    chances = {word: count / 20_000 for word, count in counts.items()}
+    monkeypatch.setattr(english, "chances", lambda: chances)
     monkeypatch.setattr(english, "pair_bonuses", dict)
 
 
@@ -191,20 +195,20 @@ def test_the_cost_is_that_of_all_stages_together(model, monkeypatch):
 
     def deciding(self, name, classifier):
         step = next(steps)
-        values = {"clean": 0.9 - 0.007 * step, "typos": step / 9, "synonyms": step / 9}
-        return {"accuracy": {line: {"value": value} for line, value in values.items()}}
+        return {"accuracy": {"clean": {"value": 0.9 - 0.007 * step}}}
 
     monkeypatch.setattr(run.Judge, "deciding_scores", deciding)
+    monkeypatch.setattr(run.Judge, "compare", lambda *_: Comparison(60, Change(10, True), None))
     monkeypatch.setattr(run.Judge, "final_scores", lambda *given: {})
     monkeypatch.setattr(stages, "train", lambda classifier, *given: classifier)
     report = imkern.harden(model, TOKENIZER, reviews(20), **SMALL).report
     assert verdicts(report) == [("spelling", True), ("training", False)]
 
 
-def test_tying_moves_a_rare_synonym_to_its_common_word_and_nothing_else(model):
+def test_tying_moves_a_rare_synonym_to_its_common_word_and_nothing_else(model, monkeypatch):
     before, ids = clone(model).get_input_embeddings().weight, TOKENIZER.vocab
-    texts = [("good",)] * 50_000
-    tie_embeddings(LiveClassifier(model, TOKENIZER), texts, Thesaurus([["good", "fine", "zzz"]]))
+    monkeypatch.setattr(english, "chances", lambda: {"good": 0.5})
+    tie_embeddings(LiveClassifier(model, TOKENIZER), Thesaurus([["good", "fine", "zzz"]]))
     after = model.get_input_embeddings().weight
     assert (after != before).any(1).nonzero().flatten().tolist() == sorted(
         [ids["good"], ids["fine"]]
@@ -238,9 +242,9 @@ def test_no_held_out_text_is_learnt_from(model, monkeypatch):
     parts = report["stages"][0]["accuracy"], report["scores"]
     assert (report["rows"], [part["clean"]["rows"] for part in parts]) == (24, [3, 3])
     assert "may have been trained on the rows" in report["notices"][0]
-    learnt, spell = [], stages.spell
-    monkeypatch.setattr(stages, "spell", lambda *given: learnt.extend(given[1]) or spell(*given))
-    imkern.harden(model, TOKENIZER, rows + held, holdout=held + reviews(9), **options)
+    learnt = []
+    monkeypatch.setattr(stages, "train", lambda *given: learnt.extend(given[1].texts) or given[0])
+    imkern.harden(model, TOKENIZER, rows + held, holdout=held + reviews(9), **SMALL)
     assert sorted(learnt) == sorted((row["text"],) for row in reviews(30)[9:])
 
 

@@ -9,6 +9,7 @@ import transformers
 
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime.data.synonyms import Thesaurus
+from imkern.runtime.text import english
 from imkern.runtime.text.edits import typos
 from imkern.tools.hardening.pieces import fit_pieces
 from imkern.tools.hardening.tying import tie_embeddings, token_counts
@@ -23,6 +24,16 @@ VOCABULARY = [
 ]
 TOKENIZER = transformers.BertTokenizer({token: i for i, token in enumerate(VOCABULARY)})
 TEXTS = [("the film", "superb !")] * 30 + [("dreadful", "the films")] * 20
+COUNTS = Counter(the=50, film=30, superb=30, dreadful=20, films=20)  # in 100,000 words
+
+
+def know(monkeypatch, counts):
+    monkeypatch.setattr(english, "chances", lambda: {w: n / 1e5 for w, n in counts.items()})
+
+
+@pytest.fixture(autouse=True)
+def _few_english_words(monkeypatch):
+    know(monkeypatch, COUNTS)
 
 
 def fitted(model, tokenizer, texts):
@@ -46,11 +57,11 @@ def test_the_moves_minimise_the_stated_sum_in_a_few_directions():
     _, sizes, directions = torch.linalg.svd(moves)
     assert (sizes > 1e-5 * sizes[0]).sum() == 2
 
-    counts = token_counts(LiveClassifier(model, TOKENIZER), TEXTS).double()
+    counts = token_counts(LiveClassifier(model, TOKENIZER)).double()
     roots = counts.sqrt() * (torch.arange(len(counts)) > 4)
     e = (before - roots @ before / roots.sum()) @ directions[:2].T
     left, right = [(counts + 0.3).sqrt().diag()], [torch.zeros_like(e)]
-    for word, count in Counter(the=50, film=30, superb=30, dreadful=20, films=20).items():
+    for word, count in COUNTS.items():
         bags = torch.stack([bag(typo) for typo in {*typos(word)} - {word}])
         weight = (3 * count / len(bags)) ** 0.5
         left.append(weight * bags)
@@ -71,13 +82,16 @@ def test_the_directions_are_those_that_the_answer_depends_on():
     assert moves[:, 2:].norm() < 1e-6 * moves.norm()
 
 
-@pytest.mark.parametrize("texts", [[("1 + 2",), ("a" * 10_000,)], [("zzzz",)]])
-def test_nothing_moves_without_a_word_that_has_pieces(texts):
+@pytest.mark.parametrize("counts", [{}, {"zzzz": 1}])
+def test_nothing_moves_without_a_word_that_has_pieces(counts, monkeypatch):
+    know(monkeypatch, counts)
+    texts = [("1 + 2",), ("a" * 10_000,), ("a goood film",)]
     assert not fitted(tiny_classifier(), WHOLE_WORDS, texts)[1].any()
 
 
 @pytest.mark.parametrize("family", ["distilbert", "modernbert", "albert", "gpt2"])
-def test_a_typo_that_is_a_word_moves_in_any_family(family):
+def test_a_typo_that_is_a_word_moves_in_any_family(family, monkeypatch):
+    know(monkeypatch, {"goood": 1, "bad": 1})
     moves = fitted(classifier_of(family), WHOLE_WORDS, [("a goood film",), ("bad",)])[1]
     assert moves.any(1).nonzero().flatten().tolist() == [WHOLE_WORDS.vocab["good"]]
 
@@ -87,7 +101,5 @@ def test_tying_can_leave_the_pieces_alone(with_typos):
     model = tiny_classifier(vocab_size=len(VOCABULARY))
     piece = model.get_input_embeddings().weight[VOCABULARY.index("##erb")]
     before = piece.clone()
-    tie_embeddings(
-        LiveClassifier(model, TOKENIZER), TEXTS, Thesaurus([["film", "the"]]), with_typos
-    )
+    tie_embeddings(LiveClassifier(model, TOKENIZER), Thesaurus([["film", "the"]]), with_typos)
     assert torch.equal(piece, before) != with_typos

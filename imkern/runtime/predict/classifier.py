@@ -46,6 +46,12 @@ class Classifier(TextModel):
         best = [start + head.leads(logits[start:end]).argmax() for start, end in bounds]
         return [windows[number] for number in best], logits[best]
 
+    @property
+    def reads_as_written(self) -> bool:
+        """Whether it scores a text as it was written, beside its spelling's reading."""
+        is_filter = isinstance(self.head, Flagged) and self.head.flag.as_written
+        return is_filter and self.encoder.tokenizer.spelling is not None
+
     def choices(self, texts: Sequence[Text]) -> list[Choices]:
         encoded = self.encode(texts)
         return self.head.choices(encoded, self.values(encoded)) if texts else []
@@ -82,7 +88,8 @@ class Classifier(TextModel):
         each = [Decision((window,)) for decision in decisions for window in decision.inputs]
         windows = numpy.split(self.read(each, width)[:, 0], numpy.cumsum(counts[:-1]))
         advance(len(decisions))
-        return numpy.stack([*map(head.highest, windows)])[:, None]
+        written = (decision.written for decision in decisions)
+        return numpy.stack([*map(head.highest, windows, written)])[:, None]
 
     def decide(self, decisions: Sequence[Decision], advance: Advance = unnoticed) -> Floats:
         """[decisions, classes]: their logits."""

@@ -29,6 +29,7 @@ class Decision(NamedTuple):
 
     inputs: tuple[Tokens, ...]  # one for each of the head's sides, or each of a filter's windows
     spot: int = 0  # a label's number, or the position of a word's first token
+    written: int = 0  # as in `Encoded`
 
     @property
     def longest(self) -> Tokens:

@@ -1,7 +1,7 @@
 """From texts to the tokens that a model reads: prompts, cuts and windows."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ class Encoded(NamedTuple):
     windows: tuple[Tokens, ...]
     truncated: bool = False
     layout: Layout | None = None  # a tagger's
+    written: int = 0  # how many of a filter's last windows are of the text without its spelling
 
 
 def window_starts(tokens: int, size: int) -> Sequence[int]:
@@ -103,6 +104,10 @@ class Encoder:
             return 0
         ids = self.tokenizer.whole([(self.prompt,)])[0].tokens.ids
         return len(ids) - (bool(ids) and ids[-1] in self.tokenizer.special_ids)
+
+    @cached_property
+    def uncorrected(self) -> "Encoder":
+        return replace(self, tokenizer=self.tokenizer.uncorrected())
 
     def prompted(self, texts: Sequence[Text]) -> Sequence[Text]:
         prompt = self.prompt

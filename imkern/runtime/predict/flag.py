@@ -10,7 +10,7 @@ import numpy
 from imkern.errors import ImkernError
 from imkern.runtime.storage.formats import check_format
 
-KEY, FORMAT = "imkern_flag", 1  # in a model's config, beside the label's entry in `thresholds`
+KEY, FORMAT = "imkern_flag", 2  # in a model's config, beside the label's entry in `thresholds`
 _SHORTEST_WINDOW = 4
 
 
@@ -23,20 +23,23 @@ class Flag:
         window: In tokens, special ones included. None reads a text once, up to the length limit.
         corrections: What is taken off the score of a text with 2, 4, 8, ... windows, since the
             highest of many honest windows is higher than one.
+        as_written: Whether a text that spelling changes is also scored as it was written, and gets
+            the higher score. Format 1 does not do that.
     """
 
     label: str
     window: int | None = None
     corrections: tuple[float, ...] = ()
+    as_written: bool = True
 
     def record(self) -> dict[str, Any]:
         fields = {"label": self.label, "window": self.window, "corrections": [*self.corrections]}
-        return {"format": FORMAT, **fields}
+        return {"format": FORMAT if self.as_written else 1, **fields}
 
     @classmethod
     def from_record(cls, record: object) -> Self:
         fields, what = record if isinstance(record, Mapping) else {}, f"The config's {KEY}"
-        check_format(fields.get("format"), FORMAT, what)
+        version = check_format(fields.get("format"), FORMAT, what)
         label, window, each = map(fields.get, ("label", "window", "corrections"))
         if not (
             isinstance(label, str)
@@ -45,7 +48,7 @@ class Flag:
             and all(isinstance(step, int | float) and 0 <= step < math.inf for step in each)
         ):
             raise ImkernError(f"{what} is damaged: it needs a label, a window and corrections.")
-        return cls(label, window, tuple(each))
+        return cls(label, window, tuple(each), as_written=version > 1)
 
     def correction(self, windows: int) -> float:
         known = (0, *self.corrections)

@@ -121,7 +121,8 @@ class Labels(Head):
 
     def decisions(self, encoded: Encoded) -> list[Decision | None]:
         """One for each place, or None for a place that the model does not see."""
-        return [Decision(encoded.windows, place) for place in range(self.places(encoded.text))]
+        places = range(self.places(encoded.text))
+        return [Decision(encoded.windows, place, encoded.written) for place in places]
 
     def logits(self, outputs: Values, spots: Indices) -> Values:
         """[decisions, classes], from [decisions, sides, outputs] and each decision's spot."""
@@ -163,6 +164,13 @@ class Thresholded(Labels):
         self.offsets[self.index] = threshold
 
 
+def _both(read: Encoded, written: Encoded) -> Encoded:
+    if read.windows == written.windows:
+        return read
+    windows, truncated = read.windows + written.windows, read.truncated or written.truncated
+    return Encoded(read.text, windows, truncated, written=len(written.windows))
+
+
 class Flagged(Thresholded):
     """A filter's head. The window in which its label leads most gives a long text's logits."""
 
@@ -176,21 +184,34 @@ class Flagged(Thresholded):
         return float(sigmoid(numpy.array(self.threshold).clip(-30, 30)))
 
     def encode(self, encoder: Encoder, texts: Sequence[Text]) -> list[Encoded]:
+        """An evader could steer a spelling, so a text that it changes is also read as written."""
+        read = self._windows(encoder, texts)
+        if not (self.flag.as_written and encoder.tokenizer.spelling):
+            return read
+        return [*map(_both, read, self._windows(encoder.uncorrected, texts))]
+
+    def _windows(self, encoder: Encoder, texts: Sequence[Text]) -> list[Encoded]:
         return encoder.windows(texts, self.flag.window) if self.flag.window else encoder.cut(texts)
 
     def leads(self, logits: Values) -> Values:
         """For each row, the flagged label's logit less the largest other."""
         return gaps(logits, numpy.full(len(logits), self.index))
 
-    def highest(self, windows: Values) -> Values:
-        """One text's logits, from [windows, classes]."""
-        correction = numpy.zeros(len(self.names))
-        correction[self.index] = self.flag.correction(len(windows))
-        logits: Values = windows[int(self.leads(windows).argmax())]
-        return logits - constant(correction, windows)
+    def corrected(self, windows: Values, written: int) -> Values:
+        """One text's [windows, classes], each less the correction for its own reading's length."""
+        counts, corrections = (len(windows) - written, written), numpy.zeros(windows.shape)
+        each = [self.flag.correction(max(count, 1)) for count in counts]
+        corrections[:, self.index] = numpy.repeat(each, counts)
+        return windows - constant(corrections, windows)
+
+    def highest(self, windows: Values, written: int = 0) -> Values:
+        """One text's logits, from [windows, classes], of which the last are as it was `written`."""
+        corrected = self.corrected(windows, written)
+        logits: Values = corrected[int(self.leads(corrected).argmax())]
+        return logits
 
     def join(self, encoded: Encoded, outputs: Sequence[Floats]) -> Floats:
-        return self.highest(numpy.stack(outputs))
+        return self.highest(numpy.stack(outputs), encoded.written)
 
     def settings(self) -> dict[str, object]:
         """What a model's config keeps of it."""

@@ -20,12 +20,19 @@ _RANKED, _EXHAUSTED = 48, 2  # words
 
 
 def _distinct(ask: Queries, target: Target, texts: Iterable[Text]) -> Iterator[Text]:
-    """Those that the model reads differently. A tagger's must keep their number of words."""
-    seen = {ask.as_read(target.text)}
-    for text in texts:
-        if ask.fits(target, text) and (read := ask.as_read(text)) not in seen:
+    """Those that the model reads differently. A tagger's must keep their number of words.
+
+    A filter also scores a text as it was written, so there the others follow. They come last,
+    since each scores at least as high as a reading that was tried.
+    """
+    seen, others = {ask.as_read(target.text)}, dict[Text, None]()
+    for text in (text for text in texts if ask.fits(target, text)):
+        if (read := ask.as_read(text)) not in seen:
             seen.add(read)
             yield text
+        elif ask.reads_as_written:
+            others[text] = None
+    yield from others
 
 
 def _worst(

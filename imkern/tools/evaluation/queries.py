@@ -40,7 +40,7 @@ class Queries:
     """Remembers the logits by tokens, since spelling correction makes many texts the same."""
 
     def __init__(self, classifier: Classifier) -> None:
-        self._classifier = classifier
+        self._classifier, self.reads_as_written = classifier, classifier.reads_as_written
         self._places: dict[Text, list[Decision | None]] = {}
         unseen = numpy.full(len(classifier.head.names), math.nan)
         self._logits: dict[Decision | None, Floats] = {None: unseen}

@@ -1,5 +1,6 @@
 """Choosing a filter's window, its threshold, and its correction for long texts."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ _DOUBLINGS = 6  # the correction grows up to 64 windows
 _WINDOWS = 600  # of honest text, on which it is measured
 # An evader chooses a text's length, so a correction may hide only this share of the flagged rows.
 _MOST_HIDDEN, _FLAGGED = 0.03, 100
+_STEP = 0.05  # stored scores are multiples of this, since an exact one would tell of its row
 WINDOWS = "windows"  # the stage
 LONG = 10  # honest rows make one long honest text
 
@@ -27,7 +29,7 @@ def with_windows(classifier: AnyClassifier, flagged: Sequence[Text]) -> AnyClass
     head = flagged_head(classifier)
     lengths = [len(tokens.ids) for tokens in classifier.encoder.tokens(flagged)] or [0]
     window = min(max(int(numpy.quantile(lengths, _FITTING)), _SHORTEST), classifier.max_length)
-    return with_flag(classifier, replace(head.flag, window=window, corrections=()))
+    return with_flag(classifier, replace(head.flag, window=window, corrections=(), as_written=True))
 
 
 def by_label(classifier: Classifier, rows: Sequence[Row]) -> tuple[list[Text], list[Text]]:
@@ -46,33 +48,55 @@ def joined(texts: Sequence[Text]) -> Text:
 def _honest_windows(
     frozen: Classifier, honest: Sequence[Text], window: int, chooser: random.Random
 ) -> Floats:
-    """The scores of the windows of one long honest text, in order."""
-    head = flagged_head(frozen)
+    """The scores of the windows of one long honest text, in order.
+
+    Each is that of the text as it was written, at the same place, if that is higher.
+    """
     length = numpy.mean([len(tokens.ids) for tokens in frozen.encoder.tokens(honest)])
     rows = chooser.choices(honest, k=round(_WINDOWS * window / 2 / length) + 1)
-    return head.leads(frozen.logits(frozen.encode([joined(rows)])[0].windows))
+    (encoded,) = frozen.encode([joined(rows)])
+    leads = flagged_head(frozen).leads(frozen.logits(encoded.windows))
+    read, written = numpy.split(leads, [len(leads) - encoded.written])
+    if not encoded.written:
+        return read
+    shorter, longer = sorted((read, written), key=len)
+    numpy.maximum.at(shorter, numpy.arange(len(longer)) * len(shorter) // len(longer), longer)
+    return shorter
+
+
+def _rounded_up(score: float) -> float:
+    return round(math.ceil(round(score / _STEP, 9)) * _STEP, 9)
+
+
+def _with_rate(frozen: Classifier, rows: Sequence[Row], false_positives: float) -> Classifier:
+    head = flagged_head(calibrated(frozen, rows, false_positives)[0])
+    return with_flag(frozen, head.flag, _rounded_up(head.threshold))
+
+
+def _room(plain: Classifier, rows: Sequence[Row], chooser: random.Random) -> float:
+    """The largest correction that hides few of the flagged rows that are caught among filler."""
+    honest, flagged = by_label(plain, rows)
+    drowned = [
+        joined([*chooser.choices(honest, k=3), text, *chooser.choices(honest, k=3)])
+        for text in flagged[:_FLAGGED]
+    ]
+    leads = scores(plain, drowned) - flagged_head(plain).threshold
+    return float(numpy.quantile(leads[leads > 0], _MOST_HIDDEN)) if (leads > 0).any() else 0
 
 
 def with_threshold(
     frozen: Classifier, rows: Sequence[Row], false_positives: float, seed: int
 ) -> Classifier:
     """A copy that flags that share of the honest rows, and little more of long honest texts."""
-    head = flagged_head(frozen)
-    plain = with_flag(frozen, flag := replace(head.flag, corrections=()))
-    head = flagged_head(found := calibrated(plain, rows, false_positives)[0])
+    flag = replace(flagged_head(frozen).flag, corrections=())
+    plain = _with_rate(with_flag(frozen, flag), rows, false_positives)
     if flag.window is None:
-        return found
-    chooser, (honest, flagged) = random.Random(seed), by_label(frozen, rows)
-    windows = _honest_windows(plain, honest, flag.window, chooser)
+        return plain
+    chooser, threshold = random.Random(seed), flagged_head(plain).threshold
+    windows = _honest_windows(plain, by_label(frozen, rows)[0], flag.window, chooser)
     counts = [min(2**n, len(windows)) for n in range(1, _DOUBLINGS + 1)]
     highest = (sliding_window_view(windows, count).max(1) for count in counts)
-    needed = [threshold_for(peaks, false_positives) - head.threshold for peaks in highest]
-    caught = [t for t, s in zip(flagged, scores(plain, flagged), strict=True) if s > head.threshold]
-    drowned = [
-        joined([*chooser.choices(honest, k=3), text, *chooser.choices(honest, k=3)])
-        for text in caught[:_FLAGGED]
-    ]
-    room = numpy.quantile(scores(plain, drowned), _MOST_HIDDEN) - head.threshold if drowned else 0
-    corrections = numpy.maximum.accumulate(numpy.clip(needed, 0, max(room, 0))).round(3).tolist()
-    found = with_flag(frozen, replace(flag, corrections=tuple(corrections)))
-    return calibrated(found, rows, false_positives)[0]  # some of these rows are long too
+    needed = [threshold_for(peaks, false_positives) - threshold for peaks in highest]
+    corrections = numpy.maximum.accumulate(numpy.clip(needed, 0, _room(plain, rows, chooser)))
+    found = with_flag(frozen, replace(flag, corrections=tuple(map(_rounded_up, corrections))))
+    return _with_rate(found, rows, false_positives)  # some of these rows are long too

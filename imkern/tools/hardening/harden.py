@@ -60,7 +60,8 @@ def harden(
         tokenizer: Its tokenizer.
         rows: Texts like those that it will meet, as for `repair`. Labels only serve the report.
         holdout: Rows that the model has never seen, for the report. By default those that `imkern
-            train` set aside, or else a fifth of `rows`, and at most 1,000.
+            train` set aside, or else a fifth of `rows`, and at most 1,000. A filter needs
+            one of the first two, for its threshold.
         must_hold: Labelled rows that a final repair makes right.
         cover: As in `repair`, for those rows.
         synonyms: Your own, as in `repair`. By default ours, and WordNet's if installed.
@@ -80,7 +81,7 @@ def harden(
         flag: The one label that must be caught, as in a spam filter. The model then gets a
             threshold for it, and reads a long text in windows.
         false_positives: The share of the other rows that this threshold may flag.
-        keep: Words that spelling never changes, or a file of them.
+        keep: Words that spelling never changes, or a file of them. They are stored with the model.
     """
     settings = Hardening(
         spelling,

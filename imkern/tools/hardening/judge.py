@@ -1,33 +1,75 @@
 """A model's scores on the rows that choose the stages, and on those that the report has."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from imkern.on_transformers.live import LiveClassifier
+from imkern.runtime.data.row import in_groups
 from imkern.runtime.data.rows import Row, Text
 from imkern.runtime.predict.heads import Flagged
+from imkern.runtime.progress import progress_bar
 from imkern.runtime.storage.files import write_json
 from imkern.runtime.storage.formats import read_record
 from imkern.runtime.text.candidates import SEEN
 from imkern.runtime.text.decoder import Decoder
+from imkern.runtime.text.learning import unknown_words
 from imkern.tools.evaluation import filler
-from imkern.tools.evaluation.attack import CHARACTERS, Threat
+from imkern.tools.evaluation.attack import CHARACTERS, Attack, Threat
 from imkern.tools.evaluation.scoring import Evaluation
 from imkern.tools.evaluation.thresholds import calibrated, flagged_head
 from imkern.tools.hardening import flagging
 from imkern.tools.hardening.settings import Hardening
-from imkern.tools.statistics import paired_change, wilson
+from imkern.tools.statistics import mean_interval, paired_change, wilson
 
-FORMAT = 4  # earlier formats scored other rows, so their scores are measured again
+FORMAT = 5  # earlier formats scored other rows, so their scores are measured again
 ATTACKED, EQUAL = "attacked rows, clean", "clean, at equal false positives"
 DECIDING = (*SEEN, CHARACTERS, "dotted letters", "slips")
-_DECIDING_ROWS = 5  # a stage is judged on a fifth as many rows as the report attacks
-_FEWEST, _COMMONEST = 30, 10
+ROUNDS = 5  # a stage is attacked in so many at most, which have as many rows as the report attacks
+_REPEATED = 1.23  # Pocock's widening of a 95% interval that is looked at after each of five rounds
+_FEWEST, _AT_ONCE, _FILLER = 30, 32, 200  # rows: of a round, of one search, and to make filler of
+_COMMONEST, _CANDIDATES = 10, 200
 Scores = dict[str, Any]
+Named = tuple[str, LiveClassifier]  # a stage's name, and its model
+
+
+class Change(NamedTuple):
+    """Of a score on the same rows."""
+
+    points: float
+    is_clear: bool  # whether it is more than chance explains
+
+
+def _change(differences: Sequence[float]) -> Change:
+    mean, half = mean_interval(differences)
+    return Change(round(100 * mean, 9), half is not None and abs(mean) > _REPEATED * half)
+
+
+class Comparison(NamedTuple):
+    rows: int
+    gain: Change  # under all the attacks that decide
+    search: Change | None  # a trained filter's, under the search over any character
+
+    @property
+    def _loses_to_search(self) -> bool:
+        return self.search is not None and self.search.points < 0
+
+    @property
+    def is_settled(self) -> bool:
+        if self.search and self._loses_to_search:
+            return self.search.is_clear or (self.gain.is_clear and self.gain.points < 0)
+        return self.gain.is_clear
+
+    @property
+    def is_better(self) -> bool:
+        """A filter's loss under the search counts, unless it may be chance and the gain cannot."""
+        if self.search and self._loses_to_search:
+            return self.gain.points > 0 and self.gain.is_clear and not self.search.is_clear
+        return self.gain.points > 0
 
 
 def _line(group: Scores) -> str | None:
@@ -49,6 +91,7 @@ class Judge:
     settings: Hardening
     backend: str
     work: Path | None
+    _measured: dict[str, Scores] = field(default_factory=dict)
 
     def _frozen(self, classifier: LiveClassifier) -> LiveClassifier:
         return classifier.frozen(self.settings.precision, self.backend)
@@ -64,57 +107,87 @@ class Judge:
     def _evaluation(
         self, models: Sequence[LiveClassifier], rows: Sequence[Row], sample: int
     ) -> Evaluation:
-        head = models[0].head
-        flagged = head.index if isinstance(head, Flagged) else None
         evaluation = Evaluation([*map(self._frozen, models)], sample, self.settings.seed)
         evaluation.fill_with(row.text for row in rows)
-        rows = [row for row in rows if flagged is None or head.truth(row) == (flagged,)]
+        rows = _attackable(models[0], rows)
         evaluation.score(rows, len(rows))
         return evaluation
 
-    def _attack(
-        self, evaluation: Evaluation, models: Sequence[LiveClassifier], threat: Threat, count: int
-    ) -> None:
-        exact = self.settings.precision == "int8"
-        rankers = [None if exact else model.in_int8(self.backend) for model in models]
-        evaluation.attack(threat, count, rankers)
+    def _ranker(self, classifier: LiveClassifier) -> LiveClassifier | None:
+        return None if self.settings.precision == "int8" else classifier.in_int8(self.backend)
 
     def _saved(self, name: str, measure: Callable[[], Scores], leader: bool) -> Scores:
+        if name in self._measured:
+            return self._measured[name]
         path = self.work and self.work / f"{name}.json"
         if path and path.exists() and (saved := read_record(path, FORMAT))["format"] == FORMAT:
             return dict(saved["scores"])
-        scores = measure()
+        scores = self._measured[name] = measure()
         if path and leader:
             write_json(path, {"format": FORMAT, "scores": scores})
         return scores
 
-    def clean(self, classifier: LiveClassifier) -> float:
-        record = self._evaluation([classifier], self.choosing, 0).record([""])
-        return float(record["groups"][0]["accuracy"][0])
+    def _clean_record(self, classifier: LiveClassifier) -> Scores:
+        return self._evaluation([classifier], self.choosing, 0).record([""])
 
-    def deciding_scores(self, name: str, classifier: LiveClassifier) -> Scores:
-        """The scores that decide on a stage."""
+    def clean(self, classifier: LiveClassifier) -> float:
+        return float(self._clean_record(classifier)["groups"][0]["accuracy"][0])
+
+    def _rounds(self, classifier: LiveClassifier) -> list[list[Row]]:
+        budget = self.settings.attack
+        rows = _attackable(classifier, self.choosing)[:budget]
+        return [*in_groups(rows, max(-(-budget // ROUNDS), _FEWEST))]
+
+    def _survivors(self, stage: Named, number: int) -> Scores:
+        """For each attack that decides, whether each row of that round stays right."""
+        name, classifier = stage
 
         def measure() -> Scores:
-            count = max(self.settings.attack // _DECIDING_ROWS, min(self.settings.attack, _FEWEST))
             kinds = (*DECIDING, *[filler.AROUND] * isinstance(classifier.head, Flagged))
             threat = replace(self.threat, kinds=kinds, queries=max(self.threat.queries // 2, 2))
-            evaluation = self._evaluation([classifier], self.choosing, count)
-            self._attack(evaluation, [classifier], threat, count)
-            record = evaluation.record([name])
-            accuracy = {
-                line: {
-                    "rows": g["rows"],
-                    "value": g["accuracy"][0],
-                    "interval": [*g["interval"][0]],
-                }
-                for g in record["groups"]
-                if (line := _line(g)) in ("clean", *kinds)
-            }
+            pool = [row.text for row in self.choosing[:_FILLER]]
+            attack = Attack(self._frozen(classifier), threat, self._ranker(classifier), pool)
+            rows, right = self._rounds(classifier)[number], dict[str, list[bool]]()
+            with progress_bar("Attacking", len(rows)) as bar:
+                for some in in_groups(rows, _AT_ONCE):
+                    found = attack([row.text for row in some], [*map(classifier.head.truth, some)])
+                    for kind in (kind for kind in kinds if kind in found):
+                        right.setdefault(kind, []).extend(worst.gap > 0 for worst in found[kind])
+                    bar.update(len(some))
+            return right
+
+        return self._saved(f"{name}-round-{number}", measure, not classifier.shard.rank)
+
+    def deciding_scores(self, name: str, classifier: LiveClassifier) -> Scores:
+        """A stage's clean score and speed, and its scores in the first round."""
+
+        def measure() -> Scores:
+            record = self._clean_record(classifier)
+            clean = record["groups"][0]
+            accuracy = {"clean": _score(round(clean["accuracy"][0] * clean["rows"]), clean["rows"])}
+            for kind, right in self._survivors((name, classifier), 0).items():
+                accuracy[kind] = _score(sum(right), len(right))
             speeds = {key: record["models"][0][key] for key in ("batched_s", "alone_s")}
             return {"accuracy": accuracy, **speeds}
 
         return self._saved(f"{name}-deciding", measure, not classifier.shard.rank)
+
+    def compare(self, before: Named, after: Named, most_rounds: int = ROUNDS) -> Comparison:
+        """Attacks both on more rows, until the answer is clear or the rows are spent."""
+        gains, searched = list[float](), list[float]()
+        # Spelling lowers no score of a filter, so only new weights can make a search easier.
+        is_watched = isinstance(after[1].head, Flagged) and after[1].model is not before[1].model
+        for number in range(min(len(self._rounds(after[1])), most_rounds)):
+            old, new = self._survivors(before, number), self._survivors(after, number)
+            rises = {kind: [*map(operator.sub, new[kind], old[kind])] for kind in new}
+            gains += map(fmean, zip(*rises.values(), strict=True))
+            searched += rises[CHARACTERS]
+            found = Comparison(
+                len(gains), _change(gains), _change(searched) if is_watched else None
+            )
+            if found.is_settled:
+                break
+        return found
 
     def final_scores(self, original: LiveClassifier, final: LiveClassifier) -> Scores:
         """Both models on rows that decided nothing. Each score lists the original's value first."""
@@ -124,7 +197,7 @@ class Judge:
             evaluation = self._evaluation(
                 models, self.scoring, max(settings.attack, settings.certify)
             )
-            self._attack(evaluation, models, self.threat, settings.attack)
+            evaluation.attack(self.threat, settings.attack, [*map(self._ranker, models)])
             evaluation.certify(settings.certify)
             record = evaluation.record([""] * len(models))
             scores = {
@@ -166,6 +239,17 @@ class Judge:
         return {"false_positives": false_positives, "spelling": changes}
 
 
+def _attackable(classifier: LiveClassifier, rows: Sequence[Row]) -> list[Row]:
+    head = classifier.head
+    return [
+        row for row in rows if not isinstance(head, Flagged) or head.truth(row) == (head.index,)
+    ]
+
+
+def _score(right: int, rows: int) -> Scores:
+    return {"rows": rows, "value": right / rows, "interval": [*wilson(right, rows)]}
+
+
 def _false_positives(models: Sequence[LiveClassifier], texts: Sequence[Text]) -> Scores:
     def flagged(model: LiveClassifier) -> set[int]:
         caught = (flagged_head(model).index,)
@@ -195,6 +279,13 @@ def _changes(decoder: Decoder, texts: Sequence[Text]) -> Scores:
     }
 
 
+def candidates_to_keep(decoder: Decoder, honest: Sequence[Text]) -> list[list[object]]:
+    """Each is a word, its reading and its number of rows. Those that are misread come first."""
+    counts = unknown_words(decoder, honest).most_common()
+    found = [(word, decoder.correct(word), rows) for word, rows in counts]
+    return [[*entry] for entry in sorted(found, key=lambda e: e[0] == e[1])[:_CANDIDATES]]
+
+
 def baseline(stages: Sequence[Scores]) -> Scores:
     """The stage that costs are counted from. A filter needs its windows, whatever they cost."""
     return next((stage for stage in stages if stage["name"] == flagging.WINDOWS), stages[0])
@@ -203,10 +294,3 @@ def baseline(stages: Sequence[Scores]) -> Scores:
 def lost(original: Scores, clean: float) -> float:
     """How many points `clean` is below the original's clean accuracy."""
     return round(100 * (float(original["accuracy"]["clean"]["value"]) - clean), 9)
-
-
-def change(before: Scores, after: Scores) -> tuple[float, float]:
-    """In points: the mean gain under the attacks that decide, and the cost on clean text."""
-    old, new = before["accuracy"], after["accuracy"]
-    rises = (new[kind]["value"] - old[kind]["value"] for kind in new if kind != "clean")
-    return round(100 * fmean(rises), 9), lost(before, new["clean"]["value"])

@@ -1,12 +1,9 @@
 """Words that a model's own embeddings hold to be alike. They stand in for a large thesaurus."""
 
-from collections.abc import Sequence
-
 import torch
 from torch.nn.functional import normalize
 
 from imkern.on_transformers.live import LiveClassifier
-from imkern.runtime.data.rows import Text
 from imkern.runtime.text.edits import Synonyms
 from imkern.tools.hardening.tying import token_counts, whole_words, word_table
 
@@ -16,11 +13,9 @@ _DIRECTIONS = 3  # the largest tell how common a word is, and not what it means
 
 
 @torch.no_grad()
-def neighbours(
-    classifier: LiveClassifier, frozen: LiveClassifier, texts: Sequence[Text]
-) -> Synonyms:
+def neighbours(classifier: LiveClassifier, frozen: LiveClassifier) -> Synonyms:
     """Opposites lie close too, so two words that get sure and different answers are not paired."""
-    counts = token_counts(classifier, texts)
+    counts = token_counts(classifier)
     known = {word: token for word, token in whole_words(classifier).items() if word.islower()}
     words = sorted(known, key=lambda word: -float(counts[known[word]]))[:_CANDIDATES]
     if len(words) <= _NEIGHBOURS:

@@ -5,13 +5,13 @@ With e an embedding less the mean token's, n a count and p a typo's chance, the 
     Σ n_w p |Σ (e + d) over the typo's tokens - Σ e over the word's|² + Σ n_t |d_t|²
 
 over every typo of every word w, and every token t. The second sum holds common tokens in place.
+The words and counts are those of English at large, as in tying.py.
 
 Only the few directions that the model's answer depends on most are fitted. The other directions
 tell the model that a token is a piece of a word, and fitting those too makes it far easier to fool.
 """
 
 import random
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy
@@ -25,9 +25,9 @@ from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime.data.rows import Text
 from imkern.runtime.predict.decisions import gaps
 from imkern.runtime.text.candidates import random_typo
-from imkern.runtime.text.edits import changed, distinct_typos, words_of
+from imkern.runtime.text.edits import WORD, changed, distinct_typos, words_of
 from imkern.runtime.text.tokenizer import Tokenizer
-from imkern.tools.hardening.tying import token_counts, word_table
+from imkern.tools.hardening.tying import token_counts, word_counts, word_table
 
 _FITTED = 1 / 24  # of an embedding's directions
 _PROBES = 640  # texts whose gradients choose those directions
@@ -38,10 +38,9 @@ _UNSEEN = 0.3  # added to every count
 
 
 def fit_pieces(classifier: LiveClassifier, texts: Sequence[Text]) -> None:
-    """Changes the classifier's word embeddings in place."""
+    """Changes the classifier's word embeddings in place. The texts choose only the directions."""
     table = word_table(classifier)
-    found = (word for text in texts for word in words_of(text).values())
-    words = Counter(word for word in found if len(word) <= _LONGEST).most_common(_MOST_WORDS)
+    words = [entry for entry in word_counts().items() if WORD.fullmatch(entry[0])][:_MOST_WORDS]
     if not words:
         return
     mistyped = [sorted(distinct_typos(word)) for word, _ in words]
@@ -51,7 +50,7 @@ def fit_pieces(classifier: LiveClassifier, texts: Sequence[Text]) -> None:
     weights = _TYPOS * numpy.array([count for _, count in words]) / sizes
     weighted = pieces.T @ sparse.diags(weights.repeat(sizes))
 
-    counts, directions = token_counts(classifier, texts), _directions(classifier, texts, table)
+    counts, directions = token_counts(classifier), _directions(classifier, texts, table)
     counts[[*tokenizer.special_ids]] = 0
     along = table.detach().cpu().float() @ directions
     centred = (along - normalize(counts.sqrt(), 1, 0) @ along).numpy()

@@ -89,6 +89,8 @@ def _outcome(stage: Record, report: Record) -> str:
     if stage["kept"]:
         return "kept"
     cost = lost(baseline(report["stages"]), stage["accuracy"]["clean"]["value"])
+    if stage.get("weaker"):
+        return "dropped: weaker under the search"
     return "dropped: no gain" if stage["gain"] <= 0 else f"dropped: cost {cost:.1f}"
 
 
@@ -130,6 +132,11 @@ def _findings(report: Record) -> Iterator[str]:
         outcomes = (f"{stage['name']} ({_outcome(stage, report)})" for stage in stages)
         yield f"Stages: {', '.join(outcomes)}."
     for stage in stages:
+        if stage.get("unclear"):
+            yield (
+                f"The stage “{stage['name']}” gained {stage['gain']:+.1f} points on "
+                f"{stage['attacked']:,} attacked rows, which may be chance."
+            )
         if stage["name"] == "IM connections":
             yield (
                 f"Beside the best model without them, IM connections added {stage['gain']:+.1f} "
@@ -139,7 +146,8 @@ def _findings(report: Record) -> Iterator[str]:
     if spelling := report["spelling"]:
         yield (
             f"Spelling changes {spelling['rows_changed']:.1%} of the clean rows, and "
-            f"{spelling['words_changed']:.2%} of their words. --keep lists words to leave."
+            f"{spelling['words_changed']:.2%} of their words. The full report lists candidates for "
+            "--keep."
         )
     if not report["labelled"]:
         yield "The rows have no labels, so accuracy is agreement with the original model."
@@ -155,7 +163,8 @@ def _method(report: Record) -> Iterator[str]:
             f"{flag['window']} tokens. The line “{EQUAL}” sets both thresholds on the scored rows."
         )
     yield (
-        "A stage is kept if it gains under its attacks together, and leaves the clean score at "
+        "A stage is attacked on more rows until its gain is clear or they are spent, and the table "
+        "has the first round. It is kept if it gains, and leaves the clean score at "
         f"most {report['max_cost']:g} below the original's. Windows are always kept. A repair is "
         "judged by its cost to each class, as imkern repair judges it."
     )
@@ -187,6 +196,7 @@ def document(report: Record) -> Document:
     title, good = verdict(report)
     flagged = _compared("false positives", report["false_positives"])
     changes = Table(["was", "is", "count"], (report["spelling"] or {}).get("commonest", []))
+    candidates = Table(["word", "is read as", "rows"], report.get("candidates", []))
     sections = [
         Section("", [*_findings(report)]),
         Section("", [_facts(report)], detail=True),
@@ -196,6 +206,7 @@ def document(report: Record) -> Document:
         Section("", [Figure("The scores before and after", partial(_plot, report))], detail=True),
         Section("The stages, on the rows that chose them", [_stages(report)], detail=True),
         Section("Spelling's commonest changes to clean rows", [changes], detail=True),
+        Section("Candidates for --keep, which publishes them", [candidates], detail=True),
         examples_section(report["examples"]),
         Section("How to read this", [Items([*_method(report)])], detail=True),
         QUOTES_ROWS,

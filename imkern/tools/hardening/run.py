@@ -4,7 +4,7 @@ import copy
 import math
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -22,19 +22,28 @@ from imkern.runtime.certificates.fingerprint import fingerprints
 from imkern.runtime.certificates.requirements import check_readable
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.other_heads import SINGLE_LABEL
-from imkern.runtime.data.rows import Row, read_rows
+from imkern.runtime.data.rows import Row, Text, read_rows
 from imkern.runtime.data.synonyms import Groups, Thesaurus
 from imkern.runtime.folders import record
 from imkern.runtime.predict.heads import Flagged
 from imkern.runtime.solvers.config import IMConfig
 from imkern.runtime.storage import checksums
 from imkern.runtime.storage.formats import stored
+from imkern.runtime.text.decoder import Decoder
 from imkern.tools.costs import COSTS
 from imkern.tools.evaluation.attack import Threat
 from imkern.tools.evaluation.thresholds import flagged_head, flagging
 from imkern.tools.hardening import stages
 from imkern.tools.hardening.flagging import WINDOWS, by_label, with_windows
-from imkern.tools.hardening.judge import Judge, Scores, baseline, change, lost
+from imkern.tools.hardening.judge import (
+    ROUNDS,
+    Judge,
+    Named,
+    Scores,
+    baseline,
+    candidates_to_keep,
+    lost,
+)
 from imkern.tools.hardening.result import HardenResult
 from imkern.tools.hardening.settings import Hardening
 from imkern.tools.hardening.split import Split, split, with_predictions
@@ -99,7 +108,7 @@ class HardeningRun:
         mistakes = [row for row in certified if row.margin > REMAIN_MARGIN]
         kept_out = {row.text for row in guarded + mistakes}
         given = self._read(rows, "rows", MAX_ROWS)
-        self._split = split(classifier, given, held, kept_out, settings.seed)
+        self._split = split(self._original, given, held, kept_out, settings.seed)
         scored = {row.text for row in self._split.scoring}
         if count := len(scored & {row.text for row in certified}):
             self._early_notices.append(
@@ -146,23 +155,32 @@ class HardeningRun:
         self._judge = Judge(choosing, scoring, self._threat, settings, backend, work)
         self._best, self._notices = original, [*self._split.notices, *self._early_notices]
         self._stage("original", lambda: original, needed=True)
-        self._original, texts, honest = self._best, self._split.texts, None
-        held = [row.text for row in choosing]
+        self._original, texts = self._best, self._split.texts
+        held, honest = [row.text for row in choosing], texts
         if self._is_filter:
             self._note_few_honest_rows(len(held := by_label(original, choosing)[0]))
             flagged = is_flagged(original.frozen(None, backend), self._split.learning)
             own = [text for text, is_own in zip(texts, flagged, strict=True) if is_own]
             honest = [text for text, is_own in zip(texts, flagged, strict=True) if not is_own]
             self._stage(WINDOWS, lambda: with_windows(original, own), needed=True)
-        if settings.spelling:
-            self._stage(
-                "spelling", lambda: stages.spell(self._best, texts, settings.keep, honest, held)
-            )
+        self._spell(honest := held + honest)
         check_readable(self._must_hold_rows, self._best)  # now, and not after training
         if settings.training:
             self._train(work)
         repaired = self._repair() if self._must_hold or self._history.certificate else None
-        return self._result(repaired)
+        return self._result(repaired, honest)
+
+    def _spell(self, honest: Sequence[Text]) -> None:
+        """An earlier release's spelling lists private words, so it goes even for no gain."""
+        earlier, keep = self._best.encoder.tokenizer.spelling, self._settings.keep
+        is_private = earlier is not None and earlier.version < 5
+        if self._settings.spelling:
+            self._stage("spelling", lambda: stages.spell(self._best, honest, keep), is_private)
+        elif is_private:
+            self._notices.append(
+                "The model keeps the spelling of an earlier release, which lists words of the rows "
+                "that it learnt from. Leave out --no-spelling to replace it."
+            )
 
     def _note_few_honest_rows(self, rows: int) -> None:
         if (rate := self._settings.false_positives) * (rows + 1) < 2:
@@ -185,16 +203,30 @@ class HardeningRun:
         if name != "repair":  # whose certificate is for the threshold that it had
             made = self._judge.calibrated(made)
         scores: Scores = self._judge.deciding_scores(name, made)
-        gain, cost = change(self._last_kept if self._stages else scores, scores)
-        affordable = not self._stages or self._affordable(scores["accuracy"]["clean"]["value"])
-        kept = needed or (gain > 0 and affordable)
+        verdict: Scores = {"kept": True, "gain": 0.0, "cost": 0.0}
+        if self._stages:
+            verdict = self._verdict((name, made), scores["accuracy"]["clean"]["value"], needed)
+        self._stages.append(
+            {"name": name, **verdict, "seconds": time.monotonic() - start, **scores}
+        )
+        self._best = made if verdict["kept"] else self._best
+
+    def _verdict(self, stage: Named, clean: float, needed: bool) -> Scores:
+        cost, affordable = lost(self._last_kept, clean), self._affordable(clean)
         if needed and cost > 0 and not affordable:
             self._notices.append(
-                f"The stage “{name}” is kept, though it cost {cost:.1f} points on clean text."
+                f"The stage “{stage[0]}” is kept, though it cost {cost:.1f} points on clean text."
             )
-        verdict = {"kept": kept, "gain": gain, "cost": cost, "seconds": time.monotonic() - start}
-        self._stages.append({"name": name, **verdict, **scores})
-        self._best = made if kept else self._best
+        rounds = ROUNDS if affordable and not needed else 1  # more could change nothing
+        found = self._judge.compare((self._last_kept["name"], self._best), stage, rounds)
+        return {
+            "kept": needed or (found.is_better and affordable),
+            "gain": found.gain.points,
+            "cost": cost,
+            "attacked": found.rows,
+            "unclear": rounds > 1 and not found.gain.is_clear,
+            "weaker": found.gain.points > 0 and not found.is_better,
+        }
 
     def _affordable(self, clean: float) -> bool:
         """Whether the optional stages together, ending at this clean score, cost little enough."""
@@ -285,9 +317,10 @@ class HardeningRun:
         rate = {"false_positives": self._settings.false_positives}
         return dict(heads[1].flag.record() | rate | {"thresholds": [head.chance for head in heads]})
 
-    def _result(self, repaired: RepairResult | None) -> HardenResult:
+    def _result(self, repaired: RepairResult | None, honest: Sequence[Text]) -> HardenResult:
         print("The report's attack", file=sys.stderr)
         start, final = time.monotonic(), self._judge.final_scores(self._original, self._best)
+        decoder = self._best.encoder.tokenizer.spelling
         report = {
             "format": FORMAT,
             "model": self._original.model.name_or_path,
@@ -299,6 +332,9 @@ class HardeningRun:
             "attack": self._threat.record(),
             "stages": self._stages,
             **final,
+            "candidates": candidates_to_keep(decoder, honest)
+            if isinstance(decoder, Decoder)
+            else [],
             "flag": self._flag_record(),
             "repair": repaired and repaired.report["status"],
             "notices": [*dict.fromkeys(self._notices)],

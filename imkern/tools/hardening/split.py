@@ -9,12 +9,18 @@ from imkern.runtime.data.other_heads import fields_of
 from imkern.runtime.data.rows import Row, Text, read_rows
 from imkern.runtime.data.set_aside import is_set_aside, recorded_share
 from imkern.runtime.predict.classifier import Classifier
+from imkern.runtime.predict.heads import Flagged
 
 _HELD_OUT, _MOST_HELD_OUT = 0.2, 1000
 FEWEST = 10  # different texts
 _MAY_BE_TRAINED = (
     "The model may have been trained on the rows that are scored, and its figures are then too "
     "high. Give rows that it has never seen as --holdout."
+)
+_NEEDS_HOLDOUT = (
+    "A filter's threshold must be set on rows that the model has never seen, and it may have been "
+    "trained on these. It would then flag more new honest texts than you allow. Give a few hundred "
+    "unseen rows as --holdout (in Python, holdout=)."
 )
 
 
@@ -39,7 +45,11 @@ def split(
     guarded: Collection[Text],
     seed: int,
 ) -> Split:
-    """No text that is to be repaired is held out, nor one that `imkern train` has learnt."""
+    """No text that is to be repaired is held out, nor one that `imkern train` has learnt.
+
+    The rows that choose set a filter's threshold, so a filter needs rows that are surely unseen.
+    """
+    is_filter = isinstance(classifier.head, Flagged)
 
     def has_label(row: Row) -> bool:
         return None not in classifier.head.truth(row)
@@ -64,6 +74,8 @@ def split(
         given = [row for row in given if row.text not in trained]
     aside = aside if len(aside) >= FEWEST else []
     if not (holdout or aside):
+        if is_filter:
+            raise ImkernError(_NEEDS_HOLDOUT)
         notices.append(_MAY_BE_TRAINED)
     free = [row for row in (given if holdout else aside or own) if row.text not in guarded]
     count = len(free) if holdout or aside else min(round(_HELD_OUT * len(own)), _MOST_HELD_OUT)
@@ -77,6 +89,8 @@ def split(
     half = len(held) // 2
     parts = (spare, held) if len(spare) >= max(half // 2, FEWEST) else (held[:half], held[half:])
     if not parts[0]:  # a holdout of one row cannot be shared
+        if is_filter:
+            raise ImkernError(_NEEDS_HOLDOUT)
         others = [row for row in own if row.text not in scored and row.text not in guarded]
         parts = [row for row in others if has_label(row) or not labelled][: FEWEST // 2], held
         unseen |= {row.text for row in parts[0]}

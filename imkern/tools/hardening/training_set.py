@@ -60,7 +60,7 @@ class TrainingSet:
 
     def search(self, thesaurus: Thesaurus) -> WordSearch:
         alone = self._original.alone()
-        alike = neighbours(alone, alone.in_int8(self._backend) or self._frozen.alone(), self._texts)
+        alike = neighbours(alone, alone.in_int8(self._backend) or self._frozen.alone())
         opponent = None
         if self._flagged:
             honest = [text for text, own in zip(self._texts, self._flagged, strict=True) if not own]
