@@ -1,6 +1,5 @@
 """A filter's two readings, what its folder may tell of the rows, and how a stage is judged."""
 
-import asyncio
 import json
 
 import numpy
@@ -13,10 +12,6 @@ from imkern.on_transformers.spelling import spelling_of, with_spelling
 from imkern.runtime.data.rows import read_rows
 from imkern.runtime.data.synonyms import Thesaurus
 from imkern.runtime.predict.flag import KEY
-from imkern.runtime.serving.limits import Limits
-from imkern.runtime.serving.metrics import Metrics
-from imkern.runtime.serving.protocol import Predict
-from imkern.runtime.serving.service import Service
 from imkern.runtime.text import english
 from imkern.runtime.text.decoder import Decoder
 from imkern.tools.evaluation.attack import CHARACTERS, Threat
@@ -25,6 +20,7 @@ from imkern.tools.evaluation.queries import Queries, Target
 from imkern.tools.hardening.judge import Judge
 from imkern.tools.hardening.settings import Hardening
 from tests.commands.cases import HONEST, messages, spam_filter, with_flag
+from tests.commands.serving import serving
 from tests.support import WORDS, tiny_classifier
 from tests.warp.cases import TOKENIZER
 
@@ -51,11 +47,10 @@ def test_a_filter_keeps_the_higher_of_its_two_scores_unless_it_is_of_format_1(ve
 
     model.save_pretrained(tmp_path), SPELT.save_pretrained(tmp_path)
     loaded = imkern.load(tmp_path)
-    classifier, service = loaded._model, Service(loaded._model, Limits(), Metrics())
-    try:
-        served = asyncio.run(service.answer(Predict(inputs=[[text] for text in TEXTS]))).values
-    finally:
-        service.close()
+    with serving(tmp_path) as site:
+        ranked = site.ok("/predict", inputs=[[text] for text in TEXTS], raw_scores=True)
+    served = [[one["score"] for one in sorted(own, key=lambda one: one["label"])] for own in ranked]
+    classifier = loaded._model
     decided = classifier.decide([own for (own,) in classifier.decisions(texts)[0]])
     for logits in loaded.logits(TEXTS), served, decided + classifier.head.offsets:
         numpy.testing.assert_allclose(logits, truth, atol=1e-5)

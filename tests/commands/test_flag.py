@@ -1,6 +1,5 @@
 """A flagged class: its threshold, its windows, and the commands that choose and apply them."""
 
-import asyncio
 import json
 
 import numpy
@@ -12,11 +11,8 @@ import imkern
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime.predict.encoder import window_starts
 from imkern.runtime.predict.flag import KEY, Flag, threshold_for
-from imkern.runtime.serving.limits import Limits
-from imkern.runtime.serving.metrics import Metrics
-from imkern.runtime.serving.protocol import Predict
-from imkern.runtime.serving.service import Service
 from tests.commands.cases import HONEST, messages, spam_filter, with_flag, write_csv
+from tests.commands.serving import serving
 from tests.support import command, save, tiny_classifier, write_rows
 from tests.warp.cases import TOKENIZER
 
@@ -60,13 +56,11 @@ def test_every_road_gives_the_highest_window_less_its_correction(labels, tmp_pat
     printed = json.loads(command(capsys, "predict", folder, rows, "--json")[1])["predictions"]
     for answers in loaded.predict(texts), printed:
         assert [(one["label"], one["truncated"]) for one in answers] == [(n, False) for n in chosen]
-    service = Service(loaded._model, Limits(), Metrics())
-    try:
-        result = asyncio.run(service.answer(Predict(inputs=[[text] for text in texts])))
-    finally:
-        service.close()
-    numpy.testing.assert_allclose(result.values, truth, atol=1e-5)
-    assert service.is_idle()
+    with serving(folder) as site:
+        ranked = site.ok("/predict", inputs=[[text] for text in texts], raw_scores=True)
+    served = [{one["label"]: one["score"] for one in own} for own in ranked]
+    logits = [[own[name] for name in loaded.labels] for own in served]
+    numpy.testing.assert_allclose(logits, truth, atol=1e-5)
     assert len(loaded._model.encode([(texts[0], "a film"), ("a", "film")])[0].windows) == 40
 
 

@@ -79,7 +79,8 @@ def check_readable(rows: Sequence[Requirement], classifier: Classifier) -> None:
     unknown = tokenizer.unknown_id
     marks, unreadable = tokenizer.special_ids - {unknown}, []
     for text, decisions in zip(first, classifier.decisions([*first])[0], strict=True):
-        inputs = next((decision.inputs for decision in decisions if decision), ())
+        each = (own.inputs[: len(own.inputs) - own.written] for own in decisions if own)
+        inputs = next(each, ())  # as its spelling reads it
         ids = [token for tokens in inputs for token in tokens.ids if token not in marks]
         unreadable += [str(first[text])] * (2 * sum(token == unknown for token in ids) > len(ids))
     if unreadable:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy
@@ -125,9 +125,11 @@ class Encoder:
         only_first: bool = False,
     ) -> list[Encoded]:
         """Up to the length limit. `inputs` gives the sequences that are read for one text."""
-        groups = [self.prompted(inputs(text)) for text in texts]
-        sequences = [sequence for group in groups for sequence in group]
+        groups = [*map(inputs, texts)]
+        sequences = self.prompted([*chain.from_iterable(groups)])
         cuts = self.tokenizer.cut(sequences, self.max_length, self.side, only_first=only_first)
+        if len(sequences) == len(texts):  # as for most heads, and then grouping is wasted
+            return [*map(Encoded, texts, zip(cuts[0]), cuts[1])]
         tokens, truncated = iter(cuts[0]), iter(cuts[1])
         return [
             Encoded(text, tuple(islice(tokens, size)), any([*islice(truncated, size)]))
