@@ -5,6 +5,7 @@
 #include "cpu/backend.h"
 #include "cpu/packed_attention.h"
 #include "cpu/program.h"
+#include "cpu/scaled.h"
 #include "cpu/trial.h"
 #include "python/buffers.h"
 
@@ -34,59 +35,46 @@ StoredRows stored_rows(Buffers& held, const std::vector<py::buffer>& blocks, int
   return {rows, int64_t(rows.size()), terms};
 }
 
-// A submodule for each kind of instruction. Words are viewed as fp32, whatever they hold.
 template <class Tile>
-void bind_packed(py::module_& parent, const char* name) {
-  constexpr bool kRotated = Tile::kRotated, kNativeFloats = !kRotated && Tile::kParts == 1;
+int64_t size(uint32_t outputs, uint32_t terms) {
+  require(outputs > 0 && terms > 0, "a product with at least one term");
+  return PackedShape::of<Tile>(outputs, terms).size();
+}
+
+// A submodule with one kind of instruction's products on tensors. Words are viewed as fp32,
+// whatever they hold.
+template <class Tile>
+py::module_ bind_live(py::module_& parent, const char* name) {
+  constexpr bool kScaled = Tile::kScaled, kRotated = Tile::kRotated;
   py::module_ m = parent.def_submodule(name);
   m.attr("block_columns") = kBlockColumns, m.attr("group") = Tile::kGroup;
-  m.attr("rotated") = kRotated;
+  m.attr("scaled") = kScaled;
   m.def("converted_width", [](uint32_t terms) { return converted_width<Tile>(terms); });
-  const auto size = [](uint32_t outputs, uint32_t terms) {
-    require(outputs > 0 && terms > 0, "a product with at least one term");
-    return PackedShape::of<Tile>(outputs, terms).size();
-  };
-  m.def("size", size);
-  m.def("trial_error", [=](uint8_t rows, uint16_t terms, uint8_t outputs) {
-    return size(outputs, terms), trial_error<Tile>(rows, terms, outputs);
-  });
-  m.def("pack_stored", [=](const std::vector<py::buffer>& blocks, uint32_t terms, uint16_t threads,
-                           const py::buffer& words, const py::buffer& scales,
-                           const py::buffer& excesses, const py::buffer& factors) {
-    Buffers held;
-    const StoredRows from = stored_rows(held, blocks, terms);
-    const auto room = [&](const py::buffer& array, int64_t least) {
-      return held.contiguous<float>(array, least).data;
-    };
-    const PackedWeight w{room(words, size(from.rows, terms)), nullptr, room(scales, from.rows),
-                         room(excesses, from.rows), room(factors, terms)};
-    const py::gil_scoped_release unlocked;
-    pack_stored<Tile>({threads}, from, w);
-  });
+  m.def("size", size<Tile>);
   const auto live = [=](const Floats& a, const py::tuple& packed, int64_t outputs, int64_t terms) {
     require(packed.size() == 5, "the five arrays of a packed weight");
     const auto array = [&](int number, int64_t size, bool needed) -> float* {
       return needed ? a.view<float>(packed[number], 1, size).data : nullptr;
     };
     const int64_t columns = round_up(outputs, kBlockColumns);
-    return PackedWeight{array(0, size(outputs, terms), true),
-                        array(1, columns, !packed[1].is_none()), array(2, columns, kRotated),
-                        array(3, columns, kRotated), array(4, terms, kRotated)};
+    return PackedWeight{array(0, size<Tile>(outputs, terms), true),
+                        array(1, columns, !packed[1].is_none()), array(2, columns, kScaled),
+                        array(3, columns, kScaled), array(4, terms, kRotated)};
   };
-  // A live `weight` is [outputs, terms], or the transpose of that. Balancing reads it once more, so
-  // that is for fp32's answers alone: gradients need no such care, and int16 stands in for bf16.
+  // A live `weight` is [outputs, terms], or the transpose of that. Balancing reads it once more,
+  // which a gradient is not worth.
   m.def("pack", [=](Object weight, bool transposed, const py::tuple& packed) {
     const Floats a(weight);
     const auto pack = [&](auto given) {
       const auto from = transposed ? given.transposed() : given;
       const PackedWeight w = live(a, packed, from.rows, from.cols);
       Backend::run(a, [&](Threads threads) {
-        if constexpr (kRotated)
-          pack_stored<Tile>(threads, from, w, Tile::kTerms == 1 && !transposed);
+        if constexpr (kRotated) pack_stored<Tile>(threads, from, w, !transposed);
+        else if constexpr (kScaled) pack_scaled<Tile>(threads, from, w);
         else pack_weight<Tile>(threads, from, w.words);
       });
     };
-    if constexpr (!kRotated && Tile::kTerms == 2)
+    if constexpr (!kScaled && Tile::kTerms == 2)
       if (has_dtype<BFloat16>(weight)) return pack(a.view<BFloat16>(weight, kAny, kAny));
     pack(a.view<float>(weight, kAny, kAny));
   });
@@ -106,10 +94,35 @@ void bind_packed(py::module_& parent, const char* name) {
               Tile::kGroup};
     const Results to{a.state(out), {a.optional(skip), a.optional(activated)}, false, scale};
     Backend::run(a, [&](Threads threads) {
-      if (transposed) convert_transposed<Tile>(threads, left, w.factors, rows);
+      if constexpr (kScaled && !kRotated) convert_scaled<Tile>(threads, left, rows);
+      else if (transposed) convert_transposed<Tile>(threads, left, w.factors, rows);
       else if (converts) convert_rows<Tile>(threads, left, {}, w.factors, rows);
       packed_gemm<Tile>(threads, rows, left.cols, w, to);
     });
+  });
+  return m;
+}
+
+// The same, with what a frozen model needs.
+template <class Tile>
+void bind_packed(py::module_& parent, const char* name) {
+  constexpr bool kRotated = Tile::kRotated, kNativeFloats = !kRotated && Tile::kParts == 1;
+  py::module_ m = bind_live<Tile>(parent, name);
+  m.def("trial_error", [=](uint8_t rows, uint16_t terms, uint8_t outputs) {
+    return size<Tile>(outputs, terms), trial_error<Tile>(rows, terms, outputs);
+  });
+  m.def("pack_stored", [=](const std::vector<py::buffer>& blocks, uint32_t terms, uint16_t threads,
+                           const py::buffer& words, const py::buffer& scales,
+                           const py::buffer& excesses, const py::buffer& factors) {
+    Buffers held;
+    const StoredRows from = stored_rows(held, blocks, terms);
+    const auto room = [&](const py::buffer& array, int64_t least) {
+      return held.contiguous<float>(array, least).data;
+    };
+    const PackedWeight w{room(words, size<Tile>(from.rows, terms)), nullptr,
+                         room(scales, from.rows), room(excesses, from.rows), room(factors, terms)};
+    const py::gil_scoped_release unlocked;
+    pack_stored<Tile>({threads}, from, w);
   });
   step_kernels()[std::string("convert ") + name] = [](Threads threads, Operand a) {
     convert_rows<Tile>(threads, a["x"].activations(), a["origin"], a["reader"]["factors"],
@@ -167,7 +180,9 @@ void bind_instructions(py::module_ m) {
 #if defined(IMKERN_NEW_INSTRUCTIONS) && defined(__AVX512BW__)
   bind_packed<VectorTile<Bf16Dot>>(m, "avx512_bf16");
   bind_packed<VectorTile<Winograd<FmaDot, float>>>(m, "winograd_fp32");
-  bind_packed<VectorTile<Winograd<VnniDot<Shorts>, int16_t, 16383, 16383>>>(m, "winograd_int16");
+  using WinogradShorts = Winograd<VnniDot<Shorts>, int16_t, 16383, 16383>;
+  bind_packed<VectorTile<WinogradShorts>>(m, "winograd_int16");
+  bind_live<VectorTile<Unrotated<WinogradShorts>>>(m, "unrotated_int16");
   bind_packed<VectorTile<Winograd<VnniDot<UnsignedBytes>, int8_t, 63, 64, 128>>>(m,
                                                                                  "winograd_int8");
 #endif

@@ -9,7 +9,8 @@
 namespace imkern::cpu {
 
 // The next three arrays after `words` have a number for each column of every block, and `factors`
-// has one for each term. The bias may be null, and the last three are for rotated rows alone.
+// has one for each term. The bias may be null. `scales` and `excesses` are for scaled rows, and
+// `factors` for those that are rotated too.
 struct PackedWeight {
   float *words, *bias, *scales, *excesses, *factors;
 };
@@ -28,26 +29,26 @@ constexpr int64_t kMostRows = 288;  // of a band
 
 // Ends these rows of a block of columns, whose sums lie one below the other. Most tiles are a whole
 // block wide and have no exact GELU, and Common says so, which leaves their loop with few branches.
-template <class Sum, bool Rotated, bool Common, bool Approximate>
+template <class Sum, bool Scaled, bool Common, bool Approximate>
 void write_rows(const Sum* sums, WordRows a, const PackedWeight& w, const Results& to,
                 int64_t first, int64_t last, int64_t block, int64_t cols) {
   alignas(64) static constexpr float kZeros[kBlockColumns] = {};
   const int64_t col = block * kBlockColumns;
   const float* const bias = w.bias ? w.bias + col : kZeros;
-  const float* const scales = Rotated ? w.scales + col : nullptr;
-  const float* const excesses = Rotated ? w.excesses + col : nullptr;
+  const float* const scales = Scaled ? w.scales + col : nullptr;
+  const float* const excesses = Scaled ? w.excesses + col : nullptr;
   const Matrix<float> skip = to.finish.skip, activated = to.finish.activated;
   to.c.visit([&](auto row_at) __attribute__((always_inline)) {
     for (int64_t row = first; row < last; ++row, sums += kBlockColumns) {
       Scaling<Sum> own{to.scale, 0};
-      if constexpr (Rotated)
+      if constexpr (Scaled)
         own = read_as<Scaling<Sum>>(a.word(row, a.row_stride - kLine)), own.scale *= to.scale;
       const auto c = row_at(row, col);
       const float* const added = skip.data ? skip[row] + col : kZeros;
       const auto end = [=](auto i) __attribute__((always_inline)) {
         const Whole all{i.at};
         Vec<float> v = all.load(bias);
-        if constexpr (Rotated) {
+        if constexpr (Scaled) {
           const Vec<Sum> sum = all.load(sums) - own.excess - (Vec<Sum>)all.load(excesses);
           using Signed = std::conditional_t<std::is_integral_v<Sum>, int32_t, float>;
           v += __builtin_convertvector((Vec<Signed>)sum, Vec<float>) * own.scale * all.load(scales);
@@ -66,12 +67,12 @@ void write_rows(const Sum* sums, WordRows a, const PackedWeight& w, const Result
   });
 }
 
-template <class Sum, bool Rotated>
+template <class Sum, bool Scaled>
 auto writer(const Results& to, int64_t cols) {
   const bool common = cols == kBlockColumns && !to.finish.activated.data;
   if (to.approximate_gelu)
-    return common ? write_rows<Sum, Rotated, true, true> : write_rows<Sum, Rotated, false, true>;
-  return common ? write_rows<Sum, Rotated, true, false> : write_rows<Sum, Rotated, false, false>;
+    return common ? write_rows<Sum, Scaled, true, true> : write_rows<Sum, Scaled, false, true>;
+  return common ? write_rows<Sum, Scaled, true, false> : write_rows<Sum, Scaled, false, false>;
 }
 
 // So that the rows arrive while their sums are made.
@@ -95,7 +96,7 @@ void multiply_block(Tile& tile, WordRows a, PackedWeight w, PackedShape shape, c
   alignas(64) Sum sums[kMostRows * kBlockColumns];
   const int64_t tiles = ceil_div(last - first, Tile::kRows), begin = block * kBlockColumns;
   const int64_t cols = std::min<int64_t>(kBlockColumns, to.c.cols - begin);
-  const auto write = writer<Sum, Tile::kRotated>(to, cols);
+  const auto write = writer<Sum, Tile::kScaled>(to, cols);
   const Sum* ready = nullptr;  // the sums of the rows from `written` up to `summed`
   int64_t written = first, summed = first;
   const auto write_some = [&](int64_t most) {

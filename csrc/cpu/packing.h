@@ -27,6 +27,13 @@ struct PackedShape {
   int64_t offset(int64_t block, int64_t word) const {
     return (block * words + word) * kBlockColumns;
   }
+  // Where a column starts in the block that starts at this word.
+  template <class Tile>
+  int64_t place(int64_t col, int64_t first) const {
+    const int64_t panel = col % kBlockColumns / Tile::kWidth * Tile::kWidth;
+    return offset(col / kBlockColumns, first) + panel * std::min(depth, words - first) +
+           col % Tile::kWidth;
+  }
 };
 
 // Of a converted row: its words, and a line for its Scaling. The lines are odd in number, so that a
@@ -66,6 +73,16 @@ void convert_rows(Threads threads, Activations x, Matrix<float> origin, const fl
   });
 }
 
+// Makes words of two terms: from neighbours along one row, or from two terms of a vector of rows.
+struct InBf16 {
+  IMKERN_INLINE Vec<float> along(int64_t, Vec<float> first, Vec<float> second) const {
+    return paired_along(first, second);
+  }
+  IMKERN_INLINE Vec<float> across(int64_t, Vec<float> first, Vec<float> second) const {
+    return paired(first, second);
+  }
+};
+
 namespace packing_detail {
 
 IMKERN_INLINE Vec<float> load(const float* from) { return Whole{0}.load(from); }
@@ -84,42 +101,43 @@ Vec<float> load(const S* from, int64_t count) {
 
 // Makes words of `m`, which is [lines, terms] and is contiguous along either, a square of vectors
 // at a time. store(line, word, square) gets a vector for each line or, with ByWord, for each word.
-template <int Terms, bool ByWord, class S, class Store>
-void for_squares(Threads threads, Matrix<S> m, int64_t lines, int64_t words, Store store) {
+template <int Terms, bool ByWord, class S, class Pairs, class Store>
+void for_squares(Threads threads, Matrix<S> m, int64_t lines, int64_t words, const Pairs& pairs,
+                 Store store) {
   constexpr int n = kLanes<float>;
   const bool along_terms = m.col_stride == 1;
   const Matrix<S> rows = along_terms ? m : m.transposed();
   // Of a square. A task takes a strip of them along the rows, and fetches the next strip.
   const int height = along_terms ? n : n * Terms, width = along_terms ? n * Terms : n;
-  const auto fill = [=](Vec<float>(&square)[n], auto at) __attribute__((always_inline)) {
+  const auto fill = [&](auto& square, int64_t line, auto at) __attribute__((always_inline)) {
     if (Terms == 1)
 #pragma GCC unroll 16
       for (int i = 0; i < n; ++i) square[i] = at(i, 0);
     else if (along_terms)
 #pragma GCC unroll 16
-      for (int i = 0; i < n; ++i) square[i] = paired_along(at(i, 0), at(i, n));
+      for (int i = 0; i < n; ++i) square[i] = pairs.along(line + i, at(i, 0), at(i, n));
     else
 #pragma GCC unroll 16
-      for (int i = 0; i < n; ++i) square[i] = paired(at(2 * i, 0), at(2 * i + 1, 0));
+      for (int i = 0; i < n; ++i) square[i] = pairs.across(line, at(2 * i, 0), at(2 * i + 1, 0));
   };
   parallel_tasks(threads, ceil_div(along_terms ? lines : words, n), [&](int64_t strip) {
     for (int64_t step = 0; step * n < (along_terms ? words : lines); ++step) {
-      const int64_t row = strip * height, col = step * width;
+      const int64_t row = strip * height, col = step * width, line = along_terms ? row : col;
       Vec<float> square[n];
       if (row + height <= rows.rows && col + width <= rows.cols) {
         const int64_t next = row + 2 * height <= rows.rows ? height * rows.row_stride : 0;
-        fill(square, [&](int i, int j) __attribute__((always_inline)) {
+        fill(square, line, [&](int i, int j) __attribute__((always_inline)) {
           const S* const from = rows[row + i] + col + j;
           return prefetch_line(from + next), load(from);
         });
       } else {
-        fill(square, [&](int i, int j) {
+        fill(square, line, [&](int i, int j) {
           return row + i < rows.rows ? load(rows[row + i] + col + j, rows.cols - col - j)
                                      : Vec<float>{};
         });
       }
       if (along_terms == ByWord) transpose_square<float>(square);
-      store((along_terms ? strip : step) * n, (along_terms ? step : strip) * n, square);
+      store(line, (along_terms ? step : strip) * n, square);
     }
   });
 }
@@ -127,21 +145,19 @@ void for_squares(Threads threads, Matrix<S> m, int64_t lines, int64_t words, Sto
 }  // namespace packing_detail
 
 // `from` is [outputs, terms], in fp32 or bf16. Rotated rows come as words, viewed as fp32.
-template <class Tile, class S>
-void pack_weight(Threads threads, Matrix<S> from, float* to) {
+template <class Tile, class S, class Pairs = InBf16>
+void pack_weight(Threads threads, Matrix<S> from, float* to, const Pairs& pairs = {}) {
   constexpr int kTerms = Tile::kRotated ? 1 : Tile::kTerms;
   const auto shape = PackedShape::of<Tile>(from.rows, from.cols * (Tile::kTerms / kTerms));
   packing_detail::for_squares<kTerms, true>(
-      threads, from, shape.blocks * kBlockColumns, shape.words,
+      threads, from, shape.blocks * kBlockColumns, shape.words, pairs,
       [&](int64_t col, int64_t word, const Vec<float>* square) __attribute__((always_inline)) {
         const int64_t first = word < shape.depth ? 0 : word / shape.depth * shape.depth;
         const int64_t depth = std::min(shape.depth, shape.words - first);
-        float* const panel = to + shape.offset(col / kBlockColumns, first) +
-                             col % kBlockColumns / Tile::kWidth * Tile::kWidth * depth;
         const int64_t k = word - first, line = k / kLine;
         const bool in_turns = Tile::kWinograd && line < depth / kLine / 3 * 3;
         const int64_t place = in_turns ? line / 3 * 3 * kLine + k % kLine * 3 + line % 3 : k;
-        float* at = panel + place * Tile::kWidth + col % Tile::kWidth;
+        float* at = to + shape.template place<Tile>(col, first) + place * Tile::kWidth;
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes<float>; ++i, at += (in_turns ? 3 : 1) * Tile::kWidth)
           if (word + i < shape.words)
@@ -149,11 +165,11 @@ void pack_weight(Threads threads, Matrix<S> from, float* to) {
       });
 }
 
-// As convert_rows, for fp32 or bf16, where `x` may be a transposed matrix.
-template <class Tile>
-void convert_matrix(Threads threads, Matrix<float> x, WordRows to) {
+// As convert_rows, with nothing rotated, where `x` may be a transposed matrix.
+template <class Tile, class Pairs = InBf16>
+void convert_matrix(Threads threads, Matrix<float> x, WordRows to, const Pairs& pairs = {}) {
   packing_detail::for_squares<Tile::kTerms, false>(
-      threads, x, x.rows, round_up(ceil_div(x.cols, Tile::kTerms), Tile::kStep),
+      threads, x, x.rows, round_up(ceil_div(x.cols, Tile::kTerms), Tile::kStep), pairs,
       [&](int64_t row, int64_t word, const Vec<float>* square) __attribute__((always_inline)) {
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes<float>; ++i)

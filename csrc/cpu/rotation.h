@@ -24,7 +24,7 @@ struct RotatedWords {
   using Sum = std::conditional_t<std::is_integral_v<Term>, uint32_t, float>;  // which may wrap
   static constexpr int kTerms = 4 / sizeof(Term), kParts = 1, kStep = kRotationStep / kTerms;
   static constexpr int kRowTop = RowTop, kWeightTop = WeightTop, kZero = Zero;
-  static constexpr bool kRotated = true, kWinograd = Winograd;
+  static constexpr bool kScaled = true, kRotated = true, kWinograd = Winograd;
 };
 
 // What a row of either side keeps beside its words. The product of two rows is
@@ -73,6 +73,17 @@ struct BalancedRow {
     return at < n ? load(Tail{at, int(n - at)}) : Vec<float>{};
   }
 };
+
+constexpr float kLeastUnit = 2 * std::numeric_limits<float>::min();  // whose inverse is finite
+
+// The unit in which a row of n terms is rounded, given its norm as a multiple of its peak.
+//
+// The integers get a norm below √2³¹, with room for rounding to add √n / 2. So by Cauchy–Schwarz no
+// product of two rows leaves 32 bits, and it does not matter that partial sums wrap.
+IMKERN_INLINE float integer_unit(float peak, float norm, int64_t n, int top) {
+  const float share = std::max(norm / (46300 - std::sqrt(float(n)) / 2), 1.f / top);
+  return peak == 0 ? 0 : std::max(peak * share, kLeastUnit);
+}
 
 namespace rotation_detail {
 
@@ -139,26 +150,19 @@ float hadamard(const Row x, float* y, int64_t start = 0, Peak peak = {}) {
   else return peak.value();
 }
 
-// The unit in which a row is rounded. It is not finite unless the row is.
-//
-// Integer rows get a norm below √2³¹, with room for rounding to add √n / 2. So by Cauchy–Schwarz no
-// product of two leaves 32 bits, and it does not matter that partial sums wrap. Floats get norm 1.
+// The unit of a rotated row, which is not finite unless the row is. Floats get the norm 1.
 template <class Term>
 float unit_of(const float* x, int64_t n, float peak, int top) {
-  if (peak == 0) return 0;
-  constexpr float kLeast = 2 * std::numeric_limits<float>::min();  // whose inverse is finite
-  const float root = std::sqrt(float(n)), inverse = 1 / std::max(peak, kLeast);
+  const float inverse = 1 / std::max(peak, kLeastUnit);
   const auto squares = [=](Whole i) {  // of four vectors, so that the sum seldom waits for itself
     const auto of = [=](int part) { return i.load(x + part * n / 4) * inverse; };
     return (of(0) * of(0) + of(1) * of(1)) + (of(2) * of(2) + of(3) * of(3));
   };
   Vec<float> total{};
   for (Whole i{0}; sizeof(Term) > 1 && i.at < n / 4; i.at += kLanes<float>) total += squares(i);
-  const float norm =  // in peaks
-      sizeof(Term) == 1 ? root : std::sqrt(fold_lanes<float>(total, std::plus<>{}));
-  const float share =
-      std::is_integral_v<Term> ? std::max(norm / (46300 - root / 2), 1.f / top) : norm;
-  return std::max(peak * share, kLeast);
+  const float norm = std::sqrt(sizeof(Term) == 1 ? n : fold_lanes<float>(total, std::plus<>{}));
+  if constexpr (std::is_integral_v<Term>) return integer_unit(peak, norm, n, top);
+  else return peak == 0 ? 0 : std::max(peak * norm, kLeastUnit);
 }
 
 }  // namespace rotation_detail

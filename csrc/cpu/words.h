@@ -205,7 +205,7 @@ struct FloatWords {
   using Sum = float;
   static constexpr int kTerms = Terms, kParts = Parts;
   static constexpr int kStep = 1;  // a row's words come in multiples of this
-  static constexpr bool kRotated = false, kWinograd = false;
+  static constexpr bool kScaled = false, kRotated = false, kWinograd = false;
 };
 
 // A product reads such rows where they are, so only attention converts them.

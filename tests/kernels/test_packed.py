@@ -15,15 +15,14 @@ from tests.portable import running_sum
 
 SHAPES = [(1, 3, [2]), (17, 70, [26] * 3), (2, 3100, [5]), (300, 9, [20]), (9, 448, [320])]
 SHAPES += [(9, 257, [260])]
+KINDS = [(precision, name) for precision, names in INSTRUCTIONS.items() for name in names]
+UNROTATED = "unrotated_int16"  # which only trains
 
 
-@pytest.fixture(
-    params=[(precision, name) for precision, names in INSTRUCTIONS.items() for name in names],
-    ids=lambda pair: pair[1],
-)
+@pytest.fixture(params=[*KINDS, ("int16", UNROTATED)], ids=lambda pair: pair[1])
 def kind(request):
     precision, name = request.param
-    if name not in processor.usable(precision):
+    if name.replace("unrotated", "winograd") not in processor.usable(precision):
         pytest.skip(f"needs {name}")
     return request.param
 
@@ -119,6 +118,8 @@ def test_recycled_memory_is_never_that_of_a_living_weight():
 @pytest.mark.parametrize(("tokens", "inputs", "heights"), SHAPES)
 def test_the_sums_of_the_rounded_operands_are_exact(kind, tokens, inputs, heights):
     """A dozen roundings in fp32 surround them."""
+    if kind[1] == UNROTATED:
+        pytest.skip("its instructions are those of winograd_int16")
     kernel = getattr(processor.library().packed, kind[1])
     assert kernel.trial_error(min(tokens, 40), inputs, min(sum(heights), 78)) < 12 * 2**-23
 
@@ -164,6 +165,9 @@ def test_uneven_operands_cost_no_accuracy(kind, uneven):
     if kind[0] == "fp32":
         eager = (running_sum(x, weight.T) / sizes).float()
         assert_as_accurate({"y": got}, {"y": eager}, {"y": truth}, OPERATION)
+    elif kind[1] == UNROTATED:  # which has only to stand in for bf16
+        a, b = held("bf16", x, weight)
+        assert error(got, truth) < error(a @ b.T / sizes, truth) / 3
     else:
         assert error(got, truth) < 1.5 * rounding_error(kind, 768)
 

@@ -84,7 +84,7 @@ def _product(instructions: str, **given: Any) -> Iterator[Operation]:
     x, dtype = given["x"], matrix.dtype
     if instructions != "fp32" and not (x.words and instructions in _NATIVE_BF16):
         kernel = getattr(library().packed, instructions)
-        layout = kernel.rotated, kernel.converted_width(x.width), kernel.group
+        layout = kernel.scaled, kernel.converted_width(x.width), kernel.group
         given["x"] = Buffer(f"{x.name}c", x.rows, x.width, dtype, 1, *layout)
         yield Operation(
             Kernel.CONVERT, instructions, x=x, origin=origin, reader=matrix, y=given["x"]

@@ -43,7 +43,7 @@ class _PackedTensor:
             weakref.finalize(self, _unused[size].append, self.words)
         self._bias = None if bias is None else pad(bias, (0, spare))
         self._scaling: tuple[Tensor | None, ...] = None, None, None
-        if kernel.rotated:
+        if kernel.scaled:
             self._scaling = *weight.new_zeros(2, self.outputs + spare), weight.new_ones(inputs)
         transposed = weight.stride(0) == 1
         source = weight.T if transposed else weight

@@ -14,7 +14,6 @@ from imkern.runtime.contract import Product
 
 # A gradient over fewer rows saves less by Winograd's rule than it spends on rotating a side.
 _WINOGRAD_ROWS = 384
-_WINOGRAD_PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "int16"}
 
 
 class _NativeProduct:
@@ -131,28 +130,27 @@ def product(
     repeated: bool = False,
 ) -> Product:
     """A solver's loop is `repeated`: it multiplies often enough to pay for packing in fp32 too."""
-    plain = _plain_product(weights, biases, dtype, repeated)
-    precision = _WINOGRAD_PRECISIONS.get(dtype)
-    if precision and min(sum(map(len, weights)), weights[0].shape[1]) >= WINOGRAD_WIDTH:
-        instructions = native_instructions(precision) or ""
-        if "winograd" in instructions:
-            winograd = PackedProduct(weights, biases, precision, instructions)
-            return _WinogradProduct(plain, winograd, repeated)
-    return plain
-
-
-def _plain_product(
-    weights: Sequence[Tensor], biases: Sequence[Tensor] | None, dtype: torch.dtype, repeated: bool
-) -> Product:
+    wide = min(sum(map(len, weights)), weights[0].shape[1]) >= WINOGRAD_WIDTH
+    under_autocast = dtype == torch.bfloat16 and weights[0].dtype == torch.float32
+    if wide and under_autocast and native_instructions("int16") == "winograd_int16":
+        return PackedProduct(weights, biases, "int16", "unrotated_int16")
     if dtype == torch.bfloat16 and native_instructions("bf16"):
         return PackedProduct(weights, biases, "bf16")
     if dtype.itemsize == 2 and _torch_is_fast(dtype):
         return BlasProduct(weights, biases, dtype, NativeRows(lambda device: library()).gelu)
     if dtype.itemsize == 2:
         return _RoundingProduct(weights, biases, dtype, repeated)
-    if repeated and dtype == torch.float32:
-        return PackedProduct(weights, biases, "fp32")
-    return _NativeProduct(weights, biases, dtype)
+    if dtype != torch.float32:
+        return _NativeProduct(weights, biases, dtype)
+    plain = (
+        PackedProduct(weights, biases, "fp32")
+        if repeated
+        else _NativeProduct(weights, biases, dtype)
+    )
+    if wide and native_instructions("fp32") == "winograd_fp32":
+        winograd = PackedProduct(weights, biases, "fp32", "winograd_fp32")
+        return _WinogradProduct(plain, winograd, repeated)
+    return plain
 
 
 repeated_product = partial(product, repeated=True)

@@ -20,7 +20,6 @@ _KINDS = {
     "angles": "attention",
     "norm": "norms",
     "gelu": "activations",
-    "geglu": "activations",
     "activate": "activations",
     "embed": "embeddings",
     "pool": "pooling",
