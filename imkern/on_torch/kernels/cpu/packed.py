@@ -1,7 +1,7 @@
 """Products on a tensor that is packed for them, in any of a frozen model's precisions."""
 
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +11,8 @@ from torch.nn.functional import pad
 from imkern.runtime.caching import cached_property
 from imkern.runtime.compiled.processor import best, library
 
-_unused: dict[int, list[Tensor]] = defaultdict(list)  # by size, and at most one layer's at a time
+# By size, with room for one layer's.
+_unused: dict[int, deque[Tensor]] = defaultdict(lambda: deque(maxlen=8))
 _MOST_TOKENS = 3072  # in one sum: int16 rounds a longer one more coarsely, and it leaves the cache
 
 
@@ -36,7 +37,7 @@ class _PackedTensor:
             weight = weight.float()
         size, spare = kernel.size(self.outputs, inputs), -self.outputs % kernel.block_columns
         try:
-            self.words = (_unused[size] if recycled else []).pop()
+            self.words = (_unused[size] if recycled else deque()).pop()
         except IndexError:
             self.words = weight.new_empty(size, dtype=torch.float32)
         if recycled:
