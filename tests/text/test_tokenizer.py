@@ -48,7 +48,7 @@ class Counting:
             self.characters += sum(map(len, texts))
             return getattr(self.backend, name)(texts, **options)
 
-        return counted if name.startswith("encode_batch") else getattr(self.backend, name)
+        return counted if name.startswith("encode") else getattr(self.backend, name)
 
 
 def characters_read(kind, text, side):

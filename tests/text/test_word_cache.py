@@ -1,5 +1,7 @@
 """Words that were met before are looked up, and the ids stay those of the tokenizers library."""
 
+from itertools import chain
+
 import pytest
 from tokenizers import AddedToken, normalizers
 
@@ -27,7 +29,8 @@ def library_ids(backend, texts):
         ("modernbert", {}),
     ],
 )
-def test_a_texts_ids_are_those_of_its_words(kind, options):
+def test_a_texts_ids_are_those_of_its_words(kind, options, monkeypatch):
+    monkeypatch.setattr(word_cache, "_are_few_short_words", lambda texts: True)
     backend = tiny(kind, **options).backend_tokenizer
     backend.add_tokens(["..", AddedToken("aaa", single_word=True), AddedToken("Ёж", lstrip=True)])
     assert reads_words_apart(backend)
@@ -52,7 +55,8 @@ def test_what_reaches_across_a_space_is_left_to_the_library(kind, change, text):
     else:
         backend.add_tokens([change])
     assert not reads_words_apart(backend)
-    assert WordCache(backend).ids([text]) != library_ids(backend, [text])
+    apart = library_ids(backend, word_cache._WORD.findall(text))
+    assert WordCache(backend).ids([text]) == library_ids(backend, [text]) != [[*chain(*apart)]]
 
 
 def test_it_splits_a_word_once_and_keeps_few(monkeypatch):
@@ -64,5 +68,6 @@ def test_it_splits_a_word_once_and_keeps_few(monkeypatch):
         cache.ids([text])
         return counting.characters
 
-    texts = "a b b", "a b", "c" * 40, "c" * 40, "a d e", "a"
-    assert [*map(characters, texts)] == [3, 0, 40, 40, 4, 1]
+    long, many = "a b " + "c" * 40, "a b " * 20_000
+    texts = "a b b", "a b", long, long, many, "a d e", "a"
+    assert [*map(characters, texts)] == [3, 0, 41, 41, len(many), 4, 1]

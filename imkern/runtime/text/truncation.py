@@ -6,13 +6,13 @@ overflows, which takes more memory than a machine has.
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 import tokenizers
 
 from imkern.runtime.text.edits import Text
 from imkern.runtime.text.pieces import UNSPACED
-from imkern.runtime.text.word_cache import Ids, WordCache, reads_words_apart
+from imkern.runtime.text.word_cache import Ids, WordCache
 
 _CHARACTERS = 6  # for each wanted token, at the first try
 _GROWTH = 4
@@ -30,7 +30,7 @@ class Truncation:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         added = backend.get_added_tokens_decoder().values()
         self._backend = backend
-        self._ids = WordCache(backend).ids if reads_words_apart(backend) else self._uncached
+        self._ids = WordCache(backend).ids
         # More tokens than an added token can become, if an excerpt ends within it.
         self._margin = 2 + max((len(token.content.encode()) for token in added), default=0)
 
@@ -43,7 +43,7 @@ class Truncation:
         more if the second part leaves no room for the first.
         """
         most = max(rooms.values()) + 1
-        distinct = [*dict.fromkeys(part for text in texts for part in text)]  # pairs share parts
+        distinct = [*dict.fromkeys(chain.from_iterable(texts))]  # pairs share parts
         found = self._outer(distinct, most, left)
         rows = []
         for text in texts:
@@ -89,10 +89,6 @@ class Truncation:
         for part, ids in zip(rest, self._ids(rest), strict=True):
             found[part] = _end(ids, count, left) if len(ids) > count else ids
         return found
-
-    def _uncached(self, parts: Sequence[str]) -> list[Ids]:
-        encodings = self._backend.encode_batch_fast(parts, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
 
     def _settles(self, excerpt: str, encoding: tokenizers.Encoding, count: int, left: bool) -> bool:
         """Whether the rest of the text cannot change the excerpt's outer `count` tokens.

@@ -1,4 +1,4 @@
-"""The ids of the words that a tokenizer has met, which are many times quicker to look up."""
+"""The ids of the words that a tokenizer has met, which are quicker to look up than to split."""
 
 import re
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 Ids = list[int]
 _MOST_WORDS = 2**16  # about 12 MB
+_MOST_CHARACTERS = 2**16  # in a call that looks words up
 _LONGEST_WORD = 32  # characters. A longer one is unlikely to come again.
 # A word has the white space before it, and ends only where a space follows a visible character.
 _WORD = re.compile(r"\s*+\S++(?:[^\S ]\s*+\S*+)*+|\s+")
@@ -37,29 +38,43 @@ def reads_words_apart(backend: tokenizers.Tokenizer) -> bool:
     )
 
 
+class _Words(dict[str, Sequence[int]]):
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self._backend = backend
+
+    def __missing__(self, word: str) -> Sequence[int]:
+        # Not as a batch, for which the library lets other threads run and must then wait for them.
+        ids: tuple[int, ...] = tuple(self._backend.encode(word, add_special_tokens=False).ids)
+        if len(self) >= _MOST_WORDS:
+            self.clear()
+        if len(word) <= _LONGEST_WORD:
+            self[word] = ids
+        return ids
+
+
 class WordCache:
-    """For a back end that reads words apart. It holds no lock, and any thread may call it."""
+    """It holds no lock, and any thread may call it."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend, self._known = backend, dict[str, tuple[int, ...]]()
+        self._backend, self._words = backend, _Words(backend)
+        self._is_exact = reads_words_apart(backend)
 
     def ids(self, texts: Sequence[str]) -> list[Ids]:
         """Without special tokens."""
-        if len(self._known) > _MOST_WORDS:
-            self._known = {}  # a new one, since another thread may be reading the old
-        known, split = self._known, [*map(_WORD.findall, texts)]
-        unknown = {word for words in split for word in words if word not in known}
-        met = self._encoded([*unknown]) if unknown else {}
-        found = []
-        for words in split:
-            ids = Ids()
-            for word in words:
-                ids += known.get(word) or met.get(word, ())
-            found.append(ids)
-        if met:
-            known.update({word: ids for word, ids in met.items() if len(word) <= _LONGEST_WORD})
+        if not (self._is_exact and _are_few_short_words(texts)):
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+            return [encoding.ids for encoding in encodings]
+        found, words = [], self._words
+        for text in texts:
+            found.append(ids := Ids())
+            for word in _WORD.findall(text):
+                ids += words[word]
         return found
 
-    def _encoded(self, words: list[str]) -> dict[str, tuple[int, ...]]:
-        encodings = self._backend.encode_batch_fast(words, add_special_tokens=False)
-        return {word: tuple(encoding.ids) for word, encoding in zip(words, encodings, strict=True)}
+
+def _are_few_short_words(texts: Sequence[str]) -> bool:
+    """The library is better at more, which it spreads over the cores, and at unspaced scripts."""
+    if sum(map(len, texts)) > _MOST_CHARACTERS:
+        return False
+    joined = " ".join(texts)
+    return len(joined) <= _LONGEST_WORD // 2 * (joined.count(" ") + 1)
