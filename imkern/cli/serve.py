@@ -55,6 +55,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="for requests that name none (default: the model's own)",
     )
+    options.add_count(
+        parser,
+        "--front-ends",
+        "processes that read requests and write answers (default: 1 on a CPU, and on a GPU two "
+        "fewer than the cores, up to 8)",
+    )
     certificates.add_verify_options(parser)
     add = (group := parser.add_argument_group("limits")).add_argument
     add("--max-length", type=options.count, metavar="TOKENS", help="(default: the model's)")
@@ -109,9 +115,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _serve(args: argparse.Namespace, key: str | None, hangups: list[int]) -> None:
+    if (args.front_ends or 1) > 1 and os.name != "posix":
+        raise ImkernError("Several front ends need Linux or macOS. Leave out --front-ends.")
     limits = Limits(**{field.name: getattr(args, field.name) for field in fields(Limits)})
     with _without_collections():
-        from imkern.runtime.serving import server
+        from imkern.runtime.serving import model_process, server
         from imkern.runtime.serving.app import make_app
         from imkern.runtime.serving.site import Site
 
@@ -142,4 +150,8 @@ def _serve(args: argparse.Namespace, key: str | None, hangups: list[int]) -> Non
         origin.rstrip("/") for given in args.cors_allow_origin for origin in options.names(given)
     ]
     with server.reserve(args.host, args.port) as reserved, closing(site := Site(load)):
-        server.run(make_app(site, key, origins), site, reserved, ready, hangups)
+        count = args.front_ends or model_process.usual_front_ends(site.current.service.model)
+        if count == 1:
+            server.run(make_app(site, key, origins), site, reserved, ready, hangups)
+        else:
+            model_process.run(site, count, (key, origins), reserved, ready, hangups)

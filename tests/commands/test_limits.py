@@ -54,7 +54,7 @@ class Gate:
 
 def test_others_are_answered_between_the_windows_of_a_long_text(whole_reader, monkeypatch):
     with serving(whole_reader, limits=Limits(max_batch_tokens=256), max_length=16) as site:
-        batcher = site.service._batcher
+        batcher = site.service.batcher
         monkeypatch.setattr(batcher, "_run", (gate := Gate(batcher._run)).function)
         long = site.send("/predict", {"inputs": LONG})
         assert gate.reached.wait(30)
@@ -64,12 +64,12 @@ def test_others_are_answered_between_the_windows_of_a_long_text(whole_reader, mo
         site.wait_for("te_queue_size", windows + 1)
         gate.opened.set()
         assert [site.answer(sent)[0] for sent in (short, long)] == [200, 200]
-    has_short = [any(len(given.tokens.ids) == 3 for given in batch) for (batch,) in gate.calls]
-    assert has_short.index(True) == 2 < len(has_short) - 50
+    has_short = [any(windows.lengths == [3] for windows in batch) for (batch,) in gate.calls]
+    assert has_short.index(True) == 1 < len(has_short) - 50
 
 
 def test_others_are_answered_while_a_long_text_is_tokenized(whole_reader, monkeypatch):
-    gate = Gate(encoding.encode, lambda _, sources, may_truncate: sources == [(LONG,)])
+    gate = Gate(encoding.encode, lambda _, requests: requests == [[(LONG,)]])
     monkeypatch.setattr(encoding, "encode", gate.function)
     with serving(whole_reader) as site:
         long = site.send("/predict", {"inputs": LONG})

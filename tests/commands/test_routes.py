@@ -170,7 +170,8 @@ def test_a_reranker_gives_its_best(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGHUP")
-def test_sighup_swaps_in_a_model_that_verifies_and_loses_no_request(tmp_path):
+@pytest.mark.parametrize("front_ends", "12")
+def test_sighup_swaps_in_a_model_that_verifies_and_loses_no_request(tmp_path, front_ends):
     model, link, scores = tiny_classifier(layers=1), tmp_path / "live", {}
     for name in "old", "new":
         imkern.repair(model, TOKENIZER, *problem(model, 1, 3, len(scores))).save(tmp_path / name)
@@ -188,6 +189,7 @@ def test_sighup_swaps_in_a_model_that_verifies_and_loses_no_request(tmp_path):
         sys.exit(imkern.cli.main())
     """
     words = sys.executable, "-c", hung_up_while_starting, "serve", link, "--port", "0"
+    words += "--front-ends", front_ends
     done, key = threading.Event(), {"Authorization": "Bearer sesame"}
 
     def ask(_=None):

@@ -27,6 +27,7 @@ from imkern.runtime.predict.runner import PlanRunner
 from imkern.runtime.reading import read_model
 from imkern.runtime.serving import protocol
 from imkern.runtime.serving.limits import Limits
+from imkern.runtime.serving.windows import as_request
 from imkern.tools.hardening import stages
 from tests.commands.serving import CPU, Caller, edit_json, embedder, near, serving
 from tests.judging import ROOT
@@ -138,21 +139,21 @@ def test_info_says_what_is_loaded(site, folder):
 
 
 @contextmanager
-def held(site, fault=lambda tokens: None):
+def held(site, fault=lambda ids: None):
     """The encoder is busy with one request until the block ends. Gives the batches after it."""
     batcher, gate, started, batches = (
-        site.service._batcher,
+        site.service.batcher,
         threading.Event(),
         threading.Event(),
         [],
     )
 
-    def run(inputs, real=batcher._run):
+    def run(batch, real=batcher._run):
         started.set()
         gate.wait()
-        batches.append(len(inputs))
-        fault([given.tokens for given in inputs])
-        return real(inputs)
+        batches.append(len((request := as_request(batch)).offsets) - 1)
+        fault(request.ids)
+        return real(batch)
 
     batcher._run, first = run, site.send("/predict", {"inputs": "a"})
     try:
@@ -200,8 +201,8 @@ def test_a_caller_that_hangs_up_costs_nothing_and_frees_its_place(folder):
 def test_one_text_that_fails_spares_its_batch_and_stays_out_of_the_log(folder, caplog):
     failing = {TOKENIZER.vocab["ticket"]}
 
-    def fault(tokens):
-        if any(failing & set(one.ids) for one in tokens):
+    def fault(ids):
+        if failing & {*ids.tolist()}:
             raise RuntimeError("a ticket")
 
     with serving(folder) as site:
@@ -311,15 +312,17 @@ def test_a_certificate_is_checked_in_the_precision_that_is_served(tmp_path, caps
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGTERM")
-def test_sigterm_finishes_what_was_accepted_and_drops_half_a_body(folder):
+@pytest.mark.parametrize("front_ends", "12")
+def test_sigterm_finishes_what_was_accepted_and_drops_half_a_body(folder, front_ends):
     slowly = """if True:
         import sys, imkern.cli
-        from imkern.runtime.predict.text_model import TextModel
-        run = TextModel.run
-        TextModel.run = lambda *given, **more: sys.stdin.readline() and run(*given, **more)
+        from imkern.runtime.predict.runner import PlanRunner
+        run = PlanRunner.__call__
+        PlanRunner.__call__ = lambda *given: sys.stdin.readline() and run(*given)
         sys.exit(imkern.cli.main())
     """
     words = sys.executable, "-c", slowly, "serve", folder, "--port", "0", "--json"
+    words += "--front-ends", front_ends
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(words, cwd=ROOT, text=True, **pipes) as process:
         try:

@@ -98,6 +98,16 @@ class Folder:
             return self._snapshot.address | {"subfolder": str(self._subfolder)}
         return {"name": str(self._root / self._subfolder)}
 
+    def stamp(self, weights: bool = True) -> str:
+        """It changes when the model's files do. Without `weights`, only its settings count."""
+        if self.commit:
+            return self.commit
+        home, patterns = self._root / self._subfolder, ("*",) if weights else _SETTINGS
+        places = {home, *(home / module["path"] for module in self.json(MODULES) or ())}
+        found = {file for place in places for pattern in patterns for file in place.glob(pattern)}
+        files = sorted(filter(Path.is_file, found))
+        return repr([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+
     def weight_files(self) -> list[Path]:
         """The model's safetensors, which may be several or none."""
         if whole := self.file(WEIGHTS):

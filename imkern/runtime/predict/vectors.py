@@ -36,8 +36,11 @@ class Vectors(Head):
         return encoder.cut(texts)
 
     def join(self, encoded: Encoded, outputs: Sequence[Floats]) -> Floats:
-        vector = unit(outputs[0]) if self.normalizes else outputs[0]
-        return vector[..., : self.kept_width]
+        return self.vectors(outputs[0])
+
+    def vectors(self, outputs: Floats) -> Floats:
+        """Of one text, or of many at once."""
+        return (unit(outputs) if self.normalizes else outputs)[..., : self.kept_width]
 
     def answers(self, encoded: Sequence[Encoded], values: Sequence[Floats]) -> list[Answer]:
         return [{EMBEDDING: vector} for vector in values]

@@ -7,11 +7,10 @@ import numpy
 from pydantic_core import to_json
 
 from imkern.runtime.predict.decisions import Floats
-from imkern.runtime.predict.heads import Labels
 from imkern.runtime.predict.tagger import ENTITIES
 from imkern.runtime.predict.vectors import unit
 from imkern.runtime.serving import protocol
-from imkern.runtime.serving.service import Result
+from imkern.runtime.serving.results import Result
 from imkern.runtime.serving.site import Loaded
 
 _ROWS_AT_ONCE = 64  # of tokens' vectors, in a piece of an answer
@@ -19,14 +18,17 @@ _ROWS_AT_ONCE = 64  # of tokens' vectors, in a piece of an answer
 
 def _labelled(body: protocol.Predict, result: Result) -> list[list[dict[str, object]]]:
     """Each text's labels with their scores, best first."""
-    if isinstance(head := result.head, Labels):
-        logits, names = numpy.stack(result.values), head.classes.names
-        rows = zip(head.scores(logits, body.activation).tolist(), head.ranking(logits), strict=True)
-        ranked = [[(names[i], scores[i]) for i in order] for scores, order in rows]
-    else:
-        ranked = [[*zip(said["labels"], said["scores"], strict=True)] for said in result.answers]
     count = body.parameters.top_k
-    return [[{"score": score, "label": label} for label, score in row[:count]] for row in ranked]
+    if result.answers:  # among the request's own labels
+        ranked = (zip(said["labels"], said["scores"], strict=True) for said in result.answers)
+        return [
+            [{"score": score, "label": label} for label, score in own][:count] for own in ranked
+        ]
+    names = result.names
+    return [
+        [{"score": scores[number], "label": names[number]} for number in ranking[:count]]
+        for scores, ranking in zip(result.scores, result.rankings, strict=True)
+    ]
 
 
 def predictions(body: protocol.Predict, result: Result, loaded: Loaded) -> object:
@@ -50,8 +52,8 @@ def entities(body: protocol.Tag, result: Result, loaded: Loaded) -> object:
 
 def _ranked(result: Result, raw: bool, count: int | None) -> list[tuple[int, float]]:
     """By the logits, since the sigmoid rounds large ones to the same score."""
-    logits = numpy.concatenate(result.values)
-    scores = logits.tolist() if raw else [answer["score"] for answer in result.answers]
+    logits = numpy.ravel(result.values)
+    scores = logits.tolist() if raw else [score for (score,) in result.scores]
     return [(index, scores[index]) for index in (-logits).argsort(kind="stable")[:count].tolist()]
 
 
@@ -82,9 +84,10 @@ def _listing(result: Result, loaded: Loaded) -> dict[str, object]:
 
 
 def _vectors(body: protocol.Embed, result: Result) -> Floats:
-    if (body.dimensions or 0) > (width := len(result.values[0])):
+    vectors = numpy.asarray(result.values)
+    if (body.dimensions or 0) > (width := vectors.shape[1]):
         raise protocol.RefusalError("validation", f"`dimensions` must be at most {width}.")
-    vectors = numpy.stack(result.values)[:, : body.dimensions]
+    vectors = vectors[:, : body.dimensions]
     normalize = bool(body.dimensions) if body.normalize is None else body.normalize
     return unit(vectors) if normalize else vectors
 
@@ -104,7 +107,7 @@ def token_embeddings(body: protocol.EmbedAll, result: Result, loaded: Loaded) ->
 
 
 def similarities(body: protocol.Similarity, result: Result, loaded: Loaded) -> object:
-    vectors = unit(numpy.stack(result.values))
+    vectors = unit(numpy.asarray(result.values))
     return (vectors[1:] @ vectors[0]).tolist()
 
 

@@ -1,10 +1,13 @@
 """Limits on what one connection may cost, before any route or key is looked at."""
 
 import asyncio
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from imkern.runtime.serving import limits
+
+WORKING = "imkern.working"  # in a request's scope: tasks that are cancelled if the caller hangs up
 
 
 class Connection(HttpToolsProtocol):
@@ -14,6 +17,10 @@ class Connection(HttpToolsProtocol):
     _arriving = False  # whether a request has begun and not ended
     _read_timer: asyncio.TimerHandle | None = None
     _write_timer: asyncio.TimerHandle | None = None
+
+    def __init__(self, *given: Any, **named: Any) -> None:
+        super().__init__(*given, **named)
+        self._working = set[asyncio.Task[None]]()
 
     def data_received(self, data: bytes) -> None:
         self._arriving = True  # the parser skips blank lines without a word
@@ -41,6 +48,7 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._arriving = True
         super().on_message_begin()
+        self.scope[WORKING] = self._working  # type: ignore[literal-required]
 
     def on_headers_complete(self) -> None:
         self._overhead = 0
@@ -51,9 +59,12 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        _cancel(self._read_timer)
+        if self._read_timer:
+            self._read_timer.cancel()
         self._overhead, self._arriving, self._read_timer = 0, False, None
         super().on_message_complete()
+        if not self.pipeline:  # a large body pauses reading, which would hide a hang-up
+            self.flow.resume_reading()
 
     def pause_writing(self) -> None:
         self._write_timer = self.loop.call_later(limits.TRANSFER_SECONDS, self.transport.abort)
@@ -64,11 +75,11 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        _cancel(self._read_timer, self._write_timer)
+        _cancel(self._read_timer, self._write_timer, *self._working)
         self._unset_keepalive_if_required()  # after a reset, uvicorn leaves it to run for days
         super().connection_lost(exc)
 
 
-def _cancel(*timers: asyncio.TimerHandle | None) -> None:
-    for timer in filter(None, timers):
-        timer.cancel()
+def _cancel(*pending: asyncio.TimerHandle | asyncio.Task[None] | None) -> None:
+    for work in filter(None, pending):
+        work.cancel()

@@ -68,7 +68,8 @@ def _fields(kind: type[BaseModel]) -> dict[str, FieldInfo]:
 class _Object(BaseModel):
     """Each field's description says what to send, and completes a sentence that ends "must be"."""
 
-    model_config = ConfigDict(strict=True)
+    # pydantic copies a default for each request, unless it is frozen.
+    model_config = ConfigDict(strict=True, frozen=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -121,6 +122,9 @@ class Cutting(_Object):
     )
 
 
+_AS_SAVED = Cutting.model_validate({})
+
+
 class _HubOptions(_Object):
     wait_for_model: _Switch = True
     use_cache: _Switch = True
@@ -144,9 +148,9 @@ class Body(_Object):
     def sources(self) -> list[Source]:
         raise NotImplementedError
 
-    def work(self, limits: Limits) -> list[Source]:
-        """The sequences that it makes the model read, which the limits count."""
-        return self.sources()
+    def work(self, sources: list[Source], limits: Limits) -> list[Source]:
+        """The sequences that its sources make the model read, which the limits count."""
+        return sources
 
     @property
     def is_batch(self) -> bool:
@@ -155,10 +159,21 @@ class Body(_Object):
     @property
     def options(self) -> Cutting:
         """The object that says how to cut the texts, and may name a prompt."""
-        return self if isinstance(self, Cutting) else Cutting.model_validate({})
+        return _AS_SAVED
+
+    @property
+    def activation(self) -> str | None:
+        """What turns logits into scores, if not the model's own."""
+        return None
 
     def check(self, lengths: Sequence[int]) -> None:
         """Refuses what cannot be done for inputs with these numbers of tokens."""
+
+
+class _CutBody(Body, Cutting):
+    @property
+    def options(self) -> Cutting:
+        return self
 
 
 _TextOrPair = Annotated[_List[str], Field(min_length=1, max_length=2)]
@@ -174,7 +189,7 @@ class _Classifying(_Object):
     multi_label: _Switch = False
 
 
-class Predict(Body, Cutting):
+class Predict(_CutBody):
     """TEI's, and what `InferenceClient` posts to classify. Candidate labels take no pairs."""
 
     inputs: str | _List[str] | _List[_TextOrPair] = Field(
@@ -189,20 +204,21 @@ class Predict(Body, Cutting):
 
     @property
     def is_batch(self) -> bool:
-        listed = not isinstance(self.inputs, str)
-        return listed and (self.is_zero_shot or all(isinstance(i, list) for i in self.inputs))
+        if isinstance(inputs := self.inputs, str):
+            return False
+        return self.is_zero_shot or not inputs or isinstance(inputs[0], list)
 
     @property
     def activation(self) -> str | None:
         return "none" if self.raw_scores else self.parameters.function_to_apply
 
     def sources(self) -> list[Source]:
-        each = self.inputs if self.is_batch else [self.inputs]
-        return [(text,) if isinstance(text, str) else tuple(map(str, text)) for text in each]
+        each: Any = self.inputs if self.is_batch else [self.inputs]
+        return [(text,) if isinstance(text, str) else tuple(text) for text in each]
 
-    def work(self, limits: Limits) -> list[Source]:
-        sources, given = self.sources(), self.parameters
-        if any(len(text) > 2 for text in sources):
+    def work(self, sources: list[Source], limits: Limits) -> list[Source]:
+        given = self.parameters
+        if sources and len(sources[0]) > 2:  # in a batch, the field's type sees to that
             raise RefusalError("validation", self.advice(("inputs",)))
         if not (labels := given.candidate_labels):
             return sources
@@ -257,7 +273,7 @@ class Decode(Body):
         return lists or [[number for number in self.ids if isinstance(number, int)]]
 
 
-class Rerank(Body, Cutting):
+class Rerank(_CutBody):
     query: _String
     texts: _Strings
     raw_scores: _Switch = False
@@ -274,7 +290,7 @@ class _Document(BaseModel, strict=True, extra="allow"):
     text: str
 
 
-class RerankDocuments(Body, Cutting):
+class RerankDocuments(_CutBody):
     """What the clients of Cohere's first version and of Jina post."""
 
     query: _String
@@ -309,13 +325,14 @@ _Inputs = Annotated[
 ]
 
 
-class _OfInputs(Body, Cutting):
+class _OfInputs(_CutBody):
     inputs: _Inputs
     prompt_name: _Name = None
 
     @property
     def is_batch(self) -> bool:
-        return not isinstance(self.inputs, str) and not any(isinstance(i, int) for i in self.inputs)
+        inputs = self.inputs
+        return not isinstance(inputs, str) and not (inputs and isinstance(inputs[0], int))
 
     def sources(self) -> list[Source]:
         each: Any = self.inputs if self.is_batch else [self.inputs]

@@ -5,9 +5,10 @@ import gc
 import signal
 import socket
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -18,20 +19,32 @@ from imkern.runtime.certificates.certificate import Certificate, dtype_name
 from imkern.runtime.certificates.fingerprint import fingerprints
 from imkern.runtime.folders import record
 from imkern.runtime.folders.folder import Folder
-from imkern.runtime.loading import ready_to_serve
+from imkern.runtime.loading import ready
 from imkern.runtime.predict import flag
 from imkern.runtime.predict.heads import Labels
+from imkern.runtime.predict.text_model import TextModel
 from imkern.runtime.predict.vectors import Vectors
 from imkern.runtime.reading import read_model
+from imkern.runtime.serving.batcher import budget_of
 from imkern.runtime.serving.connection import Connection
 from imkern.runtime.serving.limits import Limits
 from imkern.runtime.serving.metrics import Metrics
 from imkern.runtime.serving.service import Service
-from imkern.runtime.serving.site import Loaded, Site
+from imkern.runtime.serving.site import Loaded, Origin, Site
+from imkern.runtime.storage.files import reading
 
 GRACE_SECONDS = 5  # for callers to finish, once the server is stopping and has no work left
 _IDLE_SECONDS = 7 * 86400  # TEI closes no idle connection, and a proxy's pool may rely on that
+_OBJECTS_IN_FLIGHT = 50_000  # so many make no garbage, and collecting sooner only walks them
+_BACKLOG = 2048  # connections that wait to be accepted
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def read(folder: Folder, device: str, backend: str, origin: Origin) -> TextModel:
+    model = read_model(folder, device, backend, origin.max_length)
+    if origin.prompt is None:
+        return model
+    return model.changed(encoder=replace(model.encoder, prompt_name=origin.prompt))
 
 
 def load(
@@ -47,11 +60,12 @@ def load(
     prompt: str | None = None,
 ) -> Loaded:
     """A warm service, and what /info says of it. It is made only if `certificate` holds in it."""
-    model = read_model(folder, device, backend, max_length)
+    with reading(folder, "a model"):
+        origin = Origin(folder.address, folder.stamp(weights=False), max_length, prompt)
+    model = read(folder, device, backend, origin)
     (fingerprint,) = fingerprints(model.model)
-    if prompt is not None:
-        model = model.changed(encoder=replace(model.encoder, prompt_name=prompt))
-    model, checked = ready_to_serve(model, precision, backend, certificate, always_rows=True)
+    model, checked = ready(model, precision, backend, certificate, always_rows=True)
+    model.runner.warm_up(budget_of(model, limits))  # or the first requests would wait for captures
     service = Service(model, limits, metrics)
     extras = {
         "fingerprint": fingerprint,
@@ -62,7 +76,7 @@ def load(
         "flag": getattr(model.model.config, flag.KEY, None),
         "certificate": checked if model.encoder.certified else None,
     }
-    return Loaded(service, _info(folder, service) | {"imkern": extras})
+    return Loaded(service, _info(folder, service) | {"imkern": extras}, origin)
 
 
 def _info(folder: Folder, service: Service) -> dict[str, Any]:
@@ -81,7 +95,7 @@ def _info(folder: Folder, service: Service) -> dict[str, Any]:
         else dtype_name(model.model),
         "model_type": {service.kind: kind},
         "max_input_length": model.max_length,
-        "max_batch_tokens": service.budget,
+        "max_batch_tokens": budget_of(model, service.limits),
         "tokenization_workers": 2,
         "version": imkern.__version__,
     }
@@ -107,24 +121,38 @@ def configured(app: ASGIApp) -> uvicorn.Config:
         app,
         http=Connection,
         ws="none",
+        backlog=_BACKLOG,
+        lifespan="off",
+        server_header=False,
+        proxy_headers=False,  # nothing asks who the caller is
         timeout_keep_alive=_IDLE_SECONDS,
         log_level="warning",
         access_log=False,
     )
 
 
-class _Server(uvicorn.Server):
+class Reloads:
+    """`hangups` gets an entry for each SIGHUP."""
+
+    def __init__(self, hangups: list[int], reload: Callable[[], Awaitable[None]]) -> None:
+        self._hangups, self._reload, self._tasks = hangups, reload, set[asyncio.Future[None]]()
+
+    def start_if_asked(self) -> None:
+        if self._hangups:
+            self._hangups.clear()
+            self._tasks.add(task := asyncio.ensure_future(self._reload()))
+            task.add_done_callback(self._tasks.discard)
+
+
+class Server(uvicorn.Server):
     """It reloads the site whenever `hangups` holds a signal."""
 
     def __init__(self, app: ASGIApp, site: Site, hangups: list[int]) -> None:
         super().__init__(configured(app))
-        self._site, self._hangups, self._reloads = site, hangups, set[asyncio.Future[None]]()
+        self._site, self._reloads = site, Reloads(hangups, site.reload)
 
     async def on_tick(self, counter: int) -> bool:
-        if self._hangups:
-            self._hangups.clear()
-            self._reloads.add(task := asyncio.ensure_future(self._site.reload()))
-            task.add_done_callback(self._reloads.discard)
+        self._reloads.start_if_asked()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -143,24 +171,37 @@ class _Server(uvicorn.Server):
             connection.transport.abort()
 
 
+@contextmanager
+def running(stop: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    """Within it, SIGTERM calls `stop`. uvicorn raises that again, which would look like a kill."""
+    before = signal.signal(signal.SIGTERM, stop)
+    gc.freeze()  # or a full collection stalls every request while it walks through torch
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_IN_FLIGHT)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
+        signal.signal(signal.SIGTERM, before)
+
+
+def listen(reserved: socket.socket) -> str:
+    """Opens the port, and returns its URL."""
+    reserved.listen(_BACKLOG)
+    host, port = reserved.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
 def run(
     app: ASGIApp,
     site: Site,
     reserved: socket.socket,
-    ready: Callable[[str], object],
+    announce: Callable[[str], object],
     hangups: list[int],
 ) -> None:
     """Until SIGTERM or SIGINT, and then until all that was accepted is answered."""
-    server = _Server(app, site, hangups)
-    # uvicorn raises SIGTERM again once it has stopped, which would look like a kill.
-    before = signal.signal(signal.SIGTERM, server.handle_exit)
-    with closing(reserved):
-        reserved.listen()
-        host, port = reserved.getsockname()[:2]
-        ready(f"http://{f'[{host}]' if ':' in host else host}:{port}")
-        gc.freeze()  # or a full collection stalls every request while it walks through torch
-        try:
-            server.run([reserved])
-        finally:
-            gc.unfreeze()
-            signal.signal(signal.SIGTERM, before)
+    server = Server(app, site, hangups)
+    with closing(reserved), running(server.handle_exit):
+        announce(listen(reserved))
+        server.run([reserved])

@@ -1,187 +1,211 @@
-"""From a request's texts to the model's outputs: admission, batching and counting."""
+"""From a request's texts to what is said of them.
+
+Requests that arrive together are tokenized in one call, and those that leave a batch together go
+through the head in one. So each has one future, and no task or thread of its own.
+"""
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
-from typing import NamedTuple
+from contextlib import suppress
 
-import numpy
-
-from imkern.errors import ImkernError
 from imkern.runtime.predict.decisions import Floats
-from imkern.runtime.predict.encoder import Encoded
-from imkern.runtime.predict.heads import Answer, Flagged, Head, Reranker
+from imkern.runtime.predict.heads import Flagged, Reranker
 from imkern.runtime.predict.tagger import Tagger
-from imkern.runtime.predict.text_model import Input, TextModel
+from imkern.runtime.predict.text_model import TextModel
 from imkern.runtime.predict.vectors import Vectors
-from imkern.runtime.serving import encoding, openai_ids
-from imkern.runtime.serving.batcher import Batcher
+from imkern.runtime.serving import admission, encoding, openai_ids
+from imkern.runtime.serving.admission import Places
+from imkern.runtime.serving.batcher import Batcher, Batches, Job, budget_of
+from imkern.runtime.serving.encoding import Tokenized
 from imkern.runtime.serving.limits import Limits
-from imkern.runtime.serving.metrics import STAGES, Metrics
-from imkern.runtime.serving.protocol import Body, OpenAIEmbed, RefusalError, Source, check_count
+from imkern.runtime.serving.metrics import Metrics
+from imkern.runtime.serving.protocol import Body, OpenAIEmbed, RefusalError, Source
+from imkern.runtime.serving.results import Result, results_of
 
-# A model that is not one plan is given padded batches. A batch goes in parts if its padded size is
-# more than this many budgets.
-_PADDING = 4
 _KINDS: dict[type, str] = {Reranker: "reranker", Tagger: "tagger", Vectors: "embedding"}
-_PLACE_CHARACTERS = 4096  # a long text takes a place in the queue for each so many
-_SHARES = 16  # one request takes at most one share of the places
-_LARGE = 32768  # characters, from which a request's work is kept out of the others' way
+# In characters. The event loop tokenizes a small request itself, which is quicker than handing it
+# to a thread. A large one's work is kept out of all others' way.
+_SMALL, _LARGE = 4096, 32768
 
 
-class Result(NamedTuple):
-    head: Head  # as the request asked for it
-    values: list[Floats]  # each text's logits or vectors
-    answers: list[Answer]
-    tokens: int
-    seconds: dict[str, float]  # by stage
-    truncated: list[int]  # indices of the texts that were truncated
+class Call:
+    """One request on its way. Once it is answered, it has every attribute."""
+
+    tokenized: Tokenized
+    job: Job
+    result: Result
+
+    def __init__(self, body: Body, model: TextModel, sources: list[Source], size: int) -> None:
+        """`model` is as the request asked for it."""
+        self.body, self.model, self.sources, self.is_large = body, model, sources, size > _LARGE
+        self.kind = model, body.activation  # calls of one kind share work
+        self.since, self.future = time.perf_counter(), asyncio.get_running_loop().create_future()
 
 
 class Service:
-    """Answers requests from one event loop. It has run the model once by the time it is made."""
+    """Answers requests from one event loop."""
 
-    def __init__(self, model: TextModel, limits: Limits, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        model: TextModel,
+        limits: Limits,
+        metrics: Metrics,
+        batcher: Batches | None = None,
+        places: Places | None = None,
+    ) -> None:
+        """A front end has its `batcher` in another process, and shares its `places`."""
         self.model, self.limits, self.metrics = model, limits, metrics
-        self.budget = limits.max_batch_tokens or model.batch_tokens
-        self.kind, self._accepted = _KINDS.get(type(model.head), "classifier"), 0
+        self.kind, self.users = _KINDS.get(type(model.head), "classifier"), 0
+        self.batcher = batcher or Batcher(model, budget_of(model, limits), metrics)
+        self._places, self._variants = places or Places(limits), encoding.Variants(model)
         self._reads_whole = isinstance(model.head, Tagger | Flagged)
-        self._probe, self._failing = [Input(model.encoder.tokens([("ready",)])[0])], False
-        # A thread for small requests, and one for large.
-        self._tokenizers = [ThreadPoolExecutor(1, "imkern-tokenizer") for _ in range(2)]
-        run = partial(model.run, share=_PADDING * self.budget / model.batch_tokens)
-        self._batcher = Batcher(run, self.budget, metrics, model.runner.callers)
-        try:
-            (outputs,) = self._batcher.submit(self._probe).result().rows
-            if not numpy.isfinite(outputs).all():
-                raise RefusalError("inference", "Its outputs are not finite.")
-        except RefusalError as error:
-            self.close()
-            raise ImkernError(f"The model fails on its first text. {error}") from error
-        self.described = self.kind
-        if isinstance(model.head, Vectors):
-            self.described += f" of {len(outputs[: model.head.kept_width])} numbers"
+        self._own_ids = model.encoder.tokens([("ready",)])[0].ids
+        self._tokenizers = [ThreadPoolExecutor(1, "imkern-tokenizer") for _ in ("others", "large")]
+        self._arrived, self._running = list[Call](), dict[Job, Call]()
 
     @property
-    def waiting(self) -> int:
-        return self._batcher.waiting
+    def described(self) -> str:
+        if not isinstance(head := self.model.head, Vectors):
+            return self.kind
+        width = self.batcher.width
+        return f"{self.kind} of {min(width, head.kept_width or width)} numbers"
 
     def is_idle(self) -> bool:
-        return not self._accepted
+        return not self._places.held
 
     def close(self) -> None:
         for thread in self._tokenizers:
             thread.shutdown()
-        self._batcher.close()
-
-    async def check_health(self) -> None:
-        """After a failure, the model must answer again: a GPU's error can be lasting."""
-        try:
-            if self._failing:
-                await asyncio.wrap_future(self._batcher.submit(self._probe))
-        except RefusalError as error:
-            raise RefusalError("unhealthy", "unhealthy") from error
-        self._failing = False
+        self.batcher.close()
 
     async def convert(self, body: Body) -> object:
         """Tokenizes or decodes."""
-        with self._admitting(sources := body.sources()):
-            self._check_whole(size := _characters(sources), "request")
-            model, thread = encoding.as_asked(self.model, body), self._tokenizers[size > _LARGE]
-            return await asyncio.wrap_future(thread.submit(encoding.convert, model, sources, body))
-
-    async def answer(self, body: Body) -> Result:
-        with self._admitting(work := body.work(self.limits)):
-            start, sources = time.perf_counter(), body.sources()
-            if isinstance(body, OpenAIEmbed):
-                ends = self._probe[0].tokens.ids
-                work = sources = await openai_ids.as_meant(sources, body.model, ends)
-            is_large = self._checked_size(body, work) > _LARGE
-            model, truncate = encoding.as_asked(self.model, body), body.options.truncate
-            may_truncate = self.limits.auto_truncate if truncate is None else truncate
-            future = self._tokenizers[is_large].submit(
-                encoding.encode, model, sources, may_truncate
-            )
-            inputs = model.inputs(texts := await asyncio.wrap_future(future))
-            tokenizing = time.perf_counter() - start
-            body.check(lengths := [len(window.tokens.ids) for window in inputs])
-            try:
-                rows, waiting, running = await asyncio.wrap_future(self._batcher.submit(inputs))
-            except RefusalError:
-                self._failing = True
-                raise
-            answered = partial(self._answered, model, texts, rows)
-            values, answers = await asyncio.to_thread(answered) if is_large else answered()
-        seconds = dict(zip(STAGES, (tokenizing, waiting, running), strict=True))
-        truncated = [number for number, text in enumerate(texts) if text.truncated]
-        return Result(model.head, values, answers, sum(lengths), seconds, truncated)
-
-    def _answered(
-        self, model: TextModel, texts: Sequence[Encoded], rows: Sequence[Floats]
-    ) -> tuple[list[Floats], list[Answer]]:
-        """From the rows of the texts' windows. It counts them in the metrics."""
-        if not all(numpy.isfinite(row).all() for row in rows):
-            raise RefusalError("inference", "The model's outputs are not finite.")
-        metrics, head = self.metrics, model.head
-        answers = head.answers(texts, values := model.joined(texts, rows))
-        windows = [window.ids for text in texts for window in text.windows]
-        for ids in windows:
-            metrics.input_length.observe(len(ids))
-        metrics.tokens.inc(sum(map(len, windows)))
-        metrics.unknown.inc(sum(ids.count(model.encoder.tokenizer.unknown_id) for ids in windows))
-        metrics.truncated.inc(sum(text.truncated for text in texts))
-        labels = Counter(label for answer in answers for label in head.given_labels(answer))
-        for label, count in labels.items():
-            metrics.labels.labels(label).inc(count)
-        return values, answers
-
-    @contextmanager
-    def _admitting(self, sources: Sequence[Source]) -> Iterator[None]:
-        """Holds a request's places in the queue."""
-        if not sources or not all(map(_has_content, sources)):
-            raise RefusalError("empty", "The request has no text, or an empty one. Leave that out.")
-        check_count(len(sources), self.limits)
-        room = self.limits.max_concurrent_requests
-        wanted = len(sources) + _characters(sources) // _PLACE_CHARACTERS
-        places = min(wanted, max(room // _SHARES, 1))
-        if self._accepted + places > room:
-            raise RefusalError("overloaded", "Model is overloaded")
-        self._accepted += places
+        size = sum(admission.sizes_of(sources := body.sources(), self.limits))
+        places = self._places.take(len(sources), size)
         try:
-            yield
+            admission.check_whole(size, "request", self.limits)
+            model, thread = self._variants.as_asked(body), self._tokenizers[size > _LARGE]
+            return await asyncio.wrap_future(thread.submit(encoding.convert, model, sources, body))
         finally:
-            self._accepted -= places
+            self._places.give_back(places)
 
-    def _checked_size(self, body: Body, sources: Sequence[Source]) -> int:
-        """A body's size does not bound this, since a query is read again with each text."""
-        if (size := _characters(sources)) > (most := 2 * self.limits.payload_limit):
-            raise RefusalError(
-                "payload",
-                f"The texts have {size} characters, if any query is counted once for each. Send "
-                f"at most {most} at a time.",
-            )
+    async def answer(self, body: Body) -> Call:
+        sources = body.sources()
+        sizes = admission.sizes_of(body.work(sources, self.limits), self.limits)
+        places = self._places.take(len(sizes), sum(sizes))
+        try:
+            if type(body) is OpenAIEmbed:
+                sources = await openai_ids.as_meant(sources, body.model, self._own_ids)
+                sizes = admission.sizes_of(sources, self.limits)
+            size = self._checked_size(body, sizes)
+            call = Call(body, self._variants.as_asked(body), sources, size)
+            self._loop = call.future.get_loop()
+            if size <= _SMALL:
+                if not self._arrived:
+                    self._loop.call_soon(self._tokenize_arrived)
+                self._arrived.append(call)
+            else:
+                work = self._tokenizers[call.is_large].submit(
+                    encoding.encode, call.model, [sources]
+                )
+                self._submit([call], await asyncio.wrap_future(work))
+            try:
+                await call.future
+            except asyncio.CancelledError:
+                if hasattr(call, "job") and call.job in self._running:
+                    del self._running[call.job]
+                    self.batcher.drop(call.job)
+                raise
+            if call.is_large:
+                self._record([call], *await asyncio.to_thread(_results, [call]))
+            return call
+        finally:
+            self._places.give_back(places)
+
+    def _checked_size(self, body: Body, sizes: list[int]) -> int:
+        admission.check_total(size := sum(sizes), self.limits)
         if self._reads_whole:
-            self._check_whole(max(_characters([source]) for source in sources), "text")
+            admission.check_whole(max(sizes), "text", self.limits)
             if body.options.truncation_direction:
                 advice = "This model cuts no text. Leave out `truncation_direction`."
                 raise RefusalError("validation", advice)
         return size
 
-    def _check_whole(self, size: int, what: str) -> None:
-        if size > (most := self.limits.max_text_characters):
-            raise RefusalError(
-                "payload", f"A {what} has a length of {size}. Send it in parts of at most {most}."
-            )
+    def _tokenize_arrived(self) -> None:
+        calls, self._arrived = self._arrived, []
+        _by_kind(self._tokenize, calls)
+
+    def _tokenize(self, calls: list[Call]) -> None:
+        self._submit(calls, encoding.encode(calls[0].model, [call.sources for call in calls]))
+
+    def _submit(self, calls: list[Call], tokenized: list[Tokenized]) -> None:
+        """All of them, or none if one is refused."""
+        for call, own in zip(calls, tokenized, strict=True):
+            if own.truncated:
+                asked = call.body.options.truncate
+                allowed = self.limits.auto_truncate if asked is None else asked
+                encoding.check_truncation(call.model, own.truncated, allowed)
+            call.body.check(own.windows.lengths)
+            call.tokenized, call.job = own, Job(own.windows, self._finish_soon)
+        self._running.update(jobs := {call.job: call for call in calls})
+        self.batcher.submit([*jobs])
+
+    def _finish_soon(self, jobs: list[Job]) -> None:
+        with suppress(RuntimeError):  # the loop is closed, and so their callers are gone
+            self._loop.call_soon_threadsafe(self._finish, jobs)
+
+    def _finish(self, jobs: list[Job]) -> None:
+        calls = []
+        for job in jobs:
+            if (call := self._running.pop(job, None)) is None or call.future.done():
+                continue  # its caller hung up
+            if job.failure:
+                call.future.set_exception(RefusalError("inference", job.failure))
+            elif call.is_large:
+                call.future.set_result(None)
+            else:
+                calls.append(call)
+        _by_kind(self._conclude, calls)
+
+    def _conclude(self, calls: list[Call]) -> None:
+        self._record(calls, *_results(calls))
+        for call in calls:
+            call.future.set_result(None)
+
+    def _record(self, calls: list[Call], results: list[Result], labels: list[str]) -> None:
+        metrics = self.metrics
+        for call, result in zip(calls, results, strict=True):
+            call.result, (_, windows, truncated, unknown) = result, call.tokenized
+            for length in windows.lengths:
+                metrics.input_length.observe(length)
+            metrics.tokens.of[""] += result.tokens
+            metrics.unknown.of[""] += unknown
+            metrics.truncated.of[""] += len(truncated)
+        for label in labels:
+            metrics.labels.of[label] += 1
 
 
-def _characters(sources: Sequence[Source]) -> int:
-    """An id counts as one."""
-    return sum(len(parts) if isinstance(parts, list) else sum(map(len, parts)) for parts in sources)
+def _results(calls: list[Call]) -> tuple[list[Result], list[str]]:
+    model, activation = calls[0].kind
+    outputs: list[Floats] = [call.job.rows for call in calls]
+    return results_of(model, activation, [call.tokenized for call in calls], outputs)
 
 
-def _has_content(source: Source) -> bool:
-    return bool(source) if isinstance(source, list) else any(source)
+def _by_kind(work: Callable[[list[Call]], None], calls: Sequence[Call]) -> None:
+    """If the work fails for several calls, each goes alone, so only the one at fault fails."""
+    kinds = defaultdict(list)
+    for call in calls:
+        if not call.future.done():
+            kinds[call.kind].append(call)
+    for same in kinds.values():
+        try:
+            work(same)
+        except Exception as error:
+            if len(same) == 1:
+                same[0].future.set_exception(error)
+            else:
+                for call in same:
+                    _by_kind(work, [call])
