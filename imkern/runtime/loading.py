@@ -11,7 +11,7 @@ from imkern.runtime.certificates import served
 from imkern.runtime.certificates.certificate import Certificate
 from imkern.runtime.certificates.stored import certificate_of
 from imkern.runtime.engine import check_precision
-from imkern.runtime.folders.folder import MODULES, Folder
+from imkern.runtime.folders.folder import Folder
 from imkern.runtime.predict import sixteen_bits
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.model import Model
@@ -57,9 +57,6 @@ def ready(
     return frozen, served.check_rounding(certificate, frozen, always_rows=always_rows)
 
 
-ready_to_serve = ready
-
-
 @advising_installs()
 def load(
     path: str | os.PathLike[str],
@@ -93,7 +90,7 @@ def load(
     name = os.path.abspath(path) if os.path.isdir(path) else os.fspath(path)
     folder = Folder.open(name, revision)
     with reading(folder, "a model"):
-        stamp = _stamp(folder)
+        stamp = folder.stamp()
     model = read_model(folder, place := backends.default_device(device), backend, max_length)
     certificate = certificate_of(folder, evidence) if verify else None
     again = partial(
@@ -111,15 +108,6 @@ def load(
     return Model(frozen, partial(_load_again, again, stamp))
 
 
-def _stamp(folder: Folder) -> object:
-    """It changes when the model's files do."""
-    if folder.commit:
-        return folder.commit
-    places = {folder.path / module["path"] for module in folder.json(MODULES) or ()} | {folder.path}
-    files = sorted(file for place in places for file in place.glob("*") if file.is_file())
-    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-
-
 class _Forked:
     """Stands for a model where CUDA cannot run. A pool would hang on an error in unpickling."""
 
@@ -132,11 +120,11 @@ class _Forked:
         )
 
 
-def _load_again(again: partial[Model], stamp: object) -> Model | _Forked:
+def _load_again(again: partial[Model], stamp: str) -> Model | _Forked:
     """A pickle holds no weights. With the stamp, a cache of results sees a model that changed."""
     name, _, device = again.args
     if device.startswith("cuda") and import_module("torch").cuda._is_in_bad_fork():
         return _Forked()
-    if _stamp(Folder.open(name, again.keywords["revision"])) != stamp:
+    if Folder.open(name, again.keywords["revision"]).stamp() != stamp:
         raise ImkernError(f"The files of {name} have changed since it was loaded. Load it again.")
     return again()

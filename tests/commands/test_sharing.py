@@ -122,9 +122,9 @@ def answered_together(loaded, bodies):
 def test_requests_that_arrive_together_are_tokenized_in_one_call(loaded, monkeypatch):
     monkeypatch.setattr(encoding, "encode", (gate := Gate(encoding.encode)).function)
     gate.opened.set()
-    calls, _ = answered_together(loaded, [{"inputs": text} for text in sentences(20)])
+    results, _ = answered_together(loaded, [{"inputs": text} for text in sentences(20)])
     assert len(gate.calls) == 1
-    found = [call.result.values[0] for call in calls]
+    found = [result.values[0] for result in results]
     numpy.testing.assert_array_equal(found, loaded.logits(sentences(20)))
 
 
@@ -134,9 +134,9 @@ def test_each_of_them_is_answered_or_refused_as_it_would_be_alone(loaded):
     (soft, refused, raw, cut), metrics = answered_together(loaded, [*bodies, {"inputs": long}])
     assert isinstance(refused, RefusalError)
     assert str(refused).startswith("Input 0 is longer")
-    assert raw.result.scores == loaded.logits("a film").tolist()
-    assert max(soft.result.scores[0]) == loaded.predict("a film")[0]["confidence"]
-    assert (cut.tokenized.truncated, sum(metrics.labels.of.values())) == ([0], 3)
+    assert raw.scores == loaded.logits("a film").tolist()
+    assert max(soft.scores[0]) == loaded.predict("a film")[0]["confidence"]
+    assert (cut.truncated, sum(metrics.labels.of.values())) == ([0], 3)
 
 
 def test_a_caller_that_hangs_up_after_a_large_body_is_dropped(folder, monkeypatch):

@@ -81,24 +81,24 @@ async def _infer(path: str, loaded: Loaded, scope: Scope, receive: Receive) -> A
     body = kind.read(fields, service.limits)
     method = "batch" if body.is_batch else "single"
     metrics.requests.of[method] += 1
-    call = await service.answer(body)
-    content, job = shape(body, call.result, loaded), call.job
-    total, tokenizing = time.perf_counter() - start, job.since - call.since
+    result = await service.answer(body)
+    content, total = shape(body, result, loaded), time.perf_counter() - start
+    tokenizing, waiting, running = result.seconds
     metrics.successes.of[method] += 1
     metrics.duration.observe(total)
     metrics.tokenization.observe(tokenizing)
-    metrics.queue.observe(job.queue_s)
-    metrics.inference.observe(job.inference_s)
+    metrics.queue.observe(waiting)
+    metrics.inference.observe(running)
     headers = [
         _JSON,
         (b"x-tokenization-time", b"%d" % (1e3 * tokenizing)),
-        (b"x-queue-time", b"%d" % (1e3 * job.queue_s)),
-        (b"x-inference-time", b"%d" % (1e3 * job.inference_s)),
+        (b"x-queue-time", b"%d" % (1e3 * waiting)),
+        (b"x-inference-time", b"%d" % (1e3 * running)),
         (b"x-total-time", milliseconds := b"%d" % (1e3 * total)),
         (b"x-compute-time", milliseconds),
-        (b"x-compute-tokens", b"%d" % call.result.tokens),
+        (b"x-compute-tokens", b"%d" % result.tokens),
     ]
-    if truncated := call.tokenized.truncated:
+    if truncated := result.truncated:
         headers.append((b"x-truncated", ",".join(map(str, truncated)).encode()))
     return content if isinstance(content, GeneratorType) else to_json(content), headers
 

@@ -14,11 +14,23 @@ from imkern.runtime.predict.vectors import Vectors
 from imkern.runtime.serving.encoding import Tokenized
 from imkern.runtime.serving.protocol import RefusalError
 
+Seconds = tuple[float, float, float]  # in tokenization, in the queue and in inference
+
+
+class Ran(NamedTuple):
+    """A request that the model has run."""
+
+    tokenized: Tokenized
+    rows: Floats
+    seconds: Seconds
+
 
 class Result(NamedTuple):
     """What is said of one request's texts. A model fills the fields that its kind has."""
 
     tokens: int
+    truncated: list[int]  # indices of the texts that were truncated
+    seconds: Seconds
     values: Sequence[Floats] | Floats  # each text's logits or vectors
     answers: Sequence[Answer]  # of a tagger, and among candidate labels
     names: Sequence[str]  # of a classifier's labels
@@ -27,18 +39,18 @@ class Result(NamedTuple):
 
 
 def results_of(
-    model: TextModel, activation: str | None, requests: Sequence[Tokenized], outputs: list[Floats]
+    model: TextModel, activation: str | None, requests: Sequence[Ran]
 ) -> tuple[list[Result], list[str]]:
-    """From each request's rows. Also returns all of the model's own labels that were given."""
-    head, texts = model.head, [text for request in requests for text in request.texts]
-    rows = outputs[0] if len(outputs) == 1 else numpy.concatenate(outputs)
-    if not numpy.isfinite(rows := rows.astype(head.dtype, copy=False)).all():
+    """Also returns all of the model's own labels that were given."""
+    head, texts = model.head, [text for request in requests for text in request.tokenized.texts]
+    rows = numpy.concatenate([request.rows for request in requests], dtype=head.dtype)
+    if not numpy.isfinite(rows).all():
         raise RefusalError("inference", "The model's outputs are not finite.")
     values: Sequence[Floats] | Floats
     answers, scores, rankings, given = [], [], [], []
     names = head.classes.names if isinstance(head, Labels) else ()
     if head.per_token:
-        lengths = [length for request in requests for length in request.windows.lengths]
+        lengths = [length for request in requests for length in request.tokenized.windows.lengths]
         values = model.joined(texts, numpy.split(rows, [*accumulate(lengths[:-1])]))
         if isinstance(head, Tagger):
             answers = head.answers(texts, values)
@@ -56,7 +68,8 @@ def results_of(
     else:
         answers = head.answers(texts, values := model.joined(texts, rows))
     found, start = [], 0
-    for request in requests:
-        own, tokens = slice(start, start := start + len(request.texts)), request.windows.tokens
-        found.append(Result(tokens, values[own], answers[own], names, scores[own], rankings[own]))
+    for (own_texts, windows, truncated, _), _, seconds in requests:
+        own = slice(start, start := start + len(own_texts))
+        said = values[own], answers[own], names, scores[own], rankings[own]
+        found.append(Result(windows.tokens, truncated, seconds, *said))
     return found, given

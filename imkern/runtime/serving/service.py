@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from imkern.runtime.predict.decisions import Floats
 from imkern.runtime.predict.heads import Flagged, Reranker
 from imkern.runtime.predict.tagger import Tagger
 from imkern.runtime.predict.text_model import TextModel
@@ -23,7 +22,7 @@ from imkern.runtime.serving.encoding import Tokenized
 from imkern.runtime.serving.limits import Limits
 from imkern.runtime.serving.metrics import Metrics
 from imkern.runtime.serving.protocol import Body, OpenAIEmbed, RefusalError, Source
-from imkern.runtime.serving.results import Result, results_of
+from imkern.runtime.serving.results import Ran, Result, results_of
 
 _KINDS: dict[type, str] = {Reranker: "reranker", Tagger: "tagger", Vectors: "embedding"}
 # In characters. The event loop tokenizes a small request itself, which is quicker than handing it
@@ -31,18 +30,22 @@ _KINDS: dict[type, str] = {Reranker: "reranker", Tagger: "tagger", Vectors: "emb
 _SMALL, _LARGE = 4096, 32768
 
 
-class Call:
-    """One request on its way. Once it is answered, it has every attribute."""
+class _Call:
+    """One request on its way. Its future gives its result, or for a large one None."""
 
-    tokenized: Tokenized
+    tokenized: Tokenized  # once it is submitted
     job: Job
-    result: Result
 
     def __init__(self, body: Body, model: TextModel, sources: list[Source], size: int) -> None:
         """`model` is as the request asked for it."""
         self.body, self.model, self.sources, self.is_large = body, model, sources, size > _LARGE
         self.kind = model, body.activation  # calls of one kind share work
-        self.since, self.future = time.perf_counter(), asyncio.get_running_loop().create_future()
+        self.since = time.perf_counter()
+        self.future: asyncio.Future[Result | None] = asyncio.get_running_loop().create_future()
+
+    def ran(self) -> Ran:
+        job = self.job
+        return Ran(self.tokenized, job.rows, (job.since - self.since, job.queue_s, job.inference_s))
 
 
 class Service:
@@ -64,7 +67,7 @@ class Service:
         self._reads_whole = isinstance(model.head, Tagger | Flagged)
         self._own_ids = model.encoder.tokens([("ready",)])[0].ids
         self._tokenizers = [ThreadPoolExecutor(1, "imkern-tokenizer") for _ in ("others", "large")]
-        self._arrived, self._running = list[Call](), dict[Job, Call]()
+        self._arrived, self._running = list[_Call](), dict[Job, _Call]()
 
     @property
     def described(self) -> str:
@@ -92,7 +95,7 @@ class Service:
         finally:
             self._places.give_back(places)
 
-    async def answer(self, body: Body) -> Call:
+    async def answer(self, body: Body) -> Result:
         sources = body.sources()
         sizes = admission.sizes_of(body.work(sources, self.limits), self.limits)
         places = self._places.take(len(sizes), sum(sizes))
@@ -101,7 +104,7 @@ class Service:
                 sources = await openai_ids.as_meant(sources, body.model, self._own_ids)
                 sizes = admission.sizes_of(sources, self.limits)
             size = self._checked_size(body, sizes)
-            call = Call(body, self._variants.as_asked(body), sources, size)
+            call = _Call(body, self._variants.as_asked(body), sources, size)
             self._loop = call.future.get_loop()
             if size <= _SMALL:
                 if not self._arrived:
@@ -113,15 +116,17 @@ class Service:
                 )
                 self._submit([call], await asyncio.wrap_future(work))
             try:
-                await call.future
+                result = await call.future
             except asyncio.CancelledError:
                 if hasattr(call, "job") and call.job in self._running:
                     del self._running[call.job]
                     self.batcher.drop(call.job)
                 raise
-            if call.is_large:
-                self._record([call], *await asyncio.to_thread(_results, [call]))
-            return call
+            if result is None:
+                results, labels = await asyncio.to_thread(results_of, *call.kind, [call.ran()])
+                self._count([call], labels)
+                return results[0]
+            return result
         finally:
             self._places.give_back(places)
 
@@ -138,10 +143,10 @@ class Service:
         calls, self._arrived = self._arrived, []
         _by_kind(self._tokenize, calls)
 
-    def _tokenize(self, calls: list[Call]) -> None:
+    def _tokenize(self, calls: list[_Call]) -> None:
         self._submit(calls, encoding.encode(calls[0].model, [call.sources for call in calls]))
 
-    def _submit(self, calls: list[Call], tokenized: list[Tokenized]) -> None:
+    def _submit(self, calls: list[_Call], tokenized: list[Tokenized]) -> None:
         """All of them, or none if one is refused."""
         for call, own in zip(calls, tokenized, strict=True):
             if own.truncated:
@@ -170,31 +175,26 @@ class Service:
                 calls.append(call)
         _by_kind(self._conclude, calls)
 
-    def _conclude(self, calls: list[Call]) -> None:
-        self._record(calls, *_results(calls))
-        for call in calls:
-            call.future.set_result(None)
-
-    def _record(self, calls: list[Call], results: list[Result], labels: list[str]) -> None:
-        metrics = self.metrics
+    def _conclude(self, calls: list[_Call]) -> None:
+        results, labels = results_of(*calls[0].kind, [call.ran() for call in calls])
+        self._count(calls, labels)
         for call, result in zip(calls, results, strict=True):
-            call.result, (_, windows, truncated, unknown) = result, call.tokenized
+            call.future.set_result(result)
+
+    def _count(self, calls: list[_Call], labels: list[str]) -> None:
+        metrics = self.metrics
+        for call in calls:
+            _, windows, truncated, unknown = call.tokenized
             for length in windows.lengths:
                 metrics.input_length.observe(length)
-            metrics.tokens.of[""] += result.tokens
+            metrics.tokens.of[""] += windows.tokens
             metrics.unknown.of[""] += unknown
             metrics.truncated.of[""] += len(truncated)
         for label in labels:
             metrics.labels.of[label] += 1
 
 
-def _results(calls: list[Call]) -> tuple[list[Result], list[str]]:
-    model, activation = calls[0].kind
-    outputs: list[Floats] = [call.job.rows for call in calls]
-    return results_of(model, activation, [call.tokenized for call in calls], outputs)
-
-
-def _by_kind(work: Callable[[list[Call]], None], calls: Sequence[Call]) -> None:
+def _by_kind(work: Callable[[list[_Call]], None], calls: Sequence[_Call]) -> None:
     """If the work fails for several calls, each goes alone, so only the one at fault fails."""
     kinds = defaultdict(list)
     for call in calls:
