@@ -48,18 +48,23 @@ def loop():
     return speed_tables.loop(read("loop"))
 
 
-def _training(part, table):
-    recorded = (RESULTS / ZEN5 / "training.json").exists()
-    cases = [case for case in read("training")["cases"] if case["part"] == part] if recorded else []
+def _once_measured(name, table, part=None):
+    """The table of a record's cases, or of those of one part."""
+    cases = read(name)["cases"] if (RESULTS / ZEN5 / f"{name}.json").exists() else []
+    cases = [case for case in cases if case.get("part") == part]
     return table(cases) if cases else "It has not been measured yet."
 
 
+def server():
+    return _once_measured("serving", speed_tables.server_costs)
+
+
 def training_step():
-    return _training("step", speed_tables.training_steps)
+    return _once_measured("training", speed_tables.training_steps, "step")
 
 
 def fine_tuning():
-    return _training("tuning", speed_tables.fine_tunings)
+    return _once_measured("training", speed_tables.fine_tunings, "tuning")
 
 
 def first_answer():

@@ -1,4 +1,4 @@
-"""The tables and the plot of the records of benches.frozen, benches.loop and benches.training."""
+"""The tables and the plot of the records of speed."""
 
 from statistics import fmean, geometric_mean, median
 
@@ -75,6 +75,18 @@ def loop(record):
                 cells[f"{runtime_of(rival)}, {shape(batch)}"] = _lead(times, name, [rival])
     header = next(iter(rows.values()))
     return markdown(["", *header], [[row, *map(cells.get, header)] for row, cells in rows.items()])
+
+
+def server_costs(cases):
+    rows = [
+        [
+            case["name"],
+            f"{1e6 * case['contenders']['imkern']['median_s']:.0f} µs",
+            f"{case['ratio']:.2f}×",
+        ]
+        for case in cases
+    ]
+    return markdown(["Requests", "For each text", "Over a bare request"], rows)
 
 
 def _paired(contenders, rival):
