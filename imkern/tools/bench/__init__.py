@@ -1,1 +1,1 @@
-"""Latency, throughput and memory, beside eager autograd, the stock model and the floor."""
+"""One harness for timing, and `imkern bench`: a served model in `serving`, and layers here."""

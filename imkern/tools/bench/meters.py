@@ -9,8 +9,6 @@ from pathlib import Path
 
 import torch
 
-from imkern.tools.bench.timing import summary, timed  # noqa: F401
-
 
 def _resident(field: str) -> int:
     status = Path("/proc/self/status").read_text()
