@@ -18,7 +18,9 @@ _FITTING, _SHORTEST = 0.95, 32  # a window holds this share of the flagged rows 
 _DOUBLINGS = 6  # the correction grows up to 64 windows
 _WINDOWS = 600  # of honest text, on which it is measured
 # An evader chooses a text's length, so a correction may hide only this share of the flagged rows.
-_MOST_HIDDEN, _FLAGGED = 0.03, 100
+_MOST_HIDDEN, _FLAGGED = 0.2, 100
+_LONG_RATE = 1.5  # long honest texts may be flagged so many times as often as others
+_MOSTLY = 0.9  # if this share of the honest rows has one window, those alone set the threshold
 _STEP = 0.05  # stored scores are multiples of this, since an exact one would tell of its row
 WINDOWS = "windows"  # the stage
 LONG = 10  # honest rows make one long honest text
@@ -84,19 +86,32 @@ def _room(plain: Classifier, rows: Sequence[Row], chooser: random.Random) -> flo
     return float(numpy.quantile(leads[leads > 0], _MOST_HIDDEN)) if (leads > 0).any() else 0
 
 
+def _short_rows(frozen: Classifier, rows: Sequence[Row]) -> list[Row] | None:
+    """The rows without the honest ones that have several windows, if those are few."""
+    honest = by_label(frozen, rows)[0]
+    long = {own.text for own in frozen.encode(honest) if len(own.windows) - own.written > 1}
+    are_few = len(long) <= (1 - _MOSTLY) * len(honest)
+    return [row for row in rows if row.text not in long] if are_few else None
+
+
 def with_threshold(
     frozen: Classifier, rows: Sequence[Row], false_positives: float, seed: int
 ) -> Classifier:
-    """A copy that flags that share of the honest rows, and little more of long honest texts."""
-    flag = replace(flagged_head(frozen).flag, corrections=())
-    plain = _with_rate(with_flag(frozen, flag), rows, false_positives)
+    """A copy that flags that share of the honest rows, and little more of long honest texts.
+
+    A few long rows are left to the corrections. If they raised the threshold, windows would cost
+    recall on short texts, which they do not even touch.
+    """
+    flag, short = replace(flagged_head(frozen).flag, corrections=()), _short_rows(frozen, rows)
+    plain = _with_rate(with_flag(frozen, flag), short or rows, false_positives)
     if flag.window is None:
         return plain
     chooser, threshold = random.Random(seed), flagged_head(plain).threshold
     windows = _honest_windows(plain, by_label(frozen, rows)[0], flag.window, chooser)
     counts = [min(2**n, len(windows)) for n in range(1, _DOUBLINGS + 1)]
     highest = (sliding_window_view(windows, count).max(1) for count in counts)
-    needed = [threshold_for(peaks, false_positives) - threshold for peaks in highest]
+    needed = [threshold_for(peaks, _LONG_RATE * false_positives) - threshold for peaks in highest]
     corrections = numpy.maximum.accumulate(numpy.clip(needed, 0, _room(plain, rows, chooser)))
-    found = with_flag(frozen, replace(flag, corrections=tuple(map(_rounded_up, corrections))))
-    return _with_rate(found, rows, false_positives)  # some of these rows are long too
+    flag = replace(flag, corrections=tuple(map(_rounded_up, corrections)))
+    found = with_flag(frozen, flag, threshold)
+    return found if short else _with_rate(found, rows, false_positives)
