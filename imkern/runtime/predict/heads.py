@@ -66,10 +66,6 @@ class Head(ABC):
     def answers(self, encoded: Sequence[Encoded], values: Sequence[Floats]) -> list[Answer]:
         """What is said of each text, from what `join` gave."""
 
-    def given_labels(self, answer: Answer) -> list[str]:
-        """Those of the model's own labels that an answer gives its text, for counting."""
-        return []
-
 
 class Labels(Head):
     """One label for each text. The other kinds of classifier override what differs."""
@@ -111,9 +107,6 @@ class Labels(Head):
             {self.column: self.spelt(chosen), "confidence": float(own[chosen[0]])}
             for chosen, own in zip(self.choices(encoded, values), chances, strict=True)
         ]
-
-    def given_labels(self, answer: Answer) -> list[str]:
-        return [answer[self.column]]
 
     def places(self, text: Text) -> int:
         """How many decisions a text has."""
@@ -239,9 +232,6 @@ class MultiLabel(Labels):
             for chosen, own in zip(self.choices(encoded, values), chances, strict=True)
         ]
 
-    def given_labels(self, answer: Answer) -> list[str]:
-        return [*answer[self.column]]
-
     def places(self, text: Text) -> int:
         return len(self.classes.names)
 
@@ -291,9 +281,6 @@ class Reranker(Labels):
 
     def answers(self, encoded: Sequence[Encoded], values: Sequence[Floats]) -> list[Answer]:
         return [{"score": score} for score in self.scores(numpy.stack(values))[:, 0].tolist()]
-
-    def given_labels(self, answer: Answer) -> list[str]:
-        return []
 
     def logits(self, outputs: Values, spots: Indices) -> Values:
         return outputs[:, :, 0]

@@ -73,9 +73,6 @@ class Tagger(Labels):
             ENTITIES: entities_of(encoded.text[0], words, _at(tags, own), _at(chances, own)),
         }
 
-    def given_labels(self, answer: Answer) -> list[str]:
-        return [entity["entity_group"] for entity in answer[ENTITIES]]
-
     def places(self, text: Text) -> int:
         return len(other_heads.words(text))
 
