@@ -108,8 +108,38 @@ def headline():
     return guard_tables.summary(models, lines)
 
 
+def _spelling(part):
+    return json.loads((RESULTS / "spelling.json").read_text())[part]
+
+
+def _by_format(header, part):
+    rows = [
+        [f"{name[0].upper()}{name[1:]}" + "*" * own.get("unseen", False)]
+        + [f"{100 * own[when]:.1f}" for when in ("before", "now")]
+        for name, own in _spelling(part).items()
+    ]
+    return markdown([header, "Format 4", "Format 5"], rows)
+
+
+def spared():
+    return _by_format("Rows changed, in percent", "honest")
+
+
+def alphabets():
+    return _by_format("Accuracy, in percent", "alphabets")
+
+
+def long_texts():
+    rows = [
+        [name, f"{own['megabytes']:.0f}"]
+        + [f"{own[key]:.1f}" for key in ("seconds_for_a_tenth", "seconds")]
+        for name, own in _spelling("long").items()
+    ]
+    return markdown(["Text", "Memory, MB", "Seconds for 0.2 MB", "For 2 MB"], rows)
+
+
 def spelling():
-    tasks = json.loads((RESULTS / "spelling.json").read_text())["tasks"]
+    tasks = _spelling("tasks")
     rows = [
         [
             *(title, f"{task['rows']:,}", f"{task['rows_changed']:.1%}"),
