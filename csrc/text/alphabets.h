@@ -101,8 +101,8 @@ inline int64_t read_alphabets(Cells& cells, const Vocabulary& known) {
   for (const auto& [script, group] : grouped(runs)) {
     Cipher cipher(known);
     for (const Run* run : group)
-      cipher.add(run->cells, cost::kMixing * std::min(run->mixings, 2) *
-                                 (run->cells.size() >= kShortestOdd));
+      cipher.add(run->cells,
+                 cost::kMixing * std::min(run->mixings, 2) * (run->cells.size() >= kShortestOdd));
     if (cipher.glyphs() < kFewestGlyphs || (script && cipher.glyphs() > kMostInOneScript)) continue;
     if (++searches > kMostGroups) break;
     const Cipher::Solution solution = cipher.solve(script ? kWidth : kOddWidth);

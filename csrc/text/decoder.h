@@ -8,7 +8,7 @@
 
 namespace imkern::text {
 
-// In cells. The path through a window is final up to its last kAhead cells, where the next window
+// In cells. The path through a window is final but for its last kAhead cells, where the next window
 // takes it up. That one also sees the kBehind cells before.
 constexpr int kWindow = 4096, kAhead = 512, kBehind = 256;
 

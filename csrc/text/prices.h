@@ -55,7 +55,7 @@ constexpr int kForeignWord = 15, kForeignLetter = 26, kChangeIfForeign = 70;
 constexpr int kCleanIfDisguised = 15, kEnterDisguised = 130, kEnterForeign = 100, kLeave = 10;
 constexpr int kMostBonus = 30;  // that a word gets for the word before it
 constexpr int kCommon = 110;    // an honest text is seldom changed into a word that costs more
-constexpr int kEveryday = 95;   // a word that costs less is believed even where it looks like a code
+constexpr int kEveryday = 95;  // a word that costs less is believed even where it looks like a code
 
 // Of words in another alphabet. A rare glyph that has a letter's shape is evidence by itself.
 constexpr int kEnterAlphabet = 80, kSkippedWord = 20, kMixing = 25;

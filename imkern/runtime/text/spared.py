@@ -1,7 +1,7 @@
 """The stretches of a text that the decoder spares. Stored spellings depend on all of this.
 
-Each pattern takes a bounded number of steps for a character, and sees one block of a long text at
-a time, since a search holds the interpreter's lock.
+Each pattern takes a bounded number of steps for a character. A search holds the interpreter's lock,
+so all but that for addresses, which format 4 fixes, see one block of a long text at a time.
 """
 
 import re
