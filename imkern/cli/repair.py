@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=ALL_PRECISIONS, help="hold in that encoder too; needs no --repair")
 
     add = parser.add_argument_group("method").add_argument
-    add("--layer", help="a Linear's dotted name (default: the one before the classifier)")
+    add("--layer", help="a Linear's dotted name, or auto (default: the one before the classifier)")
     add("--margin", type=float, default=1.0, help="(default: 1)")
     add("--remain-margin", type=float, help="(default: 0.3, and most of each row's gap)")
     add("--rank", type=options.count, help="of the change (default: full)")
@@ -101,6 +101,7 @@ def _repair(args: argparse.Namespace, shard: Shard) -> int:
     from imkern.tools.warp.forgotten import Forgotten
     from imkern.tools.warp.history import history_of
     from imkern.tools.warp.options import Options, read_requirements
+    from imkern.tools.warp.reports import layers
     from imkern.tools.warp.reports.document import PAGE
     from imkern.tools.warp.solve import ranking
 
@@ -114,7 +115,7 @@ def _repair(args: argparse.Namespace, shard: Shard) -> int:
     if args.rank_layers:
         given = read_requirements(classifier, args.repair, args.remain, chosen, columns)
         scores = ranking.rank_layers(classifier, given, chosen)
-        options.show(args, {"format": 1, "layers": scores}, ranking.table(scores))
+        options.show(args, {"format": layers.FORMAT, "layers": scores}, layers.ranking(scores))
         return 0
     holdout = args.holdout or (False if args.no_estimate else None)
     forgotten = Forgotten(args.forget, classifier.head.reading(columns)) if args.forget else None

@@ -21,6 +21,7 @@ from imkern.on_transformers.parts import attention_type, read_layer, window
 from imkern.on_transformers.relative import read_relative
 from imkern.on_transformers.variants import Variant
 from imkern.runtime.blocks.block import Packing
+from imkern.runtime.contract import Relative
 from imkern.runtime.folders.families import Paths, UnfusableError
 from imkern.runtime.solvers.solver import STOCK, Solver
 
@@ -45,6 +46,7 @@ class Setup:
     earlier: int = 0  # connections below this one
     run: Callable[..., Tensor] = training.run
     run_in_onnx: Callable[..., Tensor] = run_padded
+    tables: Callable[..., Relative | None] = read_relative
     eager: bool = False  # whether it is meant to run by autograd, and so needs no warning
 
     def read(
@@ -52,20 +54,8 @@ class Setup:
     ) -> Layer:
         """Given a call's input, and its other arguments by name, it adds any positions' tables."""
         found = read_layer(layer, self.paths, self.heads, self.solver, self.backend)
-        relative = None if x is None else read_relative(layer, self.paths, self.heads, x, given)
+        relative = None if x is None else self.tables(layer, self.paths, self.heads, x, given)
         return replace(found, relative=relative) if relative else found
-
-    def slot(self, path: str) -> int | None:
-        """The place in `Layer.tensors` of a Linear's weight, if it multiplies tokens alone, whole.
-
-        DeBERTa's queries and keys may also project its positions, outside the kernels.
-        """
-        names = [name for name, own in self.paths.modules.items() if own == path]
-        if len(names) != 1 or (
-            self.paths.positions == "disentangled" and names[0] in ("query", "key")
-        ):
-            return None
-        return 2 * self.paths.block.MODULES.index(names[0])
 
     def read_or_warn(
         self, layer: nn.Module, x: Tensor | None = None, given: Mapping[str, Any] = {}

@@ -15,13 +15,14 @@ from imkern.runtime import backends
 from imkern.runtime.folders.families import encoder_layers
 from imkern.runtime.predict.decisions import Decision, rival_gaps
 from imkern.tools.warp.linearise import factors as factors_module
+from imkern.tools.warp.linearise import survey
 from imkern.tools.warp.linearise.factors import Factors
 from imkern.tools.warp.problem import edit_of
 from imkern.tools.warp.solve import qp
 from imkern.tools.warp.solve.metric import Metric
 from imkern.tools.warp.structure import matrix, trace
 from tests.judging import CPU, assert_exact, error
-from tests.support import clone, sentences, tiny_classifier
+from tests.support import SERVED_FAMILIES, clone, sentences, tiny_classifier
 from tests.warp.cases import INNER, TOKENIZER, classifier_of, encoded, gaps_of
 
 TEXTS = sentences(5)
@@ -56,18 +57,7 @@ def by_rows(model, layers, config=None):
 
 
 @pytest.mark.parametrize(
-    "family",
-    [
-        "bert",
-        "roberta",
-        "xlm-roberta",
-        "distilbert",
-        "electra",
-        "modernbert",
-        "deberta-v2",
-        "gpt2",
-        "qwen2",
-    ],
+    "family", ["bert", "distilbert", "modernbert", "deberta-v2", "gpt2", "qwen2"]
 )
 def test_every_linear_of_a_stock_model(family):
     model = classifier_of(family, 3).double()
@@ -80,6 +70,65 @@ def test_every_linear_of_a_stock_model(family):
         assert_exact({layer: got}, {layer: truth})
 
 
+def surveyed(model):
+    classifier = LiveClassifier(model, TOKENIZER)
+    tokens = classifier.encoder.tokens([(text,) for text in TEXTS])
+    structure, decisions = trace(classifier, tokens[0]), [Decision((own,)) for own in tokens]
+    rivals = rival_gaps(torch.from_numpy(classifier.decide(decisions)), LABELS).argmin(1)
+    whole = survey.Survey(classifier, structure, "cpu")
+    return dict(whole.jacobians(structure.linears, decisions, LABELS, rivals))
+
+
+def only_on_kernels(model, monkeypatch):
+    """From now on, no layer of its class may run as modules, but for the trace of its structure."""
+    layer = encoder_layers(model)[0]
+    kind = getattr(layer, "stock_class", type(layer))
+    stock = kind.forward
+
+    def forward(layer, *args, **kwargs):
+        assert not torch.is_grad_enabled(), "a layer ran by autograd"
+        return stock(layer, *args, **kwargs)
+
+    monkeypatch.setattr(kind, "forward", forward)
+
+
+@pytest.mark.parametrize("family", [*SERVED_FAMILIES, "gpt2"])
+def test_one_pass_on_the_kernels_gives_every_linears_jacobians(family, monkeypatch):
+    monkeypatch.setattr(survey, "_MOST_TERMS", 1000)
+    model = classifier_of(family, 3).double()
+    truth = by_rows(model, [*surveyed(model)])
+    if family != "gpt2":
+        only_on_kernels(model, monkeypatch)
+    got = {layer: formed(factors) for layer, factors in surveyed(model).items()}
+    assert max(error(got[layer], truth[layer]) for layer in truth) < 1e-5  # some softmax is fp32
+
+
+@pytest.mark.parametrize("config", [None, IMConfig(solver="polyak", steps=2, lr=0.1)])
+def test_debertas_keys_and_queries_that_project_its_positions_too(config, monkeypatch):
+    stock = tiny_classifier("deberta-v2", 3, torch.float64, share_att_key=True)
+    layers = [f"deberta.encoder.layer.0.attention.self.{name}_proj" for name in ("query", "key")]
+    truth = by_rows(stock, layers, config)
+    only_on_kernels(model := imkern.apply(clone(stock), config) if config else stock, monkeypatch)
+    assert_exact({layer: formed(ours(model, layer)) for layer in layers}, truth)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_models_jacobians_come_from_the_kernels(dtype, monkeypatch):
+    model = tiny_classifier("bert", 3, dtype)
+    truth = by_rows(clone(model).double(), [INNER])[INNER]
+    only_on_kernels(model, monkeypatch)
+    assert error(formed(ours(model, INNER)), truth) < 4 * torch.finfo(dtype).eps
+
+
+def test_a_survey_keeps_each_rows_largest_terms(monkeypatch):
+    model, layer = tiny_classifier("bert", 3, torch.float64), "bert.encoder.layer.0.output.dense"
+    whole = surveyed(model)[layer]
+    monkeypatch.setattr(survey, "_MOST_TERMS", 2)
+    sizes = [own.e.norm(dim=1) * own.v.norm(dim=1) for own in (whole, surveyed(model)[layer])]
+    rows = sizes[0].split(whole.segments.offsets.diff().tolist())
+    assert torch.equal(torch.cat([row.topk(2).values for row in rows]), sizes[1])
+
+
 @pytest.mark.parametrize(
     ("family", "config"),
     [
@@ -90,9 +139,8 @@ def test_every_linear_of_a_stock_model(family):
         ("modernbert", IMConfig(solver="polyak", steps=1, lr=0.1)),
         ("deberta-v2", IMConfig(solver="polyak", steps=2, lr=0.1)),
     ],
-    ids=["polyak", "equation9", "explicit", "anderson", "modernbert", "unfused"],
+    ids=["polyak", "equation9", "explicit", "anderson", "modernbert", "deberta"],
 )
-@pytest.mark.filterwarnings("ignore:imkern cannot fuse")
 def test_every_linear_inside_a_connection(family, config):
     attention = "sdpa" if family == "modernbert" else "eager"  # its eager softmax is in fp32
     stock = tiny_classifier(family, 3, torch.float64, attn_implementation=attention)

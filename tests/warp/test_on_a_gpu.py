@@ -2,7 +2,6 @@
 
 import shutil
 import threading
-from itertools import dropwhile
 
 import pytest
 import torch
@@ -17,10 +16,9 @@ from imkern.runtime.certificates.stored import published
 from imkern.runtime.predict import sixteen_bits
 from imkern.runtime.storage.evidence import evidence_of
 from imkern.tools.warp.certify.verify import verify
-from imkern.tools.warp.linearise.inner_edit import InnerEdit
 from tests.judging import GPU
-from tests.support import clone, tiny_classifier
-from tests.warp.cases import INNER, TOKENIZER, assert_holds, problem
+from tests.support import tiny_classifier
+from tests.warp.cases import TOKENIZER, problem
 
 BACKEND, CUBLAS = "auto" if GPU == "cuda" else "torch", torch.backends.cuda.matmul
 
@@ -121,31 +119,3 @@ def test_a_repair_on_a_cpu_says_that_a_guarantee_for_fp16_lapses():
     report = imkern.repair(model, TOKENIZER, problem(model, 1, 0, seed=5)[0]).report
     assert (report["status"], report["precisions"]) == ("repaired", {})
     assert any("for fp16 have lapsed" in notice for notice in report["notices"])
-
-
-@pytest.mark.usefixtures("card")
-@pytest.mark.parametrize("screen", ["right", "overflowing", "wrong", "wrong on a few"])
-def test_rows_are_screened_in_16_bits_and_certified_in_fp32(screen, monkeypatch):
-    model = tiny_classifier().to(GPU)
-    model.classifier.weight.data *= 3
-    (repair, remain), before, gaps = problem(model, 2, 150), clone(model), InnerEdit.gaps
-    passes = []  # whether each was a screen, and its number of rows
-
-    def watched(edit, rows, labels):
-        passes.append((rough := torch.is_autocast_enabled(GPU), len(rows)))
-        found = gaps(edit, rows, labels)
-        errors = {
-            "overflowing": torch.where(rows % 7 == 0, torch.inf, 0)[:, None],
-            "wrong": 1,
-            "wrong on a few": 9 * (found < 0.3),
-        }
-        return found + errors.get(screen, 0) if rough else found
-
-    monkeypatch.setattr(InnerEdit, "gaps", watched)
-    options = {"layer": INNER, "holdout": False, "backend": BACKEND, "remain_margin": 0.3}
-    result = imkern.repair(model, TOKENIZER, repair, remain, **options)
-    assert (result.success, result.report["rerun"]) == (True, 152)
-    assert_holds(model, before, repair, remain)
-    (_, rows), (_, near), after, *_ = dropwhile(lambda one: not one[0], passes)
-    assert near < rows
-    assert (after == (False, rows)) == (screen == "wrong")  # which is given up at once

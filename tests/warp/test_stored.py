@@ -239,8 +239,10 @@ def test_layers_are_ranked(tmp_path, capsys):
     scores = json.loads(command(capsys, *words, "--rank-layers", "--json")[1])["layers"]
     linears = {name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
     assert {score["layer"] for score in scores} == linears
-    assert next(s for s in scores if s["layer"] == "classifier")["shortfall"] < 0.01  # it is linear
-    assert scores[0]["shortfall"] <= 0.5
+    tried = [score for score in scores if score["drift"] is not None]
+    assert (len(tried), tried) == (4, scores[:4])
+    assert scores[0]["shortfall"] <= 0.05
+    assert "predicted drift" in command(capsys, *words, "--rank-layers")[1]
 
 
 def contents(folder):

@@ -1,6 +1,6 @@
 """A block, a solver and live weights, put together for one call."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any
@@ -24,6 +24,7 @@ from imkern.runtime.blocks.weights import (
 from imkern.runtime.contract import (
     Field,
     Kernels,
+    Product,
     Relative,
     Rotary,
     Sequences,
@@ -79,12 +80,26 @@ class Layer:
             found |= zip(rest, zeros(shapes, state, rest[min(rest)]), strict=True)
         return [found.get(at) for at in range(len(likes))]
 
+    def product(self, kernels: Kernels, name: str, *, repeated: bool = False) -> Product:
+        """One of the block's `PRODUCTS`. It is `repeated` anyway in a solver's loop."""
+        places = [2 * self.block.MODULES.index(module) for module in self.block.PRODUCTS[name]]
+        parts: list[Any] = [self.tensors[at + part] for at in places for part in (0, 1)]
+        parts = [t if t is None else t.contiguous() for t in parts]
+        make = backends.product_of(kernels, repeated=repeated or self.solver.config is not None)
+        made: Product = make(parts[::2], with_zeros(parts[::2], parts[1::2]), self.dtype)
+        return made
+
     def bind(
-        self, kernels: Kernels, grads: Sequence[Gradient] = (), rows: Tensor | None = None
+        self,
+        kernels: Kernels,
+        grads: Sequence[Gradient] = (),
+        rows: Tensor | None = None,
+        products: Mapping[str, Product] = {},
     ) -> Weights:
         """`grads` has entries for the first of `weights`, and the others are frozen.
 
         `rows` promises a stock layer's backward pass, whose cotangent is 0 in all other rows.
+        `products` has any that the caller keeps from one call to the next.
         """
         modules, dtype, state = self.block.MODULES, self.dtype, state_dtype(self.dtype)
         dense = [t if t is None else t.contiguous() for t in self.tensors]
@@ -93,7 +108,6 @@ class Layer:
         sums = {name: Gradients(next(each), next(each)) for name in modules}
         relative = self._relative([next(each) for _ in self._tables])
         adapted = [(own, next(each), next(each)) for own in self.adapters]
-        make = backends.product_of(kernels, repeated=self.solver.config is not None)
         operand = kernels.operand_dtype(dtype)
 
         def terms(names: Sequence[str]) -> Iterator[Term]:
@@ -104,8 +118,7 @@ class Layer:
                     yield Term(own, slice(start, start + len(own.b)), da, db)
 
         def linear(joined: str, names: Sequence[str]) -> Linear:
-            blocks: list[Any] = [weight[name] for name in names]
-            product = make(blocks, with_zeros(blocks, [*map(bias.get, names)]), dtype)
+            product = products.get(joined) or self.product(kernels, joined)
             if rows is not None and joined != "qkv":  # attention spreads the cotangent
                 product = OnRows(product, rows)
             parts = kernels, product, [sums[name] for name in names]

@@ -46,6 +46,10 @@ class Paths:
         """Whether one Linear has q, k and v, as in the first version of DeBERTa."""
         return INTERLEAVED in self.modules.values()
 
+    def modules_in(self, path: str) -> list[str]:
+        """Those of the block's `MODULES` whose weight is in the module at this path."""
+        return [name for name in self.block.MODULES if self.modules[name] == path]
+
 
 class Part(NamedTuple):
     """A Linear or a LayerNorm outside the layers. Its path omits the base model's name."""

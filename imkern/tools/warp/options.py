@@ -16,6 +16,7 @@ from imkern.tools.costs import check_max_cost
 
 MAX_REPAIR_ROWS, MAX_ROWS = 5_000, 200_000
 REMAIN_MARGIN = 0.3
+AUTO = "auto"  # in the place of a layer's name
 METRICS, PREPROCESSING = ("whitened", "plain"), ("auto", "always", "never")
 
 

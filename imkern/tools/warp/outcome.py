@@ -71,38 +71,43 @@ def solve(problem: Problem, earlier: Sequence[Patch], costly: Sequence[str] = ()
 
 def _attempt(problem: Problem, left_out: Tensor) -> tuple[Status, Tensor | None]:
     """Also returns the logits of the unseen rows, unless a trial repair stalls."""
-    unseen, agreed, after, stalled = problem.unseen, problem.classifier.shard.first, None, None
+    unseen, agreed, after = problem.unseen, problem.classifier.shard.first, None
+    search, hopeless = Search(problem), False
     if unseen and unseen.source == "remain":
         problem.progress.stage("estimate", len(problem.decisions))
-        trial = Search(problem).run(problem.targets.only(~(problem.held_back | left_out)))
-        if agreed(torch.tensor(int(trial.solved))):
+        search.run(problem.targets.only(~(problem.held_back | left_out)))
+        if agreed(torch.tensor(int(search.solved))):
             after = agreed(problem.edit.logits(unseen.rows))
-        elif len(problem.decisions) > _MANY:
-            stalled = trial
-    status = _checked(problem, left_out, stalled)
+        hopeless = after is None and len(problem.decisions) > _MANY
+    if not hopeless:
+        problem.progress.stage("solve", len(problem.decisions))
+        search = search if search.can_resume else Search(problem)
+        search.resume(problem.targets.only(~left_out))
+    status = _checked(problem, search, left_out)
     if unseen and unseen.source == "holdout":
         after = agreed(problem.edit.logits(unseen.rows))
     return status, after
 
 
-def _checked(problem: Problem, left_out: Tensor, stalled: Search | None) -> Status:
-    """Solves and checks, and if need be starts over with higher margins.
+def _checked(problem: Problem, search: Search, left_out: Tensor) -> Status:
+    """Checks the search's result, and if need be solves again.
 
-    That is for an edit with no view of the served precisions. Its solve cannot follow their gaps,
-    and can only leave room for the errors seen so far.
+    If the solve passed over a row that fell short, it goes on and runs every row. An edit with no
+    view of the served precisions cannot follow their gaps. It starts over with higher margins,
+    which leave room for the errors seen so far.
     """
-    targets, search, agreed = problem.targets, Search(problem), problem.classifier.shard.first
-    may_repeat = problem.edit.view_count <= len(problem.served)
-    for attempt in range(1, _MOST_SOLVES + 1):
-        problem.progress.stage("solve", len(problem.decisions))
-        screened = agreed(torch.tensor(int(problem.edit.screen is not None)))
-        status = Status(problem, stalled or search.run(targets.only(~left_out)), left_out)
-        if screened and agreed(torch.tensor(int(status.missed_by_the_solve))):
-            problem.edit.screen = None
-            status = Status(problem, search.run(targets.only(~left_out)), left_out)
+    targets, edit, agreed = problem.targets, problem.edit, problem.classifier.shard.first
+    status, solves = Status(problem, search, left_out), 1
+    while True:
+        if agreed(torch.tensor(int(edit.screens and status.missed_by_the_solve))):
+            problem.progress.stage("solve", len(problem.decisions))
+            edit.screens = False
+            status = Status(problem, search.resume(targets.only(~left_out)), left_out)
+        may_repeat = edit.view_count <= len(problem.served) and solves < _MOST_SOLVES
         if not (may_repeat and agreed(torch.tensor(int(status.failed_only_in_check)))):
-            break
+            return status
         errors = status.errors()
-        room = errors.clamp(0) + attempt * errors.square().mean().sqrt() + problem.cushion
-        targets = targets._replace(margins=targets.margins.maximum(problem.targets.margins + room))
-    return status
+        room = errors.clamp(0) + solves * errors.square().mean().sqrt() + problem.cushion
+        targets = targets.raised(problem.targets.margins + room)
+        problem.progress.stage("solve", len(problem.decisions))
+        status, solves = Status(problem, search.run(targets.only(~left_out)), left_out), solves + 1

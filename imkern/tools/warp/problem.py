@@ -27,7 +27,8 @@ from imkern.tools.warp.solve.metric import Metric
 from imkern.tools.warp.structure import Structure, trace
 
 _HELD_BACK = 0.2  # the share of the remain texts that a trial repair leaves out
-_FEWEST = 20  # with fewer remain texts, none is left out
+AIM = 0.02  # how far above its margin and the cushion each gap is aimed
+FEWEST = 20  # with fewer remain texts, none is left out
 # Off the `cpu` back end, how these round depends on the batch.
 _OPERANDS = {"fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.bfloat16}
 
@@ -43,6 +44,9 @@ class Targets(NamedTuple):
 
     def only(self, chosen: Tensor) -> "Targets":
         return Targets(*(column[chosen] for column in self))
+
+    def raised(self, floors: Tensor) -> "Targets":
+        return self._replace(margins=self.margins.maximum(floors))
 
 
 class Unseen(NamedTuple):
@@ -145,11 +149,16 @@ class Problem:
         served = self.gaps[:, self.logits.shape[1] :] >= sufficient[:, None]
         return (repaired | ~self.targets.repair) & (kept | ~inherited) & served.all(1)
 
+    def floors(self, targets: Targets) -> Tensor:
+        """A floor never asks for more than a row has now."""
+        return targets.floors.minimum(self.gaps[targets.rows].amin(1) - 2 * self.cushion - AIM)
+
     def metric(self, targets: Targets) -> Metric:
         """It resets the edit."""
         self.edit.reset()
         typical = self._typical_jacobians(targets) if self.options.metric == "whitened" else ()
-        return Metric.of(self.edit.weight, self.options.rank, typical)
+        with self.edit.for_estimates():
+            return Metric.of(self.edit.weight, self.options.rank, typical)
 
     def _typical_jacobians(self, targets: Targets) -> Iterator[Factors]:
         remain = self._sample(targets.rows[~targets.repair])
@@ -182,7 +191,7 @@ class Problem:
         pairs = zip(texts, self.groups, strict=True)
         guarded = {text for text, same in pairs if not all(map(only_remains, same))}
         free = [text for text in dict.fromkeys(texts) if text not in guarded]
-        count = int(_HELD_BACK * len(free)) if len(free) >= _FEWEST else 0
+        count = int(_HELD_BACK * len(free)) if len(free) >= FEWEST else 0
         chosen = set(random.Random(0).sample(free, count))
         return torch.tensor([text in chosen for text in texts])
 

@@ -26,15 +26,17 @@ from imkern.runtime.reading import LabelMap
 from imkern.runtime.storage.evidence import Place
 from imkern.runtime.text.edits import Rule
 from imkern.tools.warp import groups
+from imkern.tools.warp.choice import in_best_layer
 from imkern.tools.warp.forgotten import Forgotten
 from imkern.tools.warp.history import History, history_of
-from imkern.tools.warp.options import Options, read_requirements, read_role
-from imkern.tools.warp.outcome import solve
+from imkern.tools.warp.options import AUTO, Options, read_requirements, read_role
+from imkern.tools.warp.outcome import Outcome, solve
 from imkern.tools.warp.patch import forgetting, leading_to, make_patch, write_patch
 from imkern.tools.warp.problem import Problem
 from imkern.tools.warp.progress import Progress
 from imkern.tools.warp.reports import findings, record
 from imkern.tools.warp.result import RepairResult
+from imkern.tools.warp.solve.ranking import rank_layers
 
 
 class Sources(NamedTuple):
@@ -90,7 +92,7 @@ def repair(
         remain: Rows that must lead by `remain_margin`, or by as much as they do now if that is
             less. One with no label keeps its present prediction.
         layer: A Linear's dotted name. By default the one before the classifier, or a tagger's
-            classifier.
+            classifier. "auto" takes the layer that holds the rows at the least cost to others.
         margin: See `repair`.
         remain_margin: See `remain`. By default it is 0.3, and each row also keeps most of its
             present lead, unless the rows cannot be repaired otherwise.
@@ -183,8 +185,16 @@ def run(
             raise ImkernError("Every guarded row has been forgotten, so none is left to certify.")
         served_in = _precisions(classifier, options, history)
         measured = None if holdout is None else unseen
-        problem = Problem(classifier, given, options, served_in, measured, progress)
-        outcome = solve(problem, patches)
+
+        def solved_in(layer: str | None) -> Outcome:
+            own = replace(options, layer=layer)
+            return solve(Problem(classifier, given, own, served_in, measured, progress), patches)
+
+        if options.layer == AUTO:
+            progress.stage("rank")
+            outcome, choice = in_best_layer(rank_layers(classifier, given, options), solved_in)
+        else:
+            outcome, choice = solved_in(options.layer), None
         progress.stage("certify")
         problem, search, rows = outcome.status.problem, outcome.status.search, outcome.status.rows()
         precisions = outcome.status.checked.arithmetic
@@ -204,6 +214,7 @@ def run(
         "max_length": classifier.max_length,
         "options": asdict(replace(options, layer=problem.layer))
         | {"remain_margin": options.least_remain_gap, "cover": list(rule.kinds if rule else ())},
+        "layer_choice": choice,
         "kept_share": groups.KEPT_SHARE if options.remain_margin is None else None,
         "relaxed": search.relaxed,
         "cushion": problem.cushion,

@@ -1,6 +1,7 @@
 """A classifier's Linears, blocks and head, found by tracing one forward pass."""
 
 import difflib
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -76,11 +77,15 @@ class Structure:
                 f"layer={layer!r} is not a floating-point Linear that this model calls. "
                 f"The nearest are {', '.join(near)}."
             )
-        weight = model.get_submodule(layer).weight
-        names = [n for n, w in model.named_parameters(remove_duplicate=False) if w is weight]
-        if names != [f"{layer}.weight"]:
+        if layer not in self.editable(model):
             raise ImkernError(f"The weight of {layer} is shared or computed. Choose another layer.")
         return layer
+
+    def editable(self, model: nn.Module) -> list[str]:
+        """The Linears whose weight is a parameter that no other module has."""
+        weights = dict(model.named_parameters(remove_duplicate=False))
+        uses = Counter(map(id, weights.values()))
+        return [name for name in self.linears if uses[id(weights.get(f"{name}.weight"))] == 1]
 
     def below(self, layer: str) -> list[str]:
         """The blocks that finish before `layer` is first used."""

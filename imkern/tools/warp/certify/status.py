@@ -38,6 +38,8 @@ class Status:
         self.dropped = gone & partial  # the rows that a partial repair leaves out
         self.failed_only_in_check = search.solved and self.name == "failed"
         short = (self._gaps - problem.cushion < margins) & ~gone  # in the model's own precision
+        if search.solved and search.changed:
+            short[search.held.rows] |= self._gaps[search.held.rows] < search.held.margins
         self.missed_by_the_solve = search.solved and bool(short.any())
         self._margins, self._holds = margins.tolist(), holds.tolist()
 

@@ -1,7 +1,8 @@
 """The part of a model from the edited weight up. What lies below it is computed once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +10,12 @@ from torch import Tensor, nn
 from imkern.on_transformers.copies import shared_copy
 from imkern.on_transformers.live import LiveClassifier
 from imkern.on_transformers.modules import named_backend
-from imkern.on_transformers.patch import fuse_stock_layers
 from imkern.runtime import backends
 from imkern.runtime.contract import state_dtype
 from imkern.runtime.predict.decisions import Decision, rival_gaps
 from imkern.runtime.predict.text_model import Advance, unnoticed
 from imkern.tools.warp.linearise.factors import Factors
-from imkern.tools.warp.linearise.recorder import PairRecorder
+from imkern.tools.warp.linearise.recorder import PairRecorder, Terms
 from imkern.tools.warp.linearise.windows import Windows
 from imkern.tools.warp.structure import Structure, matrix
 
@@ -34,7 +34,8 @@ class Edit(ABC):
 
     view_count = 1
     stands_for_model = False  # whether a check may take its logits for rows far from their margins
-    screen: torch.dtype | None = None  # in which a solve may first look at the rows
+    screens = False  # whether a solve may pass over rows that are far from their margins
+    rough_dtype: torch.dtype | None = None  # of the products within `roughly`
     batch_rows: int  # whose Jacobians are cheap to hold at once
 
     def __init__(
@@ -47,12 +48,10 @@ class Edit(ABC):
         self.decisions: list[Decision] = []
         self._original = [classifier.model.get_parameter(name).detach() for name in names]
         self._classifier, self._windows = classifier.on(model), Windows(classifier.head)
-        self._on_kernels = model.dtype.itemsize >= 4  # in 16 bits they round less than the model
-        if self._on_kernels:
-            fuse_stock_layers(model, backend)
+        self._rounds_like_kernels = model.dtype.itemsize >= 4  # in 16 bits they round less
         self._kernels = backends.load(backend, model.device)
         self._backend = named_backend(model) if backend == "auto" else backend
-        self._recorder = PairRecorder(model, layer)
+        self._layer = layer
 
     def add(
         self, decisions: Sequence[Decision], advance: Advance = unnoticed, all_views: bool = True
@@ -61,11 +60,23 @@ class Edit(ABC):
 
         Without `all_views`, every view of these rows is the model's own.
         """
+        rows = self._numbered(decisions)
+        with torch.no_grad():
+            return rows, self._read(rows, advance, all_views)
+
+    def _numbered(self, decisions: Sequence[Decision]) -> Tensor:
         rows = len(self.decisions) + torch.arange(len(decisions))
         self.decisions += decisions
         self._windows.add(decisions)
-        with torch.no_grad():
-            return rows, self._read(rows, advance, all_views)
+        return rows
+
+    def roughly(self) -> ExitStack:
+        """Until the result is left, passes run on the kernels with products in `rough_dtype`."""
+        return ExitStack()
+
+    def for_estimates(self) -> ExitStack:
+        """`roughly`, for Jacobians that need not be exact. In fp16 they would underflow."""
+        return self.roughly() if self.rough_dtype == torch.bfloat16 else ExitStack()
 
     @abstractmethod
     def _read(self, rows: Tensor, advance: Advance, all_views: bool) -> Tensor:
@@ -102,23 +113,34 @@ class Edit(ABC):
         """[rows, views × classes]: the gap to each rival, in each view."""
         return view_gaps(self.views(rows), labels)
 
-    @torch.enable_grad()
     def factors(self, rows: Tensor, labels: Tensor, rivals: Tensor) -> Factors:
         """The Jacobian of each row's gap to its rival, by one backward pass for each batch."""
-        device, dtype = self.weight.device, state_dtype(self.weight.dtype)
-        e, v = (torch.empty(0, width, dtype=dtype, device=device) for width in self.weight.shape)
-        terms = [(e, v, torch.empty(0, dtype=torch.int64, device=device))]
-        with self._recorder.attached():
-            for batch in self._batches(rows):
-                gaps = view_gaps(self._forward(rows[batch]), labels[batch].to(device))
-                total = gaps.gather(1, rivals[batch, None].to(device)).sum()
-                owners = torch.tensor(batch)[self._windows.owners(rows[batch])]
-                place = owners.to(device).repeat_interleave(self._classifier.head.sides)
-                for e, v, owner in self._recorder.backward(total, len(place)):
-                    terms.append((e, v, place[owner]))
-        e, v, owner = map(torch.cat, zip(*terms, strict=True))
-        del terms
-        return Factors.gather(e, v, owner, len(rows), self._kernels)
+        recorder = PairRecorder(self._classifier.model, [self._layer])
+        with recorder.attached():
+            terms = [own for _, own in self._terms(recorder, rows, labels, rivals)]
+        return self._gathered(self._layer, terms, len(rows))
+
+    @torch.enable_grad()
+    def _terms(
+        self, recorder: PairRecorder, rows: Tensor, labels: Tensor, rivals: Tensor
+    ) -> Iterator[tuple[str, Terms]]:
+        device = self.weight.device
+        for batch in self._batches(rows):
+            gaps = view_gaps(self._forward(rows[batch]), labels[batch].to(device))
+            total = gaps.gather(1, rivals[batch, None].to(device)).sum()
+            owners = torch.tensor(batch)[self._windows.owners(rows[batch])]
+            place = owners.to(device).repeat_interleave(self._classifier.head.sides)
+            for layer, (e, v, owner) in recorder.backward(total, len(place)):
+                yield layer, (e, v, place[owner])
+
+    def _gathered(self, layer: str, terms: list[Terms], count: int) -> Factors:
+        """It empties `terms`, which frees them."""
+        weight = matrix(self._classifier.model.get_submodule(layer))
+        e, v = (weight.new_empty(0, n, dtype=state_dtype(weight.dtype)) for n in weight.shape)
+        none = e, v, weight.new_empty(0, dtype=torch.int64)
+        e, v, owner = map(torch.cat, zip(none, *terms, strict=True))
+        terms.clear()
+        return Factors.gather(e, v, owner, count, self._kernels)
 
     @torch.enable_grad()
     def gradients(self, rows: Tensor, labels: Tensor) -> list[Tensor]:

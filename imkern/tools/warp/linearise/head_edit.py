@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from imkern.on_transformers.calls import with_head_on_top
 from imkern.on_transformers.live import LiveClassifier, ModuleRunner, as_array, real_tokens
 from imkern.on_transformers.modules import read_spec
+from imkern.on_transformers.patch import fuse_stock_layers
 from imkern.runtime.engine.frozen import Engine
 from imkern.runtime.engine.request import Request
 from imkern.runtime.folders.families import UnfusableError
@@ -60,10 +61,12 @@ class HeadEdit(Edit):
         super().__init__(classifier, structure, layer, backend)
         assert structure.head
         self._head, model = structure.head, self._classifier.model
+        if self._rounds_like_kernels:
+            fuse_stock_layers(model, backend)
         own = classifier.changed(runner=HeadInputs(model, self._head))
         self._encoders = [own, *(own.frozen(precision, backend) for precision in served)]
         self.view_count = len(self._encoders)
-        if self._on_kernels:
+        if self._rounds_like_kernels:
             with suppress(UnfusableError):
                 self._encoders[0], self.stands_for_model = own.snapshot(None, self._backend), True
         steps = [model.get_submodule(self._head.last)]

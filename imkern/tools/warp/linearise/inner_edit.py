@@ -1,7 +1,7 @@
 """An edit below the head. The blocks under it run once, and a Jacobian has a term per token."""
 
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import numpy
@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from imkern.on_transformers.layer import FusedLayer
 from imkern.on_transformers.live import LiveClassifier, ModuleRunner
 from imkern.on_transformers.modules import read_spec
-from imkern.on_transformers.patch import overriding
+from imkern.on_transformers.patch import fuse_stock_layers, overriding
+from imkern.runtime import backends
 from imkern.runtime.arrays import as_tensor
+from imkern.runtime.compiled.processor import native_instructions
 from imkern.runtime.engine.frozen import Engine
 from imkern.runtime.engine.request import Request
+from imkern.runtime.engine.spec import FIRST_TOKEN
 from imkern.runtime.folders import record
 from imkern.runtime.folders.families import UnfusableError
 from imkern.runtime.predict import sixteen_bits
@@ -23,7 +26,7 @@ from imkern.runtime.predict.runner import request_of
 from imkern.runtime.predict.text_model import Advance, unnoticed
 from imkern.runtime.solvers import solver_for
 from imkern.tools.warp.linearise.edit import Edit
-from imkern.tools.warp.linearise.unrolling import run_unrolled
+from imkern.tools.warp.linearise.layer_pass import LayerPass
 from imkern.tools.warp.structure import Structure, substituted
 
 MAX_CACHE_BYTES = 2**31  # of hidden states; past it, the lower blocks run every time
@@ -80,9 +83,13 @@ class _Cached(ModuleRunner):
 
 
 class InnerEdit(Edit):
-    """A served precision rounds otherwise after each change, so no view can follow it."""
+    """A served precision rounds otherwise after each change, so no view can follow it.
 
-    batch_rows = 32
+    In 16 bits, a margin must hold as the model's own modules round. So those give its logits, and
+    the kernels give its Jacobians and its logits within `roughly`.
+    """
+
+    batch_rows, screens = 32, True
 
     def __init__(
         self, classifier: LiveClassifier, structure: Structure, layer: str, backend: str
@@ -91,29 +98,54 @@ class InnerEdit(Edit):
         model, below = self._classifier.model, structure.below(layer)
         self._runner = _Cached(model, below, structure.tuple_length)
         self._classifier = classifier.changed(runner=self._runner)
-        # An IM model may amplify rounding in a few rows, which no sample would show.
-        if model.dtype == torch.float32 and not hasattr(model.config, record.KEY):
-            self.screen = torch.float16 if sixteen_bits.candidates(classifier.device) else None
         self._share = 0 if layer in structure.shared_input else 0.5 / classifier.head.sides
+        connected = _fused_layers(model)
+        fuse_stock_layers(model, backend)
+        fused, last = _fused_layers(model), None
+        stock = [module for name, module in fused.items() if name not in connected]
+        self._as_modules = [] if self._rounds_like_kernels else stock
         with suppress(UnfusableError):
             spec = read_spec(model)[0]
             # The plan of the lower layers must compute those blocks, and no more.
             same = len(spec.layers) == len(structure.blocks) and spec.convolution is None
-            if self._on_kernels and below and same and spec.embeddings.words is not None:
+            if self._rounds_like_kernels and below and same and spec.embeddings.words is not None:
                 layers = spec.layers[: len(below)]
                 lower = spec._replace(layers=layers, final_norm=None, head=None, hidden=True)
                 self._runner.engine = Engine(lower, model.device, None, self._backend)
-        for module in model.modules():  # however a layer was trained, we need its true derivative
-            if isinstance(module, FusedLayer) and (config := module.im_setup.solver.config):
-                exact = solver_for(replace(config, backward="unrolled"))
-                overriding([module], solver=exact, recompute=True, run=run_unrolled)
+            if same and spec.head and spec.head.pooling == FIRST_TOKEN.pooling:
+                last = structure.blocks[-1]
+        self._passes = [self._take(own, name, name == last) for name, own in fused.items()]
+        # An IM model may amplify rounding in a few rows, which no sample would show.
+        if fused and not hasattr(model.config, record.KEY):
+            self.rough_dtype = _rough_dtype(model.dtype, classifier.device, self._backend)
+
+    def _take(self, module: FusedLayer, name: str, first_tokens: bool) -> LayerPass:
+        setup = module.im_setup
+        changing = setup.paths.modules_in(self._layer.removeprefix(f"{name}."))
+        if not changing and self._layer.startswith(f"{name}."):  # as an adapter's Linear is
+            changing = [*setup.paths.block.MODULES]
+        overriding([module], run=(own := LayerPass(changing, first_tokens)), recompute=False)
+        if config := setup.solver.config:  # however it was trained, we need its true derivative
+            exact = solver_for(replace(config, backward="unrolled"))
+            overriding([module], solver=exact, recompute=True)
+        return own
+
+    def roughly(self) -> ExitStack:
+        undo = ExitStack()
+        undo.callback(setattr, self, "_as_modules", self._as_modules)
+        self._as_modules = []
+        for own in self._passes:
+            undo.callback(setattr, own, "dtype", own.dtype)
+            own.dtype = self.rough_dtype
+        return undo
 
     def _request(self, rows: Tensor) -> Request:
         return request_of([tokens for i in rows.tolist() for tokens in self.decisions[i].inputs])
 
     def _logits(self, classifier: LiveClassifier, rows: Tensor, advance: Advance) -> Tensor:
         decisions = [self.decisions[i] for i in rows.tolist()]
-        outputs = classifier.outputs(decisions, advance)
+        with overriding(self._as_modules, eager=True):
+            outputs = classifier.outputs(decisions, advance)
         return torch.from_numpy(classifier.head.logits(outputs, spots_of(decisions)))
 
     def _read(self, rows: Tensor, advance: Advance, all_views: bool) -> Tensor:
@@ -141,3 +173,16 @@ class InnerEdit(Edit):
     def affordable(self, rows: Tensor) -> Tensor:
         lengths = torch.tensor([len(self.decisions[i].longest.ids) for i in rows.tolist()])
         return rows[lengths.cumsum(0) <= _SAMPLE_TOKENS]
+
+
+def _fused_layers(model: nn.Module) -> dict[str, FusedLayer]:
+    return {name: own for name, own in model.named_modules() if isinstance(own, FusedLayer)}
+
+
+def _rough_dtype(dtype: torch.dtype, device: str, backend: str) -> torch.dtype | None:
+    """One in which the kernels multiply faster than the model does, if there is any."""
+    if dtype != torch.float32:
+        return dtype if dtype.itemsize == 2 else None
+    if backends.resolve(backend, device) == "cpu":
+        return torch.bfloat16 if native_instructions("bf16") else None
+    return torch.float16 if sixteen_bits.candidates(device) else None

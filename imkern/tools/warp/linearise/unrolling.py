@@ -42,7 +42,7 @@ def unrolled(
 
 
 def run_unrolled(layer: Layer, x: Tensor, packing: Packing, *, recompute: bool) -> Tensor:
-    """Replaces `ops.run`, and unrolls the steps whenever a gradient is wanted."""
+    """As `ops.run`, but it unrolls the steps whenever a gradient is wanted."""
 
     def run(layer: Layer, x: Tensor) -> Tensor:
         return ops.run(layer, x, packing, recompute=recompute)

@@ -17,7 +17,7 @@ from imkern.tools.reports.document import (
     Section,
     Table,
 )
-from imkern.tools.warp.reports import findings, plot
+from imkern.tools.warp.reports import findings, layers, plot
 from imkern.tools.warp.reports.record import Record, covers, holding, of_role
 
 PAGE, _PLOT = "report.html", "gaps.png"
@@ -131,6 +131,7 @@ def document(report: Record, folder: Path = Path()) -> Document:
         Section("", [*findings.headline(report), *advice]),
         Section("", [_facts(report)], detail=True),
         *(guarantees if written else []),
+        *layers.why(report),
         Section("Unmet", [Items(findings.unmet(report))]),
         Section("Notices", [Items(_notices(report))]),
         *([] if status == "failed" else _effects(report["side_effects"], written)),

@@ -1,70 +1,135 @@
-"""Which layer to repair: one linearised solve for each, on a sample of the rows."""
+"""Which layer to repair. One backward pass predicts each one's harm, and the best few are tried."""
 
 import random
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from imkern.errors import ImkernError
+from imkern.on_torch.kernels.ieee import ieee_products
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime.certificates.certificate import Record
-from imkern.runtime.certificates.requirements import Requirement
+from imkern.runtime.certificates.requirements import Requirement, decisions_of
+from imkern.runtime.predict.decisions import Decision, gaps, rival_gaps
 from imkern.runtime.progress import progress_bar
-from imkern.tools.reports import terminal
+from imkern.tools.warp.linearise.factors import Factors
+from imkern.tools.warp.linearise.survey import Survey
 from imkern.tools.warp.options import Options
-from imkern.tools.warp.problem import Problem
-from imkern.tools.warp.solve import qp
+from imkern.tools.warp.problem import FEWEST, Problem
+from imkern.tools.warp.solve.sequential_qp import SequentialQP
+from imkern.tools.warp.structure import matrix
 
-_SAMPLE = {"repair": 16, "remain": 64}
+_REPAIR, _REMAIN, _PROBES = 16, 48, 32  # rows of the sample. A trial is not given the probes.
+_TRIED = 3  # beside the default layer
+_ROUNDS = 8  # of a trial
+_HELD = 0.05  # a trial holds the rows if it leaves no more than this share of their shortfall
+_RIDGE = 0.05  # on the remain rows of a Gram matrix, relative to their mean diagonal
+_VAST = 1e9  # stands for a score that is not finite, which JSON lacks
+_TOO_FAR = 0.5  # a step of this norm, over its weight's, has left its linearisation
 
 
 @torch.no_grad()
+@ieee_products()
 def rank_layers(
     classifier: LiveClassifier, given: Sequence[Requirement], options: Options
 ) -> list[Record]:
-    """Layers whose step mostly meets the margins come first, by how little it moves other rows."""
-    sample = []
-    for role, most in _SAMPLE.items():
-        rows = [requirement for requirement in given if requirement.role == role]
-        sample += random.Random(0).sample(rows, min(most, len(rows)))
-    options = replace(options, metric="plain", layer=None)
-    layers = Problem(classifier, sample, options).structure.linears
-    scores = [
-        _score(Problem(classifier, sample, replace(options, layer=layer)))
-        for layer in progress_bar("Ranking", unit="layer", iterable=layers)
+    """A record for each Linear. Those that were tried come first, and the best leads each part."""
+    sample, probes = _sample(classifier, given, options)
+    usual = Problem(classifier, sample, replace(options, layer=None))
+    scores = _predicted(usual)
+    others = [score["layer"] for score in scores if score["layer"] != usual.layer]
+    found = {}
+    for layer in progress_bar("Trying", unit="layer", iterable=[usual.layer, *others[:_TRIED]]):
+        problem = usual
+        if layer != usual.layer:
+            problem = Problem(classifier, sample, replace(options, layer=layer))
+        found[layer] = classifier.shard.first(_tried(problem, probes)).tolist()
+    for score in scores:
+        score["shortfall"], score["drift"] = found.get(score["layer"], (None, None))
+    tried = [score for score in scores if score["layer"] in found]
+    # In a tie the default wins, since it is the fastest.
+    tried.sort(key=lambda s: (max(s["shortfall"], _HELD), s["drift"], s["layer"] != usual.layer))
+    return tried + [score for score in scores if score["layer"] not in found]
+
+
+def holds(score: Record) -> bool:
+    """Whether the layer was tried, and met the sample's margins."""
+    return score["shortfall"] is not None and score["shortfall"] <= _HELD
+
+
+def _sample(
+    classifier: LiveClassifier, given: Sequence[Requirement], options: Options
+) -> tuple[list[Requirement], list[Decision]]:
+    """The rows of a trial, and the probes. No text is in both."""
+    rows = [replace(row, covers=[]) for row in random.Random(0).sample(given, len(given))]
+    repair = [row for row in rows if row.role == "repair"]
+    texts = {row.text for row in repair}
+    others = [row for row in rows if row.text not in texts]
+    if len(free := list(dict.fromkeys(row.text for row in others))) < FEWEST:
+        raise ImkernError("Comparing the layers needs twenty or more different remain rows.")
+    unseen = set(free[: min(_PROBES, len(free) // 3)])
+    probes = decisions_of([row for row in others if row.text in unseen][:_PROBES], classifier)[0]
+    remain = [row for row in others if row.text not in unseen][:_REMAIN]
+    short: list[Requirement] = []  # a row that has its margin already says nothing of a layer
+    for start in range(0, len(repair), _REPAIR) if len(repair) > _REPAIR else ():
+        part = repair[start : start + _REPAIR]
+        decisions = [decision for _, decision in decisions_of(part, classifier)[0]]
+        logits = classifier.shard.first(torch.from_numpy(classifier.decide(decisions)))
+        lacking = gaps(logits, torch.tensor([row.label for row in part])) < options.margin
+        short += [row for row, lacks in zip(part, lacking.tolist(), strict=True) if lacks]
+        if len(short) >= _REPAIR:
+            break
+    return (short or repair)[:_REPAIR] + remain, [decision for _, decision in probes]
+
+
+def _predicted(problem: Problem) -> list[Record]:
+    """For each Linear that can be edited, the best first."""
+    classifier, structure, targets = problem.classifier, problem.structure, problem.targets
+    layers = structure.editable(classifier.model)
+    start, rivals = rival_gaps(problem.logits, targets.labels).min(1)
+    needed = (targets.margins - start).clamp(0)
+    survey = Survey(classifier, structure, problem.options.backend)
+    each = survey.jacobians(layers, problem.decisions, targets.labels, rivals)
+    found = torch.stack([_linear_step(factors, needed) for _, factors in each])
+    found[:, 1] /= torch.tensor(
+        [float(matrix(classifier.model.get_submodule(layer)).float().norm()) for layer in layers]
+    ).clamp_min(1e-30)
+    names = "sensitivity", "change", "predicted_drift"
+    scores: list[Record] = [
+        {"layer": layer, **dict(zip(names, values, strict=True))}
+        for layer, values in zip(layers, classifier.shard.first(found).tolist(), strict=True)
     ]
-    return sorted(scores, key=lambda score: (score["shortfall"] > 0.5, score["drift"]))
+    return sorted(scores, key=lambda own: (max(own["change"], _TOO_FAR), own["predicted_drift"]))
 
 
-def _score(problem: Problem) -> Record:
-    if not problem.held_back.any():
-        raise ImkernError("Ranking the layers needs twenty or more different remain rows.")
-    targets, edit = problem.targets.only(~problem.held_back), problem.edit
-    gaps, rivals = problem.gaps[targets.rows].min(1)
-    factors = edit.factors(targets.rows, targets.labels, rivals)
-    metric, needed = problem.metric(targets), targets.margins - gaps
-    cap = torch.full_like(needed, 1e6)
-    change = qp.solve(factors, metric, needed, cap, 0 * cap, 1e-3).change
-    size = float(change.norm() / edit.weight.float().norm())
-    edit.weight.add_(change)
-    after = edit.gaps(problem.targets.rows, problem.targets.labels).amin(1)
-    left = (targets.margins - after[targets.rows]).clamp(0).sum()
-    return {
-        "layer": problem.layer,
-        "sensitivity": float(factors.take(targets.repair.nonzero()[:, 0]).norms().mean()),
-        "change": size,
-        "shortfall": float(left / needed.clamp(0).sum().clamp(1e-9)),
-        "drift": float((after - problem.gaps.amin(1))[problem.held_back].square().mean().sqrt()),
-    }
+def _linear_step(factors: Factors, needed: Tensor) -> Tensor:
+    """The least step that adds `needed` to the gaps: the mean ‖G‖, its norm, and its drift.
+
+    The step solves (K + ridge) α = needed, so it also keeps the other rows about where they are.
+    Had it not been given row i, it would move that by -α_i / (K + ridge)⁻¹_ii.
+    """
+    gram, short = factors.gram().cpu().double(), needed > 0
+    squares = gram.diagonal().clamp(0)
+    ridge = torch.where(short, 1e-4 * squares, _RIDGE * squares.where(~short, 0).mean())
+    inverse = torch.linalg.inv(gram + torch.diag(ridge + 1e-6 * squares.mean() + 1e-30))
+    alpha = inverse @ needed
+    # A row with no Jacobian adds nothing to the step, and so counts by its ridge, as a vast one.
+    norm, moves = (alpha @ needed).clamp(0).sqrt(), (alpha / inverse.diagonal())[~short]
+    sensitivity = squares[short].sqrt().sum() / max(int(short.sum()), 1)
+    return torch.stack([sensitivity, norm, moves.square().mean().sqrt()]).nan_to_num(_VAST, _VAST)
 
 
-def table(scores: Sequence[Record]) -> str:
-    names = ["sensitivity", "change", "shortfall", "drift"]
-    rows = [[score["layer"], *(f"{score[name]:.3g}" for name in names)] for score in scores]
-    return (
-        f"{terminal.table(['layer', *names], rows)}\n\n"
-        "From one step on a sample of the rows; best first. sensitivity: the mean norm of a gap's\n"
-        "Jacobian. change: the step's norm over the weight's. shortfall: the share of it that the\n"
-        "real model still has after the step. drift: the RMS change of other remain rows' gaps."
-    )
+def _tried(problem: Problem, probes: Sequence[Decision]) -> Tensor:
+    """A few rounds on the real model: the share of the shortfall that is left, and the drift."""
+    edit, targets = problem.edit, problem.targets
+    rows, before = edit.add(probes)
+    raised = targets.raised(problem.floors(targets))
+    loop = SequentialQP(edit, raised, problem.metric(targets), problem.gaps, problem.cushion)
+    loop.run(problem.progress, _ROUNDS)
+    needed, left = ((targets.margins - own.amin(1)).clamp(0) for own in (problem.gaps, loop.gaps))
+    labels = before.argmax(1)
+    moves = gaps(edit.logits(rows), labels) - gaps(before, labels)
+    found = left.sum() / needed.sum().clamp_min(1e-9), moves.square().mean().sqrt()
+    return torch.stack(found).nan_to_num(_VAST, _VAST)

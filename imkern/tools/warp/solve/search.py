@@ -7,9 +7,11 @@ from torch import Tensor
 
 from imkern.runtime import display
 from imkern.runtime.predict.decisions import Decision
+from imkern.tools.warp.linearise.inner_edit import InnerEdit
 from imkern.tools.warp.problem import Problem, Targets
+from imkern.tools.warp.solve.screen import gaps_above
 from imkern.tools.warp.solve.sensitivity import raise_sensitivity
-from imkern.tools.warp.solve.sequential_qp import AIM, SequentialQP
+from imkern.tools.warp.solve.sequential_qp import SequentialQP
 
 _NAMED = 10  # opponents are found for this many unmet rows
 
@@ -24,7 +26,8 @@ class Search:
     rounds = descent_steps = 0  # of all runs
 
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._edit = problem, problem.edit
+        self._problem, self._edit, self._gaps = problem, problem.edit, problem.gaps.clone()
+        self.held = problem.targets  # the last that were met, with their floors as their margins
 
     def run(self, targets: Targets) -> Self:
         """Starts from the model's own weights.
@@ -47,6 +50,23 @@ class Search:
         self.solved = not stalled
         return self
 
+    @property
+    def can_resume(self) -> bool:
+        """Below the head, where rows are dear, if the last run needed only its first attempt."""
+        plain = self.solved and not (self.relaxed or self.preprocessing or self.dropped)
+        return isinstance(self._edit, InnerEdit) and self.changed and plain
+
+    def resume(self, targets: Targets) -> Self:
+        """As `run`, but it goes on from the last run's weights if it can."""
+        if self.can_resume:
+            known = torch.isin(targets.rows, self.held.rows) & self._edit.screens
+            gaps, new = self._gaps[targets.rows], targets.only(~known)
+            raised = targets.raised(self._problem.floors(targets))
+            gaps[~known] = gaps_above(self._edit, new.rows, new.labels, raised.margins[~known])
+            if not self._loop(raised, gaps):
+                return self
+        return self.run(targets)
+
     def _attempts(self) -> SequentialQP | None:
         """All those on one set of rows. Like each of them, it returns the loop that stalled."""
         problem, targets, bare = self._problem, self._targets, self._targets.margins
@@ -57,8 +77,7 @@ class Search:
         if not self.changed:
             return None
         self._metric, self._start = problem.metric(targets), problem.gaps[targets.rows]
-        # A floor never asks for more than a row has now.
-        floors = targets.floors.minimum(self._start.amin(1) - 2 * problem.cushion - AIM)
+        floors = problem.floors(targets)
         preprocess, has_floors = problem.options.preprocess == "always", (floors > bare).any()
         if not (stalled := self._attempt(floors, preprocess)):
             return None
@@ -78,16 +97,22 @@ class Search:
 
     def _attempt(self, floors: Tensor, preprocess: bool) -> SequentialQP | None:
         edit, gaps, self.preprocessing = self._edit, self._start, None
-        targets = self._targets._replace(margins=self._targets.margins.maximum(floors))
+        targets = self._targets.raised(floors)
         edit.reset()
         if preprocess and targets.repair.any():
             self.preprocessing = raise_sensitivity(edit, targets)
             gaps = edit.gaps(targets.rows, targets.labels)
-        loop = SequentialQP(edit, targets, self._metric, gaps, self._problem.cushion)
+        return self._loop(targets, gaps)
+
+    def _loop(self, targets: Targets, gaps: Tensor) -> SequentialQP | None:
+        loop = SequentialQP(self._edit, targets, self._metric, gaps, self._problem.cushion)
         loop.run(self._problem.progress)
         self.rounds += loop.rounds
         self.descent_steps += loop.descent_steps
-        return loop if loop.unmet.any() else None
+        if loop.unmet.any():
+            return loop
+        self.held, self._gaps[targets.rows] = targets, loop.gaps
+        return None
 
     def _takes(self, floors: Tensor, preprocess: bool) -> bool:
         """Makes an attempt, and goes back to the earlier weights if it stalls."""

@@ -6,18 +6,17 @@ from torch import Tensor
 from imkern.runtime.contract import state_dtype
 from imkern.tools.warp.linearise.edit import Edit
 from imkern.tools.warp.linearise.head_edit import HeadEdit
-from imkern.tools.warp.problem import Targets, sufficient_gaps
+from imkern.tools.warp.problem import AIM, Targets, sufficient_gaps
 from imkern.tools.warp.progress import Progress
 from imkern.tools.warp.solve import qp
 from imkern.tools.warp.solve.descent import descend
 from imkern.tools.warp.solve.metric import Metric
 from imkern.tools.warp.solve.patience import Patience
-from imkern.tools.warp.solve.screen import screened_gaps
+from imkern.tools.warp.solve.screen import gaps_above, screened
 
 MAX_ROUNDS = 300
 _CAP = 25.0  # the largest α of a row to repair in one round: WARP's λ / ρ
 _REMAIN_CAPS = 1e4  # a remain row's cap is this many times higher, but finite, so the QP is bounded
-AIM = 0.02  # how far above its margin and the cushion each gap is aimed
 _EARLY = 1  # all rows are measured again after this many rounds, since the first step is largest
 _JOINING = 256  # the most constraints that one round adds, for an edit below the head
 _MANY = 128  # with more unmet rows than this, an edit in the head starts by descent
@@ -39,6 +38,7 @@ class SequentialQP:
         self._needed = sufficient_gaps(targets.margins, cushion)[:, None]
         self._aim = targets.margins[:, None] + cushion + max(cushion, AIM)
         self._current = torch.ones(len(gaps), dtype=torch.bool)  # rows whose gaps are up to date
+        self._doubt = torch.zeros_like(gaps[:, 0])  # how far those that did not run may be off
         self._working = torch.zeros(gaps.shape, dtype=torch.bool)  # constraints in the QP
         self.gaps = gaps.clone()
         self.alpha = torch.zeros_like(self.gaps)
@@ -54,7 +54,7 @@ class SequentialQP:
         """Which rows are unmet. A gap that is NaN counts as unmet."""
         return ~(self.missing <= 0)
 
-    def run(self, progress: Progress) -> None:
+    def run(self, progress: Progress, most_rounds: int = MAX_ROUNDS) -> None:
         """Runs until every gap is sufficient, or progress stalls."""
         if isinstance(self._edit, HeadEdit) and int(self.unmet.sum()) > _MANY:
             self._exact, self.descent_steps, cap = descend(
@@ -68,7 +68,7 @@ class SequentialQP:
                     "One layer can tell only so many rows apart. Give fewer, or --allow-partial."
                 )
         patience, while_large = Patience(12, 0.95), Patience(2, 0.7)
-        while self.rounds < MAX_ROUNDS and not (patience.stalled or while_large.stalled):
+        while self.rounds < most_rounds and not (patience.stalled or while_large.stalled):
             if self._in_head or self.rounds <= _EARLY or not self._short().any():
                 self._refresh()
                 if not self._short().any():
@@ -96,9 +96,18 @@ class SequentialQP:
         return self._edit.gaps(self._targets.rows[rows], self._targets.labels[rows])
 
     def _refresh(self) -> None:
-        stale = self._targets.only(outdated := ~self._current)
-        aim = self._aim[outdated, 0]
-        self.gaps[outdated] = screened_gaps(self._edit, stale.rows, stale.labels, aim)
+        """Brings every gap up to date, unless it lies further from its aim than any has moved."""
+        edit, stale = self._edit, (~self._current).nonzero()[:, 0]
+        targets, aim, doubt = self._targets.only(stale), self._aim[stale, 0], self._doubt[stale]
+
+        def measure(part: Tensor) -> Tensor:
+            return gaps_above(edit, targets.rows[part], targets.labels[part], aim[part])
+
+        if edit.screens:
+            self.gaps[stale], more = screened(self.gaps[stale], aim + doubt, measure)
+            self._doubt[stale] = (doubt + more).where(more > 0, 0)
+        else:
+            self.gaps[stale] = edit.gaps(targets.rows, targets.labels)
         self._current[:] = True
 
     def _grow_working_set(self) -> bool:
