@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification
 import imkern
 from imkern.runtime.folders.folder import Folder
 from imkern.tools import forgetting
-from imkern.tools.hardening import run
+from imkern.tools.hardening import judge
 from imkern.tools.warp.certify.verify import verify
 from imkern.tools.warp.forgotten import Forgotten
 from tests.commands.cases import reviews, write_csv
@@ -109,14 +109,15 @@ def test_a_later_repair_of_a_live_model_brings_no_row_back():
 
 def test_a_hardening_keeps_no_word_of_a_forgotten_row(capsys, monkeypatch):
     """Its table of spelling's changes has some, and so has the notice of an overridden row."""
-    monkeypatch.setattr(run, "change", lambda *_: (1, 0))  # spelling gains, so it is kept
+    monkeypatch.setattr(judge.Comparison, "is_better", True)  # so that spelling is kept
     model = imkern.from_pretrained("0")
     (wrong,), _ = problem(model, 1, 0)
     must = wrong | {"text": f"{wrong['text']} a film {SECRET}"}
     imkern.repair(model, TOKENIZER, [must])
     must["label"] = 1 - must["label"]
     held = [{"text": f"{row['text']} the s.t.o.r.y"} for row in reviews(4, 3)]
-    rows, options = [{"text": row["text"]} for row in reviews(30)], {"attack": 2, "certify": 0}
+    rows = [{"text": f"{row['text']} quuxly!"} for row in reviews(30)]
+    options = {"attack": 2, "certify": 0}
     imkern.harden(
         model,
         TOKENIZER,
@@ -128,11 +129,12 @@ def test_a_hardening_keeps_no_word_of_a_forgotten_row(capsys, monkeypatch):
         max_cost=100,
         **options,
     ).save("hard")
-    for words in SECRET, "s.t.o.r.y":
+    for words in SECRET, "s.t.o.r.y", "quuxly":
         assert quoting("hard.evidence", words) >= {"hardening.json", "hardening.html"}
-    write_rows(Path("some.jsonl"), [{"text": row["text"]} for row in (must, *held)])
+    write_rows(Path("some.jsonl"), [{"text": row["text"]} for row in (must, *held, rows[0])])
     assert command(capsys, "repair", "hard", "--forget", "some.jsonl")[0] == 0
     assert quoting("hard.evidence") == quoting("hard.evidence", "s.t.o.r.y") == set()
+    assert not quoting("hard.evidence", "quuxly") & {"hardening.json", "hardening.html"}
 
 
 def test_every_row_can_be_forgotten(capsys):

@@ -76,9 +76,8 @@ class Forgotten:
         return found
 
     def _has_words(self, words: str) -> bool:
-        matches = {
-            key for key in self._where if any(f" {_plain(words)} " in f" {part} " for part in key)
-        }
+        whole = re.compile(rf"(?<!\w){re.escape(_plain(words))}(?!\w)")
+        matches = {key for key in self._where if any(map(whole.search, key))}
         self._found |= matches
         return bool(matches)
 
@@ -87,6 +86,7 @@ class Forgotten:
         keeps: Keeps = {
             "examples": lambda own: own["text"] not in self and own["changed"] not in self,
             "commonest": lambda change: not self._has_words(change[0]),  # a word, before spelling
+            "candidates": lambda word: not self._has_words(word[0]),
             "notices": lambda notice: not _QUOTATION.search(notice),
         }
         return _filtered(record, keeps)

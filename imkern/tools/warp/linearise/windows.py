@@ -19,6 +19,7 @@ class Windows:
 
     def __init__(self, head: Labels) -> None:
         self._head, self._all, self._spots = head, list[Decision](), spots_of([])
+        self._written: list[int] = []  # of each row, as in `Decision`
         self._counts = self._firsts = torch.empty(0, dtype=torch.int64)
 
     def add(self, decisions: Sequence[Decision]) -> None:
@@ -28,6 +29,7 @@ class Windows:
             for decision in decisions
         ]
         self._all += [window for own in each for window in own]
+        self._written += [decision.written for decision in decisions]
         self._counts = torch.cat([self._counts, self._counts.new_tensor([*map(len, each)])])
         self._firsts, self._spots = self._counts.cumsum(0) - self._counts, spots_of(self._all)
 
@@ -51,10 +53,14 @@ class Windows:
             return logits
         starts, long = counts.cumsum(0) - counts, (counts > 1).nonzero()[:, 0]
         own = logits[(counts > 1)[self.owners(rows)]].split(counts[long].tolist())
-        chosen = [torch.stack([_highest(head, view) for view in row.unbind(1)]) for row in own]
+        chosen = [
+            torch.stack([_highest(head, view, self._written[row]) for view in windows.unbind(1)])
+            for row, windows in zip(rows[long].tolist(), own, strict=True)
+        ]
         return logits[starts].index_copy(0, long.to(logits.device), torch.stack(chosen))
 
 
-def _highest(head: Flagged, windows: Tensor) -> Tensor:
-    mean = (head.leads(windows.detach()) / _TEMPERATURE).softmax(0) @ windows
-    return head.highest(windows.detach()) + (mean - mean.detach())
+def _highest(head: Flagged, windows: Tensor, written: int) -> Tensor:
+    leads = head.leads(head.corrected(windows.detach(), written))
+    mean = (leads / _TEMPERATURE).softmax(0) @ windows
+    return head.highest(windows.detach(), written) + (mean - mean.detach())
