@@ -52,13 +52,19 @@ class DisguisedWords {
   }
 
   void from(int start) {
-    start_ = start, steps_ = kMostSteps;
+    saved_ = std::min(saved_ + kStepsForACell * (start - start_), kMostSaved);
+    const int allowed = lattice_.known.format >= 5 ? std::min(saved_, kMostSteps) : kMostSteps;
+    start_ = start, steps_ = allowed;
     step({start, words_.root()});
-    lattice_.steps += kMostSteps - steps_;
+    lattice_.steps += allowed - steps_;
+    saved_ -= allowed - std::max(steps_, 0);
   }
 
  private:
   static constexpr int kMostSteps = 300, kLongestGap = 8, kSlack = 50, kMostMasks = 3;
+  // From format 5 on, the walks also share the steps that each cell adds to a store. Disguised
+  // words do not empty it, but a run such as "a.a.a." would take kMostSteps at every start.
+  static constexpr int kStepsForACell = 24, kMostSaved = 32768;
   using Node = Vocabulary::Node;
 
   struct Path {
@@ -374,7 +380,7 @@ class DisguisedWords {
   const Vocabulary& words_;
   std::vector<int> run_end_;  // of the equal cells from each on
   std::vector<bool> may_draw_;
-  int start_ = 0, steps_ = 0;
+  int start_ = 0, steps_ = 0, saved_ = kMostSaved;
 };
 
 }  // namespace imkern::text

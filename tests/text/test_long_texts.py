@@ -29,6 +29,14 @@ def test_the_work_grows_as_the_text_does(unit):
     assert long <= 4.5 * short
 
 
+@pytest.mark.parametrize("unit", ["a.", "(*"])
+def test_a_run_gets_few_steps_and_the_words_after_it_are_still_read(unit):
+    text = f"{unit * 2000} zq t.e.r.r.i.b.l.e m.o.v.i.e"
+    reading = general().read(text)
+    assert 3 * reading.work < earlier().read(text).work
+    assert reading.text.endswith(" terrible movie")
+
+
 @pytest.mark.parametrize("kind", ["spaced letters", "joined words", "Unicode tags"])
 def test_no_word_is_lost_where_two_windows_meet(kind):
     clean = "this terrible movie wasted three whole hours today. "
