@@ -128,10 +128,11 @@ def test_a_folder_that_changes_while_it_is_loaded_is_not_served(server):
     assert any("changed while it was loaded" in line for line in process.stderr)
 
 
-def test_if_a_front_end_dies_the_server_stops_and_says_so(folder):
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
+def test_if_a_front_end_dies_the_server_stops_and_says_so(folder, name):
     with started(folder) as (process, _, (first, second)):
-        first.kill()
-        assert "A front end ended with the status -9" in process.communicate(timeout=60)[1]
+        first.send_signal(signal.Signals[name])
+        assert "A front end ended with the status" in process.communicate(timeout=60)[1]
         assert (process.returncode, second.is_running()) == (1, False)
 
 

@@ -57,11 +57,11 @@ def _started(descriptors: Sequence[int], index: int) -> Iterator[subprocess.Pope
 
 class _FrontEnds:
     def __init__(self, site: Site) -> None:
-        self._site, self._links, self._is_stopping = site, list[Link](), False
+        self._site, self._links, self.is_stopping = site, list[Link](), False
         self.processes: dict[subprocess.Popen[bytes], socket.socket] = {}  # with our end of a link
 
     def stop(self, *signalled: object) -> None:
-        self._is_stopping = True
+        self.is_stopping = True
 
     async def serve(
         self,
@@ -93,7 +93,7 @@ class _FrontEnds:
             await asyncio.wait([link.lost for link in self._links])  # they need the model till then
 
     def _goes_on(self) -> bool:
-        return not (self._is_stopping or any(link.lost.done() for link in self._links))
+        return not (self.is_stopping or any(link.lost.done() for link in self._links))
 
     async def _ask_all(self, name: str, *arguments: object) -> list[Any]:
         """One that has ended gives no answer, and the server is then stopping."""
@@ -130,9 +130,10 @@ def run(
                 descriptors = theirs.fileno(), reserved.fileno(), places.fileno()
                 front_ends.processes[stack.enter_context(_started(descriptors, index))] = ours
         uvloop.run(front_ends.serve(access, reserved, announce, hangups))
-        statuses = {process.wait() for process in front_ends.processes} - {0, -signal.SIGTERM}
-    if statuses:
+        statuses = {process.wait() for process in front_ends.processes}
+    failures = statuses - {0, -signal.SIGTERM}
+    if failures or not front_ends.is_stopping:
         raise ImkernError(
-            f"A front end ended with the status {min(statuses)}, so the server has stopped. Start "
-            "it again."
+            f"A front end ended with the status {min(failures or statuses)}, so the server has "
+            "stopped. Start it again."
         )
