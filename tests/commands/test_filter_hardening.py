@@ -21,6 +21,7 @@ from imkern.tools.hardening.judge import Judge
 from imkern.tools.hardening.settings import Hardening
 from tests.commands.cases import HONEST, messages, spam_filter, with_flag
 from tests.commands.serving import serving
+from tests.commands.test_limits import Gate
 from tests.support import WORDS, tiny_classifier
 from tests.warp.cases import TOKENIZER
 
@@ -55,6 +56,25 @@ def test_a_filter_keeps_the_higher_of_its_two_scores_unless_it_is_of_format_1(ve
     for logits in loaded.logits(TEXTS), served, decided + classifier.head.offsets:
         numpy.testing.assert_allclose(logits, truth, atol=1e-5)
     assert classifier.head.settings()[KEY] == getattr(model.config, KEY)
+
+
+def test_the_window_that_decides_is_that_of_the_higher_corrected_score():
+    frozen, texts = LiveClassifier(random_filter(), SPELT).frozen(None), [(t,) for t in DOTTED]
+    assert all(len(text.windows) == 1 + text.written > 2 for text in frozen.encode(texts))
+    deciding = frozen.deciding(texts)[1]
+    numpy.testing.assert_allclose(deciding[:, 0], frozen.text_logits(texts)[:, 0], atol=1e-6)
+
+
+def test_the_server_answers_others_while_it_decodes_a_text(tmp_path, monkeypatch):
+    random_filter().save_pretrained(tmp_path), SPELT.save_pretrained(tmp_path)
+    gate = Gate(Decoder.correct, lambda decoder, text: len(text) > 1000)
+    monkeypatch.setattr(Decoder, "correct", gate.function)
+    with serving(tmp_path) as site:
+        sent = site.send("/predict", {"inputs": "a." * 1000})
+        assert gate.reached.wait(30)
+        assert site("/predict", {"inputs": "a film"})[0] == 200
+        gate.opened.set()
+        assert site.answer(sent)[0] == 200
 
 
 def test_the_search_also_tries_a_filter_on_edits_that_spelling_undoes():

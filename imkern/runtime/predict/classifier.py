@@ -43,7 +43,10 @@ class Classifier(TextModel):
         if not isinstance(head, Flagged):
             return windows, logits
         bounds = pairwise(accumulate((len(text.windows) for text in encoded), initial=0))
-        best = [start + head.leads(logits[start:end]).argmax() for start, end in bounds]
+        best = [
+            start + head.leads(head.corrected(logits[start:end], text.written)).argmax()
+            for text, (start, end) in zip(encoded, bounds, strict=True)
+        ]
         return [windows[number] for number in best], logits[best]
 
     @property

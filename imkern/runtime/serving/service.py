@@ -28,6 +28,7 @@ _KINDS: dict[type, str] = {Reranker: "reranker", Tagger: "tagger", Vectors: "emb
 # In characters. The event loop tokenizes a small request itself, which is quicker than handing it
 # to a thread. A large one's work is kept out of all others' way.
 _SMALL, _LARGE = 4096, 32768
+_SMALL_WITH_SPELLING = 256  # whose search can take a hundred times as long as tokenizing
 
 
 class _Call:
@@ -65,6 +66,7 @@ class Service:
         self.batcher = batcher or Batcher(model, budget_of(model, limits), metrics)
         self._places, self._variants = places or Places(limits), encoding.Variants(model)
         self._reads_whole = isinstance(model.head, Tagger | Flagged)
+        self._small = _SMALL_WITH_SPELLING if model.encoder.tokenizer.spelling else _SMALL
         self._own_ids = model.encoder.tokens([("ready",)])[0].ids
         self._tokenizers = [ThreadPoolExecutor(1, "imkern-tokenizer") for _ in ("others", "large")]
         self._arrived, self._running = list[_Call](), dict[Job, _Call]()
@@ -106,7 +108,7 @@ class Service:
             size = self._checked_size(body, sizes)
             call = _Call(body, self._variants.as_asked(body), sources, size)
             self._loop = call.future.get_loop()
-            if size <= _SMALL:
+            if size <= self._small:
                 if not self._arrived:
                     self._loop.call_soon(self._tokenize_arrived)
                 self._arrived.append(call)

@@ -22,8 +22,8 @@ _RANKED, _EXHAUSTED = 48, 2  # words
 def _distinct(ask: Queries, target: Target, texts: Iterable[Text]) -> Iterator[Text]:
     """Those that the model reads differently. A tagger's must keep their number of words.
 
-    A filter also scores a text as it was written, so there the others follow. They come last,
-    since each scores at least as high as a reading that was tried.
+    A filter also scores a text as it was written, so it is given the other texts too. They come
+    last, since they differ from one that was tried only in that second score.
     """
     seen, others = {ask.as_read(target.text)}, dict[Text, None]()
     for text in (text for text in texts if ask.fits(target, text)):
