@@ -19,6 +19,7 @@ from imkern.tools.evaluation.characters import _distinct
 from imkern.tools.evaluation.queries import Queries, Target
 from imkern.tools.hardening.judge import Judge
 from imkern.tools.hardening.settings import Hardening
+from imkern.tools.warp.linearise.windows import Windows
 from tests.commands.cases import HONEST, messages, spam_filter, with_flag
 from tests.commands.serving import serving
 from tests.commands.test_limits import Gate
@@ -75,6 +76,16 @@ def test_the_server_answers_others_while_it_decodes_a_text(tmp_path, monkeypatch
         assert site("/predict", {"inputs": "a film"})[0] == 200
         gate.opened.set()
         assert site.answer(sent)[0] == 200
+
+
+def test_a_repair_of_a_filter_sees_the_logits_that_are_served():
+    classifier = LiveClassifier(random_filter(), SPELT).frozen(None)
+    decisions = [own for (own,) in classifier.decisions([(text,) for text in TEXTS])[0]]
+    (windows := Windows(classifier.head)).add(decisions)
+    rows = torch.arange(len(TEXTS)).flip(0)
+    outputs = torch.from_numpy(classifier.outputs(windows.decisions(rows)))
+    logits = windows.logits(outputs[:, None], rows)[:, 0]
+    numpy.testing.assert_allclose(logits, classifier.decide(decisions)[::-1], atol=1e-5)
 
 
 def test_the_search_also_tries_a_filter_on_edits_that_spelling_undoes():
