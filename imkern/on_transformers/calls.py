@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, modeling_outputs
 
 from imkern.errors import ImkernError
 from imkern.on_transformers.layout import check_keywords, read_mask
-from imkern.on_transformers.left_padding import right_padded
+from imkern.on_transformers.left_padding import pool, right_padded
 from imkern.on_transformers.masks import check_call
 from imkern.on_transformers.padding import PaddingCheck
 from imkern.runtime.arrays import Array, as_tensor
@@ -109,11 +109,10 @@ def _base_forward(
     batch = read_batch(base, spec, given := _named(base, args, kwargs))
     rows, pooled = as_tensor(run(batch.request, False)[0]).to(base.dtype), None
     hidden = first = rows[:, None] if spec.reads_first_token_only else unpack(batch, rows)
-    if (pooler := getattr(base, "pooler", None)) is not None:
+    if getattr(base, "pooler", None) is not None:
         if hidden.shape[1] > 1 and (real := batch.request.real) is not None:
             first = hidden[range(len(hidden)), real.reshape(batch.shape).argmax(1), None]
-        apart = getattr(base, "pooler_activation", None)  # as ALBERT has it
-        pooled = pooler(first) if apart is None else apart(pooler(first[:, 0]))
+        pooled = pool(base, first)
     return _returned(
         _base_output(last_hidden_state=hidden, pooler_output=pooled), base.config, given
     )

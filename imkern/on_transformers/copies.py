@@ -125,5 +125,6 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 
 def _is_built_in(hook: object) -> bool:
-    """imkern's hooks come back on loading, and those of transformers change no output."""
-    return str(getattr(hook, "__module__", "")).partition(".")[0] in ("imkern", "transformers")
+    """imkern's hooks come back on loading. Of transformers' own, only NEFTune changes an output."""
+    module = str(getattr(hook, "__module__", ""))
+    return module.startswith(("imkern.", "transformers.")) and not module.endswith(".neftune")

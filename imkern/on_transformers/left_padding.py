@@ -103,12 +103,19 @@ def _restore(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: A
     return output
 
 
+def pool(base: Any, hidden: Tensor) -> Any:
+    """The base model's `pooler_output`, from position 0. ALBERT's pooler is a bare Linear."""
+    if hasattr(base, "pooler_activation"):
+        return base.pooler_activation(base.pooler(hidden[:, 0]))
+    return base.pooler(hidden)
+
+
 def _pool_first_token(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
     real = getattr(kwargs.get("imkern_layout"), "real", None)
     if real is None or not real.numel() or base.pooler is None or _starts_with_tokens(real):
         return None
     hidden = output[0]
-    pooled = base.pooler(_gathered(hidden, _first_tokens(real)))
+    pooled = pool(base, _gathered(hidden, _first_tokens(real)))
     if isinstance(output, tuple):
         return hidden, pooled, *output[2:]
     output["pooler_output"] = pooled

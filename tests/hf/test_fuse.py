@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from torch.nn.functional import pad
+from transformers.integrations.neftune import activate_neftune
 
 import imkern
 from imkern import IMConfig
@@ -77,6 +78,26 @@ def test_masks_and_hidden_states(family):
         assert_exact(states(fused, **options), states(model, **options))
     ids = batch["input_ids"][:1, :7]
     assert_exact({"h": fused(ids)[0]}, {"h": model(ids)[0]})
+
+
+@pytest.mark.parametrize("family", ["bert", "albert"])
+def test_the_pooler_reads_each_texts_first_token(family):
+    """A GPU and a compiled model pool in this way for every batch, however it is padded."""
+    model, batch = tiny_model(family), batch_of(5, 5)
+    batch["attention_mask"][1, :2] = 0
+    alone = model(batch["input_ids"][1:, 2:], position_ids=torch.tensor([[2, 3, 4]]))
+    expected = torch.cat([model(**batch).pooler_output[:1], alone.pooler_output])
+    torch.testing.assert_close(imkern.fuse(model)(**batch).pooler_output, expected)
+
+
+def test_neftunes_noise_keeps_the_size_that_the_padded_length_gives_it():
+    model, batch = tiny_model().train(), padded_to(20, batch_of(5, 5))
+    activate_neftune(model, 5.0)
+    states = []
+    for own in model, imkern.fuse(clone(model)):
+        torch.manual_seed(1)
+        states.append({"h": own(**batch)[0][:, :5]})
+    assert_exact(*states)
 
 
 @pytest.mark.parametrize("family", SERVED_FAMILIES)
