@@ -48,7 +48,8 @@ class LossCheck:
     """A base model's hook. It warns if a loss's gradient reaches the hidden states of padding."""
 
     def __init__(self) -> None:
-        self._passes_left = 8  # with padding. On a GPU, each check waits for the device
+        # Only the first passes that have padding are checked, since a check waits for a GPU.
+        self._passes_left = 8
 
     def __call__(self, base: object, args: object, kwargs: dict[str, Any], output: Any) -> None:
         hidden, real = output[0], getattr(kwargs.get("imkern_layout"), "real", None)

@@ -14,7 +14,7 @@ from imkern.runtime.folders.specs import KERNEL_ACTIVATIONS, deinterleaved
 from imkern.runtime.solvers.solver import Solver
 
 LIBRARIES = ("transformers.", "torch.nn.")
-# With the first, transformers records hidden states and attentions. The second is `fuse`'s.
+# These change no result: transformers' recorder of hidden states, and `fuse`'s lookup of words.
 _INERT_HOOKS = "output_capturing_hook", "_look_up_again"
 _ACTIVATIONS = {
     **{"GELUActivation": "gelu", "NewGELUActivation": "gelu_new", "GELUTanh": "gelu_new"},

@@ -16,7 +16,8 @@ from imkern.runtime.contract import Dropout, Kernels, Product
 class Adapter(NamedTuple):
     module: str  # one of the block's `MODULES`
     p: float  # of its dropout
-    site: int  # counting from after the block's own. Parts of one peft module share theirs
+    # Numbers its mask, after the block's own. DeBERTa's q, k and v share one if one Linear has all.
+    site: int
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank], times LoRA's scale
 

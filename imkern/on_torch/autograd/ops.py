@@ -45,8 +45,8 @@ class Arguments(NamedTuple):
     sin: Tensor | None
     seed: Tensor | None
     max_length: int
-    # Its name, and then any activation but GELU, or that and a `Relative.scale`. Each `Adapter`
-    # follows after a semicolon, as its module, its p and its site.
+    # "name [activation [Relative.scale]]", and then ";module p site" for each `Adapter`. Without
+    # an activation, it is GELU.
     block: str
     present: list[bool]
     heads: int

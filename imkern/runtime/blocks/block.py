@@ -30,8 +30,8 @@ Values = TypeVar("Values", bound="tuple[Tensor, ...]")
 Cotangents = TypeVar("Cotangents", bound="tuple[Tensor, ...]")
 Rows = Callable[["Tensor"], "Tensor"]
 
-# Where dropout acts. Attention's probabilities take a site for each head, so in a mask the last,
-# which few layers have, counts from after those.
+# Where dropout acts. A site numbers a mask. Attention's probabilities take one for each head, so
+# the activation's mask, which few layers have, gets the number after those.
 ATTENTION_SITE, FEED_FORWARD_SITE, PROBABILITY_SITE, ACTIVATION_SITE = range(4)
 
 
