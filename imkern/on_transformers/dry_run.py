@@ -90,12 +90,12 @@ def trace_inference(
 ) -> None:
     """All that serving this model launches: its checks on first use, and its plan at each size."""
     kernels, (shapes, tensors), counts = backends.module("triton"), outline(spec), [1]
-    use = checks.inference_in_int8 if in_int8 else checks.inference
+    use = checks.use_for(in_int8, tuned=every_candidate)
     for layer in checks.kinds_of_layer(spec, "triton", dtype):
         layer_trial(layer, _META, use)(kernels, False)
     if later_passes := every_candidate and dtype == torch.bfloat16 and not in_int8:
         for layer in checks.iterating_layers(spec):
-            layer_trial(layer, _META, checks.inference_in_int8)(kernels, False)
+            layer_trial(layer, _META, checks.use_for(in_int8=True, tuned=True))(kernels, False)
     checks.outer_trial(checks.without_layers(spec), dtype, _META)(kernels, False)
     number = 0
 

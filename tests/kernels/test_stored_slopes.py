@@ -7,17 +7,20 @@ import torch
 
 import imkern
 from imkern import IMConfig
+from imkern.errors import UnavailableError
+from imkern.on_torch.engine import choices
 from imkern.on_torch.engine.interpreter import Interpreter
 from imkern.on_transformers.modules import read_spec
 from imkern.runtime import backends
 from imkern.runtime.engine.spec import outline
 from tests.judging import GPU, error
+from tests.kernels.test_inference import new_card  # noqa: F401
 from tests.support import tiny_layer
 
 pytest.importorskip("triton")
 
 from imkern.on_torch.kernels.int8 import Int8Product
-from imkern.on_torch.kernels.triton.inference_product import Int8InferenceProduct
+from imkern.on_torch.kernels.triton.inference_product import Int8InferenceProduct, _Epilogues
 
 KERNELS = backends.module("triton")
 
@@ -38,6 +41,21 @@ def test_slopes_are_stored_unless_a_later_pass_needs_the_input_or_nothing_is_tun
     assert counts(tuned) == [4, 4, 0]
     assert counts(tuned.rival) == [3, 3, 1]
     assert counts(plan(None)) == [0, 0, 4]
+
+
+@pytest.mark.usefixtures("new_card")
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_wrong_stored_slope_is_found_on_first_use(precision, monkeypatch):
+    def eightfold(self, x, skip, right=_Epilogues.apply_gelu_slope):
+        slopes, m = right(self, x, skip)
+        return 8 * slopes, m
+
+    monkeypatch.setattr(_Epilogues, "apply_gelu_slope", eightfold)
+    monkeypatch.setattr(choices, "has_choices", lambda *_: True)
+    model = tiny_layer(dtype=torch.float32, hidden=16, heads=1).to(GPU)
+    imkern.apply(model, IMConfig(solver="gradient", steps=1), "torch")
+    with pytest.raises(UnavailableError, match="from the fp64 answer"):
+        imkern.optimize(model, precision=precision, backend="triton")
 
 
 @pytest.mark.parametrize("way", [0, 1], ids=["library", "fused"])

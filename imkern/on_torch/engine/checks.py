@@ -13,6 +13,7 @@ from torch import Tensor
 from imkern.errors import warn_slower
 from imkern.on_torch.autograd import first_use
 from imkern.on_torch.autograd.layer import Layer
+from imkern.on_torch.engine.choices import nth_candidate
 from imkern.on_torch.engine.interpreter import Interpreter, lowered
 from imkern.runtime import backends
 from imkern.runtime.arrays import DType, as_dtype
@@ -64,7 +65,7 @@ def layer_call(
     shapes, arrays = outline(spec)
     run = Interpreter(arrays, kernels, layer.dtype, x.device, choose, in_int8=in_int8)
     plan = plan_of_layer(shapes, run.target, x.shape[1], as_dtype(x.dtype), as_dtype(out))
-    run.prepare(plan := lowered(plan, run.target), copy=False)
+    run.prepare(plan := lowered(plan, run.target, tuned=choose is not None), copy=False)
     sequences, angles = packing.sequences, packing.rotaries.get(layer.settings.rotary or "")
     inputs: dict[str, Any] = {"offsets": sequences.offsets, "places": packing.places, "vectors": x}
     inputs |= angles._asdict() if angles else {}
@@ -96,6 +97,27 @@ def inference_in_int8(
 ) -> dict[str, Tensor]:
     """A `first_use.Use`. The answer in fp64, which judges the others, rounds nothing."""
     return inference(layer, kernels, x, packing, choose, layer.dtype != torch.float64)
+
+
+def _tuned(layer: Layer, kernels: Kernels, x: Tensor, packing: Packing) -> dict[str, Tensor]:
+    return inference(layer, kernels, x, packing, nth_candidate(0))
+
+
+def _tuned_in_int8(
+    layer: Layer, kernels: Kernels, x: Tensor, packing: Packing
+) -> dict[str, Tensor]:
+    return inference_in_int8(layer, kernels, x, packing, nth_candidate(0))
+
+
+def use_for(in_int8: bool, tuned: bool) -> first_use.Use:
+    """The check of the plan that will serve.
+
+    A tuned plan has operations of its own. They take their first candidates here, since tuning
+    compares the others only with those.
+    """
+    if tuned:
+        return _tuned_in_int8 if in_int8 else _tuned
+    return inference_in_int8 if in_int8 else inference
 
 
 def without_layers(spec: ModelSpec) -> ModelSpec:
@@ -132,13 +154,16 @@ def outer_trial(outer: ModelSpec, dtype: torch.dtype, device: torch.device) -> f
 
 
 def trusted(
-    spec: ModelSpec, backend: str, dtype: torch.dtype, device: torch.device, in_int8: bool = False
+    spec: ModelSpec,
+    backend: str,
+    dtype: torch.dtype,
+    device: torch.device,
+    use: first_use.Use = inference,
 ) -> Kernels:
     """The back end if it passes its checks, and else `torch`. One that was named raises."""
     kernels = backends.load(backend, device)
     if not first_use.is_checked(backend, device):
         return kernels
-    use = inference_in_int8 if in_int8 else inference
     for layer in kinds_of_layer(spec, backend, dtype):
         if first_use.trusted(layer, device, use) is not kernels:
             return backends.module("torch")
@@ -158,10 +183,10 @@ def iterating_layers(spec: ModelSpec) -> list[Layer]:
 
 
 def later_passes_hold(spec: ModelSpec, kernels: Kernels, device: torch.device) -> bool:
-    """Whether those pass their check in int8. If not, 16 bits still serve."""
+    """Whether the `iterating_layers` pass their check in int8. If not, 16 bits still serve."""
     for layer in iterating_layers(spec):
         try:
-            problem = first_use.mismatch(layer, kernels, device, inference_in_int8)
+            problem = first_use.mismatch(layer, kernels, device, _tuned_in_int8)
         except Exception as error:  # such as a library with no integer product for this card
             problem = f"{type(error).__name__}: {error}"
         if problem:

@@ -4,7 +4,7 @@ import torch
 
 from imkern.errors import ImkernError, UnavailableError, warn_slower
 from imkern.on_torch.engine import choices
-from imkern.on_torch.engine.checks import later_passes_hold, trusted
+from imkern.on_torch.engine.checks import later_passes_hold, trusted, use_for
 from imkern.on_torch.engine.graphs import graphs_of
 from imkern.on_torch.engine.interpreter import Interpreter
 from imkern.on_torch.kernels.ieee import ieee_products
@@ -53,10 +53,9 @@ class TorchRunner:
             raise ImkernError(f"There is no int8 on {device}. Take 'bf16', or device='cpu'.")
         capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (8, 0)
         dtype = beside_int8(capability) if in_int8 else products.in_torch
-        kernels = self.kernels = trusted(spec, backend, dtype, device, in_int8)
-        competes = kernels is not backends.module("torch") and choices.has_choices(
-            backends.resolve(backend, device), dtype, device
-        )
+        tunes = choices.has_choices(backends.resolve(backend, device), dtype, device)
+        kernels = self.kernels = trusted(spec, backend, dtype, device, use_for(in_int8, tunes))
+        competes = tunes and kernels is not backends.module("torch")
         chosen = choices.Choices(device, dtype) if competes else None
         # Later passes in 8 bits err as bf16 does, which is more than a user of fp16 expects.
         rounds_enough = competes and products is DType.BFLOAT16
