@@ -96,7 +96,11 @@ def _check(rehearse):
         "server-cost.json": Part(f"{serving} cost {'--rounds 1' * rehearse}", 90, True, SERVING),
         "sixteen-bits.log": tests("tests/predict/test_on_a_gpu.py", 180, SERVING + REPAIRING),
         "certificates.log": tests("tests/warp/test_on_a_gpu.py", 180, BUILDING + REPAIRING),
-        "int8.log": tests("tests/kernels/test_int8.py tests/kernels/test_candidates.py", 180),
+        "int8.log": tests("tests/kernels/test_int8.py", 180),
+        "candidates.log": tests(
+            "tests/kernels/test_stored_slopes.py tests/kernels/test_candidates.py", 180
+        ),
+        "triton-tiles.log": tests("tests/kernels/test_triton_tiles.py", 180),
         "optimize.log": tests("tests/engine/test_optimize.py -k 'not lora'", 180),
         "families.log": tests("tests/engine/test_families.py -k 'each_back_end and triton'", 180),
         "inference.log": tests(f"{inference} 'not cuda and not budget'", 180),

@@ -72,6 +72,11 @@ def _plain(batch):
     return {"input_ids": batch["input_ids"]} if batch["attention_mask"].all() else batch
 
 
+def _precisions(config):
+    """None is the model's own. Tuning a solver in int8 would take the time that its rival needs."""
+    return [None] if config else [None, "int8"]
+
+
 class Bench:
     def __init__(self, args):
         self.args, self.failed = args, False
@@ -195,10 +200,10 @@ def table(bench):
             yield found
         races = {size: _Race(bench, name, size) for size in bench.batches}
         for size, race in races.items():
-            for contender, precision in ("imkern", None), ("int8", "int8"):
+            for precision in _precisions(config):
                 fast = partial(served, precision)
                 race.enter(
-                    contender,
+                    precision or "imkern",
                     lambda fast=fast, size=size: bench.ours(fast(), size),
                     judged=precision is None,
                     replay=lambda fast=fast, size=size: bench.replay(fast(), size),
@@ -238,8 +243,8 @@ def kernels(bench):
             for hidden in torch.bfloat16, torch.float32:  # the correction is judged in fp32
                 spec = dry_run.meta_spec(bench.config(make), config, hidden).without_head()
                 spec = spec._replace(layers=(spec.layers[0], spec.layers[-1]))
-                for in_int8 in False, True:
-                    dry_run.trace_inference(spec, torch.bfloat16, True, in_int8)
+                for precision in _precisions(config):
+                    dry_run.trace_inference(spec, torch.bfloat16, True, precision == "int8")
         if GPU:
             ahead.build_launchers(compiled)
     yield {"name": "kernels", "compiled": len(compiled.kernels), "of": len(numbers)}

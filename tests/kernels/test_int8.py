@@ -6,7 +6,7 @@ import torch
 
 import imkern
 from imkern import IMConfig
-from imkern.on_torch.engine import frozen
+from imkern.on_torch.engine import choices, frozen
 from imkern.on_torch.engine.interpreter import Interpreter
 from imkern.on_torch.kernels import int8
 from imkern.on_transformers.modules import read_spec
@@ -47,6 +47,12 @@ def _with_the_limits_of_cuda(monkeypatch):
         return plain(a, b)
 
     monkeypatch.setattr(torch, "_int_mm", int_mm)
+
+
+@pytest.fixture(autouse=True)
+def _untuned(monkeypatch):
+    """A card would compile and time every tile for each of these models, which takes minutes."""
+    monkeypatch.setattr(choices, "has_choices", lambda *_: False)
 
 
 def random(*shape):
