@@ -251,6 +251,7 @@ def test_mistakes_and_predictions_feed_repair_and_train(model, tmp_path, capsys)
     "words",
     [
         "predict {model} {data}",
+        "bench {model} --text {data} --precision fp32 --batch-sizes 1 --seconds 0",
         "eval {model} {data} --attack 0",
         "repair {model} --repair {data} --out {out}",
         "train {model} {data} --stock --epochs 1 --out {out}",
@@ -268,7 +269,12 @@ def test_commands_skip_bad_rows_only_when_told(words, model, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "words", ["diagnose {model} {data}", "bench {model} --text {data}", "study small --data {root}"]
+    "words",
+    [
+        "diagnose {model} {data}",
+        "bench {model} --text {data} --preset recipe",
+        "study small --data {root}",
+    ],
 )
 def test_the_other_commands_skip_bad_rows_before_they_need_a_model(words, tmp_path, capsys):
     (tmp_path / "sst2").mkdir()

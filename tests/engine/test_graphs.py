@@ -110,6 +110,7 @@ def replays(fast):
 
 @pytest.mark.parametrize("options", [{}, {"frozen": True}], ids=["live", "frozen"])
 @pytest.mark.parametrize("family", SERVED_FAMILIES)
+@pytest.mark.filterwarnings("ignore:On live weights DeBERTa")
 def test_each_family_is_captured_even_with_eager_attention(family, options):
     """There transformers copies from the host to build its mask, which would break a capture."""
     model = tiny_model(family, CLASSIFIER, layers=1, attn_implementation="eager").to(GPU)

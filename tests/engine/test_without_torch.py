@@ -53,7 +53,7 @@ def test_every_family_gives_the_same_bits_with_torch_blocked(tmp_path):
             assert (Engine(spec, default_device(), precision)(request)[0] == expected).all()
         print(instructions("fp32", "auto", "cpu", "bert"))
     """
-    assert run_python("-c", script) == f"{best('fp32')} (arithmetic 6)\n"
+    assert run_python("-c", script) == f"{best('fp32')} (arithmetic 7)\n"
 
 
 @pytest.mark.parametrize("writable", [True, False], ids=["", "with no temporary folder"])

@@ -157,7 +157,7 @@ def test_what_the_slim_install_lacks_is_named(slim, tmp_path):
     unknown = tiny_model("squeezebert", dtype=torch.float32, embedding_size=24)
     rows = write_rows(tmp_path / "rows.jsonl", [{"text": "a film", "label": 0}])
     lines = [
-        f"bench {model}",
+        f"bench {model} --mode training",
         f"diagnose {model}",
         f"eval {model} {rows}",
         f"export {model} --out new",
