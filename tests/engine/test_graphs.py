@@ -110,11 +110,12 @@ def replays(fast):
 
 @pytest.mark.parametrize("options", [{}, {"frozen": True}], ids=["live", "frozen"])
 @pytest.mark.parametrize("family", SERVED_FAMILIES)
-@pytest.mark.filterwarnings("ignore:On live weights DeBERTa")
 def test_each_family_is_captured_even_with_eager_attention(family, options):
     """There transformers copies from the host to build its mask, which would break a capture."""
     model = tiny_model(family, CLASSIFIER, layers=1, attn_implementation="eager").to(GPU)
-    fast = imkern.optimize(model, backend="torch", **options)
+    warns = "deberta" in family and not options
+    with pytest.warns(RuntimeWarning, match="relative positions") if warns else nullcontext():
+        fast = imkern.optimize(model, backend="torch", **options)
     for batch in request(5, 2), request(3, 4, 1):
         torch.testing.assert_close(fast(**batch), model(**batch), rtol=1e-5, atol=1e-6)
     assert len(replays(fast)) == 1
