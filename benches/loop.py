@@ -58,12 +58,10 @@ def training(model):
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             return contender(batch, training=True)
 
-    plain = shared_copy(model).requires_grad_()
-    plain.set_attn_implementation("eager")  # the fused one has no second derivative
     found = {
         "imkern": Contender(with_connections(model, CONFIG)),
         "eager autograd": Contender(model, CONFIG),
-        "torch.compile": Contender(Compiled(plain)),
+        "torch.compile": Contender(Compiled(shared_copy(model).requires_grad_().train())),
     }
     return {
         f"{runtime}, {precision}": partial(step, contender, precision == "bf16")
@@ -90,7 +88,8 @@ def main(argv=None):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(args.cache.resolve() / "loop")
     torch._inductor.config.freezing = True  # which applies only where no gradient is taken
     torch.manual_seed(0)
-    config = BertConfig(vocab_size=WORDS, num_hidden_layers=1)
+    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = BertConfig(vocab_size=WORDS, num_hidden_layers=1, **no_dropout)
     model = BertModel(config, add_pooling_layer=False).eval()
     tokenizer, cases = AutoTokenizer.from_pretrained(MODELS["BERT-base"][0]), {}
     for work, runs in {"Frozen": frozen(model), "Training step": training(model)}.items():

@@ -110,9 +110,12 @@ def _mix(x, h, y, real, rs, zs, gram):
 
 
 def _dropout_masks(h, config):
-    scores = h.new_ones(len(h), config.num_attention_heads, h.shape[1], h.shape[1])
-    states = (ops.dropout(torch.ones_like(h), config.hidden_dropout_prob) for _ in range(2))
-    return ops.dropout(scores, config.attention_probs_dropout_prob), *states
+    def mask(shape, share):
+        return ops.dropout(h.new_ones(shape), share) if share else 1
+
+    scores = len(h), config.num_attention_heads, h.shape[1], h.shape[1]
+    states = (mask(h.shape, config.hidden_dropout_prob) for _ in range(2))
+    return mask(scores, config.attention_probs_dropout_prob), *states
 
 
 def functional(model, config=CONFIG, wrap=None, dtype=None):
