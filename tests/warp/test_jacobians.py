@@ -18,7 +18,7 @@ from imkern.tools.warp.linearise import factors as factors_module
 from imkern.tools.warp.linearise import survey
 from imkern.tools.warp.linearise.factors import Factors
 from imkern.tools.warp.problem import edit_of
-from imkern.tools.warp.solve import qp
+from imkern.tools.warp.solve import box, qp
 from imkern.tools.warp.solve.metric import Metric
 from imkern.tools.warp.structure import matrix, trace
 from tests.judging import CPU, assert_exact, error
@@ -219,9 +219,11 @@ def test_a_metric_changes_coordinates_and_no_gap(backend, rank, terms):
 
 @pytest.mark.filterwarnings("error")  # such as OSQP's about old names for its settings
 @pytest.mark.parametrize("spread", [1, 1e5])
-def test_the_dual_on_a_working_set_solves_the_published_primal(spread, monkeypatch):
+@pytest.mark.parametrize("for_osqp", [256, 0], ids=["osqp", "pivoting"])
+def test_the_dual_on_a_working_set_solves_the_published_primal(spread, for_osqp, monkeypatch):
     """Rows of very different scale too. Scaling a row leaves its constraint the same."""
     monkeypatch.setattr(qp, "_ADDED", 8)
+    monkeypatch.setattr(box, "_MOST_FOR_OSQP", for_osqp)
     factors, dense = random_factors(CPU, [2] * 60)
     shortfall = torch.cat([torch.rand(6) + 1, -torch.rand(54)]).double()
     cap = torch.tensor([25.0] * 6 + [1e9] * 54).double()
@@ -232,6 +234,37 @@ def test_the_dual_on_a_working_set_solves_the_published_primal(spread, monkeypat
     found = qp.solve(factors, Metric(), shortfall * scale, cap / scale, 0 * cap, 1e-9)
     assert np.linalg.norm(found.change.flatten().numpy() - truth) < 1e-3 * np.linalg.norm(truth)
     assert 6 <= found.alpha.count_nonzero() < 30
+
+
+@pytest.mark.parametrize("cap", [1, 1e3])
+@pytest.mark.parametrize("ridge", [1e-6, -1e-6], ids=["singular", "indefinite"])
+def test_the_interior_point_is_optimal_where_constraints_conflict(cap, ridge, monkeypatch):
+    """There are three constraints for each unknown, so many multipliers end at their caps."""
+    rows = torch.nn.functional.normalize(torch.randn(120, 40).double())
+    p, q = rows @ rows.T + ridge * torch.eye(120), torch.randn(120).double() + 0.5
+    upper = torch.full_like(q, cap)
+    monkeypatch.setattr(box, "_MOST_FOR_OSQP", 0)
+    x = box.by_interior_point(p, q, upper)
+    if cap > 1:  # where pivoting gives up
+        assert torch.equal(box.minimum(p, q, upper, 0 * q), x)
+    gradient, at_cap = p @ x - q, x > cap * (1 - 1e-3)
+    assert min(int(own.sum()) for own in (x == 0, at_cap, (x > 0) & ~at_cap)) > 5
+    allowed = 1e-3 + 2e-5 * cap * (ridge < 0)  # which then gets a ridge of its own
+    assert gradient[~at_cap].min() > -allowed
+    assert gradient[x > 0].max() < allowed
+
+
+def test_pivoting_agrees_with_osqp_at_both_bounds():
+    rows = torch.nn.functional.normalize(torch.randn(60, 100).double())
+    given = (
+        rows @ rows.T,
+        torch.randn(60).double(),
+        torch.ones(60).double(),
+        torch.rand(60).double(),
+    )
+    x = box.by_pivoting(*given)
+    assert min(int((x == bound).sum()) for bound in (0, 1)) > 5
+    assert (x - box.by_osqp(*given)).abs().max() < 1e-3
 
 
 def test_one_qp_takes_on_only_so_many_constraints_and_the_next_goes_on(monkeypatch):

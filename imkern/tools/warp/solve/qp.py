@@ -1,4 +1,4 @@
-"""The dual QP in OSQP, on a working set of constraints.
+"""The dual QP, on a working set of constraints.
 
     minimise αᵀ K α / 2 − bᵀ α   with 0 ≤ α ≤ cap;   then B = Σ α G
 
@@ -7,19 +7,17 @@ K is the Gram matrix and b each gap's shortfall. α is sparse, so K is needed on
 
 from typing import NamedTuple
 
-import numpy as np
-import osqp
 import torch
-from scipy import sparse
 from torch import Tensor
 
 from imkern.tools.warp.linearise.factors import Factors
+from imkern.tools.warp.solve import box
 from imkern.tools.warp.solve.metric import Metric
 
 _RIDGE = 1e-6  # added to K's unit diagonal, since K is rounded and may be singular
 _ADDED = 256  # constraints that join the working set in one pass
 _MAX_PASSES = 50
-_MAX_GROWTH = 1024  # of the active set in one QP. K is dense, and OSQP takes minutes on thousands
+_MAX_GROWTH = 1024  # of the active set in one QP. K is dense, so a solve's time is cubic in it
 
 
 class Step(NamedTuple):
@@ -28,10 +26,7 @@ class Step(NamedTuple):
 
 
 def solve_box(gram: Tensor, shortfall: Tensor, cap: Tensor, start: Tensor) -> Tensor:
-    """Each constraint is scaled to ‖G‖ = 1, and the right side to a typical size of 1.
-
-    OSQP's status is not trusted: whatever it returns is only a step, judged on the real model.
-    """
+    """Each constraint is scaled to ‖G‖ = 1, and the right side to a typical size of 1."""
     norm = gram.diagonal().clamp(0).sqrt()
     live = norm > 1e-12 * float(norm.max())
     alpha = torch.where(shortfall > 0, cap, 0)  # the optimum for a constraint with G = 0
@@ -39,31 +34,10 @@ def solve_box(gram: Tensor, shortfall: Tensor, cap: Tensor, start: Tensor) -> Te
         return alpha
     norm, right = norm[live], shortfall[live] / norm[live]
     unit = float(torch.minimum(right.abs(), cap[live] * norm).square().mean().sqrt()) or 1.0
-    scaled = (gram[live][:, live] / norm / norm[:, None]).numpy() + _RIDGE * np.eye(len(norm))
-    upper = (cap[live] * norm / unit).numpy()
-    solver = osqp.OSQP()
-    solver.setup(
-        sparse.csc_matrix(np.triu(scaled)),
-        -(right / unit).numpy(),
-        sparse.identity(len(norm), format="csc"),
-        np.zeros(len(norm)),
-        upper,
-        eps_abs=1e-4,
-        eps_rel=0.0,
-        scaling=0,
-        max_iter=4000,
-        polishing=False,
-        warm_starting=True,
-        verbose=False,
-    )
-    x = np.minimum((start[live] * norm / unit).numpy(), upper)
-    solver.warm_start(x=x, y=np.where(x > 0, 0, np.minimum((right / unit).numpy() - scaled @ x, 0)))
-    result = solver.solve(raise_error=False)
-    if result.info.status_val == osqp.SolverStatus.OSQP_SIGINT:  # OSQP catches Ctrl-C itself
-        raise KeyboardInterrupt
-    # A multiplier below 0 says that α is held at its lower bound.
-    found = np.where(result.y < -np.abs(result.x), 0, np.clip(result.x, 0, upper))
-    alpha[live] = torch.from_numpy(np.nan_to_num(found)) * unit / norm
+    scaled = gram[live][:, live] / norm / norm[:, None]
+    scaled.diagonal().add_(_RIDGE)
+    found = box.minimum(scaled, right / unit, cap[live] * norm / unit, start[live] * norm / unit)
+    alpha[live] = found * unit / norm
     return alpha
 
 
