@@ -57,6 +57,12 @@ class Factors:
             return a.new_empty(len(a), 0)
         return self._product(b).apply(a, bias=False)
 
+    def outer_sum(self, a: Tensor, b: Tensor) -> Tensor:
+        """aᵀ b, by the back end's product."""
+        total = a.new_zeros(a.shape[1], b.shape[1])
+        self._product(total).accumulate(total, a, b, 1.0)
+        return total
+
     def project(self, basis: Tensor) -> Tensor:
         """Uᵀ G for each: [Jacobians, U's width, in]."""
         return self.kernels.segment_outer(self.times(self.e, basis.T), self.v, self.segments)
@@ -67,10 +73,8 @@ class Factors:
 
     def combine(self, alpha: Tensor) -> Tensor:
         """Σ α G."""
-        total = self.e.new_zeros(self.e.shape[1], self.v.shape[1])
         scaled = self.kernels.segment_scale(self.e, alpha.to(self.e), self.segments)
-        self._product(total).accumulate(total, scaled, self.v, 1.0)
-        return total
+        return self.outer_sum(scaled, self.v)
 
     def norms(self) -> Tensor:
         """‖G‖ for each."""

@@ -31,8 +31,8 @@ class Metric:
         vv: Tensor | float = 0.0
         for factors in typical:
             if factors.segments.tokens:
-                e, v = factors.e.T.contiguous(), (factors.v.T * factors.e.norm(dim=1)).contiguous()
-                ee, vv = ee + factors.times(e, e), vv + factors.times(v, v)
+                e, v = factors.e, factors.v * factors.e.norm(dim=1, keepdim=True)
+                ee, vv = ee + factors.outer_sum(e, e), vv + factors.outer_sum(v, v)
         if rank is None:
             left = _whitener(ee, OUTPUT_RIDGE)
         else:
