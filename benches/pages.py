@@ -158,8 +158,25 @@ def _repair_runs():
 
 
 def repair_days():
-    unseen = {"SMS, with unseen remain rows": read("repair-unseen-sms")["runs"]}
-    return guard_tables.days(_repair_runs() | unseen)
+    others = {"SMS, without anchors": "unanchored", "The same, with unseen remain rows": "unseen"}
+    variants = {title: read(f"repair-{name}-sms")["runs"] for title, name in others.items()}
+    return guard_tables.days(_repair_runs() | variants)
+
+
+def repair_speed():
+    if not (RESULTS / ZEN5 / "repair-speed.json").exists():
+        return "It has not been measured yet."
+    record, rows = read("repair-speed"), []
+    for model, found in record["models"].items():
+        units = (f"{found[part]['units']:.1f} units" for part in ("ranking", "repair"))
+        lead = found["jacobians"]["vmap_s"] / found["jacobians"]["imkern_s"]
+        rows.append([model, *units, f"{lead:.1f}×"])
+    ours, theirs = record["qp"]["imkern"], record["qp"]["OSQP"]
+    header = ["Model", "Ranking all layers", "A repair in layer 6", "Jacobians, against `vmap`"]
+    return (
+        f"{markdown(header, rows)}\n\nA QP with {ours['active']:,} active constraints takes "
+        f"{duration(ours['seconds'])}, and {duration(theirs['seconds'])} in OSQP."
+    )
 
 
 def repair_effects():

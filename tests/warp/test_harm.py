@@ -9,13 +9,15 @@ import torch
 import imkern
 from imkern.runtime.predict.decisions import gaps
 from imkern.tools.warp import outcome
+from imkern.tools.warp import problem as problem_module
 from imkern.tools.warp.certify.cost import too_costly
 from imkern.tools.warp.certify.verify import verify
 from imkern.tools.warp.groups import KEPT_SHARE
+from imkern.tools.warp.linearise.boundary_texts import blended_texts
 from imkern.tools.warp.solve import sequential_qp
 from tests.commands.cases import HONEST, messages, spam_filter, with_flag
 from tests.support import clone, command, save, sentences, tiny_classifier, write_rows
-from tests.warp.cases import INNER, TOKENIZER, changed, gaps_of, impossible, problem
+from tests.warp.cases import INNER, TOKENIZER, changed, gaps_of, impossible, logits_of, problem
 
 ROWS = [row | {"label": int(row["label"] == "spam")} for row in messages(160, 3)]
 REMAIN, HOLDOUT = ROWS[:40], ROWS[40:]
@@ -46,9 +48,38 @@ def test_remain_rows_keep_their_share_of_the_first_gaps_unless_a_margin_is_given
     assert max(row["margin"] for row in result.rows if row["role"] == "remain") == 0.3
 
 
+def test_blended_texts_keep_their_gaps_too_and_are_not_certified(monkeypatch):
+    def noted(texts, labels):
+        made = blended_texts(texts, labels)
+        others.extend({"text": text, "label": y} for (text,), y in zip(made, labels, strict=True))
+        return made
+
+    model, others, shares = spread()[0], [], []
+    model.classifier.bias.data[1] -= logits_of(model, problem(model, 0, 19, 7)[1]).diff().mean()
+    wrong, remain = problem(model, 2, 19, 7)
+    for made_up in noted, lambda *_: []:
+        monkeypatch.setattr(problem_module, "blended_texts", made_up)
+        result = imkern.repair(own := clone(model), TOKENIZER, wrong, remain, margin=4)
+        assert (result.success, len(result.rows)) == (True, 21)
+        first = gaps_of(model, others)
+        shares.append((gaps_of(own, others) / first)[first > 0.5].min())
+    assert (shares[0] >= 0.95, shares[1] < 0.9) == (True, True)
+
+
+def test_a_blended_text_takes_a_few_words_from_another_labels_same_part():
+    texts = [("a " * 50, "b " * 50), ("c d", "")] * 20
+    firsts, seconds = zip(*blended_texts(texts, [0, 1] * 20)[::2], strict=True)
+    words = " ".join(firsts).split()
+    assert (set(words), set(" ".join(seconds).split())) == ({"a", "c", "d"}, {"b"})
+    assert 0.6 < words.count("a") / 1000 < 0.9
+    assert blended_texts(texts, [0] * 40) == []
+
+
 def test_that_share_is_relaxed_as_far_as_the_solve_needs(monkeypatch, capsys):
     def run(loop, progress, solve=sequential_qp.SequentialQP.run):
-        if (loop._targets.margins[4:] < 0.6 * first).all():  # any more, and it stalls
+        if (
+            loop._targets.margins[4 : 4 + len(first)] < 0.6 * first
+        ).all():  # any more, and it stalls
             solve(loop, progress)
 
     model, wrong, remain = spread()

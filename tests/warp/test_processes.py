@@ -27,6 +27,7 @@ with open(f"rows{os.environ['RANK']}", "w") as file:
 LINES = [
     "repair m --repair a.jsonl --remain b.jsonl --out {0}/head --cover typos --precision int8",
     f"repair m --repair a.jsonl --remain b.jsonl --out {{0}}/inner --layer {INNER} --no-estimate",
+    "repair m --repair a.jsonl --remain b.jsonl --out {0}/auto --layer auto --max-cost 100",
     "verify {0}/head --precision int8",
     "eval m b.jsonl --attack 2 --predictions {0}/eval.jsonl",
     "harden m b.jsonl --out {0}/hard --attack 2 --certify 1 --epochs 2 --max-cost 100 --json",
@@ -54,7 +55,7 @@ def test_two_processes_give_what_one_does(tmp_path, capsys, monkeypatch):
 
     monkeypatch.setattr(text_model, "_CPU_BATCH_TOKENS", 64)
     one = [command(capsys, *line.format("one").split())[1] for line in lines]
-    printed = "".join(one[:3]).replace("one/head", "two/head")  # it names the report's path
+    printed = "".join(one[:4]).replace("one/head", "two/head")  # it names the report's path
     assert two.stdout.startswith(printed)
     stages = [
         json.loads((tmp_path / n / "hard.evidence/hardening.json").read_text())
@@ -66,6 +67,7 @@ def test_two_processes_give_what_one_does(tmp_path, capsys, monkeypatch):
     for name in (
         "head.evidence/certificate.json",
         "inner.evidence/certificate.json",
+        "auto.evidence/certificate.json",
         "eval.jsonl",
         "predict.jsonl",
         "vectors.npy",

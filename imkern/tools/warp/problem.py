@@ -12,11 +12,12 @@ from imkern.errors import ImkernError
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime import backends
 from imkern.runtime.certificates.requirements import Requirement, check_readable, decisions_of
+from imkern.runtime.data.rows import Text
 from imkern.runtime.predict.decisions import Decision, gaps, rival_gaps
 from imkern.runtime.predict.heads import Labels
 from imkern.tools.warp.certify.radius import cushion
 from imkern.tools.warp.groups import grouped, resolve
-from imkern.tools.warp.linearise.boundary_texts import boundary_texts
+from imkern.tools.warp.linearise.boundary_texts import blended_texts, boundary_texts
 from imkern.tools.warp.linearise.edit import Edit
 from imkern.tools.warp.linearise.factors import Factors
 from imkern.tools.warp.linearise.head_edit import HeadEdit
@@ -27,6 +28,7 @@ from imkern.tools.warp.solve.metric import Metric
 from imkern.tools.warp.structure import Structure, trace
 
 _HELD_BACK = 0.2  # the share of the remain texts that a trial repair leaves out
+_ANCHOR_SHARE = 0.95  # of its gap, which an anchor keeps
 AIM = 0.02  # how far above its margin and the cushion each gap is aimed
 FEWEST = 20  # with fewer remain texts, none is left out
 # Off the `cpu` back end, how these round depends on the batch.
@@ -136,7 +138,7 @@ class Problem:
         if backends.resolve(options.backend, edit.weight.device) != "cpu":
             dtypes += (_OPERANDS[name] for name in served if name in _OPERANDS)
         self.cushion = max(cushion(dtype, logits, targets.margins) for dtype in dtypes)
-        self._boundary = edit.add(self._boundary_decisions(), all_views=False)
+        self._made_up, self.anchors = self._made_up_rows()
         self.unseen = self._trial_rows(requirements) if holdout is None else self._added(holdout)
 
     def satisfied(self) -> Tensor:
@@ -162,7 +164,7 @@ class Problem:
 
     def _typical_jacobians(self, targets: Targets) -> Iterator[Factors]:
         remain = self._sample(targets.rows[~targets.repair])
-        for rows, logits in ((remain, self.logits[remain]), self._boundary):
+        for rows, logits in ((remain, self.logits[remain]), self._made_up):
             labels = logits.argmax(1)
             rivals = rival_gaps(logits, labels).argmin(1)
             for part in torch.arange(len(rows)).split(self.edit.batch_rows):
@@ -172,13 +174,34 @@ class Problem:
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
         return self.edit.affordable(rows[order])
 
-    def _boundary_decisions(self) -> list[Decision]:
-        if self.options.metric != "whitened" or self.classifier.head.kind != Labels.kind:
-            return []
+    def _made_up_rows(self) -> tuple[tuple[Tensor, Tensor], Targets]:
+        """Their numbers and logits, for the metric, and the anchors among them.
+
+        An anchor is a blended text that the model still gives its main row's label. It keeps most
+        of its gap if it can, and is never certified. Below the head, each would cost too much.
+        """
         usable = self._sample((~self.targets.repair & ~self.held_back).nonzero()[:, 0])
+        if self.options.metric != "whitened" or self.classifier.head.kind != Labels.kind:
+            usable = usable[:0]
         texts = [self.groups[i][0].text for i in usable.tolist()]
-        mixed = boundary_texts(texts, self.logits[usable].argmax(1).tolist())
-        return [decision for (decision,) in self.classifier.decisions(mixed)[0] if decision]
+        guesses = self.logits[usable].argmax(1)
+        anchored = isinstance(self.edit, HeadEdit) and self.options.remain_margin is None
+        kept, rows, logits = self._add_texts(
+            blended_texts(texts, guesses.tolist()) if anchored else []
+        )
+        start = gaps(logits, labels := guesses[kept])
+        margins = (_ANCHOR_SHARE * start).minimum(start - 2 * self.cushion - AIM)
+        right, to_repair = margins > 0, torch.zeros(len(rows), dtype=torch.bool)
+        anchors = Targets(rows, labels, margins, to_repair, margins).only(right)
+        _, joined, theirs = self._add_texts(boundary_texts(texts, guesses.tolist()))
+        return (torch.cat([rows[right], joined]), torch.cat([logits[right], theirs])), anchors
+
+    def _add_texts(self, texts: Sequence[Text]) -> tuple[Tensor, Tensor, Tensor]:
+        """The indices of those that have tokens, their numbers in the edit, and their logits."""
+        each = self.classifier.decisions(texts)[0] if texts else []
+        found = {i: decision for i, (decision,) in enumerate(each) if decision}
+        rows, logits = self.edit.add([*found.values()], all_views=False)
+        return torch.tensor([*found], dtype=torch.int64), rows, self.classifier.shard.first(logits)
 
     def _held_back(self) -> Tensor:
         """Chooses among texts that were never repaired. A text's decisions stay together."""

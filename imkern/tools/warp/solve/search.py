@@ -1,4 +1,4 @@
-"""Solving a problem. After a stall it lowers the floors, preprocesses, and may leave rows out."""
+"""Solving a problem. After a stall it asks for less, preprocesses, and may leave rows out."""
 
 from typing import Self
 
@@ -79,6 +79,8 @@ class Search:
         self._metric, self._start = problem.metric(targets), problem.gaps[targets.rows]
         floors = problem.floors(targets)
         preprocess, has_floors = problem.options.preprocess == "always", (floors > bare).any()
+        if len(problem.anchors.rows) and not self._attempt(floors, preprocess, anchored=True):
+            return None
         if not (stalled := self._attempt(floors, preprocess)):
             return None
         in_the_way = stalled.unmet | stalled.alpha.any(1)
@@ -95,13 +97,19 @@ class Search:
             any(self._takes(lowered, preprocess) for lowered in (halved, floors / 2, gone))
         return stalled
 
-    def _attempt(self, floors: Tensor, preprocess: bool) -> SequentialQP | None:
+    def _attempt(
+        self, floors: Tensor, preprocess: bool, anchored: bool = False
+    ) -> SequentialQP | None:
         edit, gaps, self.preprocessing = self._edit, self._start, None
         targets = self._targets.raised(floors)
         edit.reset()
         if preprocess and targets.repair.any():
             self.preprocessing = raise_sensitivity(edit, targets)
             gaps = edit.gaps(targets.rows, targets.labels)
+        if anchored:
+            anchors = self._problem.anchors
+            targets = Targets(*map(torch.cat, zip(targets, anchors, strict=True)))
+            gaps = torch.cat([gaps, edit.gaps(anchors.rows, anchors.labels)])
         return self._loop(targets, gaps)
 
     def _loop(self, targets: Targets, gaps: Tensor) -> SequentialQP | None:
@@ -111,7 +119,8 @@ class Search:
         self.descent_steps += loop.descent_steps
         if loop.unmet.any():
             return loop
-        self.held, self._gaps[targets.rows] = targets, loop.gaps
+        given = targets.rows < len(self._gaps)  # and no anchor
+        self.held, self._gaps[targets.rows[given]] = targets.only(given), loop.gaps[given]
         return None
 
     def _takes(self, floors: Tensor, preprocess: bool) -> bool:
