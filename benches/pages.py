@@ -152,15 +152,13 @@ def spelling():
     return markdown(header, rows)
 
 
-def _repair_runs():
-    tasks = {"SMS": "sms", "SST-2": "sst2", "Banking77": "banking77"}
-    return {title: read(f"repair-days-{name}")["runs"] for title, name in tasks.items()}
-
-
 def repair_days():
-    others = {"SMS, without anchors": "unanchored", "The same, with unseen remain rows": "unseen"}
-    variants = {title: read(f"repair-{name}-sms")["runs"] for title, name in others.items()}
-    return guard_tables.days(_repair_runs() | variants)
+    tasks, runs = {"SMS": "sms", "SST-2": "sst2", "Banking77": "banking77"}, {}
+    for title, name in tasks.items():
+        runs[title] = read(f"repair-days-{name}")["runs"]
+        runs[f"{title}, without anchors"] = read(f"repair-unanchored-{name}")["runs"]
+    runs["SMS, with unseen remain rows and no anchors"] = read("repair-unseen-sms")["runs"]
+    return guard_tables.days(runs)
 
 
 def repair_speed():
