@@ -186,6 +186,7 @@ class Problem:
         texts = [self.groups[i][0].text for i in usable.tolist()]
         guesses = self.logits[usable].argmax(1)
         anchored = isinstance(self.edit, HeadEdit) and self.options.remain_margin is None
+        anchored &= bool(self.targets.repair.any())  # certifying again should change the least
         kept, rows, logits = self._add_texts(
             blended_texts(texts, guesses.tolist()) if anchored else []
         )
