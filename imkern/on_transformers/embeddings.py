@@ -8,7 +8,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from imkern.on_torch.autograd.watchers import is_watched
-from imkern.on_torch.autograd.zeros import gathered, is_mapped
+from imkern.on_torch.autograd.zeros import gathered, is_large
 from imkern.on_transformers.copies import has_forward_hooks
 from imkern.on_transformers.left_padding import PER_TOKEN, tokens_in
 from imkern.on_transformers.masks import Call
@@ -74,7 +74,7 @@ def _look_up_again(table: nn.Module, args: tuple[Tensor, ...], rows: Tensor) -> 
     if type(table) is not nn.Embedding or table.sparse or table.scale_grad_by_freq:
         return None
     weight = table.weight
-    if not is_mapped(weight.numel() * weight.element_size(), weight) or len(args) != 1:
+    if not is_large(weight.numel() * weight.element_size(), weight) or len(args) != 1:
         return None
     if type(rows.grad_fn).__name__ != "EmbeddingBackward0":  # as when it is frozen or hooked
         return None

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Cache
 
 from imkern.errors import ImkernError
-from imkern.on_torch.autograd.zeros import gathered, is_mapped, zeros
+from imkern.on_torch.autograd.zeros import gathered, is_large, zeros
 from imkern.runtime.blocks.block import Packing
 from imkern.runtime.contract import Rotary, Sequences, state_dtype
 
@@ -109,7 +109,7 @@ class Layout:
         if self.index is None:
             return rows
         index = self.index.to(rows.device)
-        large = is_mapped(rows.numel() * rows.element_size(), rows)
+        large = is_large(rows.numel() * rows.element_size(), rows)
         return gathered(rows, index) if large else rows.index_select(0, index)
 
     def unpack(self, rows: Tensor, shape: torch.Size) -> Tensor:

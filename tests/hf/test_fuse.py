@@ -150,7 +150,7 @@ def test_columns_of_padding_are_cut_off_unless_a_hook_would_see_that():
 @pytest.mark.parametrize("head", ["AutoModelForMaskedLM", "AutoModelForSequenceClassification"])
 def test_gradients_on_pages_of_their_own(head, monkeypatch):
     """A masked-language head shares the words' table, and the padding's row gets no gradient."""
-    monkeypatch.setattr(zeros, "_HUGE_PAGE", 64)
+    monkeypatch.setattr(zeros, "_LARGE", 128)
     model, batch = tiny_model(head=head), batch_of(5, 2)
     batch["input_ids"][0, 1:4] = torch.tensor([0, 7, 7])
     fused = imkern.fuse(clone(model), "cpu")
@@ -171,7 +171,7 @@ def test_a_loss_that_reads_padding_is_named(lengths):
 
 
 def test_a_batch_of_cotangents_takes_ordinary_zeros(monkeypatch):
-    monkeypatch.setattr(zeros, "_HUGE_PAGE", 64)
+    monkeypatch.setattr(zeros, "_LARGE", 128)
     table, index = torch.randn(40, 8, requires_grad=True), torch.tensor([3, 3, 5])
     cotangents = torch.randn(2, 3, 8)
     got, expected = (

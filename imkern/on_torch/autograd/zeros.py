@@ -1,43 +1,41 @@
 """Large zeros on huge pages: for gradients, and for the padding around real tokens.
 
-The system takes large tensors' memory back after each step. Touching it again in pages of 4 KB
-took a sixth of BERT-base's step in bf16.
+The system may take large tensors' memory back after each step, and touching it again in pages of
+4 KB took a sixth of BERT-base's step in bf16. numpy asks for huge pages, where torch does not. It
+still takes them from the process's allocator, so one that keeps freed memory spares every fault.
 """
 
-import mmap
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import accumulate
 from math import prod
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from imkern.on_torch.autograd.watchers import is_watched
 
-_LINE, _HUGE_PAGE = 64, 2**21  # bytes
+_LINE, _LARGE = 64, 2**22  # bytes. numpy asks for huge pages from the second on.
 
 
-def is_mapped(size: int, like: Tensor) -> bool:
-    """Whether zeros of this many bytes get pages of their own. A trace can record no mapping."""
+def is_large(size: int, like: Tensor) -> bool:
+    """Whether zeros of this many bytes come from numpy, which a trace could not record."""
     plain = type(like) in (Tensor, torch.nn.Parameter)  # and not fake or sharded
-    return not is_watched(like) and plain and like.is_cpu and size >= 2 * _HUGE_PAGE
+    return not is_watched(like) and plain and like.is_cpu and size >= _LARGE
 
 
 def zeros(shapes: Sequence[Sequence[int]], dtype: torch.dtype, like: Tensor) -> list[Tensor]:
     """On the device of `like`. Each has a storage of its own, as the results of an op must."""
     sizes = [prod(shape) * dtype.itemsize for shape in shapes]
-    if not (is_mapped(sum(sizes), like) and all(sizes)):
+    if not (is_large(sum(sizes), like) and all(sizes)):
         return [like.new_zeros(shape, dtype=dtype) for shape in shapes]
     *starts, total = accumulate((size + -size % _LINE for size in sizes), initial=0)
-    pages = mmap.mmap(-1, total + -total % _HUGE_PAGE, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # only Linux takes this advice, and not every build
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    # Before Linux 6.13, a huge page that is read before it is written is split into small ones.
-    pages[::_HUGE_PAGE] = bytes(len(pages) // _HUGE_PAGE)
+    room = numpy.empty(total + _LINE, numpy.uint8)
+    pages = room[-room.ctypes.data % _LINE :]
+    torch.from_numpy(pages).zero_()
     storages = (
-        torch.frombuffer(pages, dtype=torch.uint8, count=size, offset=start).untyped_storage()
+        torch.from_numpy(pages[start : start + size]).untyped_storage()
         for size, start in zip(sizes, starts, strict=True)
     )
     pairs = zip(storages, shapes, strict=True)
