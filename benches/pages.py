@@ -162,8 +162,6 @@ def repair_days():
 
 
 def repair_speed():
-    if not (RESULTS / ZEN5 / "repair-speed.json").exists():
-        return "It has not been measured yet."
     record, rows = read("repair-speed"), []
     for model, found in record["models"].items():
         units = (f"{found[part]['units']:.1f} units" for part in ("ranking", "repair"))
