@@ -19,10 +19,9 @@ from imkern.runtime.engine.plan import Plan
 
 def with_solvers_in_int16(plan: Plan) -> Plan:
     """Full passes that err less than bf16 leave room for the later passes' error."""
-    products = [operation for operation in plan.operations if "matrix" in operation.values]
-    uses = Counter(id(product["matrix"]) for product in products)
-    matrices = {id(product["matrix"]): product["matrix"] for product in products}
-    finer = {key: replace(matrices[key], dtype=DType.INT16) for key in uses if uses[key] > 1}
+    matrices = [step["matrix"] for step in plan.operations if "matrix" in step.values]
+    uses = Counter(map(id, matrices))
+    finer = {id(own): replace(own, dtype=DType.INT16) for own in matrices if uses[id(own)] > 1}
     return plan.with_operations(
         operation.changed(matrix=matrix)
         if (matrix := finer.get(id(operation.values.get("matrix"))))

@@ -140,14 +140,12 @@ def product(
         return BlasProduct(weights, biases, dtype, NativeRows(lambda device: library()).gelu)
     if dtype.itemsize == 2:
         return _RoundingProduct(weights, biases, dtype, repeated)
-    if dtype != torch.float32:
-        return _NativeProduct(weights, biases, dtype)
-    plain = (
-        PackedProduct(weights, biases, "fp32")
-        if repeated
-        else _NativeProduct(weights, biases, dtype)
-    )
-    if wide and native_instructions("fp32") == "winograd_fp32":
+    in_fp32 = dtype == torch.float32
+    if repeated and in_fp32:
+        plain: Product = PackedProduct(weights, biases, "fp32")
+    else:
+        plain = _NativeProduct(weights, biases, dtype)
+    if wide and in_fp32 and native_instructions("fp32") == "winograd_fp32":
         winograd = PackedProduct(weights, biases, "fp32", "winograd_fp32")
         return _WinogradProduct(plain, winograd, repeated)
     return plain
