@@ -114,7 +114,10 @@ def _repair(args: argparse.Namespace, shard: Shard) -> int:
     columns = options.columns(args, classifier.classes)
     if args.rank_layers:
         given = read_requirements(classifier, args.repair, args.remain, chosen, columns)
-        scores = ranking.rank_layers(classifier, given, chosen)
+        if rule:
+            cover.cover_rows([row for row in given if row.role == "repair"], rule)
+        if not (scores := ranking.rank_layers(classifier, given, chosen)):
+            raise ImkernError(f"{layers.NOTHING_SHORT} Give rows that the model gets wrong.")
         options.show(args, {"format": layers.FORMAT, "layers": scores}, layers.ranking(scores))
         return 0
     holdout = args.holdout or (False if args.no_estimate else None)

@@ -8,6 +8,7 @@ from inspect import isfunction
 from types import MethodType
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from imkern.runtime.folders.weights import COMPILED, saved_name
@@ -32,11 +33,17 @@ def saved_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 def shared_copy(model: Model, own: Collection[str] = ()) -> Model:
     """A copy that computes what the saved weights do, in eval mode and without gradients.
 
-    It shares the weights' memory, but for those that `own` names. `left_out` lists what it lacks.
+    It shares the weights' memory, but for those that `own` names, and those that were made in
+    inference mode, which autograd would refuse. `left_out` lists what it lacks.
     """
+
+    def data(name: str, weight: nn.Parameter) -> torch.Tensor:
+        refused = weight.is_inference() and not torch.is_inference_mode_enabled()
+        return weight.data.clone() if name in own or refused else weight.data
+
     # deepcopy takes an object's entry in its memo for that object's copy.
     memo: dict[int, Any] = {
-        id(weight): nn.Parameter(weight.data.clone() if name in own else weight.data, False)
+        id(weight): nn.Parameter(data(name, weight), False)
         for name, weight in saved_parameters(model).items()
     }
     modules = [module for module in model.modules() if uncompiled(module) is module]

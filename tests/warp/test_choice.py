@@ -7,8 +7,8 @@ import imkern
 from imkern.tools.warp import repair as repair_module
 from imkern.tools.warp.solve import ranking
 from tests.judging import CPU, error
-from tests.support import clone, tiny_classifier
-from tests.warp.cases import INNER, TOKENIZER, assert_holds, changed, problem
+from tests.support import clone, command, save, tiny_classifier, write_rows
+from tests.warp.cases import INNER, TOKENIZER, assert_holds, changed, gaps_of, problem
 from tests.warp.test_jacobians import random_factors
 
 
@@ -43,7 +43,9 @@ def test_auto_goes_on_when_its_first_choice_stalls_on_all_rows(monkeypatch):
     model = tiny_classifier()
     dead = "bert.encoder.layer.0.intermediate.dense"
     model.bert.encoder.layer[0].output.dense.weight.data.zero_()
-    scores = [{"layer": layer, "shortfall": 0, "drift": 1} for layer in (dead, INNER)]
+    scores = [
+        {"layer": layer, "shortfall": 0, "drift": 1, "default": False} for layer in (dead, INNER)
+    ]
     monkeypatch.setattr(repair_module, "rank_layers", lambda *_: scores)
     result = imkern.repair(
         model, TOKENIZER, *problem(model, 2, 4), layer="auto", preprocess="never"
@@ -64,7 +66,70 @@ def test_a_layer_that_moves_no_gap_is_ranked_last():
     ]
 
 
-def test_auto_needs_rows_to_judge_by():
+@pytest.mark.parametrize("twentieth", [None, 0, 2], ids=["none", "a row to repair", "a remain row"])
+def test_auto_needs_twenty_rows_with_tokens_of_their_own(twentieth):
     model = tiny_classifier()
+    repair, remain = problem(model, 2, 19)
+    if twentieth is not None:
+        remain.append({"text": (repair + remain)[twentieth]["text"].upper()})
     with pytest.raises(imkern.ImkernError, match="twenty or more"):
-        imkern.repair(model, TOKENIZER, *problem(model, 2, 19), layer="auto")
+        imkern.repair(model, TOKENIZER, repair, remain, layer="auto")
+
+
+def test_auto_ends_with_the_default_though_it_did_not_hold_the_sample(monkeypatch):
+    model = tiny_classifier()
+    model.bert.encoder.layer[1].output.dense.weight.data.zero_()
+    scores = [
+        {"layer": INNER, "shortfall": 0, "drift": 1, "default": False},
+        {"layer": "bert.pooler.dense", "shortfall": 0.5, "drift": 1, "default": True},
+    ]
+    monkeypatch.setattr(repair_module, "rank_layers", lambda *_: scores)
+    rows = problem(model, 2, 4)
+    result = imkern.repair(model, TOKENIZER, *rows, layer="auto", preprocess="never")
+    assert result.success
+    assert "bert.pooler.dense is the default, and was" in " ".join(str(result).split())
+
+
+@pytest.mark.parametrize("short", ["variants", "guarded rows"])
+def test_layers_are_compared_on_whichever_rows_lack_their_margins(short, monkeypatch):
+    model, samples, predicted = tiny_classifier(), [], ranking._predicted
+    repair, remain = problem(model, 1, 60)
+    assert imkern.repair(model, TOKENIZER, repair, remain, max_cost=100).success
+    given = {"repair": repair, "cover": "typos"}
+    if short == "guarded rows":
+        model.classifier.bias.data[repair[0]["label"]] -= 0.1
+        given = {}
+    monkeypatch.setattr(ranking, "_predicted", lambda own: samples.append(own) or predicted(own))
+    assert imkern.repair(model, TOKENIZER, **given, layer="auto", max_cost=100).success
+    targets = samples[0].targets
+    lacking = (targets.margins - samples[0].gaps.amin(1))[targets.repair]
+    assert (lacking.min() > 0, targets.margins[targets.repair].max()) == (True, 1)
+
+
+def test_with_no_row_short_there_is_nothing_to_compare(tmp_path, capsys):
+    model = tiny_classifier()
+    model.classifier.weight.data *= 10
+    rows = problem(model, 0, 30)[1]
+    sure = [rows.pop(int(gaps_of(model, rows).argmax()))]
+    report = imkern.repair(model, TOKENIZER, sure, rows, layer="auto").report
+    assert (report["options"]["layer"], report["layer_choice"]) == ("bert.pooler.dense", None)
+    assert any("The default was taken" in notice for notice in report["notices"])
+    words = "repair", save(model, tmp_path / "m"), "--rank-layers"
+    words += "--margin", float(gaps_of(model, sure)) - 0.01, "--repair"
+    words += write_rows(tmp_path / "a", sure), "--remain", write_rows(tmp_path / "b", rows)
+    status, _, said = command(capsys, *words)
+    assert (status, "cannot be compared" in said) == (1, True)
+    assert "predicted drift" in command(capsys, *words, "--cover", "typos")[1]
+
+
+def test_auto_passes_over_a_default_that_cannot_be_edited():
+    model = tiny_classifier()
+    model.bert.pooler.dense.weight = model.bert.encoder.layer[0].attention.output.dense.weight
+    assert imkern.repair(model, TOKENIZER, *problem(model, 2, 24), layer="auto").success
+
+
+def test_a_layer_is_named_by_a_string():
+    model = tiny_classifier()
+    for layer in 3, model.classifier:
+        with pytest.raises(imkern.ImkernError, match="must be a Linear's dotted name, or 'auto'"):
+            imkern.repair(model, TOKENIZER, *problem(model), layer=layer)

@@ -51,7 +51,8 @@ def test_remain_rows_keep_their_share_of_the_first_gaps_unless_a_margin_is_given
 def test_blended_texts_keep_their_gaps_too_and_are_not_certified(monkeypatch):
     def noted(texts, labels):
         made = blended_texts(texts, labels)
-        others.extend({"text": text, "label": y} for (text,), y in zip(made, labels, strict=True))
+        pairs = zip(made, labels, strict=True)
+        others.extend({"text": text[0], "label": y} for text, y in pairs if text not in texts)
         return made
 
     model, others, shares = spread()[0], [], []
@@ -64,6 +65,20 @@ def test_blended_texts_keep_their_gaps_too_and_are_not_certified(monkeypatch):
         first = gaps_of(model, others)
         shares.append((gaps_of(own, others) / first)[first > 0.5].min())
     assert (shares[0] >= 0.95, shares[1] < 0.9) == (True, True)
+
+
+def test_no_anchor_contradicts_a_row_or_comes_from_a_wrong_one(monkeypatch, capsys):
+    def made_up(texts, labels):
+        sources.extend(text for (text,) in texts)
+        return [(wrong[0]["text"].upper(),)] * len(texts)
+
+    model, sources = spread()[0], []
+    model.classifier.bias.data[1] -= logits_of(model, problem(model, 0, 19, 7)[1]).diff().mean()
+    wrong, remain = problem(model, 4, 15, 7)
+    monkeypatch.setattr(problem_module, "blended_texts", made_up)
+    assert imkern.repair(model, TOKENIZER, wrong[:1], wrong[1:] + remain).success
+    assert sorted(sources) == sorted(row["text"] for row in remain)
+    assert "stalled" not in capsys.readouterr().err
 
 
 def test_a_blended_text_takes_a_few_words_from_another_labels_same_part():

@@ -146,6 +146,27 @@ def test_the_callers_modes_do_not_matter_and_are_kept():
     assert all(weight.requires_grad and weight.grad is None for weight in model.parameters())
 
 
+@pytest.mark.parametrize("layer", [None, "bert.encoder.layer.0.output.dense"])
+def test_a_model_that_was_made_in_inference_mode(layer):
+    other = tiny_classifier()
+    with torch.inference_mode():
+        model = clone(other)
+    rows, before = problem(other), clone(other)
+    results = [imkern.repair(own, TOKENIZER, *rows, layer=layer) for own in (model, other)]
+    assert (results[0].success, changed(model, other)) == (True, [])
+    results[0].patch.revert(model)
+    assert changed(model, before) == []
+
+
+def test_a_row_that_is_longer_than_the_whole_sample_still_gives_a_metric(monkeypatch):
+    monkeypatch.setattr(inner_edit, "_SAMPLE_TOKENS", 3)
+    models = [tiny_classifier()]
+    rows, models = problem(models[0]), [*models, clone(models[0])]
+    for model, metric in zip(models, ("whitened", "plain"), strict=True):
+        assert imkern.repair(model, TOKENIZER, *rows, layer=INNER, metric=metric).success
+    assert changed(*models) == [f"{INNER}.weight"]
+
+
 def test_without_the_cache_of_lower_layers(monkeypatch):
     monkeypatch.setattr(inner_edit, "MAX_CACHE_BYTES", 0)
     model = tiny_classifier()

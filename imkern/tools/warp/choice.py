@@ -13,11 +13,13 @@ def in_best_layer(
     """Also returns the record of the choice. `scores` are a ranking.
 
     A layer that held the sample can still fail on all rows, and then the next such is taken.
-    If none repairs them all, the outcome is the first partial one, or else the first.
+    The default is the last resort, since a trial is short and does not preprocess. If none repairs
+    all rows, the outcome is the first partial one, or else the first.
     """
     holding = [score["layer"] for score in scores if holds(score)]
     best, passed_over = None, {}
-    for layer in holding or [scores[0]["layer"]]:
+    defaults = [score["layer"] for score in scores if score["default"]]
+    for layer in dict.fromkeys([scores[0]["layer"], *holding, *defaults]):
         outcome = solve(layer)
         passed_over[layer] = outcome.name
         if best is None or _worth(outcome) > _worth(best):

@@ -14,7 +14,7 @@ from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.decisions import Decision, Floats
 from imkern.runtime.predict.heads import Labels
 
-KEPT_SHARE = 0.8  # of a remain row's gap. docs/benchmarks.md has the measurements behind it.
+KEPT_SHARE = 0.8  # of a remain row's gap
 ROLES = ("repair", "remain", "inherited")  # each overrides those after it
 Seen = list[tuple[Requirement, Decision]]
 

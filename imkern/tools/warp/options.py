@@ -42,6 +42,8 @@ class Options:
 
     def __post_init__(self) -> None:
         check_max_cost(self.max_cost)
+        if not isinstance(self.layer, str | None):
+            raise ImkernError(f"layer={self.layer!r} must be a Linear's dotted name, or {AUTO!r}.")
         for name, value in ("margin", self.margin), ("remain_margin", self.least_remain_gap):
             if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
                 raise ImkernError(f"{name}={value!r} must be a finite number, 0 or more.")

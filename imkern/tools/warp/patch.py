@@ -184,7 +184,7 @@ def write_patch(patch: Patch, model: nn.Module) -> None:
     vars(uncompiled(model))[_APPLIED] = _AppliedPatches(known)
 
 
-@torch.no_grad()
+@torch.inference_mode()  # the only mode that may write a weight that was made in it
 def write_weights(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Writes all the tensors, or none of them if Ctrl-C interrupts it."""
     weights = saved_parameters(model)

@@ -177,8 +177,8 @@ class Problem:
     def _made_up_rows(self) -> tuple[tuple[Tensor, Tensor], Targets]:
         """Their numbers and logits, for the metric, and the anchors among them.
 
-        An anchor is a blended text that the model still gives its main row's label. It keeps most
-        of its gap if it can, and is never certified. Below the head, each would cost too much.
+        An anchor is a blend of a row that the model gets right, and still has that label. It keeps
+        most of its gap if it can, and is never certified. Below the head, each would cost too much.
         """
         usable = self._sample((~self.targets.repair & ~self.held_back).nonzero()[:, 0])
         if self.options.metric != "whitened" or self.classifier.head.kind != Labels.kind:
@@ -187,10 +187,10 @@ class Problem:
         guesses = self.logits[usable].argmax(1)
         anchored = isinstance(self.edit, HeadEdit) and self.options.remain_margin is None
         anchored &= bool(self.targets.repair.any())  # certifying again should change the least
-        kept, rows, logits = self._add_texts(
-            blended_texts(texts, guesses.tolist()) if anchored else []
-        )
-        start = gaps(logits, labels := guesses[kept])
+        sound = ((guesses == self.targets.labels[usable]) & anchored).nonzero()[:, 0]
+        blends = blended_texts([texts[i] for i in sound.tolist()], guesses[sound].tolist())
+        kept, rows, logits = self._add_texts(blends)
+        start = gaps(logits, labels := guesses[sound[kept]])
         margins = (_ANCHOR_SHARE * start).minimum(start - 2 * self.cushion - AIM)
         right, to_repair = margins > 0, torch.zeros(len(rows), dtype=torch.bool)
         anchors = Targets(rows, labels, margins, to_repair, margins).only(right)
@@ -198,9 +198,12 @@ class Problem:
         return (torch.cat([rows[right], joined]), torch.cat([logits[right], theirs])), anchors
 
     def _add_texts(self, texts: Sequence[Text]) -> tuple[Tensor, Tensor, Tensor]:
-        """The indices of those that have tokens, their numbers in the edit, and their logits."""
-        each = self.classifier.decisions(texts)[0] if texts else []
-        found = {i: decision for i, (decision,) in enumerate(each) if decision}
+        """The indices of the new ones, their numbers in the edit, and their logits.
+
+        One with the tokens of a given row is left out, since it could contradict that row.
+        """
+        each, given = self.classifier.decisions(texts)[0] if texts else [], set(self.decisions)
+        found = {i: own for i, (own,) in enumerate(each) if own and own not in given}
         rows, logits = self.edit.add([*found.values()], all_views=False)
         return torch.tensor([*found], dtype=torch.int64), rows, self.classifier.shard.first(logits)
 

@@ -34,7 +34,7 @@ from imkern.tools.warp.outcome import Outcome, solve
 from imkern.tools.warp.patch import forgetting, leading_to, make_patch, write_patch
 from imkern.tools.warp.problem import Problem
 from imkern.tools.warp.progress import Progress
-from imkern.tools.warp.reports import findings, record
+from imkern.tools.warp.reports import findings, layers, record
 from imkern.tools.warp.result import RepairResult
 from imkern.tools.warp.solve.ranking import rank_layers
 
@@ -190,9 +190,12 @@ def run(
             own = replace(options, layer=layer)
             return solve(Problem(classifier, given, own, served_in, measured, progress), patches)
 
+        scores = None
         if options.layer == AUTO:
             progress.stage("rank")
-            outcome, choice = in_best_layer(rank_layers(classifier, given, options), solved_in)
+            scores = rank_layers(classifier, given, options)
+        if scores:
+            outcome, choice = in_best_layer(scores, solved_in)
         else:
             outcome, choice = solved_in(options.layer), None
         progress.stage("certify")
@@ -230,6 +233,7 @@ def run(
             for name in (earlier or {}).get("precisions", ())
             if name not in served_in
         ]
+        + [f"{layers.NOTHING_SHORT} The default was taken."] * (scores == [])
         + history.notices
         + _notices(problem),
         "side_effects": outcome.effects,

@@ -18,6 +18,7 @@ from imkern.on_transformers.layer import FusedLayer
 from imkern.on_transformers.live import LiveClassifier
 from imkern.on_transformers.patch import remove
 from imkern.runtime.text.tokenizer import Tokens
+from imkern.tools.warp.options import AUTO
 
 _ROWS = 5  # the traced batch's size, which no other dimension is likely to have
 
@@ -67,7 +68,10 @@ class Structure:
     default: str | None  # the Linear before the classifier, or a tagger's classifier
 
     def choose(self, model: nn.Module, layer: str | None) -> str:
-        """The Linear to edit."""
+        """The Linear to edit. `AUTO` takes the default, or else the last that can be edited."""
+        if layer == AUTO:
+            editable = self.editable(model)
+            layer = editable[-1] if editable and self.default not in editable else None
         if (layer := self.default if layer is None else layer) is None:
             raise ImkernError(f"This {type(model).__name__} has no plain Linear to repair.")
         layer = layer.removesuffix(".weight")

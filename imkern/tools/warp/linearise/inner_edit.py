@@ -172,7 +172,7 @@ class InnerEdit(Edit):
 
     def affordable(self, rows: Tensor) -> Tensor:
         lengths = torch.tensor([len(self.decisions[i].longest.ids) for i in rows.tolist()])
-        return rows[lengths.cumsum(0) <= _SAMPLE_TOKENS]
+        return rows[lengths.cumsum(0) - lengths < _SAMPLE_TOKENS]  # the first, however long
 
 
 def _fused_layers(model: nn.Module) -> dict[str, FusedLayer]:

@@ -7,6 +7,7 @@ from imkern.tools.reports.document import Section, Table
 from imkern.tools.warp.reports.record import Record
 
 FORMAT = 2
+NOTHING_SHORT = "No row of a sample lacks its margin, so the layers cannot be compared."
 _PREDICTED, _TRIED = ("sensitivity", "change", "predicted_drift"), ("shortfall", "drift")
 _ENDS = {"partial": "held only some", "failed": "stalled", "refused": "cost too much"}
 _LEGEND = """\
@@ -35,13 +36,14 @@ def why(report: Record) -> list[Section]:
         return []
     tried, passed = choice["tried"], choice["passed_over"]
     own = next(score for score in tried if score["layer"] == report["options"]["layer"])
-    reason = "came nearest to holding the rows"
-    if own["layer"] in choice["holding"]:
+    first, held = own is tried[0], own["layer"] in choice["holding"]
+    reason = "came nearest to holding the rows" if first else "is the default, and was taken last"
+    if held:
         reason = "held the rows, and moved the gaps of others least"
-    later = own is not tried[0]
+        reason += "" if first else " of those that were left"
     sentences = [
         f"Of {choice['ranked']} layers, the {len(tried)} below were tried on a sample. "
-        f"{own['layer']} {reason}{' of those that were left' * later}."
+        f"{own['layer']} {reason}."
     ]
     sentences += [f"On all rows, {layer} {_ENDS[status]}." for layer, status in passed.items()]
     legend = "shortfall is the share left unmet, and drift the RMS change of other rows' gaps."

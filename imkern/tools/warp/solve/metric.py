@@ -10,8 +10,7 @@ from torch import Tensor
 from imkern.runtime.contract import state_dtype
 from imkern.tools.warp.linearise.factors import Factors
 
-# Relative to a moment's mean diagonal. docs/benchmarks.md has the measurements behind them.
-INPUT_RIDGE, OUTPUT_RIDGE = 0.05, 20.0
+INPUT_RIDGE, OUTPUT_RIDGE = 0.05, 20.0  # relative to a moment's mean diagonal
 
 
 @dataclass(frozen=True)

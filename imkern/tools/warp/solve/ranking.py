@@ -11,17 +11,20 @@ from imkern.errors import ImkernError
 from imkern.on_torch.kernels.ieee import ieee_products
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime.certificates.certificate import Record
+from imkern.runtime.certificates.cover import variants_of
 from imkern.runtime.certificates.requirements import Requirement, decisions_of
+from imkern.runtime.data.row import in_groups
 from imkern.runtime.predict.decisions import Decision, gaps, rival_gaps
 from imkern.runtime.progress import progress_bar
 from imkern.tools.warp.linearise.factors import Factors
 from imkern.tools.warp.linearise.survey import Survey
-from imkern.tools.warp.options import Options
+from imkern.tools.warp.options import AUTO, Options
 from imkern.tools.warp.problem import FEWEST, Problem
 from imkern.tools.warp.solve.sequential_qp import SequentialQP
 from imkern.tools.warp.structure import matrix
 
 _REPAIR, _REMAIN, _PROBES = 16, 48, 32  # rows of the sample. A trial is not given the probes.
+_SEARCHED = 256  # rows of each kind, among which the sample's are sought
 _TRIED = 3  # beside the default layer
 _ROUNDS = 8  # of a trial
 _HELD = 0.05  # a trial holds the rows if it leaves no more than this share of their shortfall
@@ -35,9 +38,15 @@ _TOO_FAR = 0.5  # a step of this norm, over its weight's, has left its linearisa
 def rank_layers(
     classifier: LiveClassifier, given: Sequence[Requirement], options: Options
 ) -> list[Record]:
-    """A record for each Linear. Those that were tried come first, and the best leads each part."""
-    sample, probes = _sample(classifier, given, options)
-    usual = Problem(classifier, sample, replace(options, layer=None))
+    """A record for each Linear. Those that were tried come first, and the best leads each part.
+
+    There are none if no row was found to lack its margin, since any layer then holds them.
+    """
+    rows = random.Random(0).sample(given, len(given))
+    if not (short := _short_rows(classifier, rows)):
+        return []
+    remain, probes = _other_rows(classifier, rows, short)
+    usual = Problem(classifier, sample := short + remain, replace(options, layer=AUTO))
     scores = _predicted(usual)
     others = [score["layer"] for score in scores if score["layer"] != usual.layer]
     found = {}
@@ -48,9 +57,10 @@ def rank_layers(
         found[layer] = classifier.shard.first(_tried(problem, probes)).tolist()
     for score in scores:
         score["shortfall"], score["drift"] = found.get(score["layer"], (None, None))
+        score["default"] = score["layer"] == usual.layer
     tried = [score for score in scores if score["layer"] in found]
     # In a tie the default wins, since it is the fastest.
-    tried.sort(key=lambda s: (max(s["shortfall"], _HELD), s["drift"], s["layer"] != usual.layer))
+    tried.sort(key=lambda s: (max(s["shortfall"], _HELD), s["drift"], not s["default"]))
     return tried + [score for score in scores if score["layer"] not in found]
 
 
@@ -59,29 +69,44 @@ def holds(score: Record) -> bool:
     return score["shortfall"] is not None and score["shortfall"] <= _HELD
 
 
-def _sample(
-    classifier: LiveClassifier, given: Sequence[Requirement], options: Options
+def _short_rows(classifier: LiveClassifier, rows: Sequence[Requirement]) -> list[Requirement]:
+    """Some that lack their margins, as rows to repair. The others say nothing of a layer.
+
+    An earlier repair's rows lack theirs if the weights have changed since.
+    """
+    short: list[Requirement] = []
+    for role in "repair", "inherited":
+        own = sorted((row for row in rows if row.role == role), key=lambda row: -row.margin)
+        variants = [variant for row in own for variant in variants_of(row)]
+        random.Random(0).shuffle(variants)
+        for part in in_groups(own[:_SEARCHED] + variants[:_SEARCHED], _REPAIR):
+            decisions = [decision for _, decision in decisions_of(part, classifier)[0]]
+            logits = classifier.shard.first(torch.from_numpy(classifier.decide(decisions)))
+            found = gaps(logits, torch.tensor([row.label for row in part])).tolist()
+            short += [row for row, gap in zip(part, found, strict=True) if gap < row.margin]
+            if len(short) >= _REPAIR:
+                break
+        if short:
+            break
+    return [replace(row, role="repair", covers=[], from_cover=None) for row in short[:_REPAIR]]
+
+
+def _other_rows(
+    classifier: LiveClassifier, rows: Sequence[Requirement], short: Sequence[Requirement]
 ) -> tuple[list[Requirement], list[Decision]]:
-    """The rows of a trial, and the probes. No text is in both."""
-    rows = [replace(row, covers=[]) for row in random.Random(0).sample(given, len(given))]
-    repair = [row for row in rows if row.role == "repair"]
-    texts = {row.text for row in repair}
-    others = [row for row in rows if row.text not in texts]
-    if len(free := list(dict.fromkeys(row.text for row in others))) < FEWEST:
+    """A trial's remain rows, and the probes. Neither has the other's tokens, or those to repair."""
+    repair = [*short, *(row for row in rows if row.role == "repair")]
+    taken = {decision.inputs for _, decision in decisions_of(repair, classifier)[0]}
+    others = [row for row in rows if row.role != "repair"]
+    texts = set(list(dict.fromkeys(row.text for row in others))[:_SEARCHED])
+    seen = decisions_of([row for row in others if row.text in texts], classifier)[0]
+    seen = [(row, decision) for row, decision in seen if decision.inputs not in taken]
+    if len(free := list(dict.fromkeys(decision.inputs for _, decision in seen))) < FEWEST:
         raise ImkernError("Comparing the layers needs twenty or more different remain rows.")
     unseen = set(free[: min(_PROBES, len(free) // 3)])
-    probes = decisions_of([row for row in others if row.text in unseen][:_PROBES], classifier)[0]
-    remain = [row for row in others if row.text not in unseen][:_REMAIN]
-    short: list[Requirement] = []  # a row that has its margin already says nothing of a layer
-    for start in range(0, len(repair), _REPAIR) if len(repair) > _REPAIR else ():
-        part = repair[start : start + _REPAIR]
-        decisions = [decision for _, decision in decisions_of(part, classifier)[0]]
-        logits = classifier.shard.first(torch.from_numpy(classifier.decide(decisions)))
-        lacking = gaps(logits, torch.tensor([row.label for row in part])) < options.margin
-        short += [row for row, lacks in zip(part, lacking.tolist(), strict=True) if lacks]
-        if len(short) >= _REPAIR:
-            break
-    return (short or repair)[:_REPAIR] + remain, [decision for _, decision in probes]
+    remain = [replace(row, covers=[]) for row, decision in seen if decision.inputs not in unseen]
+    probes = dict.fromkeys(decision for _, decision in seen if decision.inputs in unseen)
+    return remain[:_REMAIN], [*probes][:_PROBES]
 
 
 def _predicted(problem: Problem) -> list[Record]:

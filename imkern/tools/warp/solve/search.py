@@ -79,8 +79,10 @@ class Search:
         self._metric, self._start = problem.metric(targets), problem.gaps[targets.rows]
         floors = problem.floors(targets)
         preprocess, has_floors = problem.options.preprocess == "always", (floors > bare).any()
-        if len(problem.anchors.rows) and not self._attempt(floors, preprocess, anchored=True):
-            return None
+        if len(problem.anchors.rows):
+            if not (stalled := self._attempt(floors, preprocess, anchored=True)):
+                return None
+            self._say(stalled, "It tries again without anchors.")
         if not (stalled := self._attempt(floors, preprocess)):
             return None
         in_the_way = stalled.unmet | stalled.alpha.any(1)
