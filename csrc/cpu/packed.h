@@ -41,8 +41,7 @@ void write_rows(const Sum* sums, WordRows a, const PackedWeight& w, const Result
   to.c.visit([&](auto row_at) __attribute__((always_inline)) {
     for (int64_t row = first; row < last; ++row, sums += kBlockColumns) {
       Scaling<Sum> own{to.scale, 0};
-      if constexpr (Scaled)
-        own = read_as<Scaling<Sum>>(a.word(row, a.row_stride - kLine)), own.scale *= to.scale;
+      if constexpr (Scaled) own = read_as<Scaling<Sum>>(scaling_of(a, row)), own.scale *= to.scale;
       const auto c = row_at(row, col);
       const float* const added = skip.data ? skip[row] + col : kZeros;
       const auto end = [=](auto i) __attribute__((always_inline)) {

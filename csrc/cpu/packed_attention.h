@@ -190,9 +190,7 @@ class PackedHead {
                                           : row.load(Tail{col, int(width - col)});
           };
           Vec<float> v = of(word * kTerms);
-          if constexpr (kIntegers)
-            v = (Vec<float>)((nearest_integers(v * inverse) & 0xFFFF) |
-                             nearest_integers(of(2 * word + 1) * inverse) << 16);
+          if constexpr (kIntegers) v = paired_integers(v * inverse, of(2 * word + 1) * inverse);
           else if constexpr (kTerms > 1 &&
                              decltype(row_at(0, 0))::kIsBf16)  // with nothing to round
             v = (Vec<float>)((Words)v >> 16 | (Words)of(2 * word + 1));

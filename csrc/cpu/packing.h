@@ -44,10 +44,18 @@ int64_t converted_width(int64_t terms) {
   return ((ceil_div(words, kLine) * Tile::kParts + 1) | 1) * kLine;
 }
 
+// That line is the row's last.
+IMKERN_INLINE float* scaling_of(WordRows rows, int64_t row) {
+  return rows.word(row, rows.row_stride - kLine);
+}
+template <class Sum>
+IMKERN_INLINE void store_scaling(WordRows to, int64_t row, Scaling<Sum> scaling) {
+  std::memcpy(scaling_of(to, row), &scaling, sizeof scaling);
+}
+
 template <class Tile, class Row>
 IMKERN_INLINE void rotate_row(Row x, WordRows to, int64_t row) {
-  const auto scaling = rotate_to_words<Tile, false>(x, to[row]);
-  std::memcpy(to.word(row, to.row_stride - kLine), &scaling, sizeof scaling);
+  store_scaling(to, row, rotate_to_words<Tile, false>(x, to[row]));
 }
 
 // Rotated rows need the `factors` of the weight that they will meet. They may be those of
@@ -157,11 +165,12 @@ void pack_weight(Threads threads, Matrix<S> from, float* to, const Pairs& pairs 
         const int64_t k = word - first, line = k / kLine;
         const bool in_turns = Tile::kWinograd && line < depth / kLine / 3 * 3;
         const int64_t place = in_turns ? line / 3 * 3 * kLine + k % kLine * 3 + line % 3 : k;
+        const int64_t step = (in_turns ? 3 : 1) * Tile::kWidth;
         float* at = to + shape.template place<Tile>(col, first) + place * Tile::kWidth;
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes<float>; ++i, at += (in_turns ? 3 : 1) * Tile::kWidth)
+        for (int i = 0; i < kLanes<float>; ++i, at += step)
           if (word + i < shape.words)
-            prefetch_line(at + kLanes<float> * Tile::kWidth), Whole{0}.store(at, square[i]);
+            prefetch_line(at + kLanes<float> * step), Whole{0}.store(at, square[i]);
       });
 }
 

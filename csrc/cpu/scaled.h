@@ -41,19 +41,16 @@ class Units {
   float operator[](int64_t row) const { return units_[row]; }
   IMKERN_INLINE Vec<float> along(int64_t row, Vec<float> first, Vec<float> second) const {
     constexpr auto lanes = std::make_index_sequence<kFloats>{};
-    return words(every_other<0>(first, second, lanes), every_other<1>(first, second, lanes),
-                 Vec<float>{} + inverses_[row]);
+    const float inverse = inverses_[row];
+    return paired_integers(every_other<0>(first, second, lanes) * inverse,
+                           every_other<1>(first, second, lanes) * inverse);
   }
   IMKERN_INLINE Vec<float> across(int64_t row, Vec<float> first, Vec<float> second) const {
-    return words(first, second, Whole{row}.load(inverses_));
+    const Vec<float> inverses = Whole{row}.load(inverses_);
+    return paired_integers(first * inverses, second * inverses);
   }
 
  private:
-  static IMKERN_INLINE Vec<float> words(Vec<float> first, Vec<float> second, Vec<float> inverse) {
-    return (Vec<float>)((nearest_integers(first * inverse) & 0xFFFF) |
-                        nearest_integers(second * inverse) << 16);
-  }
-
   void of_rows(Matrix<float> m) {
     for (int64_t row = 0; row < m.rows; ++row) {
       Sizes sizes;
@@ -135,8 +132,7 @@ void convert_scaled(Threads threads, Matrix<float> x, WordRows to) {
       for (int64_t k = 0; k < in_threes; k += 3 * kLine)
         excess =
             Tile::add(excess, (Words)Whole{k}.load(words), (Words)Whole{k + kLine}.load(words), 0);
-      const Scaling<uint32_t> scaling{units[i], fold_lanes<uint32_t>(excess, std::plus<>{})};
-      std::memcpy(rows.word(i, rows.row_stride - kLine), &scaling, sizeof scaling);
+      store_scaling<uint32_t>(rows, i, {units[i], fold_lanes<uint32_t>(excess, std::plus<>{})});
     }
   });
 }

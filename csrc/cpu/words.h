@@ -114,6 +114,11 @@ IMKERN_INLINE Vec<uint32_t> nearest_integers(Vec<float> x) {
   return (Vec<uint32_t>)(x + 0x1.8p23f) - 0x4B400000;
 }
 
+// A word of two int16 terms in each lane: one from either vector.
+IMKERN_INLINE Vec<float> paired_integers(Vec<float> first, Vec<float> second) {
+  return (Vec<float>)((nearest_integers(first) & 0xFFFF) | nearest_integers(second) << 16);
+}
+
 // The lowest bytes of each lane. Left to itself, GCC narrows in pieces, or one lane at a time.
 template <class Narrow>
 IMKERN_INLINE void store_narrowed(void* to, Vec<uint32_t> lanes) {
