@@ -17,7 +17,7 @@ from imkern.on_transformers.layout import check_keywords, read_mask
 from imkern.on_transformers.left_padding import pool, right_padded
 from imkern.on_transformers.masks import check_call
 from imkern.on_transformers.padding import PaddingCheck
-from imkern.runtime.arrays import Array, as_tensor
+from imkern.runtime.arrays import Array, HostArray, as_tensor
 from imkern.runtime.engine.request import Request
 from imkern.runtime.engine.spec import ModelSpec
 
@@ -29,12 +29,13 @@ class PaddedBatch(NamedTuple):
     request: Request
     shape: tuple[int, int]
 
-    def unpacked(self, rows: Tensor) -> Tensor:
+    def unpacked(self, rows: Array) -> Tensor:
         """[batch, length, width], with zeros on padding."""
         if (real := self.request.real) is not None:
+            rows = as_tensor(rows)
             index = torch.from_numpy(real.nonzero()[0]).to(rows.device)
             rows = rows.new_zeros(len(real), rows.shape[1]).index_copy_(0, index, rows)
-        return rows.view(*self.shape, rows.shape[1])
+        return as_tensor(rows.reshape(*self.shape, rows.shape[1]))
 
 
 Unpack = Callable[[PaddedBatch, Tensor], Tensor]
@@ -49,6 +50,12 @@ def _named(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -
     kind: Any = type(model)
     given = dict(zip(_parameters(kind), args, strict=False), **kwargs)
     return {name: value for name, value in given.items() if value is not None}
+
+
+def _real(mask: Tensor) -> HostArray | None:
+    """Which tokens are real, or None if all are."""
+    values = (mask.bool() if mask.is_floating_point() else mask).numpy(force=True)
+    return None if numpy.count_nonzero(values) == values.size else values != 0
 
 
 def read_batch(base: Any, spec: ModelSpec, given: Mapping[str, Any]) -> PaddedBatch:
@@ -68,19 +75,17 @@ def read_batch(base: Any, spec: ModelSpec, given: Mapping[str, Any]) -> PaddedBa
             f"attention_mask has the shape {tuple(mask.shape)}, but the tokens have "
             f"{tuple(shape)}. They must be equal."
         )
-    real = None if mask is None else mask.bool().cpu().numpy()
-    if real is not None and real.all():
-        real = None
-    elif real is not None and spec.reads_first_token_only and not real[:, 0].all():
+    real = None if mask is None else _real(mask)
+    if real is not None and spec.reads_first_token_only and not real[:, 0].all():
         given = right_padded({**given, "attention_mask": mask})
-        real = given["attention_mask"].bool().cpu().numpy()
+        real = _real(given["attention_mask"])
 
     def flat(name: str) -> Any:
         if (values := given.get(name)) is None:
             return None
         if values.is_floating_point():
             raise ImkernError(f"{name} must be whole numbers, and are in {values.dtype}.")
-        return (values if values.shape == shape else values.expand(shape)).cpu().numpy().ravel()
+        return (values if values.shape == shape else values.expand(shape)).numpy(force=True).ravel()
 
     vectors = given.get("inputs_embeds")
     if vectors is None and spec.embeddings.words is None:
@@ -98,9 +103,19 @@ def _returned(output: Any, config: Any, given: Mapping[str, Any]) -> Any:
     return output if given.get("return_dict", config.return_dict) else output.to_tuple()
 
 
-def _base_output(**fields: Any) -> Any:
+def _output(kind: Any, **fields: Tensor | None) -> Any:
+    """Without its constructor, which checks the class each time, and takes as long as a layer."""
+    output = kind.__new__(kind)
+    for name, value in fields.items():
+        if value is not None:
+            output[name] = value
+    return output
+
+
+def _base_output(hidden: Tensor, pooled: Tensor | None = None) -> Any:
     """This class has every attribute that a head may ask of its base model's output."""
-    return modeling_outputs.BaseModelOutputWithPoolingAndCrossAttentions(**fields)
+    kind = modeling_outputs.BaseModelOutputWithPoolingAndCrossAttentions
+    return _output(kind, last_hidden_state=hidden, pooler_output=pooled)
 
 
 def _base_forward(
@@ -113,9 +128,7 @@ def _base_forward(
         if hidden.shape[1] > 1 and (real := batch.request.real) is not None:
             first = hidden[range(len(hidden)), real.reshape(batch.shape).argmax(1), None]
         pooled = pool(base, first)
-    return _returned(
-        _base_output(last_hidden_state=hidden, pooler_output=pooled), base.config, given
-    )
+    return _returned(_base_output(hidden, pooled), base.config, given)
 
 
 def with_head_on_top(
@@ -139,6 +152,7 @@ def call(
     model: Any,
     spec: ModelSpec,
     whole: bool,
+    dtype: torch.dtype,
     run: Run,
     check: PaddingCheck,
     args: tuple[Any, ...],
@@ -146,7 +160,7 @@ def call(
 ) -> Any:
     """`whole` says that `spec` has the model's head. Only torch's head can give a loss.
 
-    Raises `UnfusableError` if the answer would depend on padding.
+    `dtype` is the model's. Raises `UnfusableError` if the answer would depend on padding.
     """
 
     def filled(size: float) -> tuple[object, Tensor | None]:
@@ -164,15 +178,14 @@ def call(
 
     if "labels" in (given := _named(model, args, kwargs)) or not whole:
         return check(filled, frozenset(given))
-    outputs = run((batch := read_batch(model.base_model, spec, given)).request, True)
-    dtype = model.dtype  # which is slow to find, and so is found while a GPU works
-    first, *pooled = (as_tensor(array).to(dtype) for array in outputs)
-    output: Any
+    first, *pooled = run((batch := read_batch(model.base_model, spec, given)).request, True)
+    for_texts = not spec.hidden and spec.head and spec.head.pooling
+    tensors = as_tensor(first) if for_texts else batch.unpacked(first), *map(as_tensor, pooled)
+    results = [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors]
     if spec.hidden:
-        hidden = batch.unpacked(first)
-        output = _base_output(last_hidden_state=hidden, pooler_output=next(iter(pooled), None))
-    elif spec.head and spec.head.pooling:
-        output = modeling_outputs.SequenceClassifierOutput(logits=first)
+        output = _base_output(*results)
+    elif for_texts:
+        output = _output(modeling_outputs.SequenceClassifierOutput, logits=results[0])
     else:
-        output = modeling_outputs.TokenClassifierOutput(logits=batch.unpacked(first))
+        output = _output(modeling_outputs.TokenClassifierOutput, logits=results[0])
     return _returned(output, model.config, given)

@@ -154,8 +154,10 @@ class Served(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.model.dtype
 
-    @torch.no_grad()
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return self.forward(*args, **kwargs)
         _check_eval(self.model)
         ids, embeddings = args[0] if args else kwargs.get("input_ids"), kwargs.get("inputs_embeds")
         length = (
@@ -209,7 +211,8 @@ class Live(Served):
             return outputs or run_live(spec, request, self.device, self._backend, with_head)
 
         try:
-            return calls.call(self.model, spec, whole, run, self._padding, args, kwargs)
+            dtype = spec.dtype.in_torch
+            return calls.call(self.model, spec, whole, dtype, run, self._padding, args, kwargs)
         except UnfusableError as error:
             warn_slower(f"optimize calls this model as it is on a padded batch: {error}")
             return super()._call(hidden_states, args, kwargs)
@@ -236,6 +239,8 @@ class Frozen(Served):
             spec, self.whole = read_spec(model)
             self.engine = Engine(spec, model.device, precision, backend, limits, copy=False)
         vars(stack_of(model))["_modules"] = {"0": AbsentLayers()}
+        # It has the model's dtype, also after a conversion, which the model is slow to find.
+        self._first = [next(own for own in model.parameters() if own.is_floating_point())]
 
     def _call(self, hidden_states: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if hidden_states:
@@ -243,9 +248,9 @@ class Frozen(Served):
                 "A frozen encoder keeps no hidden states but the last. Leave out "
                 "output_hidden_states, or frozen=True."
             )
-        spec, run = self.engine.outline, self.engine
+        spec, run, dtype = self.engine.outline, self.engine, self._first[0].dtype
         try:
-            return calls.call(self.model, spec, self.whole, run, self._padding, args, kwargs)
+            return calls.call(self.model, spec, self.whole, dtype, run, self._padding, args, kwargs)
         except UnfusableError as error:
             raise ImkernError(
                 f"A snapshot computes nothing for padding, and {error}. Mask them in the head, "

@@ -2,10 +2,12 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 
 import pytest
 import torch
 import transformers
+from torch.utils._pytree import tree_structure
 
 import imkern
 from imkern import IMConfig
@@ -36,6 +38,22 @@ def test_it_is_called_as_the_model_is(family):
     assert_exact(fast(batch["input_ids"]), model(batch["input_ids"]))
     assert not fast(**batch).logits.requires_grad
     assert len(fast(**batch, output_hidden_states=True).hidden_states) == 4
+
+
+@pytest.mark.parametrize("head", ["AutoModel", CLASSIFIER, "AutoModelForTokenClassification"])
+def test_an_output_is_as_its_constructor_would_make_it(head):
+    got = imkern.optimize(tiny_model(head=head))(**batch_of(5, 2))
+    made = type(got)(**got)
+    assert [*got] == [*made]
+    assert all(getattr(got, field.name) is getattr(made, field.name) for field in fields(got))
+    assert tree_structure(got) == tree_structure(made)
+    assert_exact(copy.deepcopy(got), made)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.bfloat16], ids=str)
+def test_a_mask_may_have_any_dtype(dtype):
+    fast, batch = imkern.optimize(tiny_model()), batch_of(5, 2)
+    assert_exact(fast(batch["input_ids"], batch["attention_mask"].to(dtype)), fast(**batch))
 
 
 @pytest.mark.usefixtures("with_graphs")
