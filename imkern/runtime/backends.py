@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
@@ -47,9 +47,13 @@ def module(name: str) -> Kernels:
     return cast(Kernels, importlib.import_module(f"imkern.on_torch.kernels.{name}"))
 
 
-def product_of(kernels: Kernels, *, repeated: bool) -> Any:
-    """The back end's `product`, or any that it has for a weight that one call uses many times."""
-    return getattr(kernels, "repeated_product", kernels.product) if repeated else kernels.product
+def product_of(kernels: Kernels, *, repeated: bool, tokens: int | None = None) -> Any:
+    """The back end's `product`, or any that it has for a weight that one call uses many times.
+
+    Only a backward pass gives its `tokens`, since no answer may depend on its batch.
+    """
+    own = getattr(kernels, "repeated_product", None) if repeated else None
+    return partial(own, tokens=tokens) if own else kernels.product
 
 
 def for_inference(

@@ -90,6 +90,21 @@ def test_low_precision_is_as_accurate_as_eager(backend, dtype, family):
     assert_as_accurate(got, reference(model, batch, config), truth, MODEL)
 
 
+@pytest.mark.parametrize("recompute", [True, False], ids=["recompute", "keep"])
+def test_a_wide_layer_on_the_cpu_is_right_for_few_tokens_and_for_many(recompute):
+    """On Zen, only the larger batch's backward pass takes Winograd's rule."""
+    model = tiny_model(dtype=torch.float32, layers=1, hidden=256, inner=256)
+    config, outputs = IMConfig(solver="polyak", steps=2), []
+    connected = imkern.apply(clone(model), config, "cpu", recompute=recompute)
+    large = batch_of(9, 45)
+    for batch in {name: values[:1, :9] for name, values in large.items()}, large:
+        got = outputs_and_gradients(connected, batch)
+        truth = reference(clone(model, torch.float64), batch, config)
+        assert_as_accurate(got, reference(model, batch, config), truth, MODEL)
+        outputs.append(got["output"][:9])
+    assert torch.equal(*outputs)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_with_fp32_weights(backend, dtype):
     model = tiny_model(dtype=torch.float32, layers=1, hidden=64, inner=128).to(backend.device)

@@ -80,12 +80,15 @@ class Layer:
             found |= zip(rest, zeros(shapes, state, rest[min(rest)]), strict=True)
         return [found.get(at) for at in range(len(likes))]
 
-    def product(self, kernels: Kernels, name: str, *, repeated: bool = False) -> Product:
+    def product(
+        self, kernels: Kernels, name: str, *, repeated: bool = False, tokens: int | None = None
+    ) -> Product:
         """One of the block's `PRODUCTS`. It is `repeated` anyway in a solver's loop."""
         places = [2 * self.block.MODULES.index(module) for module in self.block.PRODUCTS[name]]
         parts: list[Any] = [self.tensors[at + part] for at in places for part in (0, 1)]
         parts = [t if t is None else t.contiguous() for t in parts]
-        make = backends.product_of(kernels, repeated=repeated or self.solver.config is not None)
+        repeated = repeated or self.solver.config is not None
+        make = backends.product_of(kernels, repeated=repeated, tokens=tokens)
         made: Product = make(parts[::2], with_zeros(parts[::2], parts[1::2]), self.dtype)
         return made
 

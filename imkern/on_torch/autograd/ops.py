@@ -199,7 +199,9 @@ def backward(
     # Joining saves launches and costs a copy, since an op's results may not share memory.
     grads = layer.zero_gradients(a.spread(trainable)[: len(layer.weights)], joined=joined)
     with torch.autocast(a.x.device.type, enabled=False):
-        weights = layer.bind(kernels, grads, rows)
+        names, tokens = layer.block.PRODUCTS, dh.shape[0]
+        products = {name: layer.product(kernels, name, tokens=tokens) for name in names}
+        weights = layer.bind(kernels, grads, rows, products)
         equation = layer.equation(_dense(a.x, a.dtype), a.packing(), a.seed, weights)
         dx = layer.solver.backward(equation, _dense(dh, a.dtype), saved, a.save)
         weights.flush()

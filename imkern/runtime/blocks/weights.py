@@ -54,7 +54,8 @@ class Linear:
 
     def __init__(self, kernels: Kernels, product: Product, grads: Sequence[Gradients]) -> None:
         self._kernels, self._product, self._grads = kernels, product, _joined(grads)
-        self._waiting: list[tuple[Tensor, Tensor, float]] = []
+        self._waiting: list[tuple[Tensor, Tensor]] = []
+        self._scale = 1.0  # of the pairs that wait
 
     def apply(self, x: Tensor, *, bias: bool, skip: Tensor | None = None) -> Tensor:
         return self._product.apply(x, bias=bias, skip=skip)
@@ -76,10 +77,10 @@ class Linear:
                 grads.weight.append((scale * block, x))
             if bias and _is_sum(grads.bias):
                 self._kernels.column_sums(grads.bias, block, None, scale)
-        if self._waiting and self._waiting[-1][2] != scale:
-            self.flush()
+        if not self._waiting:
+            self._scale = scale
         if any(_is_sum(grads.weight) for grads in self._grads):
-            self._waiting.append((dy, x, scale))
+            self._waiting.append((dy if scale == self._scale else dy * (scale / self._scale), x))
         if len(self._waiting) * len(x) >= _ENOUGH_ROWS:
             self.flush()
 
@@ -89,11 +90,11 @@ class Linear:
 
         if not self._waiting:
             return
-        (dys, xs, scales), self._waiting = zip(*self._waiting, strict=True), []
+        (dys, xs), self._waiting = zip(*self._waiting, strict=True), []
         dy, x = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in (dys, xs))
         for grads, block in self._by_module(dy):
             if _is_sum(grads.weight):
-                self._product.accumulate(grads.weight, block, x, scales[0])
+                self._product.accumulate(grads.weight, block, x, self._scale)
 
 
 class LayerNorm:

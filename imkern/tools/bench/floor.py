@@ -77,7 +77,7 @@ def _routines(
         operand = kernels.operand_dtype(dtype)
         routines["imkern"] = verbs(own, x.to(operand), dy.to(operand), grad)
     if kernels is cpu and dtype == torch.float32:
-        routines["imkern, packed"] = verbs(PackedProduct([weight], None, "fp32"), x, dy, grad)
+        routines["imkern, packed"] = verbs(cpu.repeated_product([weight], None, dtype), x, dy, grad)
     if weight.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
         routines["oneDNN"] = {"apply": prepacked(weight, x), "transpose": prepacked(weight.T, dy)}
     return routines

@@ -67,7 +67,8 @@ class _PackedTensor:
         self._kernel.gemm(x, True, self._scratch(into), arrays, scale, into, None, into)
 
     def _scratch(self, out: Tensor) -> Tensor:
-        return out.new_empty((len(out) + -len(out) % self._kernel.group) * self._converted_width)
+        rows = out.shape[0]
+        return out.new_empty((rows + -rows % self._kernel.group) * self._converted_width)
 
 
 class PackedProduct:
@@ -96,15 +97,15 @@ class PackedProduct:
         return _PackedTensor(self._weight.T, None, *self._kind)
 
     def apply(self, x: Tensor, *, bias: bool, skip: Tensor | None = None) -> Tensor:
-        y = x.new_empty(len(x), self.forwards.outputs)
+        y = x.new_empty(x.shape[0], self.forwards.outputs)
         return self.forwards.multiply(x, bias, skip, None, y)
 
     def apply_gelu(self, x: Tensor, *, keep: bool) -> tuple[Tensor, Tensor]:
-        m = x.new_empty(len(x), self.forwards.outputs)
+        m = x.new_empty(x.shape[0], self.forwards.outputs)
         return self.forwards.multiply(x, True, None, m, torch.empty_like(m) if keep else m), m
 
     def transpose(self, dy: Tensor, into: Tensor | None = None) -> Tensor:
-        dx = dy.new_empty(len(dy), self.backwards.outputs) if into is None else into
+        dx = dy.new_empty(dy.shape[0], self.backwards.outputs) if into is None else into
         return self.backwards.multiply(dy, False, into, None, dx)
 
     def accumulate(self, into: Tensor, dy: Tensor, x: Tensor, scale: float) -> None:

@@ -14,6 +14,7 @@ from imkern.runtime.contract import Product
 
 # A gradient over fewer rows saves less by Winograd's rule than it spends on rotating a side.
 _WINOGRAD_ROWS = 384
+_WINOGRAD_LOOP_ROWS = 48  # the same for a solver's backward pass, which rotates a weight once
 
 
 class _NativeProduct:
@@ -128,8 +129,12 @@ def product(
     dtype: torch.dtype,
     *,
     repeated: bool = False,
+    tokens: int | None = None,
 ) -> Product:
-    """A solver's loop is `repeated`: it multiplies often enough to pay for packing in fp32 too."""
+    """A solver's loop is `repeated`: it multiplies often enough to pay for packing in fp32 too.
+
+    Its backward pass gives the number of its `tokens`.
+    """
     wide = min(sum(map(len, weights)), weights[0].shape[1]) >= WINOGRAD_WIDTH
     under_autocast = dtype == torch.bfloat16 and weights[0].dtype == torch.float32
     if wide and under_autocast and native_instructions("int16") == "winograd_int16":
@@ -145,7 +150,8 @@ def product(
         plain: Product = PackedProduct(weights, biases, "fp32")
     else:
         plain = _NativeProduct(weights, biases, dtype)
-    if wide and in_fp32 and native_instructions("fp32") == "winograd_fp32":
+    few = tokens is not None and tokens < _WINOGRAD_LOOP_ROWS
+    if wide and in_fp32 and not few and native_instructions("fp32") == "winograd_fp32":
         winograd = PackedProduct(weights, biases, "fp32", "winograd_fp32")
         return _WinogradProduct(plain, winograd, repeated)
     return plain
