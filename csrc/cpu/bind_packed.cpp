@@ -134,7 +134,8 @@ void bind_packed(py::module_& parent, const char* name) {
     packed_gemm<Tile>(
         threads, a["x"].words<Tile>(), a["x"].width(),
         {w["words"], a["bias"].number() ? bias : nullptr, w["scales"], w["excesses"], w["factors"]},
-        {a["y"].activations(), {a["skip"], a["activated"]}, a["approximate_gelu"].number() != 0});
+        {a["y"].activations(), {a["skip"], a["activated"]}, a["approximate_gelu"].number() != 0},
+        a["next"]);
   };
   if constexpr (kNativeFloats && Tile::kTerms > 1) {
     rounding_products()[name] = gemm_on_tiles<Tile>;

@@ -81,16 +81,17 @@ inline void prefetch(const Results& to, int64_t first, int64_t last, int64_t col
   for (int64_t row = first; row < last; ++row) {
     const WordRow c = to.c.words[row];
     for (int64_t at = 4 * col >> shift; at < 4 * (col + cols) >> shift; at += 64)
-      prefetch_line(c.at(at));
+      claim_line(c.at(at));
     for (int64_t at = 0; skip.data && skip.data != to.c.words.data && at < cols; at += kLine)
       prefetch_line(skip[row] + col + at);
   }
 }
 
-// The rows from `first` up to `last`, at most kMostRows, for one block of columns.
+// The rows from `first` up to `last`, at most kMostRows, for one block of columns. `next` is the
+// block that this thread will likely take next, or null if that is the neighbour in memory.
 template <class Tile>
 void multiply_block(Tile& tile, WordRows a, PackedWeight w, PackedShape shape, const Results& to,
-                    int64_t first, int64_t last, int64_t block) {
+                    int64_t first, int64_t last, int64_t block, const float* next) {
   using Sum = typename Tile::Sum;
   alignas(64) Sum sums[kMostRows * kBlockColumns];
   const int64_t tiles = ceil_div(last - first, Tile::kRows), begin = block * kBlockColumns;
@@ -107,7 +108,7 @@ void multiply_block(Tile& tile, WordRows a, PackedWeight w, PackedShape shape, c
     const int64_t depth = std::min(shape.depth, shape.words - word);
     const bool ends = word + depth == shape.words;
     const float* const panels = w.words + shape.offset(block, word);
-    Lookahead ahead{uintptr_t(panels + depth * kBlockColumns),
+    Lookahead ahead{uintptr_t(ends && next ? next : panels + depth * kBlockColumns),
                     ceil_div(Tile::kWidth * sizeof(float), tiles)};
     const int64_t share = ceil_div(Tile::kRows * Tile::kWidth * Tile::kStep, depth * kBlockColumns);
     for (int64_t number = 0, row = first; number < tiles; ++number) {
@@ -132,8 +133,11 @@ void multiply_block(Tile& tile, WordRows a, PackedWeight w, PackedShape shape, c
 
 }  // namespace packed_detail
 
+// `next` has the words of the product that follows, with a row for each block. With their last
+// blocks here, the threads fetch their first ones there.
 template <class Tile>
-void packed_gemm(Threads threads, WordRows a, int64_t terms, PackedWeight w, const Results& to) {
+void packed_gemm(Threads threads, WordRows a, int64_t terms, PackedWeight w, const Results& to,
+                 Matrix<float> next = {}) {
   if (a.rows == 0) return;
   const auto shape = PackedShape::of<Tile>(to.c.cols, terms);
   // A band of rows reads the whole weight, so there are no more than caches and threads call for.
@@ -143,11 +147,21 @@ void packed_gemm(Threads threads, WordRows a, int64_t terms, PackedWeight w, con
   constexpr int64_t kMostRows = packed_detail::kMostRows / Tile::kRows * Tile::kRows;
   const int64_t bands = std::max(ceil_div(a.rows, kMostRows), for_threads);
   const int64_t height = round_up(ceil_div(a.rows, bands), Tile::kRows);
-  parallel_tasks(threads, ceil_div(a.rows, height) * shape.blocks, [&](int64_t task) {
+  const int64_t tasks = ceil_div(a.rows, height) * shape.blocks;
+  parallel_tasks(threads, tasks, [&](int64_t task) {
+    const int64_t owner = Team::owner(task, tasks, threads.count);
+    const auto start = [&](int64_t member, int64_t of) {
+      return Team::first_task(member, of, threads.count);
+    };
+    if (are_few(threads, a.rows) && task == start(owner, tasks))
+      for (int64_t word = 0; word < shape.words * Tile::kParts; word += kLine)
+        for (int64_t row = 0; row < a.rows; ++row) prefetch_line(a.word(row, word));
+    const bool leaves = next.data && tasks == shape.blocks && task + 1 == start(owner + 1, tasks);
     Tile tile;
     const int64_t row = task / shape.blocks * height;
     packed_detail::multiply_block(tile, a, w, shape, to, row, std::min(row + height, a.rows),
-                                  task % shape.blocks);
+                                  task % shape.blocks,
+                                  leaves ? next[start(owner, next.rows)] : nullptr);
   });
 }
 

@@ -124,7 +124,7 @@ class PackedHead {
 #pragma GCC unroll 3
       for (int part = 0; part < 3; ++part) prefetch_line(from.at(byte + part * hidden * in));
     for (int64_t byte = next * out; byte < (next + width_) * out; byte += 64)
-      prefetch_line(to.at(byte));
+      claim_line(to.at(byte));
   }
 
   // The largest sum of squares in each lane bounds every row's norm, with no fold for each row.

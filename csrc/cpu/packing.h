@@ -10,6 +10,12 @@
 
 namespace imkern::cpu {
 
+// A step on so few rows would spend much of its time on waiting for other cores' cache lines, one
+// after another. So it asks for them first.
+IMKERN_INLINE bool are_few(Threads threads, int64_t rows) {
+  return threads.count > 1 && rows <= 32;
+}
+
 struct PackedShape {
   int64_t words, depth, blocks;  // of a column; of a block; across the outputs
 
@@ -68,6 +74,11 @@ void convert_rows(Threads threads, Activations x, Matrix<float> origin, const fl
     parallel_rows(threads, to.rows, n, [&](int64_t row) {
       const auto from = row_at(row, 0);
       if constexpr (Tile::kRotated) {
+        if (are_few(threads, to.rows)) {
+          for (int64_t at = 0; row + 1 < to.rows && at < n; at += kLine << from.kIsBf16)
+            prefetch_line(row_at(row + 1, 0).at(at));
+          for (int64_t at = 0; at < to.row_stride; at += kLine) claim_line(to.word(row, at));
+        }
         const BalancedRow<decltype(from)::kIsBf16> balanced{
             from, origin.data ? origin[row] : nullptr, factors, n};
         rotate_row<Tile>(balanced, to, row);

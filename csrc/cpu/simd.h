@@ -108,6 +108,16 @@ IMKERN_INLINE void prefetch_line(const void* at) {
   asm volatile("");
 }
 
+// The same for a line that will be written, which other cores must first give up.
+IMKERN_INLINE void claim_line(const void* at) {
+#if defined(__AVX512BW__)  // every such processor has the instruction, but GCC wants a flag for it
+  asm volatile("prefetchw (%0)" : : "r"(at));
+#else
+  __builtin_prefetch(at, 1, 3);
+  asm volatile("");
+#endif
+}
+
 // Calls body(Whole) or body(Tail) for each vector of n elements.
 template <class T, class Body>
 IMKERN_INLINE void for_each(int64_t n, Body body) {

@@ -39,6 +39,14 @@ class Team {
     }
   }
 
+  // The task at which a member starts, and the member whose run holds a task.
+  static int64_t first_task(int64_t member, int64_t tasks, int size) {
+    return tasks * member / size;
+  }
+  static int64_t owner(int64_t task, int64_t tasks, int size) {
+    return ((task + 1) * size - 1) / tasks;
+  }
+
   // One step. With no team, the threads gather for it alone.
   static void run(Team* team, int threads, int64_t tasks, void* body, Task task) {
     if (tasks < 2 || (!team && threads < 2)) {
@@ -72,8 +80,8 @@ class Team {
   void lead(int64_t tasks, void* body, Task task) {
     const int size = runs_.size();
     for (int i = 0; i < size; ++i) {
-      runs_[i].next.store(tasks * i / size, std::memory_order_relaxed);
-      runs_[i].end = tasks * (i + 1) / size;
+      runs_[i].next.store(first_task(i, tasks, size), std::memory_order_relaxed);
+      runs_[i].end = first_task(i + 1, tasks, size);
     }
     body_ = body, task_ = task;
     open_.store(++steps_, std::memory_order_release);

@@ -139,7 +139,7 @@ def test_the_quick_gelu_is_within_its_stated_error():
     weight = snapshots.pack([numpy.ones((1, 1), "f4")], [], "fp32")
 
     def arguments(offsets, z, m):
-        absent = dict.fromkeys(("bias", "skip", "activated"))
+        absent = dict.fromkeys(("bias", "skip", "activated", "next"))
         return {"matrix": weight, "x": z, "approximate_gelu": True, "y": m} | absent
 
     got = run_step("product fp32", arguments, [z], 1, torch.tensor([0, len(z)]))

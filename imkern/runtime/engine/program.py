@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -90,10 +91,12 @@ class Programs:
             layout = value in arrays, value.scaled, value.group
             return native.Buffer(stretch, value.dtype.value, *sizes, *layout)
 
+        next_words = self._next_words(plan)
         steps = [
             (
                 f"{operation.kernel} {operation.instructions}".rstrip(),
-                mapped(operation.values, (Buffer, Weight, Matrix, DType), lowered),
+                mapped(operation.values, (Buffer, Weight, Matrix, DType), lowered)
+                | {"next": next_words.get(number)},
                 plan.exits.get(number, number + 1),
                 *(runs.get(number, 0) for runs in stops),
             )
@@ -102,6 +105,16 @@ class Programs:
         rows = self._band_rows, self._fused_rows
         self._programs[id(plan)] = plan, native.Program(steps, [*map(lowered, arrays[1:])], *rows)
         return self._programs[id(plan)][1]
+
+    def _next_words(self, plan: Plan) -> dict[int, HostArray]:
+        """For each product, the words of the one after it, with a row for each block of outputs."""
+        blocks = {}
+        for matrix, numbers in plan.products.items():
+            weight = self._constants[matrix]
+            assert isinstance(weight, PackedWeight)
+            count = len(weight.scales) // library().packed.fp32.block_columns
+            blocks |= dict.fromkeys(numbers, weight.words.reshape(count, -1))
+        return {number: blocks[after] for number, after in pairwise(sorted(blocks))}
 
     def __call__(self, plan: Plan, inputs: Inputs, to_host: bool = True) -> tuple[HostArray, ...]:
         program, offsets, arrays = self._program(plan), inputs["offsets"], _arrays(plan, inputs)
