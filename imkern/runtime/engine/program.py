@@ -108,7 +108,7 @@ class Programs:
 
     def _next_words(self, plan: Plan) -> dict[int, HostArray]:
         """For each product, the words of the one after it, with a row for each block of outputs."""
-        blocks = {}
+        blocks: dict[int, HostArray] = {}
         for matrix, numbers in plan.products.items():
             weight = self._constants[matrix]
             assert isinstance(weight, PackedWeight)
