@@ -8,7 +8,7 @@ from imkern.tools.warp import repair as repair_module
 from imkern.tools.warp.solve import ranking
 from tests.judging import CPU, error
 from tests.support import clone, command, save, tiny_classifier, write_rows
-from tests.warp.cases import INNER, TOKENIZER, assert_holds, changed, gaps_of, problem
+from tests.warp.cases import INNER, TOKENIZER, assert_holds, changed, gaps_of, logits_of, problem
 from tests.warp.test_jacobians import random_factors
 
 
@@ -104,6 +104,31 @@ def test_layers_are_compared_on_whichever_rows_lack_their_margins(short, monkeyp
     targets = samples[0].targets
     lacking = (targets.margins - samples[0].gaps.amin(1))[targets.repair]
     assert (lacking.min() > 0, targets.margins[targets.repair].max()) == (True, 1)
+
+
+def test_auto_makes_a_guarded_row_of_unknown_tokens_hold_again():
+    model, emoji = tiny_classifier(), {"text": "👍"}
+    emoji["label"] = int(logits_of(model, [emoji]).argmax())
+    repair, remain = problem(model, 1, 40)
+    assert imkern.repair(model, TOKENIZER, repair, [*remain, emoji], max_cost=100).success
+    model.classifier.bias.data[emoji["label"]] -= float(gaps_of(model, [emoji])) + 0.01
+    assert imkern.repair(model, TOKENIZER, layer="auto", max_cost=100).success
+    assert gaps_of(model, [emoji]) > 0
+
+
+def test_auto_refuses_a_row_of_unknown_tokens_before_it_ranks(monkeypatch):
+    monkeypatch.setattr(repair_module, "rank_layers", lambda *_: pytest.fail("it ranked"))
+    with pytest.raises(imkern.ImkernError, match="cannot read repair, row 1"):
+        imkern.repair(tiny_classifier(), TOKENIZER, [{"text": "👍", "label": 0}], layer="auto")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_auto_in_a_16_bit_model(dtype):
+    model = tiny_classifier(dtype=dtype)
+    rows, before = problem(model, 3, 80), clone(model)
+    result = imkern.repair(model, TOKENIZER, *rows, layer="auto", max_cost=100)
+    assert (result.success, len(result.report["layer_choice"]["tried"])) == (True, 4)
+    assert_holds(model, before, *rows)
 
 
 def test_with_no_row_short_there_is_nothing_to_compare(tmp_path, capsys):

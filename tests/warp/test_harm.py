@@ -81,6 +81,16 @@ def test_no_anchor_contradicts_a_row_or_comes_from_a_wrong_one(monkeypatch, caps
     assert "stalled" not in capsys.readouterr().err
 
 
+def test_anchors_give_way_to_a_row_to_repair_and_are_not_counted_as_rows(monkeypatch, capsys):
+    model, repair, (river, *remain) = impossible()
+    model.classifier.bias.data[river["label"]] += 1
+    remain = [row | {"label": river["label"]} for row in remain[:2]]
+    monkeypatch.setattr(problem_module, "blended_texts", lambda *_: [(river["text"],)])
+    result = imkern.repair(model, TOKENIZER, repair[-1:], remain)
+    assert (result.success, result.report["relaxed"]) == (True, False)
+    assert capsys.readouterr().err == "The solve has stalled. It tries again without anchors.\n"
+
+
 def test_a_blended_text_takes_a_few_words_from_another_labels_same_part():
     texts = [("a " * 50, "b " * 50), ("c d", "")] * 20
     firsts, seconds = zip(*blended_texts(texts, [0, 1] * 20)[::2], strict=True)

@@ -8,7 +8,7 @@ from imkern.errors import ImkernError
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime import backends
 from imkern.runtime.certificates.certificate import Certificate, certified_requirements
-from imkern.runtime.certificates.requirements import Requirement, requirements_of
+from imkern.runtime.certificates.requirements import Requirement, check_readable, requirements_of
 from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.rows import Row, read_rows
 from imkern.runtime.engine import check_precision
@@ -95,6 +95,7 @@ def read_requirements(
     given = []
     if repair is not None and not (earlier and isinstance(repair, list | tuple) and not repair):
         given = read_role(classifier, repair, "repair", options.margin, columns)
+        check_readable(given, classifier)
     elif not earlier:
         raise ImkernError(
             "No rows to repair were given, and this model has no earlier repair whose rows could "

@@ -11,7 +11,7 @@ from torch import Tensor
 from imkern.errors import ImkernError
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime import backends
-from imkern.runtime.certificates.requirements import Requirement, check_readable, decisions_of
+from imkern.runtime.certificates.requirements import Requirement, decisions_of
 from imkern.runtime.data.rows import Text
 from imkern.runtime.predict.decisions import Decision, gaps, rival_gaps
 from imkern.runtime.predict.heads import Labels
@@ -113,7 +113,6 @@ class Problem:
         )
         seen, self.truncated = decisions_of(requirements, classifier)
         given, self.decisions, groups = grouped(seen, left_out, classifier)
-        check_readable([row for row in requirements if row.role == "repair"], classifier)
         longest = (decision.longest for decision in self.decisions)
         self.structure = trace(classifier, min(longest, key=lambda tokens: len(tokens.ids)))
         self.layer = self.structure.choose(classifier.model, options.layer)

@@ -80,9 +80,9 @@ class Search:
         floors = problem.floors(targets)
         preprocess, has_floors = problem.options.preprocess == "always", (floors > bare).any()
         if len(problem.anchors.rows):
-            if not (stalled := self._attempt(floors, preprocess, anchored=True)):
+            if not self._attempt(floors, preprocess, anchored=True):
                 return None
-            self._say(stalled, "It tries again without anchors.")
+            problem.progress.note("The solve has stalled. It tries again without anchors.")
         if not (stalled := self._attempt(floors, preprocess)):
             return None
         in_the_way = stalled.unmet | stalled.alpha.any(1)
