@@ -70,13 +70,17 @@ def errors_of(runs, batches):
     return {name: relative_error(states(run), exact) for name, run in runs.items()}
 
 
-def compare(name, classifier, tokenizer, args, deadline):
-    encoder, widths = classifier.base_model, {*map(bits, args.precisions)}
-    rivals = {
+def load_rivals(name, args):
+    """The model's prepared settings that are as wide as any of our precisions."""
+    return {
         setting: load()
         for setting, load in runtimes.prepared(args.runtimes, args.cache / name).items()
-        if bits(precision_of(setting)) in widths
+        if bits(precision_of(setting)) in map(bits, args.precisions)
     }
+
+
+def compare(name, classifier, tokenizer, args, deadline):
+    encoder, rivals = classifier.base_model, load_rivals(name, args)
     rivals[EXACT] = first_output(encoder)
     ours = {f"imkern, {precision}": frozen(encoder, precision) for precision in args.precisions}
     batches = {shape: batch_of(shape, tokenizer, args.data) for shape in args.shapes}
@@ -105,8 +109,8 @@ def sorted_if_ragged(run):
 
 
 @torch.no_grad()
-def main(argv=None):
-    race.add_options(parser := argparse.ArgumentParser(description=__doc__), seconds=510)
+def main(argv=None, compare=compare, description=__doc__, seconds=510):
+    race.add_options(parser := argparse.ArgumentParser(description=description), seconds)
     add = parser.add_argument
     add("--models", nargs="+", choices=MODELS, default=[*MODELS])
     add("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)

@@ -8,6 +8,7 @@ import argparse
 import os
 import time
 from functools import partial
+from math import prod
 
 import torch
 from transformers import AutoTokenizer, BertConfig, BertModel
@@ -19,13 +20,15 @@ from benches.rivals import CONFIG, functional
 from benches.runtimes import DTYPES
 from imkern.on_torch.autograd.first_use import relative_error
 from imkern.on_transformers.copies import shared_copy
+from imkern.runtime import backends
 from imkern.runtime.engine import PRECISIONS
 from imkern.tools.bench.contenders import Contender, with_connections
+from imkern.tools.bench.floor import Floor, count_passes, product_weights
 
 WORDS = 2048  # few, so that the embeddings' gradient takes no part in the time
 SHAPES = "1x16", "8x128"
 COMPILED = "8x128"  # each shape is compiled anew, which takes minutes
-EXACT = "eager autograd, fp32"
+EXACT, FLOOR = "eager autograd, fp32", "imkern, fp32, products alone"
 
 
 class Compiled(torch.nn.Module):
@@ -70,6 +73,12 @@ def training(model):
     }
 
 
+def products_alone(model, tokens):
+    """Those of a training step in fp32, on weights that are already packed."""
+    passes = count_passes(CONFIG, 1, training=True, recompute=False)
+    return Floor(backends.load("cpu", race.CPU), product_weights(model), tokens, passes).run
+
+
 def errors_of(calls):
     """Of the gradients if there are any, or else of the outputs. The calls also warm each up."""
     results = {name: call() for name, call in calls.items()}
@@ -103,6 +112,9 @@ def main(argv=None):
             }
     errors = {case: errors_of(calls) for case, calls in cases.items()}
     if not args.prepare:
+        for shape in SHAPES:
+            tokens = prod(map(int, shape.split("x")))
+            cases[f"Training step, {shape}"][FLOOR] = products_alone(model, tokens)
         race.report("loop", args.out, errors=errors, **race.race(cases, args.runs, deadline))
 
 

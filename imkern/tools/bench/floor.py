@@ -121,5 +121,11 @@ class Floor:
         replay = recorder.record(many)
         return min(seconds_of(replay, self._device) for _ in range(_REPEATS)) / _IN_A_GRAPH
 
+    def run(self) -> None:
+        """Makes every pass, so that it can take turns with a model."""
+        for verb in self._passes.elements():
+            for call in self._calls[verb]:
+                call()
+
     def measure(self) -> float:
         return sum(self._seconds(self._calls[verb]) * n for verb, n in self._passes.items())
