@@ -183,19 +183,34 @@ struct VectorTile : Dot {
   template <class Ahead, class Meanwhile>
   static IMKERN_INLINE void multiply(WordRows a, const float* panel, int64_t words, Ahead& ahead,
                                      Matrix<Sum> out, bool add, Meanwhile) {
+    resume(a, panel, words, ahead, nullptr, out, add);
+  }
+
+  // Winograd's loop can go on from the sums of earlier words, which lie as those of `out` do. After
+  // lines in threes, that gives the bits of one pass.
+  template <class Ahead>
+  static IMKERN_INLINE void resume(WordRows a, const float* panel, int64_t words, Ahead& ahead,
+                                   const Sum* earlier, Matrix<Sum> out, bool add) {
     if (out.cols <= kColumnStep)
-      by_rows<Dot::kRows, kVectors / 2>(a, panel, words, ahead, out, add);
-    else by_rows<Dot::kRows, kVectors>(a, panel, words, ahead, out, add);
+      by_rows<Dot::kRows, kVectors / 2>(a, panel, words, ahead, earlier, out, add);
+    else by_rows<Dot::kRows, kVectors>(a, panel, words, ahead, earlier, out, add);
   }
 
  private:
   template <int Rows, int Vectors, class Ahead>
   static void by_rows(const WordRows& a, const float* panel, int64_t words, Ahead& shared,
-                      const Matrix<Sum>& out, bool add) {
+                      const Sum* earlier, const Matrix<Sum>& out, bool add) {
     if constexpr (Rows > 1)
-      if (a.rows < Rows) return by_rows<Rows - 1, Vectors>(a, panel, words, shared, out, add);
+      if (a.rows < Rows)
+        return by_rows<Rows - 1, Vectors>(a, panel, words, shared, earlier, out, add);
     Ahead ahead = shared;  // a local copy lives in registers
     Vec<Sum> sums[Rows][Vectors] = {};
+    if (Dot::kWinograd && earlier)
+#pragma GCC unroll 8
+      for (int i = 0; i < Rows; ++i)
+#pragma GCC unroll 4
+        for (int j = 0; j < Vectors; ++j)
+          sums[i][j] = Whole{j * kLanes<float>}.load(earlier + i * out.row_stride);
     const float* column = a.data;
     const float* const end = panel + words * kWidth;
     // Word k from here on: of row i in all lanes, and of the panel's vector j.

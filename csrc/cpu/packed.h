@@ -3,6 +3,9 @@
 // As in gemm.h, a row's result does not depend on the other rows or on the threads.
 #pragma once
 
+#include <iterator>
+#include <utility>
+
 #include "cpu/gemm.h"
 #include "cpu/packing.h"
 
@@ -131,6 +134,40 @@ void multiply_block(Tile& tile, WordRows a, PackedWeight w, PackedShape shape, c
   write_some(Tile::kRows);
 }
 
+// The same for all of `a`, if that is at most two of Winograd's tiles. They are through a block so
+// soon that its way from L2 would hold them up. So they take each short stretch of a panel in turn,
+// while the next comes from memory straight to L1.
+template <class Tile>
+void stream_block(WordRows a, PackedWeight w, PackedShape shape, const Results& to, int64_t block,
+                  const float* next) {
+  using Sum = typename Tile::Sum;
+  constexpr int64_t kStretch = 6 * kLine, kWordBytes = Tile::kWidth * sizeof(float);
+  alignas(64) Sum sums[2 * Tile::kRows * kBlockColumns], carried[std::size(sums)];
+  const int64_t tiles = ceil_div(a.rows, Tile::kRows), height = ceil_div(a.rows, tiles);
+  const int64_t begin = block * kBlockColumns;
+  const int64_t cols = std::min<int64_t>(kBlockColumns, to.c.cols - begin);
+  const auto end = uintptr_t(w.words + shape.offset(block + 1, 0));
+  Lookahead ahead{uintptr_t(w.words + shape.offset(block, 0)) + kStretch * kWordBytes * 3 / 2,
+                  kWordBytes / tiles};
+  prefetch(to, 0, a.rows, begin, cols);
+  for (int64_t word = 0; word < shape.words; word += shape.depth) {
+    const int64_t depth = std::min(shape.depth, shape.words - word);
+    for (int64_t col = 0; col < cols; col += Tile::kWidth)
+      for (int64_t k = 0; k < depth; k += kStretch)
+        for (int64_t row = 0; row < a.rows; row += height) {
+          if (next && ahead.at >= end) ahead.at = uintptr_t(std::exchange(next, nullptr));
+          const int64_t rows = std::min(height, a.rows - row), at = row * kBlockColumns + col;
+          const bool ends = k + kStretch >= depth;
+          Tile::resume(a.block(row, word + k, rows),
+                       w.words + shape.offset(block, word) + col * depth + k * Tile::kWidth,
+                       std::min(kStretch, depth - k), ahead, k ? carried + at : nullptr,
+                       {(ends ? sums : carried) + at, rows, cols - col, kBlockColumns},
+                       ends && word > 0);
+        }
+  }
+  writer<Sum, Tile::kScaled>(to, cols)(sums, a, w, to, 0, a.rows, block, cols);
+}
+
 }  // namespace packed_detail
 
 // `next` has the words of the product that follows, with a row for each block. With their last
@@ -157,11 +194,14 @@ void packed_gemm(Threads threads, WordRows a, int64_t terms, PackedWeight w, con
       for (int64_t word = 0; word < shape.words * Tile::kParts; word += kLine)
         for (int64_t row = 0; row < a.rows; ++row) prefetch_line(a.word(row, word));
     const bool leaves = next.data && tasks == shape.blocks && task + 1 == start(owner + 1, tasks);
+    const float* const after = leaves ? next[start(owner, next.rows)] : nullptr;
+    if constexpr (Tile::kWinograd)
+      if (a.rows <= 2 * Tile::kRows)
+        return packed_detail::stream_block<Tile>(a, w, shape, to, task, after);
     Tile tile;
     const int64_t row = task / shape.blocks * height;
     packed_detail::multiply_block(tile, a, w, shape, to, row, std::min(row + height, a.rows),
-                                  task % shape.blocks,
-                                  leaves ? next[start(owner, next.rows)] : nullptr);
+                                  task % shape.blocks, after);
   });
 }
 

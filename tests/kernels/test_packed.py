@@ -187,6 +187,16 @@ def test_a_row_depends_on_no_other_and_on_no_thread(kind):
         assert torch.equal(product.apply(x[row, None], bias=False)[0], y[row])
 
 
+@pytest.mark.parametrize("inputs", [320, 768, 3400])
+def test_a_few_rows_get_the_bits_that_they_have_among_many(kind, inputs):
+    """Up to sixteen rows take Winograd's loop in short stretches."""
+    product = PackedProduct([torch.randn(150, inputs)], [torch.randn(150)], *kind)
+    x, skip = torch.randn(40, inputs), torch.randn(40, 150)
+    y = product.apply(x, bias=True, skip=skip)
+    for rows in (1, 8, 9, 15, 16, 17):
+        assert torch.equal(product.apply(x[:rows], bias=True, skip=skip[:rows]), y[:rows])
+
+
 def test_instructions_that_give_a_wrong_answer_are_not_used(monkeypatch):
     monkeypatch.setattr(processor, "usable", lambda precision: ["portable_bf16", "portable_int8"])
     monkeypatch.setattr(processor.library().packed.portable_bf16, "trial_error", lambda *sizes: 1)
