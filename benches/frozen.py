@@ -29,7 +29,7 @@ MODELS = {  # and each one's share of the time
     "MPNet": ("sentence-transformers/all-mpnet-base-v2", 7),
     "DeBERTa": ("cross-encoder/nli-deberta-v3-xsmall", 4),
 }
-SHAPES = "1x16", "8x128", "1x512", "32xsst2"
+SHAPES = "8x128", "1x512", "32xsst2"  # benches.limits times one short text
 CALIBRATION = "200xsst2", "90xrte", "8x128", "2x512"  # the 300 texts that NNCF asks for
 EXACT = "transformers, fp32"
 

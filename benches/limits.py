@@ -22,7 +22,7 @@ from imkern.runtime.engine.operations import Kernel
 from imkern.runtime.folders.families import encoder_layers
 
 SHORT, DENSE = "1x16", "8x128"
-EIGHT_BITS = "imkern, int8, eight bits"
+SEVEN_BITS, EIGHT_BITS = "imkern, int8", "imkern, int8, eight bits"
 PROFILES = 3
 
 
@@ -73,12 +73,11 @@ def compare(name, classifier, tokenizer, args, deadline):
     if "int8" in args.precisions:
         runs[EIGHT_BITS] = in_eight_bits(encoder)
         dense = frozen.batch_of(DENSE, tokenizer, args.data)
-        cases[DENSE] = {own: partial(runs[own], dense) for own in ("imkern, int8", EIGHT_BITS)}
+        cases[DENSE] = {own: partial(runs[own], dense) for own in (SEVEN_BITS, EIGHT_BITS)}
     errors = frozen.errors_of(runs, batches.values())
     found = {
         shape: {setting: shares(fast, batch) for setting, fast in ours.items()}
         for shape, batch in batches.items()
-        if shape != SHORT
     }
     runs |= frozen.load_rivals(name, args)
     repeated = with_one_layer_repeated(encoder)

@@ -28,16 +28,28 @@ def read(name, machine=ZEN5):
     return json.loads((RESULTS / machine / f"{name}.json").read_text())
 
 
-def _frozen():
-    return {model: read(f"frozen-{model.lower()}") for model in MODELS}
+def _frozen(kind="frozen"):
+    return {model: read(f"{kind}-{model.lower()}") for model in MODELS}
 
 
 def serving():
-    return speed_tables.leads(_frozen())
+    return speed_tables.leads(_frozen(), _frozen("limits"))
 
 
 def classifiers():
-    return speed_tables.leads(_frozen(), ", classifier")
+    return speed_tables.classifiers(_frozen())
+
+
+def short_times():
+    return speed_tables.short_times(_frozen("limits"))
+
+
+def shares():
+    return speed_tables.shares(_frozen("limits"))
+
+
+def eighth_bit():
+    return speed_tables.eighth_bit(_frozen(), _frozen("limits"))
 
 
 def times():

@@ -1,7 +1,9 @@
 """The tables and the plot of the records of speed."""
 
+from math import inf
 from statistics import fmean, geometric_mean, median
 
+from benches.limits import DENSE, EIGHT_BITS, SEVEN_BITS, SHORT
 from benches.race import bits, least_lead, milliseconds_of, precision_of, rivals_of, runtime_of
 from benches.runtimes import RUNTIMES
 from imkern.tools import plots
@@ -35,17 +37,79 @@ def _lead(times, ours, rivals):
     return f"{least_lead(times, ours, rivals):.2f}×" if rivals else ""
 
 
-def leads(records, variant=""):
+def _leads(times, errors, variant=""):
+    """At each of our precisions, and then among the accurate settings."""
+    accurate = [name for name in times if errors.get(name, inf) <= ACCURATE]
+    theirs = [name for name in accurate if runtime_of(name) != "imkern"]
+    fastest = min(_ours(accurate), key=lambda name: median(times[name]))
+    same_width = (_lead(times, name + variant, rivals_of(name, times)) for name in _ours(errors))
+    return [*same_width, _lead(times, fastest + variant, theirs)]
+
+
+def _table_of_leads(records, rows):
+    ours = _ours(next(iter(records.values()))["errors"])
+    return markdown(["Model", "Batch", *map(precision_of, ours), f"Within {ACCURATE:.2%}"], rows)
+
+
+def _ceiling(case, times, name, limits):
+    """The lead with the weights in the cache, or if nothing but the products took time."""
+    rivals = rivals_of(name, times)
+    if case == SHORT:
+        return least_lead(times, f"{name}, in cache", rivals)
+    return least_lead(times, name, rivals) / limits["shares"][case][name]["products"]
+
+
+def leads(records, limits):
     rows = []
     for model, record in records.items():
-        ours = _ours(errors := record["errors"])
-        accurate = [name for name, error in errors.items() if error <= ACCURATE]
-        theirs = [name for name in accurate if runtime_of(name) != "imkern"]
-        for case, times in milliseconds_of(record).items():
-            fastest = min(_ours(accurate), key=lambda name: median(times[name]))
-            same_width = (_lead(times, name + variant, rivals_of(name, times)) for name in ours)
-            rows.append([model, shape(case), *same_width, _lead(times, fastest + variant, theirs)])
-    return markdown(["Model", "Batch", *map(precision_of, ours), f"Within {ACCURATE:.2%}"], rows)
+        cases = {SHORT: milliseconds_of(limits[model])[SHORT]} | milliseconds_of(record)
+        for case, times in cases.items():
+            cells = _leads(times, record["errors"])
+            for at, name in enumerate(_ours(record["errors"])):
+                cells[at] += f" ({_ceiling(case, times, name, limits[model]):.2f})"
+            rows.append([model, shape(case), *cells])
+    return _table_of_leads(records, rows)
+
+
+def classifiers(records):
+    rows = [
+        [model, shape(case), *_leads(times, record["errors"], ", classifier")]
+        for model, record in records.items()
+        for case, times in milliseconds_of(record).items()
+    ]
+    return _table_of_leads(records, rows)
+
+
+def short_times(limits):
+    cases = [milliseconds_of(record)[SHORT] for record in limits.values()]
+    names = sorted({name for times in cases for name in times}, key=str.lower)
+    rows = [
+        [name, *(milliseconds(own[name]) if name in own else "" for own in cases)] for name in names
+    ]
+    rates = (f"{median(record['peak_gflops']):.0f}" for record in limits.values())
+    return markdown(["Setting", *limits], [*rows, ["The peak rate, GFLOP/s", *rates]])
+
+
+def shares(limits):
+    rows = [
+        [model, shape(case)]
+        + [f"{own['products']:.0%} and {own['attention']:.0%}" for own in found.values()]
+        for model, record in limits.items()
+        for case, found in record["shares"].items()
+    ]
+    ours = _ours(next(iter(limits.values()))["errors"])
+    return markdown(["Model", "Batch", *map(precision_of, ours)], rows)
+
+
+def eighth_bit(records, limits):
+    rows = []
+    for model, record in limits.items():
+        errors, times = records[model]["errors"], milliseconds_of(record)[DENSE]
+        rival = min(errors[name] for name in rivals_of(SEVEN_BITS, errors))
+        found = errors[SEVEN_BITS], rival, record["errors"][EIGHT_BITS]
+        rows.append([model, *map(percent, found), _lead(times, SEVEN_BITS, [EIGHT_BITS])])
+    header = "Model", "Our error", "The least of any rival's", "Ours with eight bits"
+    return markdown([*header, f"Time at {shape(DENSE)}"], rows)
 
 
 def times(records):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import imkern
-from benches import frozen, pages, race, rivals, training
+from benches import frozen, limits, pages, race, rivals, training
 from imkern.runtime.engine import PRECISIONS
 from imkern.tools.bench import timing
 from tests.judging import assert_exact, run_python
@@ -77,6 +77,15 @@ def test_a_prepared_rival_is_timed_beside_each_precision(tmp_path, monkeypatch):
     assert 1e-5 < errors["onnxruntime, int8"] < 0.1
     assert {f"imkern, {precision}, classifier" for precision in PRECISIONS} < {*times}
     assert {len(runs) for runs in (*times.values(), record["peak_gflops"])} == {2}
+
+    frozen.main(
+        [*words, "--shapes=8xsst2", "--runs=1", f"--out={tmp_path}"], limits.compare, "", 1e-9
+    )
+    record = json.loads((tmp_path / "limits-tiny.json").read_text())
+    times = race.milliseconds_of(record)[limits.SHORT]
+    assert {"onnxruntime, int8", "imkern, int8, in cache", "imkern, int8, reading"} < {*times}
+    for own in record["shares"]["8xsst2"].values():
+        assert 0 < own["products"] < own["products"] + own["attention"] < 1
 
 
 def test_training_runs_in_parts_that_join_one_record(tmp_path, monkeypatch):
