@@ -70,7 +70,8 @@ def test_a_prepared_rival_is_timed_beside_each_precision(tmp_path, monkeypatch):
     monkeypatch.setattr(race, "TURN_SECONDS", 1e-9)
     words = [str(tmp_path), str(tmp_path / "cache"), "--runtimes", "onnxruntime"]
     frozen.main([*words, "--prepare"])
-    frozen.main([*words, "--shapes=8xsst2", "--runs=2", "--seconds=0", f"--out={tmp_path}"])
+    words += ["--shapes=8xsst2", "--runs=2", "--seconds=0", f"--out={tmp_path}"]
+    frozen.main(words)
     record = json.loads((tmp_path / "frozen-tiny.json").read_text())
     errors, times = record["errors"], race.milliseconds_of(record)["8xsst2"]
     assert max(errors["imkern, fp32"], errors["onnxruntime, fp32, fused"]) < 1e-5
@@ -78,9 +79,7 @@ def test_a_prepared_rival_is_timed_beside_each_precision(tmp_path, monkeypatch):
     assert {f"imkern, {precision}, classifier" for precision in PRECISIONS} < {*times}
     assert {len(runs) for runs in (*times.values(), record["peak_gflops"])} == {2}
 
-    frozen.main(
-        [*words, "--shapes=8xsst2", "--runs=1", f"--out={tmp_path}"], limits.compare, "", 1e-9
-    )
+    frozen.main(words, limits.compare)
     record = json.loads((tmp_path / "limits-tiny.json").read_text())
     times = race.milliseconds_of(record)[limits.SHORT]
     assert {"onnxruntime, int8", "imkern, int8, in cache", "imkern, int8, reading"} < {*times}
