@@ -4,6 +4,7 @@ from math import inf
 from statistics import fmean, geometric_mean, median
 
 from benches.limits import DENSE, EIGHT_BITS, SEVEN_BITS, SHORT
+from benches.loop import FLOOR
 from benches.race import bits, least_lead, milliseconds_of, precision_of, rivals_of, runtime_of
 from benches.runtimes import RUNTIMES
 from imkern.tools import plots
@@ -136,7 +137,10 @@ def loop(record):
         for name in _ours(times):
             for rival in rivals_of(name, times):
                 cells = rows.setdefault(f"{work}, {precision_of(name)}", {})
-                cells[f"{runtime_of(rival)}, {shape(batch)}"] = _lead(times, name, [rival])
+                cell = _lead(times, name, [rival])
+                if FLOOR in times and precision_of(name) == precision_of(FLOOR):
+                    cell += f" ({least_lead(times, FLOOR, [rival]):.2f})"
+                cells[f"{runtime_of(rival)}, {shape(batch)}"] = cell
     header = next(iter(rows.values()))
     return markdown(["", *header], [[row, *map(cells.get, header)] for row, cells in rows.items()])
 
@@ -212,7 +216,8 @@ def _plot_model(axes, model, record):
 
 
 def _plot_loop(axes, case, times):
-    names = sorted(times, key=lambda name: (bits(precision_of(name)), -median(times[name])))
+    names = [name for name in times if name != FLOOR]
+    names.sort(key=lambda name: (bits(precision_of(name)), -median(times[name])))
     lengths = [median(times[name]) for name in names]
     bars = axes.barh(names, lengths, color=[COLOURS[runtime_of(name)] for name in names])
     axes.bar_label(bars, [milliseconds(times[name]) for name in names], padding=2, fontsize=8)
