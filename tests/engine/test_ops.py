@@ -182,7 +182,7 @@ def test_frozen_weights_cost_no_product(products):
     value = model.encoder.layer[0].attention.self.value.weight.requires_grad_()
     outputs_and_gradients(model, batch_of(TOKENS))
     assert products["accumulate"] == (1 + 2 * CONFIG.steps) * value.numel()
-    assert products["products that accumulate"] == 1  # for all the steps and the start
+    assert products["products that accumulate"] == 2  # one for activations, one for tangents
 
 
 @pytest.mark.parametrize(

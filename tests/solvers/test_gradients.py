@@ -105,6 +105,21 @@ def test_a_wide_layer_on_the_cpu_is_right_for_few_tokens_and_for_many(recompute)
     assert torch.equal(*outputs)
 
 
+@pytest.mark.parametrize(("tokens", "bf16"), [(40, True), (200, False)], ids=["bf16", "fp32"])
+def test_a_small_loss_costs_the_gradients_of_a_wide_layer_no_bit(tokens, bf16):
+    """Tangents shrink with the loss and activations do not, so no product may scale them as one."""
+    model = tiny_model(dtype=torch.float32, layers=1, hidden=256, inner=256)
+    imkern.apply(model, IMConfig(solver="polyak", steps=2), "cpu")
+    with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        output = model(**batch_of(*[tokens // 8] * 8))[0]
+    probe, weights = torch.randn_like(output), [*model.encoder.parameters()]
+    large, small = (
+        torch.autograd.grad(output, weights, size * probe, retain_graph=True)
+        for size in (1, 2**-20)
+    )
+    torch.testing.assert_close([2**20 * own for own in small], [*large], rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_with_fp32_weights(backend, dtype):
     model = tiny_model(dtype=torch.float32, layers=1, hidden=64, inner=128).to(backend.device)

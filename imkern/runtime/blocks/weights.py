@@ -54,8 +54,9 @@ class Linear:
 
     def __init__(self, kernels: Kernels, product: Product, grads: Sequence[Gradients]) -> None:
         self._kernels, self._product, self._grads = kernels, product, _joined(grads)
-        self._waiting: list[tuple[Tensor, Tensor]] = []
-        self._scale = 1.0  # of the pairs that wait
+        # Pairs wait to share a product, and a scale. Those of tangents, which have no bias, wait
+        # apart: their inputs shrink with the loss, and integers would round them away.
+        self._waiting: dict[bool, tuple[float, list[tuple[Tensor, Tensor]]]] = {}
 
     def apply(self, x: Tensor, *, bias: bool, skip: Tensor | None = None) -> Tensor:
         return self._product.apply(x, bias=bias, skip=skip)
@@ -77,24 +78,24 @@ class Linear:
                 grads.weight.append((scale * block, x))
             if bias and _is_sum(grads.bias):
                 self._kernels.column_sums(grads.bias, block, None, scale)
-        if not self._waiting:
-            self._scale = scale
         if any(_is_sum(grads.weight) for grads in self._grads):
-            self._waiting.append((dy if scale == self._scale else dy * (scale / self._scale), x))
-        if len(self._waiting) * len(x) >= _ENOUGH_ROWS:
-            self.flush()
+            shared, pairs = self._waiting.setdefault(bias, (scale, []))
+            pairs.append((dy if scale == shared else dy * (scale / shared), x))
+            if len(pairs) * len(x) >= _ENOUGH_ROWS:
+                self._add(*self._waiting.pop(bias))
 
     def flush(self) -> None:
-        """Adds the pairs that wait to the gradients, in one product."""
+        """Adds the pairs that wait to the gradients."""
+        while self._waiting:
+            self._add(*self._waiting.popitem()[1])
+
+    def _add(self, scale: float, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         import torch  # which a plan, having no gradients, does without
 
-        if not self._waiting:
-            return
-        (dys, xs), self._waiting = zip(*self._waiting, strict=True), []
-        dy, x = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in (dys, xs))
+        dy, x = (own[0] if len(own) == 1 else torch.cat(own) for own in zip(*pairs, strict=True))
         for grads, block in self._by_module(dy):
             if _is_sum(grads.weight):
-                self._product.accumulate(grads.weight, block, x, self._scale)
+                self._product.accumulate(grads.weight, block, x, scale)
 
 
 class LayerNorm:
