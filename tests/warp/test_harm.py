@@ -36,6 +36,24 @@ def spread():
     )
 
 
+def anchored():
+    """A model that gives both labels, two rows to repair, remain rows and unseen rows."""
+    model = spread()[0]
+    model.classifier.bias.data[1] -= logits_of(model, problem(model, 0, 19, 7)[1]).diff().mean()
+    wrong, right = problem(model, 2, 50, 7)
+    return model, wrong, right[:30], right[30:]
+
+
+def costly_if(monkeypatch, condition):
+    """Judges a repair's cost by its problem, and not by its side effects."""
+
+    def measured(own, *others, real=outcome.side_effects):
+        return real(own, *others) | {"costly": bool(condition(own))}
+
+    monkeypatch.setattr(outcome, "side_effects", measured)
+    monkeypatch.setattr(outcome, "too_costly", lambda effects, *_: ["all"] * effects["costly"])
+
+
 def test_remain_rows_keep_their_share_of_the_first_gaps_unless_a_margin_is_given():
     model, wrong, remain = spread()
     first, bare = gaps_of(model, remain), clone(model)
@@ -89,6 +107,34 @@ def test_anchors_give_way_to_a_row_to_repair_and_are_not_counted_as_rows(monkeyp
     result = imkern.repair(model, TOKENIZER, repair[-1:], remain)
     assert (result.success, result.report["relaxed"]) == (True, False)
     assert capsys.readouterr().err == "The solve has stalled. It tries again without anchors.\n"
+
+
+@pytest.mark.parametrize("holdout", [True, None])
+@pytest.mark.parametrize("allow_partial", [False, True])
+def test_what_costs_too_much_only_with_anchors_is_repaired_without(
+    holdout, allow_partial, monkeypatch, capsys
+):
+    model, wrong, remain, unseen = anchored()
+    options = {"holdout": holdout and unseen, "allow_partial": allow_partial, "max_cost": 100}
+    imkern.repair(usual := clone(model), TOKENIZER, wrong, remain, **options)
+    with monkeypatch.context() as patch:
+        patch.setattr(problem_module, "blended_texts", lambda *_: [])
+        imkern.repair(bare := clone(model), TOKENIZER, wrong, remain, **options)
+    costly_if(monkeypatch, lambda own: len(own.anchors.rows))
+    assert imkern.repair(model, TOKENIZER, wrong, remain, **options).success
+    assert (changed(model, bare), changed(model, usual)) == ([], ["bert.pooler.dense.weight"])
+    assert "costs too much. It tries again without anchors." in capsys.readouterr().err
+
+
+def test_a_partial_repair_keeps_its_anchors_if_it_is_partial_without_them_too(monkeypatch):
+    model, wrong, remain, unseen = anchored()
+    costly_if(monkeypatch, lambda own: (gaps(own.edit.logits(rows), labels) > 0).all())
+    rows, labels = torch.arange(2), torch.tensor([row["label"] for row in wrong])
+    options = {"holdout": unseen, "allow_partial": True, "max_cost": 100}
+    result = imkern.repair(own := clone(model), TOKENIZER, wrong, remain, **options)
+    monkeypatch.setattr("imkern.tools.warp.repair.solve", outcome._within_cost)
+    imkern.repair(model, TOKENIZER, wrong, remain, **options)
+    assert (result.report["status"], changed(own, model)) == ("partial", [])
 
 
 def test_a_blended_text_takes_a_few_words_from_another_labels_same_part():

@@ -129,6 +129,15 @@ def test_an_inner_layer_and_a_cover(case, tmp_path, capsys):
     assert "variants. The closest" in command(capsys, "verify", tmp_path)[1]
 
 
+def test_auto_chooses_a_layer(case):
+    kind, model, repair, _ = case
+    remain = [kind.row(model, i, wrong=False) for i in range(3, 27)]
+    how = {"layer": "auto", "margin": 0.3, "holdout": False}
+    result = imkern.repair(after := clone(model), TOKENIZER, repair, remain, **how)
+    assert result.report["options"]["layer"] in result.report["layer_choice"]["holding"]
+    assert min(kind.gap(after, row) for row in repair) >= 0.3
+
+
 @pytest.mark.parametrize("layer", [None, INNER])
 def test_jacobians_agree_with_differences(case, layer):
     _, model, repair, _ = case

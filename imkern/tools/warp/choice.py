@@ -22,7 +22,7 @@ def in_best_layer(
     for layer in dict.fromkeys([scores[0]["layer"], *holding, *defaults]):
         outcome = solve(layer)
         passed_over[layer] = outcome.name
-        if best is None or _worth(outcome) > _worth(best):
+        if best is None or outcome.worth > best.worth:
             best = outcome
         if outcome.name == "repaired":
             break
@@ -32,7 +32,3 @@ def in_best_layer(
     tried = [score for score in scores if score["shortfall"] is not None]
     record = {"ranked": len(scores), "tried": tried, "holding": holding}
     return best, record | {"passed_over": passed_over}
-
-
-def _worth(outcome: Outcome) -> int:
-    return {"repaired": 2, "partial": 1}.get(outcome.name, 0)

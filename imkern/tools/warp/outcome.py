@@ -29,8 +29,26 @@ class Outcome(NamedTuple):
     effects: Record | None = None
     cost: Record | None = None  # None if there were no rows to judge it on
 
+    @property
+    def worth(self) -> int:
+        return {"repaired": 2, "partial": 1}.get(self.name, 0)
 
-def solve(problem: Problem, earlier: Sequence[Patch], costly: Sequence[str] = ()) -> Outcome:
+
+def solve(problem: Problem, earlier: Sequence[Patch]) -> Outcome:
+    """Anchors lower the cost only as a rule, so no row is given up for its cost with them alone."""
+    outcome = _within_cost(problem, earlier)
+    for_cost = outcome.name == "refused" or bool(outcome.cost and outcome.cost["left_out"])
+    if not (for_cost and len(problem.anchors.rows)):
+        return outcome
+    problem.progress.note("The repair costs too much. It tries again without anchors.")
+    reached = [weight.clone() for weight in problem.edit.weights.values()]
+    if (other := _within_cost(problem.unanchored(), earlier)).worth > outcome.worth:
+        return other
+    problem.edit.load(reached)
+    return outcome
+
+
+def _within_cost(problem: Problem, earlier: Sequence[Patch], costly: Sequence[str] = ()) -> Outcome:
     """`costly` names the rows that the problem leaves out for their cost."""
     options, unseen, agreed = problem.options, problem.unseen, problem.classifier.shard.first
     first = first_logits(problem, unseen, earlier) if unseen else None
@@ -42,7 +60,8 @@ def solve(problem: Problem, earlier: Sequence[Patch], costly: Sequence[str] = ()
         dropped = agreed(status.dropped.long()).nonzero()[:, 0].tolist()
         if any(problem.groups[i][-1].role != "repair" for i in dropped):
             # Such a row took the place of a guarded or remain row, which must now hold by itself.
-            again = solve(problem.without({problem.decisions[i] for i in dropped}), earlier, costly)
+            rest = problem.without({problem.decisions[i] for i in dropped})
+            again = _within_cost(rest, earlier, costly)
             again.status.search.opponents |= status.search.opponents
             return again
         if unseen is None or after is None:

@@ -1,7 +1,8 @@
 """A repair's problem: all that the solve and the final check need, built in one step."""
 
+import copy
 import random
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -108,7 +109,7 @@ class Problem:
         """
         self.classifier, self.options, self.served = classifier, options, served
         self.progress, first = progress or Progress(shown=False), classifier.shard.first
-        self.without = partial(
+        self.without: Callable[[Collection[Decision]], Problem] = partial(
             Problem, classifier, requirements, options, served, holdout, progress
         )
         seen, self.truncated = decisions_of(requirements, classifier)
@@ -139,6 +140,13 @@ class Problem:
         self.cushion = max(cushion(dtype, logits, targets.margins) for dtype in dtypes)
         self._made_up, self.anchors = self._made_up_rows()
         self.unseen = self._trial_rows(requirements) if holdout is None else self._added(holdout)
+
+    def unanchored(self) -> "Problem":
+        """As if no anchor had been made, not even for the metric. The two share one edit."""
+        own, (rows, logits), count = copy.copy(self), self._made_up, len(self.anchors.rows)
+        own._made_up, own.anchors = (rows[count:], logits[count:]), self.anchors.only(rows[:0])
+        own.without = lambda left_out: self.without(left_out).unanchored()
+        return own
 
     def satisfied(self) -> Tensor:
         """Which rows need no change. A remain row can need one only in a served precision."""
@@ -174,7 +182,7 @@ class Problem:
         return self.edit.affordable(rows[order])
 
     def _made_up_rows(self) -> tuple[tuple[Tensor, Tensor], Targets]:
-        """Their numbers and logits, for the metric, and the anchors among them.
+        """Their numbers and logits, for the metric, and the anchors, which are the first of them.
 
         An anchor is a blend of a row that the model gets right, and still has that label. It keeps
         most of its gap if it can, and is never certified. Below the head, each would cost too much.
