@@ -10,13 +10,7 @@ from imkern.tools.bench.timing import summary, take_turns, timers
 
 def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, help="timed turns of each contender")
-    parser.addoption("--data", type=Path, help="sst2/ and advglue/; or real rows are skipped")
     parser.addoption("--record", type=Path, help="a file for the times")
-
-
-@pytest.fixture(scope="session")
-def data(pytestconfig):
-    return pytestconfig.getoption("data") or pytest.skip("needs --data")
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""The manual's tables on hardening and on repairs in a row, from their runs' records."""
+"""The manual's tables on hardening, from their runs' records."""
 
 from statistics import fmean
 
@@ -50,29 +50,3 @@ def summary(tasks, lines):
 
     rows = [[name, *(cell(runs, line) for line in lines)] for name, runs in tasks.items()]
     return markdown(["", *map(str.capitalize, lines)], rows)
-
-
-def _changes(runs, way, score):
-    if score not in runs[0]["before"]:
-        return ""
-    return ", ".join(f"{100 * (run[way][score] - run['before'][score]):+.1f}" for run in runs)
-
-
-_SCORES = {"accuracy": "Accuracy", "false_positives": "False positives", "recall": "Recall"}
-
-
-def days(tasks):
-    rows = []
-    for task, every in tasks.items():
-        for way in "imkern", "fine-tuning":
-            if not (runs := [run for run in every if way in run]):
-                continue
-            seconds = [run[way]["seconds"] for run in runs if run[way]["seconds"]]
-            rows.append(
-                [
-                    *(task, way, ", ".join(str(run[way]["held"]) for run in runs)),
-                    *(_changes(runs, way, score) for score in _SCORES),
-                    f"{fmean(seconds):.0f} s" if seconds else "",
-                ]
-            )
-    return markdown(["Task", "By", "Held, of 100", *_SCORES.values(), "A repair's time"], rows)

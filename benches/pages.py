@@ -5,22 +5,20 @@ A table stands between <!-- name --> and <!-- end -->, where `name` is a functio
 
 import json
 import re
-import statistics
 from pathlib import Path
 
-from benches import guard_tables, speed_tables
+from benches import guard_tables, repair_tables, speed_tables
 from benches.frozen import MODELS
 from benches.race import precision_of
 from imkern.tools.bench.records import duration
 from imkern.tools.evaluation.report import score
 from imkern.tools.reports.markdown import table as markdown
-from imkern.tools.statistics import mean_interval
 from imkern.tools.study import report
 from imkern.tools.study.grid import read_grid
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, DOCS = ROOT / "benches" / "results", ROOT / "docs"
-ZEN3, ZEN5 = "amd-epyc-zen3", "amd-epyc-zen5"
+ZEN5 = "amd-epyc-zen5"
 PAGES = ROOT / "README.md", DOCS / "benchmarks.md", *sorted(RESULTS.glob("*/*.md"))
 
 
@@ -164,49 +162,19 @@ def spelling():
     return markdown(header, rows)
 
 
+def repair_published():
+    tasks = {"SST-2": "sst2", "RTE": "rte"}
+    return repair_tables.published(
+        {title: read(f"repair-published-{task}")["runs"] for title, task in tasks.items()}
+    )
+
+
 def repair_days():
-    tasks, runs = {"SMS": "sms", "SST-2": "sst2", "Banking77": "banking77"}, {}
-    for title, name in tasks.items():
-        runs[title] = read(f"repair-days-{name}")["runs"]
-        runs[f"{title}, without anchors"] = read(f"repair-unanchored-{name}")["runs"]
-    runs["SMS, with unseen remain rows and no anchors"] = read("repair-unseen-sms")["runs"]
-    return guard_tables.days(runs)
+    return repair_tables.days(*(read(f"repair-days-{task}")["runs"] for task in ("sms", "sst2")))
 
 
 def repair_speed():
-    record, rows = read("repair-speed"), []
-    for model, found in record["models"].items():
-        units = (f"{found[part]['units']:.1f} units" for part in ("ranking", "repair"))
-        lead = found["jacobians"]["vmap_s"] / found["jacobians"]["imkern_s"]
-        rows.append([model, *units, f"{lead:.1f}×"])
-    ours, theirs = record["qp"]["imkern"], record["qp"]["OSQP"]
-    header = ["Model", "Ranking all layers", "A repair in layer 6", "Jacobians, against `vmap`"]
-    return (
-        f"{markdown(header, rows)}\n\nA QP with {ours['active']:,} active constraints takes "
-        f"{duration(ours['seconds'])}, and {duration(theirs['seconds'])} in OSQP."
-    )
-
-
-def repair_effects():
-    rows = []
-    for model in ("DistilBERT", "MiniLM"):
-        runs = read(f"repair-effects-{model.lower()}", ZEN3)["runs"]
-        before = {run["seed"]: run for run in runs if run["method"] == "before"}
-        for method in dict.fromkeys(run["method"] for run in runs):
-            same = [run for run in runs if run["method"] == method]
-            rows.append([model, method, len(same)])
-            for part in ("dev", "held_out"):
-                if method == "before":
-                    rows[-1].append(f"{100 * statistics.fmean(run[part] for run in same):.1f}")
-                    continue
-                mean, half = mean_interval([r[part] - before[r["seed"]][part] for r in same])
-                rows[-1].append(f"{100 * mean:+.1f} ± {100 * half:.1f}")
-            unmet = [run["unmet"] for run in same]
-            worst = "stalled" if None in unmet else max(unmet)
-            rows[-1].append("" if method == "before" else worst)
-    return markdown(
-        ["Model", "Method", "Splits", "SST-2 dev", "Held-out AdvGLUE", "Most rows unmet"], rows
-    )
+    return repair_tables.speed(read("repair-speed"))
 
 
 def _study(grid="small"):

@@ -1,19 +1,18 @@
 """Ten repairs in a row with the default settings, of ten of the model's own mistakes each.
 
-python -m benches.repair_days TASK DATA WORK [--seeds 3] [--rivals 1] > repair-days-TASK.json
+python -m benches.repair_days TASK DATA RECORD [--seeds ...]
 
-MiniLM is first trained on a part of the task's rows, and kept in WORK. A seed divides the others
-into a stream, whose mistakes are repaired, a holdout for `repair`, and rows that only score.
-Where the stream has too few mistakes, it goes on with typos in its rows.
+A seed divides the task's rows into those that a MiniLM is trained on, a stream whose mistakes are
+repaired, and a holdout for `repair`. The dev set only scores. Where the stream has too few
+mistakes, it goes on with typos in its rows. RECORD keeps the seeds that it has.
 """
 
 import argparse
 import copy
+import json
 import random
-import sys
-from contextlib import redirect_stdout
-from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import numpy
@@ -21,8 +20,7 @@ import torch
 
 import imkern
 from benches.hardening import command, written
-from benches.machine import DEVICE, show
-from benches.repair_effects import fine_tune
+from benches.machine import DEVICE, record, save
 from imkern.on_transformers.live import LiveClassifier
 from imkern.on_transformers.loading import load_classifier
 from imkern.runtime.data.rows import read_rows
@@ -32,21 +30,16 @@ from imkern.runtime.predict.flag import threshold_for
 from imkern.runtime.predict.text_model import Input, unnoticed
 from imkern.runtime.text.candidates import random_typo
 from imkern.runtime.text.edits import changed, words_of
-from imkern.tools.bench.timing import seconds_of, timed
-from imkern.tools.warp import groups
+from imkern.tools.warp import problem
+from imkern.tools.warp.linearise.boundary_texts import blended_texts
 from imkern.tools.warp.linearise.head_edit import HeadInputs
 from imkern.tools.warp.structure import trace
 
 MODEL, DAYS, MISTAKES, MISTYPED = "sentence-transformers/all-MiniLM-L6-v2", 10, 10, 0.3
-# The files, the last of which scores; the rows to train on, to repair from and to hold out; epochs.
-TASKS = {
-    "sms": (("sms/train.tsv", "sms/dev.tsv"), (800, 1600, 600), 4),
-    "sst2": (("sst2/train.tsv", "sst2/dev.tsv"), (2000, 1000, 600), 2),
-    "banking77": (("formats/banking77_string_labels.csv",), (300, 130, 60), 30),
-}
-
-
-KNOWN = {}  # no repair changes the encoder, so its outputs are kept. Only a first day is timed.
+WAYS = "default", "no anchors", "unseen"  # the last adds the stream's right rows to the remain rows
+# The rows to train on, to repair from and to hold out; epochs; the ways to repair.
+TASKS = {"sms": ((800, 1600, 600), 4, WAYS), "sst2": ((2000, 1000, 600), 2, WAYS[:2])}
+KNOWN = {}  # no repair changes the encoder, so its outputs are kept
 
 
 def remembering(classifier, decisions, width, advance=unnoticed, read=Classifier.read):
@@ -58,12 +51,12 @@ def remembering(classifier, decisions, width, advance=unnoticed, read=Classifier
 
 
 def parts(task, data, seed):
-    files, (learnt, stream, held), _ = TASKS[task]
-    rows, *last = ([*{r.text: r for r in read_rows(data / f, most=10**6)}.values()] for f in files)
-    rows = random.Random(0).sample(rows, len(rows))
-    rest = random.Random(seed).sample(rows[learnt:], len(rows) - learnt)
-    scored = last[0] if last else rest[stream + held :]
-    return rows[:learnt], rest[:stream], rest[stream : stream + held], scored
+    learnt, stream, held = TASKS[task][0]
+    files = (data / task / name for name in ("train.tsv", "dev.tsv"))
+    rows, dev = ([*{row.text: row for row in read_rows(f, most=10**6)}.values()] for f in files)
+    rows = random.Random(seed).sample(rows, len(rows))
+    rest = rows[learnt:]
+    return rows[:learnt], rest[:stream], rest[stream : stream + held], dev
 
 
 def mistyped(row, chooser):
@@ -118,91 +111,54 @@ class Scorer:
         return found
 
 
-def by_warp(classifier, scorer, remain, stream, holdout, options, chooser):
-    """Returns each day's rows, its status and its time."""
-    days, left = [], [*stream]
-    with patch.object(Classifier, "read", remembering):
-        for _ in range(DAYS):
-            left = topped_up(left, scorer, MISTAKES, chooser)
-            rows = scorer.wrong(left)[:MISTAKES]
-            left = [row for row in left if row not in rows]
-            given = classifier.model, classifier.tokenizer, as_dicts(rows), as_dicts(remain)
-            result, seconds = timed(
-                partial(imkern.repair, *given, holdout=as_dicts(holdout), **options)
-            )
-            days.append((rows, result.report, seconds))
-    return days
-
-
-def by_fine_tuning(classifier, days, remain):
-    """Each day's rows, beside the remain rows and those of the earlier days."""
-    model, kept, seconds = copy.deepcopy(classifier.model), [*remain], []
-    for rows, *_ in days:
-        given = ([(r.text, classifier.head.truth(r)[0]) for r in own] for own in (rows, kept))
-        seconds.append(seconds_of(partial(fine_tune, classifier.on(model), *given)))
-        kept += rows
-    return classifier.on(model), seconds
-
-
-def measure(classifier, scorer, task, data, seed, rival, options, unseen):
-    remain, stream, holdout, scored = parts(task, data, seed)
-    if unseen:
+def measure(classifier, scorer, way, seed, remain, stream, holdout, dev):
+    if way == "unseen":
         wrong = scorer.wrong(stream)
         remain = remain + [row for row in stream if row not in wrong]
-    chooser, first = random.Random(seed), copy.deepcopy(classifier.model.state_dict())
+    model, chooser = classifier.model, random.Random(seed)
+    first, before, given, statuses = copy.deepcopy(model.state_dict()), scorer.scores(dev), [], []
     stream = topped_up(stream, scorer, 1.5 * DAYS * MISTAKES, chooser)
-    found = {"seed": seed, "rows": len(scored), "before": scorer.scores(scored)}
-    if rival:
-        KNOWN.clear()
-    days = by_warp(classifier, scorer, remain, stream, holdout, options, chooser)
-    given = [row for rows, *_ in days for row in rows]
-    found |= {"given": len(given), "mistyped": sum(bool(row.attack) for row in given)}
-    found["imkern"] = scorer.scores(scored) | {
-        "held": len(given) - len(scorer.wrong(given)),
-        "statuses": [report["status"] for _, report, _ in days],
-        "relaxed": sum(report["relaxed"] for _, report, _ in days),
-        "seconds": days[0][2] if rival else None,
-    }
-    classifier.model.load_state_dict(first)
-    vars(classifier.model).pop("imkern_repairs", None)
-    if rival:
-        tuned, seconds = by_fine_tuning(classifier, days, remain)
-        held = len(given) - len((theirs := Scorer(tuned)).wrong(given))
-        found["fine-tuning"] = theirs.scores(scored) | {
-            "held": held,
-            "seconds": sum(seconds) / DAYS,
-        }
+    blends = (lambda *_: []) if way == "no anchors" else blended_texts
+    for _ in range(DAYS):
+        stream = topped_up(stream, scorer, MISTAKES, chooser)
+        given += (rows := scorer.wrong(stream)[:MISTAKES])
+        stream = [row for row in stream if row not in rows]
+        sources = as_dicts(rows), as_dicts(remain)
+        with (
+            patch.object(Classifier, "read", remembering),
+            patch.object(problem, "blended_texts", blends),
+        ):
+            result = imkern.repair(model, classifier.tokenizer, *sources, holdout=as_dicts(holdout))
+        statuses.append(result.report["status"])
+    found = {"seed": seed, "way": way, "before": before, "after": scorer.scores(dev)}
+    found |= {"repairs": DAYS, "repaired": statuses.count("repaired")}
+    found["held"] = len(given) - len(scorer.wrong(given))
+    found["mistyped"] = sum(bool(row.attack) for row in given)
+    model.load_state_dict(first)
+    vars(model).pop("imkern_repairs", None)
+    print(found, flush=True)
     return found
 
 
-def trained(task, data, work):
-    if not (folder := work / task).exists():
-        work.mkdir(exist_ok=True)
-        path = written(parts(task, data, 0)[0], work / f"{task}.jsonl")
-        how = "--stock", "--set-aside", 0, "--epochs", TASKS[task][2]
-        with redirect_stdout(sys.stderr):
-            command("train", MODEL, path, "--out", folder, *how)
-    return LiveClassifier(*load_classifier(str(folder), DEVICE))
+def runs_of(task, data, seed, work):
+    rows = parts(task, data, seed)
+    how = "--stock", "--set-aside", 0, "--epochs", TASKS[task][1], "--seed", seed
+    command("train", MODEL, written(rows[0], work / "rows.jsonl"), "--out", work / "model", *how)
+    classifier = LiveClassifier(*load_classifier(str(work / "model"), DEVICE))
+    scorer = Scorer(classifier)
+    KNOWN.clear()
+    return [measure(classifier, scorer, way, seed, *rows) for way in TASKS[task][2]]
 
 
 if __name__ == "__main__":
     add = (parser := argparse.ArgumentParser(description=__doc__)).add_argument
     add("task", choices=TASKS)
-    add("data", type=Path)
-    add("work", type=Path)
-    add("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    add("--rivals", type=int, default=1, help="seeds on which to fine-tune too")
-    add("--shares", type=float, nargs="+", help="only compare these kept shares, at any cost")
-    add("--unseen", action="store_true", help="the stream's right rows are remain rows too")
+    add("data", type=Path, help="with the task's train.tsv and dev.tsv")
+    add("record", type=Path)
+    add("--seeds", type=int, nargs="+", default=[3, 4, 5], help="anchors were chosen on 0 to 2")
     args = parser.parse_args()
-    classifier = trained(args.task, args.data, args.work)
-    given, runs = (classifier, Scorer(classifier), args.task, args.data), []
-    for share in args.shares or [groups.KEPT_SHARE]:
-        with patch.object(groups, "KEPT_SHARE", share):
-            for number, seed in enumerate(args.seeds):
-                rival, options = (
-                    (False, {"max_cost": 100}) if args.shares else (number < args.rivals, {})
-                )
-                runs.append({"share": share} | measure(*given, seed, rival, options, args.unseen))
-                print(runs[-1], file=sys.stderr)
-    show(task=args.task, runs=runs)
+    runs = json.loads(args.record.read_text())["runs"] if args.record.exists() else []
+    for seed in sorted({*args.seeds} - {run["seed"] for run in runs}):
+        with TemporaryDirectory() as work:
+            runs += runs_of(args.task, args.data, seed, Path(work))
+        save(args.record, record(task=args.task, runs=runs))

@@ -22,7 +22,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import imkern
 from benches.machine import show
-from benches.repair_cases import different, sst2
 from imkern.on_transformers.live import LiveClassifier
 from imkern.on_transformers.loading import load_classifier
 from imkern.runtime.data.rows import read_rows
@@ -37,8 +36,16 @@ from imkern.tools.warp.solve.ranking import rank_layers
 from imkern.tools.warp.structure import trace
 
 BERT, DEBERTA = "google-bert/bert-base-uncased", "cross-encoder/nli-deberta-v3-xsmall"
-MINILM, CONSTRAINTS = "sentence-transformers/all-MiniLM-L6-v2", 2200
+MINILM, CONSTRAINTS = "sentence-transformers/all-MiniLM-L6-v2", 2500
 MISTAKES, STREAM, RANKED, JACOBIANS = 16, 160, 100, 32
+
+
+def sst2(data):
+    """Its training rows, shuffled, with each text once."""
+    rows = read_rows(data / "sst2/train.tsv", most=10**5)
+    found = {" ".join(row.text[0].split()): row for row in rows}.values()
+    shuffled = random.Random(0).sample([*found], len(found))
+    return [{"text": row.text[0], "label": int(row.label.name)} for row in shuffled]
 
 
 def texts_of(rows):
@@ -46,7 +53,7 @@ def texts_of(rows):
 
 
 def bert(data, remain):
-    rows = different(sst2(data, "train"))[: remain + STREAM]
+    rows = sst2(data)[: remain + STREAM]
     model = transformers.AutoModelForSequenceClassification.from_pretrained(BERT).eval()
     classifier = LiveClassifier(model, transformers.AutoTokenizer.from_pretrained(BERT))
     head = trace(classifier, classifier.encoder.tokens([("a",)])[0]).head
@@ -131,7 +138,7 @@ def jacobians(classifier, layer, remain):
 
     truth = by_vmap()
     assert (ours().dots(probe) - truth).norm() < 1e-3 * truth.norm()
-    seconds = take_turns(timers({"imkern": ours, "vmap": by_vmap}), 2)
+    seconds = take_turns(timers({"imkern": ours, "vmap": by_vmap}), 7)
     return {"rows": len(tokens)} | {f"{own}_s": median(times) for own, times in seconds.items()}
 
 
@@ -167,8 +174,7 @@ def large_qp(data):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(MINILM).eval()
     classifier = LiveClassifier(model, transformers.AutoTokenizer.from_pretrained(MINILM))
     rows = [
-        row | {"label": random.Random(row["text"]).randrange(2)}
-        for row in different(sst2(data, "train"))[:CONSTRAINTS]
+        row | {"label": random.Random(row["text"]).randrange(2)} for row in sst2(data)[:CONSTRAINTS]
     ]
     problem = Problem(classifier, read_requirements(classifier, rows, None, Options()), Options())
     targets = problem.targets

@@ -36,9 +36,7 @@ def published_repair(
 
     `logits_of(i)` computes row i's logits from `weight`.
     """
-    with torch.no_grad():
-        start = np.array([float(gap_of(logits_of(i), y)) for i, y in enumerate(labels)])
-    targets = np.where(np.arange(len(labels)) < repairs, margin, np.minimum(start, remain_margin))
+    targets = np.where(np.arange(len(labels)) < repairs, margin, remain_margin)
     for rounds in range(max_rounds):
         basis = torch.linalg.svd(weight.detach(), full_matrices=False).U[:, :rank]
         gaps, rows = [], []
