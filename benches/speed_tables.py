@@ -72,6 +72,19 @@ def leads(records, limits):
     return _table_of_leads(records, rows)
 
 
+def short_leads(records, limits):
+    rows = [
+        [model, shape(SHORT), *_leads(milliseconds_of(limits[model])[SHORT], record["errors"])]
+        for model, record in records.items()
+    ]
+    return _table_of_leads(records, rows)
+
+
+def peak_rates(records):
+    rates = [rate for record in records for rate in record["peak_gflops"]]
+    return f"The runs' peak rates were {min(rates):.0f} to {max(rates):.0f} GFLOP/s."
+
+
 def classifiers(records):
     rows = [
         [model, shape(case), *_leads(times, record["errors"], ", classifier")]
