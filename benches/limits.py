@@ -36,7 +36,7 @@ def reading(plan):
 
 
 def with_one_layer_repeated(encoder):
-    """It does the same work on weights that stay in the cache, which no prefetching can beat."""
+    """It does the same work on weights that stay in the cache, and so never wait for memory."""
     layers = encoder_layers(copy := shared_copy(encoder))
     for number in range(len(layers)):
         layers[number] = layers[0]

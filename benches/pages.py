@@ -19,6 +19,7 @@ from imkern.tools.study.grid import read_grid
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, DOCS = ROOT / "benches" / "results", ROOT / "docs"
 ZEN5 = "amd-epyc-zen5"
+BUSY = f"{ZEN5}-busy"
 PAGES = ROOT / "README.md", DOCS / "benchmarks.md", *sorted(RESULTS.glob("*/*.md"))
 
 
@@ -26,8 +27,8 @@ def read(name, machine=ZEN5):
     return json.loads((RESULTS / machine / f"{name}.json").read_text())
 
 
-def _frozen(kind="frozen"):
-    return {model: read(f"{kind}-{model.lower()}") for model in MODELS}
+def _frozen(kind="frozen", machine=ZEN5):
+    return {model: read(f"{kind}-{model.lower()}", machine) for model in MODELS}
 
 
 def serving():
@@ -56,6 +57,12 @@ def times():
 
 def loop():
     return speed_tables.loop(read("loop"))
+
+
+def busy():
+    limits, steps = _frozen("limits", BUSY), read("loop", BUSY)
+    parts = speed_tables.short_leads(_frozen(), limits), speed_tables.loop(steps)
+    return "\n\n".join([speed_tables.peak_rates([*limits.values(), steps]), *parts])
 
 
 def _once_measured(name, table, part=None):
