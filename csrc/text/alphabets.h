@@ -93,7 +93,7 @@ inline int64_t read_alphabets(Cells& cells, const Vocabulary& known) {
   using namespace alphabets_detail;
   // Honest text in one script is common, so it gets a narrower search, or none if it has more
   // glyphs than an alphabet with a few capitals.
-  constexpr size_t kOddWidth = 1500, kWidth = 600, kMostInOneScript = 34, kMostGroups = 4;
+  constexpr size_t kOddWidth = 1500, kWidth = 900, kMostInOneScript = 34, kMostGroups = 4;
   constexpr size_t kFewestGlyphs = 3, kShortestOdd = 4;  // the lattice reads a few look-alikes
   const std::vector<Run> runs = runs_of(cells);
   int64_t steps = 0;

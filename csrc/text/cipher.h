@@ -5,6 +5,8 @@
 // language seldom gain much by chance, however many mappings are tried.
 #pragma once
 
+#include <set>
+
 #include "text/cells.h"
 #include "text/vocabulary.h"
 
@@ -14,7 +16,7 @@ namespace imkern::text {
 // it is first met. A word may also be skipped, as a name must be.
 class Cipher {
  public:
-  static constexpr size_t kMostGlyphs = 48, kMostWords = 64, kLongest = 20;
+  static constexpr size_t kMostGlyphs = 48, kMostWords = 64, kLongest = 20, kStem = 5;
 
   struct Solution {
     int gain = 0;
@@ -30,14 +32,16 @@ class Cipher {
   explicit Cipher(const Vocabulary& known) : known_(known) {}
 
   // `cells` are ASCII letters and glyphs. `oddity` is its further cost as an honest word.
-  // A word is left out if it repeats another, or is past the limits.
+  // A word is left out of the search if it is past the limits, or repeats another's stem. Another
+  // language may share a stem with English, and its forms are then no further evidence.
   void add(const std::vector<const Cell*>& cells, int oddity) {
+    if (text_.size() < kMostWords && cells.size() <= kLongest) text_.push_back(cells);
     if (cells.size() < 2 || cells.size() > kLongest || words_.size() == kMostWords) return;
     const size_t before = glyphs_.size();
     Coded word{{}, cost::kWordEnd + oddity};
     for (const Cell* cell : cells)
       word.signs.push_back(cell->kind == kLetter ? -int(cell->lower) : number_of(*cell));
-    const auto is_same = [&](const Coded& other) { return other.signs == word.signs; };
+    const auto is_same = [&](const Coded& other) { return other.stem() == word.stem(); };
     if (glyphs_.size() > kMostGlyphs || std::any_of(words_.begin(), words_.end(), is_same))
       return glyphs_.resize(before);
     for (const int sign : word.signs)
@@ -57,12 +61,18 @@ class Cipher {
       take(words_[done], beam, width);
       if (std::max_element(beam.begin(), beam.end())->rank < kHopeless) return {};
     }
-    const Mapping& best = *std::max_element(beam.begin(), beam.end());
-    Solution solution{best.gain, {}};
-    for (size_t glyph = 0; glyph < glyphs_.size(); ++glyph)
-      if (best.letters[glyph])
-        solution.letters.push_back({glyphs_[glyph].cell->shown, best.letters[glyph]});
-    return solution;
+    prune(beam, kFinalists);
+    std::sort(beam.rbegin(), beam.rend());
+    Solution best;
+    for (const Mapping& mapping : beam) {
+      Solution solution{mapping.gain, {}};
+      for (size_t glyph = 0; glyph < glyphs_.size(); ++glyph)
+        if (mapping.letters[glyph])
+          solution.letters.push_back({glyphs_[glyph].cell->shown, mapping.letters[glyph]});
+      solution.gain += gain_of_pairs(solution);
+      if (solution.gain > best.gain) best = std::move(solution);
+    }
+    return best;
   }
 
   int64_t steps = 0;
@@ -80,6 +90,10 @@ class Cipher {
   struct Coded {
     std::vector<int> signs;  // a glyph's number, or minus an ASCII letter
     int cost;                // in an unknown language
+
+    std::vector<int> stem() const {
+      return {signs.begin(), signs.begin() + std::min(signs.size(), kStem)};
+    }
   };
 
   struct Mapping {
@@ -131,7 +145,7 @@ class Cipher {
       uint64_t seen = 0;
       for (const int sign : words_[number].signs) {
         const bool is_new = sign >= 0 && !glyphs_[sign].is_met && !(seen >> sign & 1);
-        score += is_new ? std::min(glyphs_[sign].left, 7) - 8 : 4;
+        score += is_new ? std::min(glyphs_[sign].left, 7) - 5 : 4;
         if (is_new) seen |= uint64_t(1) << sign;
       }
       if (score > best.first) best = {score, number};
@@ -139,8 +153,24 @@ class Cipher {
     return best.second;
   }
 
+  // The search takes the words in any order, so what each gains by the one before it is added last.
+  int gain_of_pairs(const Solution& solution) const {
+    std::set<std::pair<int, int>> pairs;  // a repeated one is no further evidence
+    int before = -1, gain = 0;
+    for (const auto& cells : text_) {
+      std::u32string read;
+      for (const Cell* cell : cells)
+        read += cell->kind == kLetter ? cell->lower : solution.letter_of(cell->shown);
+      const int word = known_.find(read);
+      if (pairs.emplace(before, word).second) gain += known_.bonus(before, word);
+      before = word;
+    }
+    return gain;
+  }
+
+  // One sentence says little about a letter's frequency, so that counts only in part.
   static int hope_of(const Glyph& glyph, char letter) {
-    return glyph.cost - cost::kEnglishLetters[letter - 'a'] + cost::kSavedInWords;
+    return (glyph.cost - cost::kEnglishLetters[letter - 'a']) * 3 / 5 + cost::kSavedInWords;
   }
 
   static bool looks_like(const Cell& cell, char letter) {
@@ -221,11 +251,13 @@ class Cipher {
     beam.erase(beam.begin(), beam.end() - width);
   }
 
+  static constexpr size_t kFinalists = 16;
   static constexpr int kSpread = 160;  // a mapping that ranks so far below the best is dropped
 
   const Vocabulary& known_;
   std::vector<Glyph> glyphs_;
   std::vector<Coded> words_;
+  std::vector<std::vector<const Cell*>> text_;  // its first words, in their order
   int uses_ = 0;
 };
 
