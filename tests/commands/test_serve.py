@@ -192,8 +192,9 @@ def test_a_caller_that_hangs_up_costs_nothing_and_frees_its_place(folder):
             gone, waiting = send_each(site, TEXTS[:2])
             gone.close()
             site.wait_for('te_request_failure{err="dropped"}', 1)
+            site.wait_for("te_queue_size", 1)
             another = site.send("/predict", {"inputs": "a"})
-            site.wait_for("te_queue_size", 3)
+            site.wait_for("te_queue_size", 2)
         assert [site.answer(one)[0] for one in (waiting, another)] == [200, 200]
         assert batches == [1, 2]
 

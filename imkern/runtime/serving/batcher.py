@@ -106,7 +106,8 @@ class Batcher:
     @property
     def waiting(self) -> int:
         with self._lock:
-            return sum(len(job.windows.lengths) - job.taken for job in (*self._short, *self._bulk))
+            jobs = (job for job in (*self._short, *self._bulk) if not job.is_over)
+            return sum(len(job.windows.lengths) - job.taken for job in jobs)
 
     def submit(self, jobs: Sequence[Job]) -> None:
         with self._lock:
