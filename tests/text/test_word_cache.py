@@ -71,3 +71,4 @@ def test_it_splits_a_word_once_and_keeps_few(monkeypatch):
     long, many = "a b " + "c" * 40, "a b " * 20_000
     texts = "a b b", "a b", long, long, many, "a d e", "a"
     assert [*map(characters, texts)] == [3, 0, 41, 41, len(many), 4, 1]
+    assert [characters("a " + "!" * 17) for _ in range(2)] == [18, 18]

@@ -7,9 +7,9 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
 Ids = list[int]
-_MOST_WORDS = 2**16  # about 12 MB
+_MOST_WORDS = 2**16  # about 12 MB of English, and at most 60 MB
 _MOST_CHARACTERS = 2**16  # in a call that looks words up
-_LONGEST_WORD = 32  # characters. A longer one is unlikely to come again.
+_LONGEST_WORD, _MOST_IDS = 32, 16  # in characters and tokens. A longer word seldom comes again.
 # A word has the white space before it, and ends only where a space follows a visible character.
 _WORD = re.compile(r"\s*+\S++(?:[^\S ]\s*+\S*+)*+|\s+")
 _PLAIN = normalizers.NFC, type(None)  # they neither make nor drop white space
@@ -47,7 +47,7 @@ class _Words(dict[str, Sequence[int]]):
         ids: tuple[int, ...] = tuple(self._backend.encode(word, add_special_tokens=False).ids)
         if len(self) >= _MOST_WORDS:
             self.clear()
-        if len(word) <= _LONGEST_WORD:
+        if len(word) <= _LONGEST_WORD and len(ids) <= _MOST_IDS:
             self[word] = ids
         return ids
 
