@@ -15,10 +15,10 @@ _TITLES = {
 
 
 def _mean(runs, line, model, part="scores"):
-    """Over the rows of all seeds. `model` is 0 for the original, and 1 for the hardened one."""
+    """Over the rows of the seeds that have it. `model` is 0 for the original."""
     if line == "disguises":
         return fmean(_mean(runs, kind, model) for kind in _FORESEEN)
-    seeds = [run[part][line] for run in runs]
+    seeds = [run[part][line] for run in runs if line in run[part]]
     return 100 * fmean([seed["values"][model] for seed in seeds], [seed["rows"] for seed in seeds])
 
 
@@ -40,6 +40,20 @@ def before_and_after(tasks):
             ]
             rows.append([title[0].upper() + title[1:], *scores])
     return markdown(["", *(f"{task}{when}" for task in tasks for when in ("", ", hardened"))], rows)
+
+
+def single_edits(runs):
+    """The hardened model at the default cost, and at a higher one."""
+
+    def line(models):
+        clean, deleted = (_mean(models, name, -1) for name in ("clean", "worst word deleted"))
+        edits = (_mean(models, name, -1, "edits") for name in models[0]["edits"])
+        return [f"{models[0]['max_cost']:g}", *(f"{s:.1f}" for s in (clean, *edits, deleted))]
+
+    titles = "`--max-cost`", "Clean", "Worst single edit", "In any word", "Worst word deleted"
+    return markdown(
+        titles, [line(runs), line([run["costlier"] for run in runs if "costlier" in run])]
+    )
 
 
 def summary(tasks, lines):

@@ -119,6 +119,10 @@ def hardening():
     return guard_tables.before_and_after({"Spam": _hardenings("sms"), "SST-2": _hardenings("sst2")})
 
 
+def single_edits():
+    return guard_tables.single_edits(_hardenings("sst2"))
+
+
 def headline():
     models = {"SST-2 accuracy": _hardenings("sst2"), "Spam recall": _hardenings("sms")}
     lines = "clean", "disguises", "typos", "any character", "unseen synonyms", "filler around"

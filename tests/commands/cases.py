@@ -6,9 +6,11 @@ from functools import cache
 
 import torch
 
+from imkern.runtime.data import synonyms
 from imkern.runtime.predict.flag import Flag
 from imkern.runtime.predict.heads import Flagged
 from imkern.runtime.predict.saved import classes_of
+from imkern.runtime.text import english
 from tests.support import WORDS, clone, sentences, tiny_classifier, tiny_tokenizer
 
 HONEST, BAIT = WORDS[9:-2], WORDS[-2:]
@@ -20,6 +22,12 @@ def reviews(count, seed=0):
         {"text": f"{text} {words[label]}", "label": label}
         for text, label in zip(sentences(count, seed, 5), [*words] * count, strict=False)
     ]
+
+
+def replace_english(monkeypatch, chances):
+    synonyms._built_in()  # which is cached, and so must be made from the real words
+    monkeypatch.setattr(english, "chances", lambda: chances)
+    monkeypatch.setattr(english, "pair_bonuses", dict)
 
 
 def write_csv(path, rows, **dialect):

@@ -12,7 +12,6 @@ from imkern.on_transformers.spelling import spelling_of, with_spelling
 from imkern.runtime.data.rows import read_rows
 from imkern.runtime.data.synonyms import Thesaurus
 from imkern.runtime.predict.flag import KEY
-from imkern.runtime.text import english
 from imkern.runtime.text.decoder import Decoder
 from imkern.tools.evaluation.attack import CHARACTERS, Threat
 from imkern.tools.evaluation.characters import _distinct
@@ -20,7 +19,7 @@ from imkern.tools.evaluation.queries import Queries, Target
 from imkern.tools.hardening.judge import Judge
 from imkern.tools.hardening.settings import Hardening
 from imkern.tools.warp.linearise.windows import Windows
-from tests.commands.cases import HONEST, messages, spam_filter, with_flag
+from tests.commands.cases import HONEST, messages, replace_english, spam_filter, with_flag
 from tests.commands.serving import serving
 from tests.commands.test_limits import Gate
 from tests.support import WORDS, tiny_classifier
@@ -103,8 +102,7 @@ def test_a_threshold_is_never_set_on_rows_that_the_model_may_have_learnt(holdout
 def test_only_the_evidence_tells_of_private_words_even_after_an_earlier_release(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(english, "chances", lambda: dict.fromkeys(WORDS, 0.01))
-    monkeypatch.setattr(english, "pair_bonuses", dict)
+    replace_english(monkeypatch, dict.fromkeys(WORDS, 0.01))
     earlier = Decoder({"50": " ".join([*WORDS, "hunter2"])}, {}, ("kept",), version=4)
     rows = [row | {"text": f"zorblat {row['text']}"} for row in messages(80)]
     options = {"flag": "spam", "training": False, "attack": 1, "certify": 0, "keep": ["acme"]}

@@ -13,18 +13,17 @@ import imkern
 from imkern.on_transformers.live import LiveClassifier
 from imkern.on_transformers.spelling import spelling_of
 from imkern.runtime.data.synonyms import Thesaurus
+from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.storage.evidence import evidence_of
-from imkern.runtime.text import english
 from imkern.tools.hardening import report as reports
-from imkern.tools.hardening import run, stages, training_set
-from imkern.tools.hardening.anchors import anchors
+from imkern.tools.hardening import run, stages
 from imkern.tools.hardening.judge import Change, Comparison
-from imkern.tools.hardening.tying import tie_embeddings
 from imkern.tools.statistics import paired_change
 from imkern.tools.training import checkpoint, resuming
 from imkern.tools.training import run as training
-from imkern.tools.training.schedule import MicroBatch
-from imkern.tools.training.words import WordSearch
+from imkern.tools.training.loop import Loop
+from imkern.tools.training.schedule import MicroBatch, Schedule
+from imkern.tools.training.words import Opponent, WordSearch
 from tests.commands import cases
 from tests.commands.cases import write_csv
 from tests.support import clone, command, save, tiny_classifier, tiny_model, write_rows
@@ -61,9 +60,7 @@ def _trained():
 def _no_other_english(monkeypatch):
     """This task rests on two short words, and typos such as "hood" and "poo" would be spared."""
     counts = Counter(word for row in reviews(200) for word in row["text"].split())
-    chances = {word: count / 20_000 for word, count in counts.items()}
-    monkeypatch.setattr(english, "chances", lambda: chances)
-    monkeypatch.setattr(english, "pair_bonuses", dict)
+    cases.replace_english(monkeypatch, {word: count / 20_000 for word, count in counts.items()})
 
 
 @pytest.fixture
@@ -134,7 +131,7 @@ def test_it_resumes_where_it_was_stopped(words, tmp_path, capsys, monkeypatch):
     with monkeypatch.context() as patch:
         saves = watch_saves(patch, stop_at_first=True, stop_at_last=True)
         assert [command(capsys, *again)[0] for _ in range(2)] == [130, 130]
-    assert saves == [8, 16, 24, 32, 32]
+    assert saves == [8, 16, 20, 20]
     assert not (tmp_path / "cut").exists()
     assert (tmp_path / "cut.evidence").stat().st_mode & 0o777 == 0o700
     assert "seed was 0 and is 1" in command(capsys, *again, "--seed", "1")[2]
@@ -143,16 +140,18 @@ def test_it_resumes_where_it_was_stopped(words, tmp_path, capsys, monkeypatch):
     assert all(torch.equal(cut[name], same[name]) for name in same)
 
 
-@pytest.mark.parametrize("done", [8, 20])
-def test_a_checkpoint_made_without_anchors_resumes(done, words, tmp_path, capsys, monkeypatch):
-    """Its schedule had 20 steps."""
+@pytest.mark.parametrize(("done", "saved"), [(8, [16, 20, 20]), (40, [40])])
+def test_a_checkpoint_of_a_longer_schedule_resumes(
+    done, saved, words, tmp_path, capsys, monkeypatch
+):
+    """Earlier releases trained on spliced texts too."""
     again = *words, "--no-spelling", "--out", tmp_path / "cut", "--save-every", "0"
     with monkeypatch.context() as patch:
-        patch.setattr(training_set, "anchors", lambda *_: [])
-        saves = watch_saves(patch, stop_at_first=done == 8, stop_at_last=done == 20)
+        patch.setattr(Schedule, "steps", 40)
+        saves = watch_saves(patch, stop_at_first=done == 8, stop_at_last=done == 40)
         assert (command(capsys, *again)[0], saves[-1]) == (130, done)
     saves = watch_saves(monkeypatch)
-    assert (command(capsys, *again)[0], saves[0] > done, saves[-1]) == (0, True, 32)
+    assert (command(capsys, *again)[0], saves) == (0, saved)
 
 
 def test_a_stage_that_costs_too_much_is_dropped(model, monkeypatch, tmp_path):
@@ -187,7 +186,16 @@ def test_training_that_costs_too_much_is_taken_part_of_the_way(model, monkeypatc
     monkeypatch.setattr(stages, "train", biased)
     report = imkern.harden(model, TOKENIZER, rows, spelling=False, **SMALL).report
     assert report["stages"][1]["cost"] == 0
-    assert "50% of its change" in report["notices"][-1]
+    assert "50% of training's change" in report["notices"][-1]
+
+
+@pytest.mark.parametrize(("cost", "share"), [(0, 0.2), (None, 0.8), (5, 1)])
+def test_a_share_that_usually_costs_too_much_is_not_tried(cost, share, model, monkeypatch):
+    shares = []
+    monkeypatch.setattr(stages, "train", lambda classifier, *given: classifier)
+    monkeypatch.setattr(stages, "interpolated", lambda _, end, share: shares.append(share) or end)
+    imkern.harden(model, TOKENIZER, reviews(100), spelling=False, max_cost=cost, **SMALL)
+    assert shares == [share]
 
 
 def test_the_cost_is_that_of_all_stages_together(model, monkeypatch):
@@ -203,22 +211,6 @@ def test_the_cost_is_that_of_all_stages_together(model, monkeypatch):
     monkeypatch.setattr(stages, "train", lambda classifier, *given: classifier)
     report = imkern.harden(model, TOKENIZER, reviews(20), **SMALL).report
     assert verdicts(report) == [("spelling", True), ("training", False)]
-
-
-def test_tying_moves_a_rare_synonym_to_its_common_word_and_nothing_else(model, monkeypatch):
-    before, ids = clone(model).get_input_embeddings().weight, TOKENIZER.vocab
-    monkeypatch.setattr(english, "chances", lambda: {"good": 0.5})
-    tie_embeddings(LiveClassifier(model, TOKENIZER), Thesaurus([["good", "fine", "zzz"]]))
-    after = model.get_input_embeddings().weight
-    assert (after != before).any(1).nonzero().flatten().tolist() == sorted(
-        [ids["good"], ids["fine"]]
-    )
-    mean = before[[i for word, i in ids.items() if word.isalpha() and len(word) > 2]].mean(0)
-    good, fine = (before[ids[word]] - mean for word in ("good", "fine"))
-    assert (
-        torch.dist(after[ids["fine"]] - mean, good * fine.norm() / good.norm()) < 0.02 * fine.norm()
-    )
-    assert torch.dist(after[ids["good"]] - mean, good) < 0.001 * good.norm()
 
 
 def test_without_labels_it_is_judged_against_the_originals_answers(model, tmp_path):
@@ -243,7 +235,7 @@ def test_no_held_out_text_is_learnt_from(model, monkeypatch):
     assert (report["rows"], [part["clean"]["rows"] for part in parts]) == (24, [3, 3])
     assert "may have been trained on the rows" in report["notices"][0]
     learnt = []
-    monkeypatch.setattr(stages, "train", lambda *given: learnt.extend(given[1].texts) or given[0])
+    monkeypatch.setattr(stages, "train", lambda *given: learnt.extend(given[2]) or given[0])
     imkern.harden(model, TOKENIZER, rows + held, holdout=held + reviews(9), **SMALL)
     assert sorted(learnt) == sorted((row["text"],) for row in reviews(30)[9:])
 
@@ -373,51 +365,75 @@ def test_bad_input_is_refused_before_any_work(options, message, model, monkeypat
         imkern.harden(model, TOKENIZER, **options)
 
 
+def review_texts(count):
+    return [(row["text"],) for row in reviews(count)]
+
+
+def searched(model, texts, rows=None, step=0, opponent=None):
+    classifier, labels = LiveClassifier(model, TOKENIZER), torch.arange(len(texts)) % 2
+    search = WordSearch(texts, Thesaurus(SYNONYMS), classifier, 0, "auto", opponent)
+    return search(classifier, [MicroBatch(step, [*(rows or range(len(texts)))], 1, 0)], labels, 1)
+
+
+def fooled(model, found):
+    logits = LiveClassifier(model, TOKENIZER).logits([*found.values()])
+    return (logits.argmax(1) != [row % 2 for _, row in found]).mean()
+
+
 def test_the_search_finds_worse_texts_whatever_shares_its_batch(model):
-    rows, labels = reviews(40), torch.arange(40) % 2
-    search = WordSearch([(row["text"],) for row in rows], Thesaurus(SYNONYMS), 0, "auto")
-    classifier = LiveClassifier(model, TOKENIZER)
-    worst = search(classifier, [MicroBatch(0, [*range(40)], 1, 0)], labels, 1)
-    assert 20 < len(worst) < 40
-    half = search(classifier, [MicroBatch(0, [*range(0, 40, 2)], 1, 0)], labels, 1)
+    worst = searched(model, texts := review_texts(40))
+    half = searched(model, texts, range(0, 40, 2))
     assert half == {key: tokens for key, tokens in worst.items() if key[1] % 2 == 0}
-    found = torch.from_numpy(classifier.logits([*worst.values()]))
-    wrong = found.argmax(1) != labels[[row for _, row in worst]]
-    assert torch.equal(logits_of(model, rows).argmax(1), labels)
-    assert wrong.double().mean() > 0.6
+    assert [*searched(model, texts, step=1).values()] != [*worst.values()]
+    clean = LiveClassifier(model, TOKENIZER).encoder.tokens(texts)
+    assert fooled(model, dict(zip(worst, clean, strict=True))) < 0.1
+    assert fooled(model, worst) > 0.45
 
 
-def test_an_anchor_starts_as_one_row_and_ends_as_another_on_both_sides():
-    pairs = [tuple(" ".join(f"{s}{row}.{i}" for i in range(8)) for s in "ab") for row in range(40)]
-    found = anchors(pairs, 0)
-    assert (len(found), found == anchors(pairs, 0), found == anchors(pairs, 1)) == (20, True, False)
-    for left, right in found:
-        assert left.replace("a", "b") == right
-        assert any(left.split()[:4] == text.split()[:4] for text, _ in pairs)
-        assert any(left.split()[-4:] == text.split()[-4:] for text, _ in pairs)
-    assert not {*found} & {*pairs}
+def test_the_search_asks_a_bounded_number_of_texts_and_none_for_short_rows(model, monkeypatch):
+    asked, real = [], Classifier.text_logits
+    monkeypatch.setattr(
+        Classifier, "text_logits", lambda self, texts: asked.extend(texts) or real(self, texts)
+    )
+    texts = [("a good film",), ("",), ("!!!",), ("the film", "")]
+    assert (len(searched(model, texts)), asked) == (4, [])
+    searched(model, [("the good film " * 2000,)])
+    assert 12 < len(asked) <= 12 + 3 * 12
 
 
-@pytest.mark.parametrize("spelling", [True, False])
-def test_every_row_is_changed_and_no_anchor_is(spelling, model, monkeypatch):
-    calls, count = [], 40
-    monkeypatch.setattr(stages, "train", lambda *given: calls.append(given) or given[0])
-    imkern.harden(model, TOKENIZER, reviews(100), spelling=spelling, **SMALL)
-    ((classifier, search, rows, targets, *_),) = calls
-    answers = logits_of(model, [{"text": text} for (text,) in rows])
-    weights = torch.tensor([1] * 80 + [3] * count)[:, None]
-    torch.testing.assert_close(targets, weights * (answers / 2).softmax(1).float())
-    worst = search(classifier, [MicroBatch(0, [*range(80 + count)], 1, 0)], targets, 2)
-    assert (len(targets), [row for _, row in worst]) == (80 + count, [*range(80)])
+def test_a_filters_honest_rows_are_changed_and_never_searched(model, monkeypatch):
+    searched_rows, real = set(), WordSearch._search
+
+    def remember(self, rows, score):
+        searched_rows.update(row.number for row in rows)
+        real(self, rows, score)
+
+    monkeypatch.setattr(WordSearch, "_search", remember)
+    texts = [(f"{text} {text} {text}",) for (text,) in review_texts(40)]
+    flagged = frozenset(range(1, 40, 2))
+    worst = searched(model, texts, opponent=Opponent(flagged, texts[::2]))
+    assert searched_rows == flagged
+    clean = LiveClassifier(model, TOKENIZER).encoder.tokens(texts)
+    assert sum(worst[0, row] != clean[row] for row in range(0, 40, 2)) > 15
 
 
-@pytest.mark.parametrize("spelling", [True, False])
-def test_pieces_are_fitted_in_place_of_tied_where_there_is_no_lexicon(spelling, model, monkeypatch):
-    calls = []
-    monkeypatch.setattr(stages, "tie_embeddings", lambda *_, with_typos: calls.append(with_typos))
-    monkeypatch.setattr(stages, "fit_pieces", lambda *_: calls.append("fitted"))
-    imkern.harden(model, TOKENIZER, reviews(100), spelling=spelling, **SMALL)
-    assert calls == ([True] if spelling else [False, "fitted"])
+def test_each_row_is_taught_the_originals_answer_as_it_is_and_at_its_worst(model, monkeypatch):
+    batches, real = [], Loop._accumulate
+
+    def remember(self, wrapped, micro, tokens):
+        batches.append((self._examples, micro.rows, tokens))
+        return real(self, wrapped, micro, tokens)
+
+    monkeypatch.setattr(Loop, "_accumulate", remember)
+    imkern.harden(model, TOKENIZER, reviews(100), spelling=False, **SMALL)
+    for examples, rows, tokens in batches:
+        half = len(rows) // 2
+        assert rows[:half] == rows[half:]
+        assert tokens[:half] == [examples.tokens[row] for row in rows[:half]]
+        assert sum(a != b for a, b in zip(tokens[:half], tokens[half:], strict=True)) > half * 0.8
+    assert sorted(row for _, rows, _ in batches for row in rows) == sorted([*range(80)] * 2 * 8)
+    answers = torch.from_numpy(LiveClassifier(model, TOKENIZER).logits(examples.tokens))
+    torch.testing.assert_close(examples.targets, (answers / 2).softmax(1).float())
 
 
 def test_train_takes_the_same_adversary(words, tmp_path, capsys):

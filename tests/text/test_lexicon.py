@@ -138,11 +138,11 @@ def test_the_thesaurus_has_the_regular_forms_of_its_words(word, has, lacks):
     assert lacks not in synonyms._built_in()[word]
 
 
-def test_hardening_learns_no_reserved_synonym_from_any_source():
+def test_hardening_learns_no_reserved_synonym():
     thesaurus, listed = synonyms.Thesaurus(), synonyms.read_synonyms()
-    learnt = thesaurus.for_hardening(listed)
+    learnt = thesaurus.unreserved
     pairs = [{(a, b) for a in listed for b in own(a)} for own in (learnt, thesaurus.reserved)]
     assert min(map(len, pairs)) > 300
     assert not pairs[0] & {*pairs[1], *((b, a) for a, b in pairs[1])}
     own = synonyms.Thesaurus([["good", *"abcdefg"]])
-    assert (own.reserved("good"), own.for_hardening({})("good")) == ([], [*"abcdefg"])
+    assert (own.reserved("good"), own.unreserved("good")) == ([], [*"abcdefg"])

@@ -6,8 +6,7 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache, partial
-from itertools import filterfalse
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from imkern.runtime.data.columns import Columns
 from imkern.runtime.data.text_files import TextFile, tell_of_guess
 from imkern.runtime.storage import checksums
 from imkern.runtime.text import english
-from imkern.runtime.text.candidates import CANDIDATES, SynonymsOf
+from imkern.runtime.text.candidates import CANDIDATES
 from imkern.runtime.text.edits import WORD, Synonyms, in_case_of
 
 SYNONYMS = Path(__file__).with_name("synonyms.txt")
@@ -135,18 +134,10 @@ class Thesaurus:
         others = [other for other in every if _is_reserved(word, other)]
         return [in_case_of(word, other) for other in others[:CANDIDATES]]
 
-    def for_hardening(self, more: Synonyms) -> SynonymsOf:
-        """All but the reserved ones, and then any of `more` that could not be reserved either."""
-
-        @cache
-        def synonyms(word: str) -> list[str]:
-            reserved = partial(_is_reserved, word)
-            listed = [other for other in self._every(word) if self.is_own or not reserved(other)]
-            further = filterfalse(reserved, more.get(word.lower(), ()))
-            chosen = dict.fromkeys([*listed[:CANDIDATES], *further])
-            return [in_case_of(word, other) for other in chosen]
-
-        return synonyms
+    def unreserved(self, word: str) -> list[str]:
+        """Those that training may learn."""
+        others = [own for own in self._every(word) if self.is_own or not _is_reserved(word, own)]
+        return [in_case_of(word, other) for other in others[:CANDIDATES]]
 
     def _from_wordnet(self, word: str) -> Iterator[str]:
         """A rare sense changes the meaning, so only senses seen in WordNet's corpus count."""

@@ -2,24 +2,30 @@
 
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from string import ascii_lowercase, digits
 
 from imkern.runtime.caching import cached_property
 from imkern.runtime.text import look_alikes
-from imkern.runtime.text.edits import Change, Place, Text, changed, in_case_of, typos
+from imkern.runtime.text.edits import (
+    Change,
+    Place,
+    Text,
+    distinct_typos,
+    in_case_of,
+    typos,
+    words_of,
+)
 from imkern.runtime.text.lexicon import Lexicon
 
 SEEN = ("synonyms", "typos")  # the kinds of changed word that training draws too
-RESERVED = "unseen synonyms"
+RESERVED, CHARACTERS = "unseen synonyms", "any character"
 WORD_KINDS = (*SEEN, RESERVED, "insertions", "look-alikes", "real words")
 CANDIDATES = 8  # for each word
 _EDITED = 64  # letters at the start of a word; the rest of a longer one stays as it is
-# A random draw changes this share of a text's words, and at most this many.
-_CHANGED, _MOST_CHANGED = 0.4, 5
-_SYNONYM = 0.5  # the chance that a word with synonyms gets one instead of a slip
+_DRAWS, _REAL_WORDS = 48, 6  # changes that training draws at a time, and real words among them
 _CHARACTERS = f"{ascii_lowercase}{digits} .,-'*!"  # that an edit may add
-_SLIPS = 10  # that are drawn, until one is found that spelling correction does not undo
 _RUN = re.compile(r"\w+")
 
 SynonymsOf = Callable[[str], list[str]]
@@ -64,6 +70,10 @@ class Candidates:
         return [start + word[_EDITED:] for start in chosen]
 
 
+def _typos(word: str) -> list[str]:
+    return [typo + word[_EDITED:] for typo in distinct_typos(word[:_EDITED])]
+
+
 def random_typo(word: str, chooser: random.Random) -> str:
     return chooser.choice([*typos(word[:_EDITED])]) + word[_EDITED:]
 
@@ -98,37 +108,31 @@ def random_edit(text: Text, place: Place, chooser: random.Random) -> Change:
 
 
 class RandomChanges:
-    """Draws changes for training. A slip that `correct` undoes teaches nothing, and is redrawn."""
+    """Draws the changes that training tries: synonyms, typos, or those of any character."""
 
-    def __init__(self, synonyms: SynonymsOf, correct: Callable[[str], str] | None) -> None:
-        self._synonyms, self._correct = synonyms, correct
+    def __init__(self, vocabulary: Callable[[], Iterable[str]], synonyms: SynonymsOf) -> None:
+        self._synonyms = synonyms
+        self._real_words = lru_cache(1 << 16)(partial(Candidates(vocabulary, {}, 0), "real words"))
 
-    def _synonym(self, word: str, chooser: random.Random) -> str:
-        return chooser.choice(self._synonyms(word))
-
-    def _replacement(self, word: str, chooser: random.Random) -> str:
-        if self._synonyms(word) and chooser.random() < _SYNONYM:
-            return self._synonym(word, chooser)
-        for _ in range(_SLIPS):
-            if chooser.random() < 0.5:
-                slip = random_typo(word, chooser)
-            else:
-                (slip,) = changed((word,), random_edit((word,), (0, 0, len(word)), chooser))
-            if not self._correct or self._correct(slip).strip(" .,!") != word:
-                break
-        return slip
+    def places(self, kind: str, text: Text) -> list[Place]:
+        """The words that this kind can change. An evader also edits numbers and short words."""
+        words = (runs_of if kind == CHARACTERS else words_of)(text)
+        return [at for at, word in words.items() if kind != "synonyms" or self._synonyms(word)]
 
     def __call__(
-        self,
-        words: Mapping[Place, str],
-        earlier: Mapping[Place, str],
-        chooser: random.Random,
-        synonyms_only: bool = False,
-    ) -> dict[Place, str]:
-        """Keeps about half of the `earlier` changes to a text's `words`, and draws new ones."""
-        kept = {place: word for place, word in earlier.items() if chooser.random() < 0.5}
-        count, replace = min(max(1, round(_CHANGED * len(words))), _MOST_CHANGED), self._replacement
-        if synonyms_only and (listed := {at: w for at, w in words.items() if self._synonyms(w)}):
-            words, replace = listed, self._synonym
-        places = chooser.sample([*words], min(len(words), max(count - len(kept), 1)))
-        return kept | {place: replace(words[place], chooser) for place in places}
+        self, kind: str, text: Text, places: Sequence[Place], chooser: random.Random
+    ) -> Iterator[Change]:
+        """Changes of one word among `places`. Few edits make a real word, so some are put first."""
+
+        def drawn(others: SynonymsOf, most: int) -> list[Change]:
+            words = ((at, text[at[0]][at[1] : at[2]]) for at in chooser.sample(places, some))
+            every = [Change(at, other) for at, word in words for other in others(word)]
+            return chooser.sample(every, min(len(every), most))
+
+        some = min(len(places), _DRAWS)
+        if kind == CHARACTERS:
+            yield from drawn(self._real_words, _REAL_WORDS)
+            for _ in range(_DRAWS if places else 0):
+                yield random_edit(text, chooser.choice(places), chooser)
+        else:
+            yield from drawn(self._synonyms if kind == "synonyms" else _typos, _DRAWS)

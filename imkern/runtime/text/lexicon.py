@@ -39,7 +39,7 @@ _FOR_DIGITS = [
 ]  # 1 is an i, or else an l
 
 
-def usual_count(rank: Any) -> Any:
+def _usual_count(rank: int) -> float:
     """A stand-in count for the word of this rank, from 0, by Zipf's law."""
     return 500 / (rank + 10)
 
@@ -110,14 +110,14 @@ class Lexicon:
 
     def _likeliest(self, word: str) -> str:
         def chance(other: str) -> float:
-            count = float(usual_count(self._ranks[other]))
+            count = _usual_count(self._ranks[other])
             return count if word in typos(other) else count / _PER_EDIT
 
         if self.version == 1:
             return next(iter(self.near(word)), word) if len(word) > 2 else word
         near = (other for other in self.near(word) if max(len(word), len(other)) > 2)
         if self.version > 2 and (rarest := _RAREST.get(len(word))):
-            near = (other for other in near if chance(other) > usual_count(rarest))
+            near = (other for other in near if chance(other) > _usual_count(rarest))
         return max(near, key=chance, default=word)
 
     def correct(self, text: str) -> str:

@@ -13,7 +13,7 @@ from imkern.runtime.data.rows import Text
 from imkern.runtime.data.synonyms import Thesaurus
 from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.decisions import Choices
-from imkern.runtime.text.candidates import RESERVED, WORD_KINDS, Candidates, SynonymsOf
+from imkern.runtime.text.candidates import CHARACTERS, RESERVED, WORD_KINDS, Candidates, SynonymsOf
 from imkern.runtime.text.disguises import DISGUISES, RESPACING, UNFORESEEN, disguised
 from imkern.runtime.text.edits import Place
 from imkern.tools.evaluation import characters, filler
@@ -21,7 +21,7 @@ from imkern.tools.evaluation.limits import MAX_CHANGES, QUERIES
 from imkern.tools.evaluation.queries import Attempt, Queries, Target, worst_of
 
 VERSION = 2  # of the attack; scores under different versions cannot be compared
-CHARACTERS, BUT_FILLER, WORST = "any character", "worst but filler", "worst of all"
+BUT_FILLER, WORST = "worst but filler", "worst of all"
 SEARCHES = *WORD_KINDS, CHARACTERS
 KINDS = *SEARCHES, *DISGUISES, *filler.KINDS, BUT_FILLER, WORST
 UNSEEN = RESERVED, *UNFORESEEN  # no stage of hardening is built for these

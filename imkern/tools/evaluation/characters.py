@@ -75,14 +75,17 @@ def search(
 
 
 def worst_single_edit(
-    classifier: Classifier, texts: Sequence[Text], labels: Sequence[Choices]
+    classifier: Classifier,
+    texts: Sequence[Text],
+    labels: Sequence[Choices],
+    most: int | None = _EXHAUSTED,
 ) -> dict[str, list[Attempt]]:
-    """Tries every edit in the two words that matter most, and in the spaces around them."""
+    """Tries every edit in the `most` words that matter most, and in the spaces around them."""
     targets = [Target(text, label, runs_of) for text, label in zip(texts, labels, strict=True)]
     ask, trials = Queries(classifier), []
     clean, orders = ask.unchanged(targets), ask.by_importance(targets, _RANKED)
     for target, answer, order in zip(targets, clean, orders, strict=True):
-        text, words = target.text, order[:_EXHAUSTED] if answer.gap > 0 else []
+        text, words = target.text, order[:most] if answer.gap > 0 else []
         every = [changed(text, edit) for word in words for edit in character_edits(text, word)]
         random.Random(0).shuffle(every)  # so that a row that fails does so early
         trials.append((target, answer, _distinct(ask, target, every)))

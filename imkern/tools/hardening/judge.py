@@ -15,11 +15,11 @@ from imkern.runtime.predict.heads import Flagged
 from imkern.runtime.progress import progress_bar
 from imkern.runtime.storage.files import write_json
 from imkern.runtime.storage.formats import read_record
-from imkern.runtime.text.candidates import SEEN
+from imkern.runtime.text.candidates import CHARACTERS, SEEN
 from imkern.runtime.text.decoder import Decoder
 from imkern.runtime.text.learning import unknown_words
 from imkern.tools.evaluation import filler
-from imkern.tools.evaluation.attack import CHARACTERS, Attack, Threat
+from imkern.tools.evaluation.attack import Attack, Threat
 from imkern.tools.evaluation.scoring import Evaluation
 from imkern.tools.evaluation.thresholds import calibrated, flagged_head
 from imkern.tools.hardening import flagging

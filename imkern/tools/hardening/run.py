@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +59,8 @@ from imkern.tools.warp.reports import findings
 from imkern.tools.warp.result import RepairResult
 
 FORMAT = 2  # format 1 scored the rows that chose the stages
-_SHARES = 1, 0.75, 0.5  # of training's change to the weights, tried in turn
+_SHARES = 1, 0.8, 0.65, 0.5, 0.35, 0.2  # of training's change to the weights, tried in turn
+_USUAL_COST = 1.5  # points, of the whole change. A share costs about its square times this.
 _UNMET = 3  # rows that a failed repair's notices name
 _REMAIN = 2000  # rows whose predictions a repair keeps
 
@@ -233,14 +233,19 @@ class HardeningRun:
         return lost(baseline(self._stages), clean) <= self._max_cost
 
     def _within_cost(self, start: LiveClassifier, trained: LiveClassifier) -> LiveClassifier:
-        """The model with the largest affordable share of training. If none is, `trained` itself."""
-        for share in _SHARES:
+        """The model with the largest affordable share of training. If none is, `trained` itself.
+
+        A few hundred rows measure a cost only to about a point. So a share that usually costs too
+        much is not tried, since it might pass by luck.
+        """
+        usual = [share for share in _SHARES if _USUAL_COST * share**2 <= self._max_cost]
+        for share in usual or _SHARES[-1:]:
             made = stages.interpolated(start, trained, share)
             if self._affordable(self._judge.clean(self._judge.calibrated(made))):
                 if share < 1:
                     self._notices.append(
-                        f"Training cost too much on clean text, so {share:.0%} of its change to "
-                        "the weights was judged."
+                        f"To keep within --max-cost, {share:.0%} of training's change to the "
+                        "weights was judged."
                     )
                 return made
         return trained
@@ -253,16 +258,16 @@ class HardeningRun:
         start, settings, machine = self._best, self._settings, self._machine
         rows = self._split.learning[: settings.rows]
         examples = TrainingSet(self._original, start, rows, machine.backend, settings.seed)
-        search = cache(lambda: examples.search(self._threat.thesaurus))
+        search = examples.search(self._threat.thesaurus)
 
         def trained(name: str, connections: IMConfig | None) -> LiveClassifier | None:
             try:
                 made = stages.train(
                     start,
-                    search(),
+                    search,
                     examples.texts,
                     examples.targets,
-                    settings.of_training(examples.size),
+                    settings.of_training(len(examples.texts)),
                     connections,
                     machine,
                     self._processes,
@@ -272,7 +277,7 @@ class HardeningRun:
             except DivergedError as error:
                 self._notices.append(f"The stage “{name}” is dropped. {error}")
                 return None
-            return made if connections else self._within_cost(start, made)
+            return self._within_cost(start, made)
 
         self._stage("training", lambda: trained("training", None))
         if settings.connections:

@@ -17,8 +17,6 @@ from imkern.runtime.progress import progress_bar
 from imkern.runtime.solvers.config import IMConfig
 from imkern.runtime.text.decoder import Decoder
 from imkern.runtime.text.learning import learn
-from imkern.tools.hardening.pieces import fit_pieces
-from imkern.tools.hardening.tying import tie_embeddings
 from imkern.tools.training.loop import Examples, Loop
 from imkern.tools.training.machine import Machine
 from imkern.tools.training.processes import Processes
@@ -27,7 +25,9 @@ from imkern.tools.training.settings import Training, default_learning_rate
 from imkern.tools.training.words import WordSearch
 
 _TEMPERATURE = 2.0
-_RATE_FACTOR = 0.6  # the learning rate, relative to that for learning a new task
+# The learning rate, relative to that for learning a new task. A part of a large change to the
+# weights is as good as the whole of a small one, and so one training serves every `--max-cost`.
+_RATE_FACTOR = 1.6
 
 
 def spell(
@@ -62,14 +62,11 @@ def train(
 ) -> LiveClassifier:
     """Trains a copy with fp32 weights, without dropout, since the targets were computed without it.
 
-    The word embeddings are tied first. Then they are frozen, so that they stay in line with those
-    of the words that no row has.
+    The word embeddings are frozen. They then stay in line with those of the words that no row has,
+    and do not show which words the rows have.
     """
     model = copy.deepcopy(classifier.model).float().requires_grad_()
-    student, spelt = classifier.alone().on(model), bool(classifier.encoder.tokenizer.spelling)
-    tie_embeddings(student, search.synonyms, with_typos=spelt)
-    if not spelt:
-        fit_pieces(student, search.texts)
+    student = classifier.alone().on(model)
     table = model.get_input_embeddings().requires_grad_(False)
     if connections:
         apply(model, connections, machine.backend, recompute=machine.recompute)

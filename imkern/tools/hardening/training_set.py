@@ -8,14 +8,12 @@ from torch import Tensor
 
 from imkern.on_transformers.live import LiveClassifier
 from imkern.runtime.caching import cached_property
-from imkern.runtime.data.rows import Row, Text
+from imkern.runtime.data.rows import Row
 from imkern.runtime.data.synonyms import Thesaurus
 from imkern.runtime.predict.heads import Flagged
 from imkern.tools.evaluation.thresholds import flagged_head
 from imkern.tools.hardening import stages
-from imkern.tools.hardening.anchors import WEIGHT, anchors
-from imkern.tools.hardening.neighbours import neighbours
-from imkern.tools.training.words import CLEAN, Opponent, WordSearch
+from imkern.tools.training.words import Opponent, WordSearch
 
 _FLAGGED, _MOST_COPIES = 0.35, 4  # a filter's flagged rows are repeated up to this share of all
 _LABELLED = 0.95  # the chance that is taught for a row on which the original was wrong
@@ -41,7 +39,7 @@ class TrainingSet:
         backend: str,
         seed: int,
     ) -> None:
-        self._original, self._start, self._backend, self._seed = original, start, backend, seed
+        self._start, self._backend, self._seed = start, backend, seed
         self._frozen, self._flagged = original.frozen(None, backend), list[bool]()
         if isinstance(start.head, Flagged):
             flagged = is_flagged(self._frozen, rows)
@@ -49,32 +47,19 @@ class TrainingSet:
             lacking = round((_FLAGGED * len(rows) - len(own)) / (1 - _FLAGGED))
             copies = [*islice(cycle(own), max(min(lacking, (_MOST_COPIES - 1) * len(own)), 0))]
             rows, self._flagged = [*rows, *copies], flagged + [True] * len(copies)
-        self._rows, self._texts = rows, [row.text for row in rows]
-        # Every row is changed, beside clean anchors. A filter keeps some rows clean instead.
-        self.texts: list[Text] = self._texts + ([] if self._flagged else anchors(self._texts, seed))
-
-    @property
-    def size(self) -> int:
-        """In rows, with a filter's copies and without anchors."""
-        return len(self._rows)
+        self._rows, self.texts = rows, [row.text for row in rows]
 
     def search(self, thesaurus: Thesaurus) -> WordSearch:
-        alone = self._original.alone()
-        alike = neighbours(alone, alone.in_int8(self._backend) or self._frozen.alone())
         opponent = None
         if self._flagged:
-            honest = [text for text, own in zip(self._texts, self._flagged, strict=True) if not own]
+            honest = [text for text, own in zip(self.texts, self._flagged, strict=True) if not own]
             opponent = Opponent(frozenset(n for n, own in enumerate(self._flagged) if own), honest)
-        synonyms, clean = thesaurus.for_hardening(alike), CLEAN if self._flagged else 0
-        return WordSearch(
-            self._texts, synonyms, self._seed, self._backend, clean, opponent, thesaurus.is_own
-        )
+        return WordSearch(self.texts, thesaurus, self._start, self._seed, self._backend, opponent)
 
     @cached_property
     def targets(self) -> Tensor:
         """A filter learns its labels too, since the original may have missed part of a text."""
         found = stages.soft_targets(self._frozen, self.texts)
-        found[len(self._texts) :] *= WEIGHT
         for number, row in enumerate(self._rows if self._flagged else ()):
             if (label := self._start.head.truth(row)[0]) not in (None, int(found[number].argmax())):
                 found[number] = torch.full_like(found[0], (1 - _LABELLED) / (found.shape[1] - 1))

@@ -113,10 +113,16 @@ class Loop:
     def _with_tokens(
         self, micro_batches: list[MicroBatch]
     ) -> list[tuple[MicroBatch, list[Tokens]]]:
+        """With a search, a micro-batch has each row twice: as it is, and at its worst."""
         tokens, targets, temperature, search = self._examples
-        worst = search(self._classifier, micro_batches, targets, temperature) if search else {}
+        if not search:
+            return [(micro, [tokens[row] for row in micro.rows]) for micro in micro_batches]
+        worst = search(self._classifier, micro_batches, targets, temperature)
         return [
-            (micro, [worst.get((micro.step, row), tokens[row]) for row in micro.rows])
+            (
+                micro._replace(rows=2 * micro.rows),
+                [tokens[row] for row in micro.rows] + [worst[micro.step, r] for r in micro.rows],
+            )
             for micro in micro_batches
         ]
 

@@ -115,9 +115,7 @@ class TrainingRun:
         texts, search, words = [row.text for row in self._rows], None, {}
         if settings.adversary == "words":
             thesaurus = Thesaurus(synonyms)
-            search = WordSearch(
-                texts, thesaurus, settings.seed, machine.backend, favour_synonyms=thesaurus.is_own
-            )
+            search = WordSearch(texts, thesaurus, self.classifier, settings.seed, machine.backend)
             words = {"synonyms": thesaurus.name}
         encoded = self.classifier.encode(texts)
         tokens = [text.windows[0] for text in encoded]
