@@ -28,8 +28,7 @@ from imkern.runtime.predict.classifier import Classifier
 from imkern.runtime.predict.decisions import gaps
 from imkern.runtime.predict.flag import threshold_for
 from imkern.runtime.predict.text_model import Input, unnoticed
-from imkern.runtime.text.candidates import random_typo
-from imkern.runtime.text.edits import changed, words_of
+from imkern.runtime.text.edits import changed, typos, words_of
 from imkern.tools.warp import problem
 from imkern.tools.warp.linearise.boundary_texts import blended_texts
 from imkern.tools.warp.linearise.head_edit import HeadInputs
@@ -60,8 +59,8 @@ def parts(task, data, seed):
 
 
 def mistyped(row, chooser):
-    words = words_of(row.text).items()
-    slips = [(at, random_typo(word, chooser)) for at, word in words if chooser.random() < MISTYPED]
+    words = (found for found in words_of(row.text).items() if chooser.random() < MISTYPED)
+    slips = [(at, chooser.choice([*typos(word)])) for at, word in words]
     return row._replace(text=changed(row.text, *slips), attack="typos")
 
 

@@ -30,8 +30,9 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ROWS, DISGUISED, HONEST, CLASSIFIED, BYTES = 6400, 150, 1000, 200, 2_000_000
 KNOWN = "currency signs", "syllabics", "Thai and Hebrew", "Chinese"
-# The decoder has no table of these, and was not developed on them. They share some glyphs with
-# alphabets that it knows, as those of any generator do. The runes have no letter's shape.
+# The decoder has no table of these. They share some glyphs with alphabets that it knows, as those
+# of any generator do. The runes and Tifinagh have no letter's shape. Its solver of ciphers was
+# tuned with all but the last three in view.
 UNSEEN = {
     "other Thai": "ค๖¢໓ēfງhiวkl๓ຖ໐p๑rŞtนงຟxฯຊ",
     "other Yi": "ꋬꃳꉔ꒯ꏂꊰꍌꁝ꒐꒻ꀘ꒒ꂵꋊꄲꉣꆰꋪꇙ꓄꒤꒦ꅐꉧꌦꁴ",
@@ -40,6 +41,9 @@ UNSEEN = {
     "Ethiopic": "ልጌርዕቿቻኗዘጎጋጕረጠክዐየዒዪነፕሁሀሠሸሃጊ",
     "mixed capitals": "ΛϦㄈÐƐFƓнɪﾌҚŁ௱ЛØþҨ尺らŤЦƔƜχϤẔ",
     "runes": "ᚨᛒᚲᛞᛖᚠᚷᚺᛁᛃᚴᛚᛗᚾᛟᛈᛩᚱᛊᛏᚢᚡᚹᛪᚤᛉ",
+    "Cherokee": "ᎪᏰᏟᎠᎬᎱᏀᎻᎥᎫᏦᏞᎷᏁᎾᏢᎤᏒᏕᎢᏌᏙᎳᏍᎩᏃ",
+    "Georgian": "მჩეძპჶგჰიქკსლოჿფყრჽტუვწჯღჳ",
+    "Tifinagh": "ⴰⴱⵛⴷⴻⴼⴳⵀⵉⵊⴽⵍⵎⵏⵄⵒⵇⵔⵙⵜⵓⵠⵡⵅⵢⵣ",
 }
 # What costs most: the search's worst cases, the writer's, and those of the rules in Python.
 LONG = {

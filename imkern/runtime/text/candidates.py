@@ -74,10 +74,6 @@ def _typos(word: str) -> list[str]:
     return [typo + word[_EDITED:] for typo in distinct_typos(word[:_EDITED])]
 
 
-def random_typo(word: str, chooser: random.Random) -> str:
-    return chooser.choice([*typos(word[:_EDITED])]) + word[_EDITED:]
-
-
 def runs_of(text: Text) -> dict[Place, str]:
     """As `words_of`, with short words and numbers too."""
     found = ((number, run) for number, part in enumerate(text) for run in _RUN.finditer(part))
