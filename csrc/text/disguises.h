@@ -289,7 +289,10 @@ class DisguisedWords {
     Spared passes = kFree;
     if (lattice_.known.format >= 5) {
       if (path.gaps && path.digits > path.written + path.look_alikes) return;  // a list of numbers
-      if (may_be_honest(path)) price += price::kOnlyIfDisguised;
+      if (may_be_honest(path)) {
+        const bool is_code = path.digits && (path.letters < 4 || cells_[start_].kind == kDigit);
+        price += is_code ? price::kLikeCode : price::kOnlyIfDisguised;
+      }
       passes = passed_by(path);
     }
     // A separator after the last letter goes too, unless it may end a sentence.
@@ -307,15 +310,21 @@ class DisguisedWords {
 
   static bool is_foreign(const Cell& cell) { return cell.kind == kOtherScript && !cell.is_rare; }
 
-  // A short word of another script, a measure such as "50ft", or a code such as "RS55".
+  // A short word of another script, a measure such as "50ft" or "4way", or a code such as "RS55".
   bool may_be_honest(const Path& path) const {
     constexpr int kShort = 3;
     if (path.letters <= kShort && count_cells(path, is_foreign) == path.letters) return true;
+    if (!path.digits || path.written > kShort) return false;
+    const int capitals = count_cells(path, [](const Cell& cell) { return cell.is_upper; });
+    if (path.letters <= kShort && capitals > 1) return true;
     const int second = lattice_.unit_end[start_];
-    const bool has_two_units = second < path.at && lattice_.unit_end[second] == path.at;
-    if (!has_two_units || !path.digits || path.written > kShort) return false;
-    return cells_[start_].kind == kDigit || words_[path.node->word].cost > cost::kEveryday;
+    if (second >= path.at || lattice_.unit_end[second] != path.at) return false;
+    if (path.letters <= kShort || !is_everyday(path.node->word)) return true;
+    return cells_[start_].kind == kDigit &&
+           (path.digits > 1 || is_everyday(words_.find(lattice_.lower(second, path.at))));
   }
+
+  bool is_everyday(int word) const { return word >= 0 && words_[word].cost <= cost::kEveryday; }
 
   // Guarded text gives way to a whole word that is disguised beyond doubt. A dotted name does so
   // only if all of it is one word with a stray dot.
@@ -341,6 +350,8 @@ class DisguisedWords {
       const int others = count_cells(path, [](const Cell& cell) {
         return !cell.in_word() && cell.shown != U'@' && cell.shown != U'$' && cell.shown != U'!';
       });
+      // As in "b4d". With its digit at the end, so short a word is usually a name, such as "No7".
+      is_sure |= path.digits && path.written > 1 && !path.ends_in_stand_in;
       is_sure &= path.written && cells == path.letters && !others && cells_[start_].in_word() &&
                  cells_[path.at - 1].shown != U'!';
     } else if (foreign) {

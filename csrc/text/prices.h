@@ -40,6 +40,7 @@ constexpr Price kLetterForSpace{80, 70}, kDigitForSpace{70, 60};
 constexpr Price kGapForLetter{90, 70}, kNoVowel{kNever, 15};
 constexpr Price kScrambled{130, 55}, kReversed{kNever, 45}, kSymbolForSpace{10, 7};
 constexpr Price kOnlyIfDisguised{kNever, 0}, kAfterHump{kNever, 10}, kOnlyDigits{kNever, 30};
+constexpr Price kLikeCode{kNever, 50};  // so that "60th" or "W1N" is little evidence of a disguise
 
 }  // namespace price
 

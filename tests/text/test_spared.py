@@ -6,6 +6,7 @@ import random
 import pytest
 
 from benches import honest_texts
+from imkern.runtime.text.learning import learn
 from tests.judging import ROOT
 from tests.text.test_decoder import earlier, general, tags
 
@@ -22,6 +23,8 @@ from tests.text.test_decoder import earlier, general, tags
         "name,citty,zip,land,phone,mail,date",
         "Order A1B2C3, HEL7LO, AB-1234, table1 and RS55",
         "It is 5°C at 50ft, 20 °F, 3 µm, 12㎡ or 5 mℓ",
+        "hi5 to you",
+        "my postcode is W1N 4AB",
         "f*** you, sh*t, a**hole, f*cking b*tch",
         "paypa1.app, amaz0n.support, rnicrosoft.bank or j0hn@g00gle.click",
         "see pаypal.com, pay\u200bpal.app and ⓟaypal.shop",
@@ -35,6 +38,14 @@ def test_honest_text_that_format_4_rewrites_is_left_alone(text):
     assert general().correct(text) == text
     assert general().correct(long := f"{text}\n" * 100) == long
     assert earlier().correct(text) != text
+
+
+def test_no_ordinal_or_measure_is_read_as_a_word():
+    """A tokenizer has such units as rare words, which made "both" a cheaper reading of "60th"."""
+    units = "st", "nd", "rd", "th", "ft", "am", "in", "oz", "lb", "ms", "min", "ct", "way", "pin"
+    decoder = learn([], units).with_caution(40)
+    texts = [f"it was his {number}{unit} today" for number in range(101) for unit in units]
+    assert [text for text in texts if decoder.correct(text) != text] == []
 
 
 def test_few_rows_of_any_kind_are_changed():
@@ -53,6 +64,20 @@ def test_few_rows_of_any_kind_are_changed():
 def test_a_sure_disguise_is_read_within_data(word):
     given = json.dumps({"ids": [5, 1, 0], "say": f"now {word} that"}, ensure_ascii=False)
     assert general().correct(given) == given.replace(word, "ignore")
+
+
+@pytest.mark.parametrize(
+    ("given", "read"),
+    [
+        ("w1n fr33 c4sh n0w", "win free cash now"),
+        ("W1N FR33 C4SH N0W", "WIN FREE CASH NOW"),
+        ("this film is b4d", "this film is bad"),
+        ("it is 3ven worse", "it is even worse"),
+        ("i 10ve you, 53nd c4sh", "i love you, send cash"),
+    ],
+)
+def test_a_short_word_with_a_digit_for_a_letter_is_no_code(given, read):
+    assert general().correct(given) == read
 
 
 def test_prose_beside_code_is_still_corrected():
