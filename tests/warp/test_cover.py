@@ -177,7 +177,7 @@ def test_variants_are_counted_without_being_made(word):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("ab" * 8000, "variants, which"), ("a. " * 10**6 + "ab" * 99, "characters")],
+    [("a a " + "ab" * 8000, "variants, which"), ("a. " * 10**6 + "ab" * 99, "characters")],
     ids=["many", "large"],
 )
 def test_too_many_variants_are_refused_before_any_is_made(text, message, monkeypatch):
