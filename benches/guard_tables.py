@@ -1,5 +1,6 @@
 """The manual's tables on hardening, from their runs' records."""
 
+import re
 from statistics import fmean
 
 from imkern.runtime.text.disguises import DISGUISES, UNFORESEEN
@@ -43,17 +44,21 @@ def before_and_after(tasks):
 
 
 def single_edits(runs):
-    """The hardened model at the default cost, and at a higher one."""
+    """Each seed's hardened model at the default cost, and at a higher one if it has that."""
 
-    def line(models):
-        clean, deleted = (_mean(models, name, -1) for name in ("clean", "worst word deleted"))
-        edits = (_mean(models, name, -1, "edits") for name in models[0]["edits"])
-        return [f"{models[0]['max_cost']:g}", *(f"{s:.1f}" for s in (clean, *edits, deleted))]
+    def line(seed, model):
+        share = re.search(r"\d+%(?= of training)", " ".join(model["notices"]))
+        before, after = (_mean([model], "clean", which) for which in (0, -1))
+        edits = (_mean([model], name, -1, "edits") for name in model["edits"])
+        scores = (f"{s:.1f}" for s in (*edits, _mean([model], "worst word deleted", -1)))
+        settings = str(seed), f"{model['max_cost']:g}", share[0] if share else "100%"
+        return [*settings, f"{before:.1f} → {after:.1f}", *scores]
 
-    titles = "`--max-cost`", "Clean", "Worst single edit", "In any word", "Worst word deleted"
-    return markdown(
-        titles, [line(runs), line([run["costlier"] for run in runs if "costlier" in run])]
-    )
+    seeds = [*enumerate(runs, 1)]
+    seeds += [(seed, run["costlier"]) for seed, run in seeds if "costlier" in run]
+    settings = "Seed", "`--max-cost`", "Share of training"
+    scores = "Clean", "Worst single edit", "In any word", "Worst word deleted"
+    return markdown([*settings, *scores], [line(*each) for each in seeds])
 
 
 def summary(tasks, lines):

@@ -111,8 +111,8 @@ def bf16_training():
 
 
 def _hardenings(name):
-    paths = sorted((RESULTS / ZEN5).glob(f"hardening-{name}-[0-9].json"))
-    return [read(path.stem) for path in paths]
+    paths = sorted((RESULTS / "hardening").glob(f"{name}-[0-9].json"))
+    return [json.loads(path.read_text()) for path in paths]
 
 
 def hardening():
