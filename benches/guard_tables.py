@@ -56,7 +56,7 @@ def single_edits(runs):
 
     seeds = [*enumerate(runs, 1)]
     seeds += [(seed, run["costlier"]) for seed, run in seeds if "costlier" in run]
-    settings = "Seed", "`--max-cost`", "Share of training"
+    settings = "Seed", "Cost allowed", "Share of training"
     scores = "Clean", "Worst single edit", "In any word", "Worst word deleted"
     return markdown([*settings, *scores], [line(*each) for each in seeds])
 
