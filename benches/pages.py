@@ -23,8 +23,8 @@ BUSY = f"{ZEN5}-busy"
 PAGES = ROOT / "README.md", DOCS / "benchmarks.md", *sorted(RESULTS.glob("*/*.md"))
 
 
-def read(name, machine=ZEN5):
-    return json.loads((RESULTS / machine / f"{name}.json").read_text())
+def read(name, folder=ZEN5):
+    return json.loads((RESULTS / folder / f"{name}.json").read_text())
 
 
 def _frozen(kind="frozen", machine=ZEN5):
@@ -112,7 +112,7 @@ def bf16_training():
 
 def _hardenings(name):
     paths = sorted((RESULTS / "hardening").glob(f"{name}-[0-9].json"))
-    return [json.loads(path.read_text()) for path in paths]
+    return [read(path.stem, path.parent.name) for path in paths]
 
 
 def hardening():
