@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import imkern
 from imkern import IMConfig
 from imkern.on_transformers.optimized import Optimized
+from imkern.runtime.compiled.processor import native_instructions
 from imkern.runtime.engine import PRECISIONS, program
 from tests.judging import MODEL, assert_as_accurate, error
 from tests.portable import plain_products
@@ -97,8 +98,9 @@ def test_left_padding_gives_what_live_weights_give():
 @pytest.mark.parametrize("config", ["recipe", "polyak"])
 @pytest.mark.parametrize(("precision", "most"), [("bf16", 0.02), ("int16", 0.002), ("int8", 0.05)])
 def test_fewer_bits_are_near_fp32(config, precision, most):
-    """The floor shows that they were used. Polyak's steps take int16 where bf16 is asked for."""
-    floors = {"bf16": 1e-5 if config == "polyak" else 5e-4, "int16": 1e-5, "int8": 1e-3}
+    """The floor shows that they were used. Under bf16, Polyak's products take int16."""
+    has_bf16 = config != "polyak" or native_instructions("bf16")  # which attention then takes
+    floors = {"bf16": 5e-4 if has_bf16 else 1e-5, "int16": 1e-5, "int8": 1e-3}
     model, batch = connected(tiny_model(dtype=torch.float32), SETTINGS[config]), batch_of(9, 9)
     assert floors[precision] < error(frozen(model, precision)(**batch)[0], model(**batch)[0]) < most
 
